@@ -1,0 +1,11 @@
+"""Low-precision kernels for PyTorch."""
+
+from fewbits._formats import Format
+from fewbits._ops.execute import Explanation, explain
+from fewbits._ops.gemm import gemm
+from fewbits._ops.quantize import dequantize, quantize
+from fewbits._options import options
+from fewbits._qtensor import QTensor
+
+__version__ = "0.1.0"
+__all__ = ["Explanation", "Format", "QTensor", "dequantize", "explain", "gemm", "options", "quantize"]

@@ -1,0 +1,41 @@
+"""Argument checks that every layer words the same way."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
+
+
+def check_float_dtype(name: str, dtype: Any) -> None:
+    if dtype not in FLOATS:
+        raise TypeError(f"{name} is {dtype!r}; it must be torch.float32, torch.float16 or torch.bfloat16")
+
+
+def check_floats(name: str, value: Any) -> None:
+    check_tensor(name, value)
+    if value.dtype not in FLOATS:
+        check_float_dtype(f"the dtype of {name}", value.dtype)
+
+
+def check_device(name: str, device: torch.device, other_name: str, other: torch.device) -> None:
+    if device != other:
+        raise ValueError(f"{name} is on {device}; it must be on {other}, like {other_name}")
+
+
+def check_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    if tuple(shape) != tuple(expected):
+        raise ValueError(f"{name} has shape {tuple(shape)}; it must have shape {tuple(expected)}")

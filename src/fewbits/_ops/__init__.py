@@ -1,0 +1,1 @@
+"""The public operations: check the arguments, allocate, choose a plan and run it."""

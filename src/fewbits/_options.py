@@ -1,0 +1,61 @@
+"""Settings that steer the choice of kernel, per thread like `torch.no_grad`."""
+
+import threading
+from typing import NamedTuple
+
+from fewbits._checks import check_choice
+
+BACKENDS = ("hopper", "portable", "cpu", "reference")
+
+
+class Settings(NamedTuple):
+    backend: str | None = None
+    processors: int | None = None
+
+    @staticmethod
+    def parse(text: str) -> "Settings":
+        # A nested context appends its pairs, so the last of a name wins.
+        pairs = dict(pair.split("=") for pair in text.split())
+        return Settings(pairs.get("backend"), int(pairs["processors"]) if "processors" in pairs else None)
+
+
+class _State(threading.local):
+    # Text in a thread-local, because Dynamo can guard on that and pass it to an operator. It cannot
+    # read a ContextVar.
+    def __init__(self) -> None:
+        self.text = ""
+        self.outer: tuple[str, ...] = ()
+
+
+state = _State()
+
+
+class options:
+    """A context manager that steers the operations called inside it, in this thread.
+
+    An argument left at None keeps the value of the enclosing context.
+
+    Args:
+        backend: "hopper", "portable", "cpu" or "reference" (plain PyTorch, slow). By default the
+            tensors' device decides.
+        processors: The most multiprocessors that a GEMM on the Hopper backend occupies, which leaves
+            the others to kernels on other streams.
+    """
+
+    def __init__(self, backend: str | None = None, *, processors: int | None = None) -> None:
+        self._text = ""
+        if backend is not None:
+            check_choice("backend", backend, BACKENDS)
+            self._text += f"backend={backend} "
+        if processors is not None:
+            if type(processors) is not int or processors < 1:
+                raise ValueError(f"processors is {processors!r}; it must be a positive integer")
+            self._text += f"processors={processors} "
+
+    def __enter__(self) -> None:
+        state.outer = (*state.outer, state.text)
+        state.text = state.text + self._text
+
+    def __exit__(self, *exception: object) -> None:
+        state.text = state.outer[-1]
+        state.outer = state.outer[:-1]

@@ -1,0 +1,42 @@
+"""One suite for every backend. Without a GPU the portable kernels run in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+import fewbits as fb  # noqa: E402
+
+IS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability()[0] == 9
+BACKENDS = [
+    "cpu",
+    pytest.param("portable", marks=pytest.mark.triton),
+    pytest.param("hopper", marks=pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def device(request):
+    """Runs the test once on each backend, and gives the device for its tensors."""
+    with fb.options(backend=request.param):
+        yield torch.device("cuda", 0) if HAS_GPU and request.param != "cpu" else torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def real_device(request):
+    """Each device with its default backend, for tests too heavy for the interpreter."""
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(int(os.environ.get("FEWBITS_TEST_SEED", "0")))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
