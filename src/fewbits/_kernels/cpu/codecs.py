@@ -1,0 +1,134 @@
+"""Each element type to and from float32, and the rule that turns a block's largest magnitude into its scale."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from llvmlite import ir
+
+from fewbits._formats import ELEMENTS, MIN_SCALE, NAN_CODE, Element
+from fewbits._kernels.cpu import host
+from fewbits._kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
+
+MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+_NAN = 0x7FC00000
+
+
+class Codec(ABC):
+    """Codes are integers of `size` bytes."""
+
+    size: int
+    gain = 1.0  # the power of two by which `widen` falls short of the values
+
+    @property
+    def storage(self) -> ir.Type:
+        return ir.IntType(8 * self.size)
+
+    @abstractmethod
+    def widen(self, codes: Value) -> Value:
+        """The values divided by `gain`, exactly, for callers that can fold it into a scale."""
+
+    @abstractmethod
+    def encode(self, values: Value) -> Value:
+        """Rounds to nearest even."""
+
+    def decode(self, codes: Value) -> Value:
+        return self.widen(codes) if self.gain == 1 else self.widen(codes) * self.gain
+
+
+class _Float32(Codec):
+    size = 4
+
+    def widen(self, codes: Value) -> Value:
+        return codes.view(F32)
+
+    def encode(self, values: Value) -> Value:
+        return values.view(I32)
+
+
+class _BFloat16(Codec):
+    size = 2
+
+    def widen(self, codes: Value) -> Value:
+        return (codes.cast("zext", I32) << 16).view(F32)
+
+    def encode(self, values: Value) -> Value:
+        bits = values.view(I32)
+        rounded = bits + 0x7FFF + (bits >> 16 & 1)
+        return (((bits & MAGNITUDE) > _INFINITY).select(_NAN, rounded) >> 16).cast("trunc", I16)
+
+
+class _Float16(Codec):
+    size = 2
+
+    def widen(self, codes: Value) -> Value:
+        if host.CONVERTS_HALVES:
+            return codes.view(F16).cast("fpext", F32)
+        bits = codes.cast("zext", I32)
+        magnitude = bits & 0x7FFF
+        normal = (magnitude << 13) + (127 - 15 << 23)
+        subnormal = (magnitude.cast("sitofp", F32) * 2.0**-24).view(I32)
+        finite = (magnitude < 0x0400).select(subnormal, normal)
+        return ((magnitude >= 0x7C00).select(normal | _INFINITY, finite) | (bits & 0x8000) << 16).view(F32)
+
+    def encode(self, values: Value) -> Value:
+        if host.CONVERTS_HALVES:
+            return values.cast("fptrunc", F16).view(I16)
+        # 2**16 has the code of infinity.
+        return _narrow(values, I16, mantissa_bits=10, bias=15, limit=2.0**16, nan_code=0x7E00)
+
+
+@dataclass(frozen=True)
+class _Float8(Codec):
+    """Saturates. Decodes by way of float16, which has the same subnormals and is faster than a table."""
+
+    element: Element
+    size = 1
+
+    @property
+    def gain(self) -> float:  # type: ignore[override]
+        return 2.0 ** (15 - self.element.bias)
+
+    def widen(self, codes: Value) -> Value:
+        shift = 10 - self.element.mantissa_bits
+        halves = codes.cast("sext", I16) << shift
+        if not self.element.has_infinity:
+            # e4m3 leaves a copy of its sign in the top bit of the exponent, which must be set for NaN alone.
+            # Adding one to the code carries into that bit for NaN alone.
+            halves ^= halves + (1 << shift) & 0x4000
+        return FLOAT16.widen(halves)
+
+    def encode(self, values: Value) -> Value:
+        element = self.element
+        return _narrow(values, I8, element.mantissa_bits, element.bias, element.max, NAN_CODE)
+
+
+def _narrow(values: Value, storage: ir.Type, mantissa_bits: int, bias: int, limit: float, nan_code: int) -> Value:
+    """The codes of a smaller floating-point type, with magnitudes clamped to `limit`."""
+    bits, dropped, least_exponent = values.view(I32), 23 - mantissa_bits, 128 - bias
+    magnitude = bits & MAGNITUDE
+    clamped = magnitude.min(int(np.float32(limit).view(np.int32)))
+    exponent = (clamped & _INFINITY).max(least_exponent << 23)
+    # Adding a power of two whose last place is the small type's rounds once, subnormals included, and leaves
+    # the significand in the low bits. Bits above the code's own are lost in the final truncation.
+    significand = (clamped.view(F32) + (exponent + (dropped << 23)).view(F32)).view(I32)
+    codes = significand + (exponent >> dropped) - (least_exponent << mantissa_bits)
+    signed = codes | (bits ^ magnitude) >> 32 - storage.width
+    return (magnitude > _INFINITY).select(nan_code, signed).cast("trunc", storage)
+
+
+def scale_for(element: Element, amax: Value) -> Value:
+    """A block's scale from its largest magnitude. Both are the bits of a float32."""
+    scale = (amax.view(F32) / element.max).max(MIN_SCALE)
+    return (amax >= _INFINITY).select(_NAN, scale.view(I32))
+
+
+FLOAT32, FLOAT16 = _Float32(), _Float16()
+CODECS: dict[torch.dtype, Codec] = {
+    torch.float32: FLOAT32,
+    torch.float16: FLOAT16,
+    torch.bfloat16: _BFloat16(),
+    **{element.dtype: _Float8(element) for element in ELEMENTS.values()},
+}

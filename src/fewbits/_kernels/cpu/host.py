@@ -1,0 +1,13 @@
+"""What the processor that Numba compiles for can do."""
+
+import platform
+
+from numba.core import codegen, config
+
+_FEATURES = set((codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
+
+# The float32 lanes of an accumulator. Arm has 32 registers of four lanes, and uses them in pairs.
+LANES = 16 if "+avx512f" in _FEATURES else 8
+
+# Without the instructions LLVM calls a float16 library, which Numba's linker does not always have.
+CONVERTS_HALVES = {"+f16c", "+avx"} <= _FEATURES or platform.machine().lower() in ("aarch64", "arm64")

@@ -1,0 +1,91 @@
+"""Evenly spaced elements in memory, read and written a vector at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fewbits._kernels.cpu.codecs import FLOAT32, Codec
+from fewbits._kernels.cpu.vectors import I32, Value, Variable, loop, stack, vector, when
+
+WIDTH = 16  # elements in a step
+
+
+class Step(NamedTuple):
+    """Up to WIDTH elements, from `index` on. Without a count they are WIDTH, and contiguous in every run."""
+
+    index: Value
+    count: Value | None = None
+
+    def masked(self, values: Value) -> Value:
+        """Zero in the lanes past the count."""
+        if self.count is None:
+            return values
+        lanes = Value(values.builder, vector(I32, WIDTH)([I32(lane) for lane in range(WIDTH)]))
+        return (lanes >= self.count.cast("trunc", I32)).select(0, values)
+
+
+class Run(NamedTuple):
+    """No byte beyond its elements is touched, so a run may end where its page does."""
+
+    codec: Codec
+    address: Value
+    stride: Value  # in bytes
+
+    @property
+    def contiguous(self) -> Value:
+        return self.stride.equals(self.codec.size)
+
+    def at(self, step: Step) -> Value:
+        return self.address + step.index * (self.codec.size if step.count is None else self.stride)
+
+    def codes(self, step: Step) -> Value:
+        """Lanes past the step's count are zero."""
+        storage, address = self.codec.storage, self.at(step)
+        if step.count is None:
+            return address.load(storage, WIDTH)
+        codes = Variable(address.constant(0, storage, WIDTH))
+        with when(self.contiguous & step.count.equals(WIDTH)) as (whole, scattered):
+            with whole:
+                codes.value = address.load(storage, WIDTH)
+            with scattered:
+                staged = stack(address, WIDTH * self.codec.size)
+                staged.store(codes.value)
+                self._copy(step.count, address, self.stride, staged, self.codec.size)
+                codes.value = staged.load(storage, WIDTH)
+        return codes.value
+
+    def load(self, step: Step) -> Value:
+        return self.codec.decode(self.codes(step))
+
+    def store(self, step: Step, values: Value) -> None:
+        codes, address = self.codec.encode(values), self.at(step)
+        if step.count is None:
+            address.store(codes)
+            return
+        with when(self.contiguous & step.count.equals(WIDTH)) as (whole, scattered):
+            with whole:
+                address.store(codes)
+            with scattered:
+                staged = stack(address, WIDTH * self.codec.size)
+                staged.store(codes)
+                self._copy(step.count, staged, self.codec.size, address, self.stride)
+
+    def _copy(self, count: Value, source: Value, source_stride: Value | int, to: Value, stride: Value | int) -> None:
+        with loop(0, count) as index:
+            (to + index * stride).store((source + index * source_stride).load(self.codec.storage))
+
+
+def packed(address: Value, codec: Codec = FLOAT32) -> Run:
+    return Run(codec, address, address.like(codec.size))
+
+
+def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
+    """Emits the body of the `for` that it drives twice: for whole steps if `fast` holds, and for the rest.
+
+    `fast` must imply that every run which the body touches is contiguous.
+    """
+    start = stop.like(start)
+    middle = fast.select(start + (stop - start & -WIDTH), start)
+    with loop(start, middle, WIDTH) as index:
+        yield Step(index)
+    with loop(middle, stop, WIDTH) as index:
+        yield Step(index, (stop - index).min(WIDTH))

@@ -1,0 +1,217 @@
+"""Vector code for Numba, written with Python's operators and emitted as LLVM IR that suits any processor.
+
+A function over `Value`s runs once, at compile time: its Python loops unroll, and `loop` and `when` emit
+control flow. `emitted` makes it callable from Numba. Addresses are integers, and integers are signed.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+
+
+def vector(element: ir.Type, lanes: int | None) -> ir.Type:
+    return element if lanes is None else ir.VectorType(element, lanes)
+
+
+def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        return self.emit(on_floats if self.floating else on_integers, self.like(other).ir)
+
+    return apply
+
+
+def _comparison(symbol: str) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        compare = self.builder.fcmp_ordered if self.floating else self.builder.icmp_signed
+        return Value(self.builder, compare(symbol, self.ir, self.like(other).ir))
+
+    return apply
+
+
+class Value:
+    """A scalar or a vector. The right operand of an operator may also be a number, or a scalar to broadcast."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.ir = builder, value
+        is_vector = isinstance(value.type, ir.VectorType)
+        self.lanes = value.type.count if is_vector else None
+        self.element = value.type.element if is_vector else value.type
+        self.floating = not isinstance(self.element, ir.IntType)
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__, __floordiv__ = _operator("", "fdiv"), _operator("udiv")
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is not known at compile time; use `when` or `select`")
+
+    def emit(self, instruction: str, *operands: Any) -> "Value":
+        return Value(self.builder, getattr(self.builder, instruction)(self.ir, *operands))
+
+    def constant(self, number: float, element: ir.Type, lanes: int | None = None) -> "Value":
+        return Value(self.builder, vector(element, lanes)(number if lanes is None else [element(number)] * lanes))
+
+    def like(self, other: "Value | float") -> "Value":
+        if not isinstance(other, Value):
+            return self.constant(other, self.element, self.lanes)
+        return other if other.lanes == self.lanes else other.broadcast(self.lanes)
+
+    def broadcast(self, lanes: Any) -> "Value":
+        single = self.constant(0, self.element, 1).emit("insert_element", self.ir, I32(0))
+        return single.shuffle([0] * lanes)
+
+    def shuffle(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
+        """The chosen lanes of this vector followed by `other`."""
+        chosen = [I32(lane) for lane in lanes]
+        return self.emit("shuffle_vector", (self if other is None else other).ir, vector(I32, len(chosen))(chosen))
+
+    def split(self, lanes: int) -> list["Value"]:
+        return [self.shuffle(range(first, first + lanes)) for first in range(0, self.lanes or 0, lanes)]
+
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """All the lanes combined, in a fixed order."""
+        if self.lanes is None or self.lanes == 1:
+            return self.emit("extract_element", I32(0))
+        return combine(*self.split(self.lanes // 2)).reduce(combine)
+
+    def cast(self, instruction: str, element: ir.Type) -> "Value":
+        return self.emit(instruction, vector(element, self.lanes))
+
+    def view(self, element: ir.Type) -> "Value":
+        return self.cast("bitcast", element)
+
+    def select(self, chosen: "Value | float", otherwise: "Value") -> "Value":
+        return self.emit("select", otherwise.like(chosen).ir, otherwise.ir)
+
+    def min(self, other: "Value | float") -> "Value":
+        return (self > other).select(other, self)
+
+    def max(self, other: "Value | float") -> "Value":
+        return (self < other).select(other, self)
+
+    def plus_product(self, left: "Value", right: "Value") -> "Value":
+        """Fused where the processor can."""
+        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.ir.type, left.ir, self.like(right).ir, self.ir)
+
+    def pointer(self, pointee: ir.Type) -> ir.Value:
+        return self.builder.inttoptr(self.ir, pointee.as_pointer())
+
+    def load(self, element: ir.Type, lanes: int | None = None) -> "Value":
+        return Value(self.builder, self.builder.load(self.pointer(vector(element, lanes)), align=1))
+
+    def store(self, value: "Value") -> None:
+        self.builder.store(value.ir, self.pointer(value.ir.type), align=1)
+
+    def atomic(self, operation: str, value: "Value") -> "Value":
+        """Updates the integer at this address, and gives what it was."""
+        return Value(
+            self.builder, self.builder.atomic_rmw(operation, self.pointer(value.ir.type), value.ir, "monotonic")
+        )
+
+    def prefetch(self) -> None:
+        """Never faults, so the address may lie past a tensor's end."""
+        self._call("llvm.prefetch.p0", ir.VoidType(), self.pointer(I8), I32(0), I32(3), I32(1))
+
+    def _call(self, name: str, result: ir.Type, *operands: ir.Value) -> "Value":
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Value(self.builder, self.builder.call(function, operands))
+
+
+class Variable:
+    """A value that loops and branches may change. LLVM keeps it in registers."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once_value(initial.builder, initial.ir)
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._builder.store(value.ir, self._slot)
+
+
+def stack(beside: Value, size: int) -> Value:
+    """The address of `size` bytes on the stack of the function that `beside` belongs to."""
+    with beside.builder.goto_entry_block():
+        slot = beside.builder.alloca(ir.ArrayType(I8, size))
+    slot.align = 64
+    return Value(beside.builder, beside.builder.ptrtoint(slot, I64))
+
+
+@contextmanager
+def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+    """A loop that LLVM leaves as it is: unrolling and vectorising these again only lengthens compilation."""
+    builder = stop.builder
+    index = Variable(stop.like(start))
+    test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch((index.value < stop).ir, body, end)
+    builder.position_at_end(body)
+    yield index.value
+    index.value += step
+    module = builder.module
+    options = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    hints = (["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", I32(1)])
+    options.operands = (options, *map(module.add_metadata, hints))  # a loop's metadata starts with itself
+    builder.branch(test).set_metadata("llvm.loop", options)
+    builder.position_at_end(end)
+
+
+def when(condition: Value) -> Any:
+    """A context that gives two more: the likely branch, and the other."""
+    return condition.builder.if_else(condition.ir, likely=True)
+
+
+def emitted(function: Callable[..., Value | None], *constants: Any) -> Any:
+    """`function`, with its first arguments fixed, as a Numba intrinsic.
+
+    The other arguments are integers or named tuples of them. It returns an integer or nothing.
+    """
+    bound = partial(function, *constants)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        def wrap(kind: Any, argument: ir.Value) -> Any:
+            if isinstance(kind, types.BaseNamedTuple):
+                return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, argument)))
+            return Value(builder, argument)
+
+        result = bound(*map(wrap, signature.args, arguments))
+        return I64(0) if result is None else result.cast("zext", I64).ir
+
+    def declare(context: Any, *kinds: Any) -> Any:
+        return types.int64(
+            *[kind if isinstance(kind, types.BaseNamedTuple) else types.int64 for kind in kinds]
+        ), generate
+
+    # Numba matches a call's arguments against the declaration's signature.
+    names = ["typing_context", *inspect.signature(bound).parameters]
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return intrinsic(declare)
+
+
+def reader(record: Any) -> Any:
+    """A Numba intrinsic that reads a named tuple of 64-bit integers from an address."""
+    kind = types.NamedUniTuple(types.int64, len(record._fields), record)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
+        return Value(builder, arguments[0]).load(context.get_value_type(kind)).ir
+
+    return intrinsic(lambda context, address: (kind(types.int64), generate))
