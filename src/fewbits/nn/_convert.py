@@ -1,0 +1,93 @@
+"""`convert`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+
+from fewbits._ops.quantize import quantize
+from fewbits.nn._layer import layer_called
+from fewbits.nn._linear import Linear, adopt, check_quantizable
+from fewbits.nn._readers import leave_fused_paths
+from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
+from fewbits.nn._survey import Survey, is_transposed, survey
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_NAMES_SHOWN = 3
+
+
+def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
+    """Turns the model's linear layers into `fewbits.nn.Linear`, in place, and returns the model.
+
+    Every check comes before the first change. Layers that cannot be converted safely stay as they are,
+    and a warning says why.
+
+    Args:
+        model: A module, on a real device or on the meta device.
+        recipe: A `Recipe`, or one of "fp8", "fp8_row", "fp8_tensor" and "fp8_weights".
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    recipe = as_recipe(recipe)
+    found = survey(model, recipe)
+    _check(found, recipe)
+    for doubt in _doubts(model, found, recipe):
+        warnings.warn(doubt, stacklevel=2)
+
+    sharing: dict[tuple[int, bool], list[torch.nn.Module]] = defaultdict(list)
+    for layer in found.convertible.values():
+        sharing[id(layer.weight), is_transposed(layer)].append(layer)
+    try:
+        # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
+        for layers in sorted(sharing.values(), key=lambda layers: -_matrix(layers[0]).numel()):
+            weight = quantize(_matrix(layers[0]), recipe.weight)
+            for layer in layers:
+                adopt(layer, weight, recipe.activation)
+    finally:
+        for module in model.modules():
+            if any(isinstance(inner, Linear) for inner in module.modules()):
+                leave_fused_paths(module)
+    return model
+
+
+def _matrix(layer: torch.nn.Module) -> torch.Tensor:
+    weight = layer.get_parameter("weight").detach()
+    return weight.mT if is_transposed(layer) else weight
+
+
+def _check(found: Survey, recipe: Recipe) -> None:
+    if not found.convertible and not found.converted:
+        reason = _reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
+        raise ValueError(f"model has nothing to convert: {reason}")
+    for name, done in found.converted.items():
+        if (done.weight.format, done.activation) != (recipe.weight, recipe.activation):
+            raise ValueError(
+                f"{layer_called(name)} already has {describe(done.weight.format, done.activation)}; "
+                f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
+            )
+    for name, layer in found.convertible.items():
+        check_quantizable(f"the weight of {layer_called(name)}", layer.get_parameter("weight"))
+
+
+def _doubts(model: torch.nn.Module, found: Survey, recipe: Recipe) -> Iterable[str]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in recipe.skip:
+        if pattern not in Recipe.skip and not any(matches(name, pattern) for name in names):
+            yield f"the pattern {pattern!r} in skip matches no module"
+    if found.left:
+        yield f"some layers stay unquantized: {_reasons(found.left)}"
+
+
+def _reasons(left: dict[str, str]) -> str:
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, reason in left.items():
+        names[reason].append(name or "the model itself")
+    return "; ".join(f"{_listed(group)} ({reason})" for reason, group in names.items())
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,0 +1,111 @@
+"""The quantized linear layer."""
+
+import torch
+
+from fewbits._checks import FLOATS, check_device, check_floats, check_shape
+from fewbits._formats import Format, as_format
+from fewbits._ops.backends import backend_for
+from fewbits._ops.gemm import gemm
+from fewbits._ops.quantize import quantize
+from fewbits._options import Settings, state
+from fewbits._qtensor import QTensor
+from fewbits.nn._layer import QuantizedLayer
+from fewbits.nn._recipes import Recipe, as_recipe
+
+
+class Linear(QuantizedLayer):
+    """`x @ weight.mT + bias` with a frozen, quantized weight.
+
+    The result has the input's dtype or, under autocast, the dtype of autocast.
+
+    Args:
+        weight: [out_features, in_features]. The layer shares its memory.
+        bias: [out_features]. It becomes a parameter, and is not quantized.
+        activation: The format to which each input is quantized. None uses the input as it is.
+    """
+
+    __module__ = "fewbits.nn"  # pickles name the public path
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self, weight: QTensor, bias: torch.Tensor | None = None, *, activation: Format | str | None = None
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QTensor):
+            raise TypeError(
+                f"weight is a {type(weight).__name__}; it must be a QTensor. "
+                "To quantize a torch.nn.Linear, use Linear.from_float"
+            )
+        if weight.ndim != 2:
+            raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be [out_features, in_features]")
+        if bias is not None:
+            check_floats("bias", bias)
+            check_shape("bias", bias.shape, weight.shape[:1])
+            check_device("bias", bias.device, "weight", weight.device)
+            if not isinstance(bias, torch.nn.Parameter):
+                bias = torch.nn.Parameter(bias, bias.requires_grad)
+        self.register_parameter("bias", bias)
+        self._configure(weight, None if activation is None else as_format(activation, "activation"))
+
+    @classmethod
+    def from_float(cls, linear: torch.nn.Linear, recipe: Recipe | str = "fp8") -> "Linear":
+        """A new layer from the present weight and bias of `linear`, which is not changed.
+
+        Nothing else is carried over: neither hooks nor a subclass's `forward`.
+        """
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"linear is a {type(linear).__name__}; it must be a torch.nn.Linear")
+        recipe = as_recipe(recipe)
+        weight, bias = linear.weight, linear.bias
+        check_quantizable("linear.weight", weight)
+        copied = None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        return cls(quantize(weight.detach(), recipe.weight), copied, activation=recipe.activation).train(
+            linear.training
+        )
+
+    def _configure(self, weight: QTensor, activation: Format | None) -> None:
+        self.out_features, self.in_features = weight.shape
+        self.activation = activation
+        self._hold(weight)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        check_floats("input", input)
+        dtype, device_type = input.dtype, input.device.type
+        if device_type != "meta" and torch.is_autocast_enabled(device_type):
+            dtype = torch.get_autocast_dtype(device_type)
+        x = input.to(dtype) if self.activation is None else quantize(input, self.activation)
+        return gemm(x, self.weight, bias=self.bias, to=dtype)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"weight={self._format}, activation={self.activation}"
+        )
+
+
+def adopt(module: torch.nn.Module, weight: QTensor, activation: Format | None) -> None:
+    """Turns a module with `weight` and `bias` parameters into a `Linear`.
+
+    It stays the same object, so its hooks and every reference to it hold, and none keeps the old weight alive.
+    """
+    del module.weight
+    module.__class__ = Linear
+    assert isinstance(module, Linear)
+    module._configure(weight, activation)
+
+
+def check_quantizable(name: str, weight: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(weight):
+        raise ValueError(f"{name} is not initialised; run the model once first")
+    if weight.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {weight.dtype}; it must be float32, float16 or bfloat16")
+    if weight.is_meta or weight.numel() == 0:
+        return
+    try:
+        backend_for(weight.device, Settings.parse(state.text).backend)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from None
+    # The extremes carry NaN and infinity, and need no mask as large as the weight.
+    if not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")

@@ -1,0 +1,84 @@
+"""Recipes: the formats that a model's layers use, and the layers that are left alone."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from fewbits._checks import check_choice
+from fewbits._formats import Format, as_format
+from fewbits._ops.gemm import gemm
+from fewbits._qtensor import QTensor
+
+HEADS = ("head", "*_head", "embed_out", "classifier", "score")
+ROUTERS = ("gate", "router", "shared_expert_gate")
+NAMED = {
+    "fp8": ("fp8_128x128", "fp8_1x128"),
+    "fp8_row": ("fp8_row", "fp8_row"),
+    "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
+    "fp8_weights": ("fp8_128x128", None),
+}
+
+
+@dataclass(frozen=True, init=False)
+class Recipe:
+    """How `convert` quantizes a model.
+
+    Attributes:
+        weight: The format of the weights, given as a `Format` or a preset's name.
+        activation: The format to which a layer quantizes its input at each call. None uses the input as it is.
+        skip: Glob patterns for the modules to leave alone, with all that they contain. A pattern matches
+            whole parts of a dotted name: "layers.1" matches "model.layers.1.mlp" and not "model.layers.10".
+            The default, `Recipe.skip`, has the usual names of output heads and routers.
+    """
+
+    __module__ = "fewbits"  # pickles name the public path
+
+    weight: Format
+    activation: Format | None = None
+    _: KW_ONLY
+    skip: tuple[str, ...] = HEADS + ROUTERS
+
+    def __init__(
+        self, weight: Format | str, activation: Format | str | None = None, *, skip: str | Sequence[str] = skip
+    ) -> None:
+        patterns = (skip,) if isinstance(skip, str) else skip
+        if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise TypeError(f"skip is {skip!r}; it must be a glob pattern or a sequence of them")
+        object.__setattr__(self, "weight", as_format(weight, "weight"))
+        object.__setattr__(self, "activation", None if activation is None else as_format(activation, "activation"))
+        object.__setattr__(self, "skip", tuple(patterns))
+        _check_pairing(self.weight, self.activation)
+
+
+def as_recipe(recipe: Any) -> Recipe:
+    """A recipe from itself or its name."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        raise TypeError(f"recipe is a {type(recipe).__name__}; it must be a Recipe or one of {', '.join(NAMED)}")
+    check_choice("recipe", recipe, NAMED)
+    return Recipe(*NAMED[recipe])
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a pattern of `Recipe.skip` covers the module with this dotted name."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def describe(weight: Format, activation: Format | None) -> str:
+    return f"{weight} weights, {activation or 'unquantized'} activations"
+
+
+def _check_pairing(weight: Format, activation: Format | None) -> None:
+    # The first forward pass would be too late, since the original weights are gone by then. A product
+    # with no rows makes all of gemm's checks and needs neither memory nor a kernel.
+    shape = (0, 2**30)
+    try:
+        x = torch.empty(shape, dtype=torch.float32, device="cpu")
+        left = x if activation is None else QTensor.empty(shape, activation, device="cpu")
+        gemm(left, QTensor.empty(shape, weight, device="cpu"))
+    except ValueError as error:
+        raise ValueError(f"a layer cannot multiply with {describe(weight, activation)}: {error}") from None

@@ -1,0 +1,83 @@
+"""Which layers of a model a recipe converts. Nothing here changes the model."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from fewbits.nn._linear import Linear
+from fewbits.nn._readers import weights_read_by
+from fewbits.nn._recipes import Recipe, matches
+
+
+class Survey(NamedTuple):
+    """The linear layers that a recipe does not skip, each under its first name."""
+
+    convertible: dict[str, torch.nn.Module]
+    converted: dict[str, Linear]
+    left: dict[str, str]  # why each cannot be converted
+
+
+def survey(model: torch.nn.Module, recipe: Recipe) -> Survey:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, module in modules.items():
+        names[id(module)].append(name)
+    reads = cache(weights_read_by)
+    found = Survey({}, {}, {})
+    for aliases in names.values():
+        name, module = aliases[0], modules[aliases[0]]
+        if any(matches(alias, pattern) for alias in aliases for pattern in recipe.skip):
+            continue
+        if isinstance(module, Linear):
+            found.converted[name] = module
+        elif isinstance(module, torch.nn.Linear) or is_transposed(module):
+            if reason := _read_by_ancestor(aliases, modules, reads) or _not_plain(module):
+                found.left[name] = reason
+            else:
+                found.convertible[name] = module
+
+    converting = {id(module) for module in found.convertible.values()}
+    staying = {
+        id(parameter)
+        for module in modules.values()
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if key != "weight" or id(module) not in converting
+    }
+    for name, module in list(found.convertible.items()):
+        if id(module.weight) in staying:
+            del found.convertible[name]
+            found.left[name] = "the weight is tied to one that stays unquantized"
+    return found
+
+
+def is_transposed(module: torch.nn.Module) -> bool:
+    """Whether this is GPT-2's Conv1D, a linear layer whose weight is [in_features, out_features]."""
+    return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def _read_by_ancestor(
+    aliases: list[str], modules: dict[str, torch.nn.Module], reads: Callable[[type], set[str]]
+) -> str | None:
+    for alias in aliases:
+        parts = alias.split(".")
+        for depth in range(len(parts)):
+            kind = type(modules[".".join(parts[:depth])])
+            if parts[-1] in reads(kind):
+                return f"{kind.__name__} reads the weight directly"
+    return None
+
+
+def _not_plain(module: torch.nn.Module) -> str | None:
+    parameters = dict(module.named_parameters(recurse=False))
+    if "weight" not in parameters or ("bias" not in parameters and module.bias is not None):
+        return "the weight or bias is computed, by a parametrization or a hook"
+    if type(module) is not torch.nn.Linear and not is_transposed(module):
+        return f"{type(module).__name__} is a subclass, which may compute something else"
+    if "forward" in vars(module):
+        return "forward has been replaced, as offloading does"
+    if type(module.weight) is not torch.nn.Parameter:
+        return f"the weight is a {type(module.weight).__name__}"
+    return None

@@ -1,0 +1,514 @@
+"""Recipes, the linear layer and `convert`."""
+
+import copy
+import dataclasses
+import io
+import pickle
+import subprocess
+import sys
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import transformers
+from gemm_check import assert_product
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import fewbits as fb
+from fewbits import _reference
+
+RECIPES = {
+    "fp8": ("fp8_128x128", "fp8_1x128"),
+    "fp8_row": ("fp8_row", "fp8_row"),
+    "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
+    "fp8_weights": ("fp8_128x128", None),
+}
+
+pytestmark = pytest.mark.filterwarnings("error:some layers stay", "error:the pattern")
+
+
+def mlp(device="cpu"):
+    return nn.Sequential(nn.Linear(160, 144), nn.ReLU(), nn.Linear(144, 48, bias=False)).to(device)
+
+
+def converted_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, fb.nn.Linear)]
+
+
+def assert_same_bits(a, b):
+    assert (a.format, a.data.dtype, a.scale.dtype) == (b.format, b.data.dtype, b.scale.dtype)
+    assert torch.equal(a.data.view(torch.uint8).cpu(), b.data.view(torch.uint8).cpu())
+    assert torch.equal(a.scale.cpu(), b.scale.cpu())
+
+
+def assert_layer(layer, x, result):
+    operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
+    assert_product(result.detach(), operand, layer.weight, None if layer.bias is None else layer.bias.detach())
+
+
+def assert_tracks(result, expected):
+    """e4m3 rounding is 2.6% rms for each operand, so 4% for a product, and a few layers stay under 15%.
+
+    A transposed, stale or unscaled weight is off by 100% or more.
+    """
+    assert 0 < (result - expected).norm() < 0.15 * expected.norm()
+
+
+# Recipes
+
+
+def test_a_recipe_is_a_frozen_value():
+    recipe = fb.Recipe("fp8_row", "fp8_1x128", skip=["a", "b"])
+    assert recipe == fb.Recipe(fb.Format("e4m3", (1, -1)), fb.Format("e4m3", (1, 128)), skip=("a", "b"))
+    assert len({recipe, pickle.loads(pickle.dumps(recipe))}) == 1
+    assert dataclasses.replace(recipe, skip="head").skip == ("head",)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        recipe.activation = None
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: fb.Recipe("fp9"), ValueError, "weight is 'fp9'"),
+        (lambda: fb.Recipe("fp8_row", torch.float16), TypeError, "activation is a dtype"),
+        (lambda: fb.Recipe("fp8_row", skip=[nn.Linear]), TypeError, "skip is"),
+        (lambda: fb.Recipe(fb.Format("e4m3", (1, 16))), ValueError, "blocks of 16 along K"),
+        (lambda: fb.Recipe("fp8_row", fb.Format("e4m3", (128, 1))), ValueError, "blocks of 1 along K"),
+        (lambda: fb.convert(mlp(), "fp8_1x128"), ValueError, "must be one of fp8, fp8_row"),
+        (lambda: fb.convert(mlp(), fb.Format("e4m3", None)), TypeError, "must be a Recipe"),
+        (lambda: fb.convert(mlp().state_dict()), TypeError, "must be a torch.nn.Module"),
+        (lambda: fb.nn.Linear(torch.ones(4, 32)), TypeError, "use Linear.from_float"),
+        (lambda: fb.nn.Linear(fb.QTensor.empty((2, 4, 32), "fp8_row")), ValueError, "weight has shape"),
+        (lambda: fb.nn.Linear(fb.QTensor.empty((4, 32), "fp8_row"), torch.ones(32)), ValueError, "bias has shape"),
+        (lambda: fb.nn.Linear.from_float(nn.Embedding(4, 32)), TypeError, "linear is a Embedding"),
+        (lambda: fb.convert(mlp())(torch.ones(2, 161)), ValueError, "last axis must be 160"),
+        (lambda: fb.convert(mlp())(torch.ones(2, 160, dtype=torch.int64)), TypeError, "dtype of input"),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_importing_loads_no_heavy_library():
+    code = "import sys, fewbits; print(sorted({'triton', 'numba', 'transformers'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+# The layer
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_layer_computes_its_recipe_in_the_dtype_of_its_input(real_device, recipe, dtype):
+    linear = nn.Linear(160, 144, device=real_device)
+    layer = fb.nn.Linear.from_float(linear, recipe)
+    formats = fb.Recipe(*RECIPES[recipe])
+    assert (layer.in_features, layer.out_features, layer.activation) == (160, 144, formats.activation)
+    assert_same_bits(layer.weight, _reference.quantize(linear.weight.detach(), formats.weight))
+    assert torch.equal(layer.bias, linear.bias)
+    for shape in [(160,), (0, 160), (2, 5, 160)]:
+        x = torch.randn(shape, dtype=dtype, device=real_device)
+        result = layer(x)
+        assert result.dtype == dtype
+        assert_layer(layer, x, result)
+
+
+def test_a_layer_shares_a_qtensor_and_leaves_a_float_layer_alone():
+    q = fb.quantize(torch.randn(48, 160), "fp8_1x128")
+    layer = fb.nn.Linear(q, torch.ones(48), activation="fp8_row")
+    assert (layer.weight.data.data_ptr(), layer.weight.scale.stride()) == (q.data.data_ptr(), q.scale.stride())
+    assert "weight=fp8_1x128, activation=fp8_row" in repr(layer)
+    linear = nn.Linear(32, 4).eval()
+    assert not fb.nn.Linear.from_float(linear).half().training
+    assert (type(linear), linear.bias.dtype) == (nn.Linear, torch.float32)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_weights"])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_autocast_sets_the_dtype_and_does_not_reach_the_accumulation(real_device, recipe, rows):
+    layer = fb.nn.Linear.from_float(nn.Linear(160, 144, device=real_device), recipe)
+    x = torch.randn(rows, 160, device=real_device)
+    with torch.no_grad(), torch.autocast(real_device.type, torch.bfloat16):
+        result = layer(x)
+    assert result.dtype == torch.bfloat16
+    assert_layer(layer, x if layer.activation else x.bfloat16(), result)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_weights"])
+def test_a_gradient_is_refused_and_never_dropped(real_device, recipe):
+    model = fb.convert(mlp(real_device), recipe)
+    x = torch.randn(3, 160, device=real_device)
+    with pytest.raises(NotImplementedError, match="no backward"):
+        model(x).sum().backward()
+    assert not model.requires_grad_(False)(x).requires_grad
+    with pytest.raises(NotImplementedError, match="no backward"):
+        model(x.requires_grad_()).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "backend", "grad"),
+    [("fp8", "inductor", False), ("fp8_tensor", "aot_eager", True), ("fp8_weights", "aot_eager", False)],
+)
+def test_a_converted_model_compiles_whole(real_device, recipe, backend, grad):
+    torch.compiler.reset()
+    # Without the ReLU nothing is left for Inductor to build with a C++ compiler.
+    model, other = (fb.convert(mlp(real_device)[::2], recipe) for _ in range(2))
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    with torch.set_grad_enabled(grad):
+        for rows in (3, 17):
+            x = torch.randn(rows, 160, device=real_device)
+            assert torch.equal(compiled(x), model(x))
+        model.load_state_dict(other.state_dict())
+        assert torch.equal(compiled(x), other(x))
+
+
+@pytest.mark.gpu
+def test_a_converted_model_replays_in_a_cuda_graph():
+    model, x = fb.convert(mlp("cuda")).bfloat16(), torch.randn(5, 160, device="cuda", dtype=torch.bfloat16)
+    graph = torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        model(x)
+        with torch.cuda.graph(graph):
+            result = model(x)
+        x.normal_()
+        graph.replay()
+        assert torch.equal(result, model(x))
+
+
+# Moving, copying, saving and loading
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor"])
+def test_casts_and_moves_keep_the_bits_of_the_weight(real_device, recipe):
+    model = fb.convert(mlp(), recipe)
+    before = copy.deepcopy(model[0].weight)
+    for change, dtype in [
+        (lambda: model.to(real_device, torch.bfloat16), torch.bfloat16),
+        (model.half, torch.float16),
+        (model.float, torch.float32),
+        (model.bfloat16, torch.bfloat16),
+        (lambda: model.double().type(torch.float16), torch.float16),
+    ]:
+        change()
+        assert_same_bits(model[0].weight, before)
+        assert (model[0].bias.dtype, model[0].weight.device) == (dtype, real_device)
+        x = torch.randn(3, 160, dtype=dtype, device=real_device)
+        assert_layer(model[0], x, model[0](x))
+
+
+def through_torch(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def through_safetensors(state):
+    return safetensors.torch.load(safetensors.torch.save(state))
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: through_torch(m, weights_only=False)],
+    ids=["deepcopy", "pickle", "torch.save"],
+)
+def test_a_copy_is_equal_and_independent(real_device, clone):
+    model, x = fb.convert(mlp(real_device)), torch.randn(3, 160, device=real_device)
+    expected, twin = model(x), clone(model)
+    model[0].weight.scale.zero_()
+    assert torch.equal(twin(x), expected)
+
+
+def test_pickles_name_no_private_module():
+    pickled = pickle.dumps((fb.convert(mlp()), fb.Recipe("fp8_row")))
+    assert b"fewbits._" not in pickled and b"fewbits.nn._" not in pickled
+
+
+@pytest.mark.parametrize("target", ["copy", "assign", "meta", "to_empty"])
+@pytest.mark.parametrize("transport", [through_torch, through_safetensors])
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", fb.Recipe("fp8_1x128")])
+def test_a_state_dict_round_trip_is_exact(real_device, recipe, transport, target):
+    model = fb.convert(mlp(real_device), recipe)
+    fresh = fb.convert(mlp("meta" if target in ("meta", "to_empty") else real_device), recipe)
+    if target == "to_empty":
+        fresh.to_empty(device=real_device)
+    fresh.load_state_dict(transport(model.state_dict()), assign=target in ("assign", "meta"))
+    assert_same_bits(fresh[0].weight, model[0].weight)
+    x = torch.randn(3, 160, device=real_device)
+    assert torch.equal(fresh.to(real_device)(x), model(x))
+
+
+def handwritten_state(scale_dtype=torch.float32):
+    """The layout that every later release must open."""
+    return {
+        "0.weight.data": torch.full((2, 32), 448.0).to(torch.float8_e4m3fn),
+        "0.weight.scale": torch.full((1, 1), 2.0**-8).to(scale_dtype),
+        "0.weight.format": torch.tensor(list(b"e4m3[128,128]"), dtype=torch.uint8),
+        "0.bias": torch.zeros(2),
+    }
+
+
+def one_layer(device="cpu"):
+    return fb.convert(nn.Sequential(nn.Linear(32, 2, device=device)), "fp8_weights")
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu])
+def test_scales_load_exactly_from_narrower_types(real_device, dtype, assign):
+    model = one_layer(real_device)
+    model.load_state_dict(handwritten_state(dtype), assign=assign)
+    assert (model.to(real_device)(torch.eye(32, device=real_device)) == 1.75).all()
+    saved, expected = model.state_dict(), handwritten_state()
+    assert list(saved) == list(expected)
+    for key, tensor in saved.items():
+        assert (tensor.dtype, tensor.float().tolist()) == (expected[key].dtype, expected[key].float().tolist())
+
+
+def test_the_end_codes_of_e8m0_scales_load_as_they_are_defined():
+    model = one_layer()
+    for code, value in [(0, 448 * 2.0**-127), (255, torch.nan)]:
+        scale = torch.tensor([[code]], dtype=torch.uint8).view(torch.float8_e8m0fnu)
+        model.load_state_dict(handwritten_state() | {"0.weight.scale": scale})
+        expected = torch.full((2, 32), value)
+        torch.testing.assert_close(fb.dequantize(model[0].weight), expected, rtol=0, atol=0, equal_nan=True)
+
+
+NO_WEIGHT = dict.fromkeys(["0.weight.data", "0.weight.scale", "0.weight.format"])
+FP8_ONES = torch.ones(2, 32).to(torch.float8_e4m3fn)
+MISFITS = {
+    "unquantized": (NO_WEIGHT | {"0.weight": torch.ones(2, 32)}, "and then convert"),
+    "another layout": (NO_WEIGHT | {"0.weight": FP8_ONES, "0.weight_scale_inv": torch.ones(1, 1)}, "scale_inv"),
+    "no scale": ({"0.weight.scale": None}, "must have exactly .*0.weight.scale"),
+    "no data": ({"0.weight.data": None}, "must have exactly 0.weight.data"),
+    "no format": ({"0.weight.format": None}, "must have exactly .*0.weight.format"),
+    "unknown part": ({"0.weight.zero_point": torch.ones(1, 1)}, "zero_point"),
+    "another format": ({"0.weight.format": torch.tensor(list(b"e4m3[tensor]"), dtype=torch.uint8)}, "is fp8_tensor"),
+    "cast data": ({"0.weight.data": torch.ones(2, 32, dtype=torch.bfloat16)}, "data has dtype"),
+    "fnuz data": ({"0.weight.data": FP8_ONES.view(torch.float8_e4m3fnuz)}, "data has dtype"),
+    "data that broadcasts": ({"0.weight.data": FP8_ONES[:1]}, "has shape"),
+    "scale as bytes": ({"0.weight.scale": torch.ones(1, 1, dtype=torch.uint8)}, "scale has dtype"),
+    "scale that rounds": ({"0.weight.scale": torch.ones(1, 1, dtype=torch.float64)}, "scale has dtype"),
+    "misshapen scale": ({"0.weight.scale": torch.ones(2, 1)}, "scale has shape"),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"strict": False}, {"strict": False, "assign": True}], ids=str)
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_a_weight_that_does_not_fit_is_refused_by_name(misfit, options):
+    changes, message = MISFITS[misfit]
+    state = {key: value for key, value in (handwritten_state() | changes).items() if value is not None}
+    model = one_layer()
+    before = copy.deepcopy(model[0].weight)
+    with pytest.raises(RuntimeError, match=f"layer '0' cannot load its weight: .*{message}"):
+        model.load_state_dict(state, **options)
+    assert_same_bits(model[0].weight, before)
+
+
+def test_absent_weights_and_stray_keys_are_reported_as_usual():
+    result = one_layer().load_state_dict({"0.bias": torch.ones(2), "0.other": torch.ones(2)}, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (list(NO_WEIGHT), ["0.other"])
+
+
+def test_a_float_model_does_not_take_fp8_codes_for_weights():
+    with pytest.raises(RuntimeError, match=r'Missing key.*"0.weight"'):
+        nn.Sequential(nn.Linear(32, 2)).load_state_dict(handwritten_state())
+
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+def test_loading_into_a_meta_model_needs_assign():
+    model = one_layer("meta")
+    assert model(torch.empty(3, 32, device="meta")).shape == (3, 2)
+    with pytest.raises(RuntimeError, match=r"layer '0'.*assign=True"):
+        model.load_state_dict(handwritten_state())
+
+
+# convert
+
+
+def named_layers(*names):
+    model = nn.Module()
+    for name in names:
+        parent = model
+        *path, last = name.split(".")
+        for part in path:
+            if not hasattr(parent, part):
+                parent.add_module(part, nn.Module())
+            parent = getattr(parent, part)
+        parent.add_module(last, nn.Linear(32, 32))
+    return model
+
+
+def test_heads_and_routers_are_skipped_by_default():
+    model = named_layers("mlp.gate", "mlp.gate_proj", "mlp.router.layer", "lm_head", "output.dense", "classifier")
+    assert converted_names(fb.convert(model)) == ["mlp.gate_proj", "output.dense"]
+
+
+def test_skip_matches_whole_parts_of_a_name():
+    model = named_layers("m.layers.1.up", "m.layers.10.up", "m.layers.10.k_proj", "lm_head")
+    with pytest.warns(UserWarning, match="'layer.2' in skip matches no module"):
+        fb.convert(model, fb.Recipe("fp8_row", skip=["layers.1", "?_proj", "layer.2"]))
+    assert converted_names(model) == ["m.layers.10.up", "lm_head"]
+
+
+def test_a_bare_linear_is_converted_in_place_with_its_hooks_and_bias():
+    linear, x, calls = nn.Linear(160, 48).eval(), torch.randn(3, 160), []
+    bias, expected = linear.bias, fb.nn.Linear.from_float(linear)(x)
+    hook = linear.register_forward_hook(lambda module, inputs, output: calls.append(module))
+    assert fb.convert(linear) is linear
+    assert type(linear) is fb.nn.Linear and linear.bias is bias and not linear.training
+    assert torch.equal(linear(x), expected)
+    hook.remove()
+    linear(x)
+    assert calls == [linear]
+
+
+def test_a_module_under_two_names_is_converted_once_or_skipped_under_both():
+    model = named_layers("a", "b")
+    model.also_a, model.lm_head = model.a, model.b
+    fb.convert(model)
+    assert model.also_a is model.a and converted_names(model) == ["a"]
+
+
+def test_tied_weights_stay_tied():
+    model = named_layers("a", "b", "c", "d", "lm_head")
+    model.embedding = nn.Embedding(32, 32)
+    model.b.weight, model.c.weight, model.d.weight = model.a.weight, model.embedding.weight, model.lm_head.weight
+    with pytest.warns(UserWarning, match=r"c, d \(the weight is tied"):
+        fb.convert(model)
+    assert converted_names(model) == ["a", "b"]
+    assert model.a.weight.data.data_ptr() == model.b.weight.data.data_ptr()
+    assert model.c.weight is model.embedding.weight
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(32, 32)
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.project(x)
+
+    def project(self, x):
+        return torch.stack([F.linear(row, self.inner.weight) for row in x])
+
+
+def patched():
+    linear = nn.Linear(32, 32)
+    linear.forward = lambda x: -F.linear(x, linear.weight)
+    return linear
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Doubled(32, 32), "Doubled is a subclass"),
+        (Reader, "Reader reads the weight directly"),
+        (patched, "forward has been replaced"),
+        (lambda: parametrizations.weight_norm(nn.Linear(32, 32)), "is computed"),
+        (lambda: prune.l1_unstructured(nn.Linear(32, 32), "weight", 0.5), "is computed"),
+        (lambda: prune.l1_unstructured(nn.Linear(32, 32), "bias", 0.5), "is computed"),
+        (lambda: nn.LazyLinear(32), "LazyLinear is a subclass"),
+    ],
+)
+def test_a_layer_that_may_compute_something_else_is_left_with_a_warning(make, reason):
+    with pytest.raises(ValueError, match=f"nothing to convert.*{reason}"):
+        fb.convert(make())
+    model = nn.Sequential(make(), nn.Linear(32, 32))
+    with pytest.warns(UserWarning, match=reason):
+        fb.convert(model)
+    assert converted_names(model) == ["1"]
+    assert model(torch.randn(3, 32)).isfinite().all()
+
+
+@torch.no_grad()
+def test_pytorchs_transformer_calls_its_converted_layers(real_device):
+    model = nn.Transformer(64, 2, 1, 1, 128, batch_first=True, device=real_device).eval()
+    x = torch.randn(2, 6, 64, device=real_device)
+    padding = torch.arange(6, device=real_device) >= torch.tensor([[6], [4]], device=real_device)
+    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+    expected = model(x, x, **masks)
+    with pytest.warns(UserWarning, match="MultiheadAttention reads the weight"):
+        fb.convert(model)
+    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["linear1", "linear2"] * 2
+    assert_tracks(model(x, x, **masks), expected)
+
+
+@torch.no_grad()
+def test_gpt2s_transposed_layers_are_converted(real_device):
+    config = transformers.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config).to(real_device).eval()
+    tokens, square = torch.randint(99, (2, 9), device=real_device), model.transformer.h[0].attn.c_proj
+    expected, weight = model(tokens).logits, square.weight.T
+    assert len(converted_names(fb.convert(model))) == 4
+    assert_same_bits(square.weight, _reference.quantize(weight, square.weight.format))
+    assert_tracks(model(tokens).logits, expected)
+
+
+@torch.no_grad()
+def test_t5_keeps_the_layer_whose_dtype_it_reads():
+    # In float16, T5 keeps wo in float32 and casts its input to match, since the output would overflow.
+    config = transformers.T5Config(vocab_size=99, d_model=64, d_kv=32, d_ff=96, num_layers=1, num_heads=2)
+    model, tokens = transformers.T5EncoderModel(config).eval(), torch.randint(99, (2, 9))
+    expected = model(tokens).last_hidden_state
+    with pytest.warns(UserWarning, match=r"wo \(T5DenseActDense reads"):
+        fb.convert(model)
+    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["q", "k", "v", "o", "wi"]
+    assert_tracks(model(tokens).last_hidden_state, expected)
+
+
+def test_converting_again_never_requantizes():
+    model = fb.convert(mlp(), fb.Recipe(*RECIPES["fp8"], skip="2"))
+    address = model[0].weight.data.data_ptr()
+    with pytest.raises(ValueError, match="layer '0' already has fp8_128x128 weights, fp8_1x128 activations"):
+        fb.convert(model, "fp8_weights")
+    assert converted_names(model) == ["0"]
+    assert converted_names(fb.convert(fb.convert(model))) == ["0", "2"]
+    assert model[0].weight.data.data_ptr() == address
+
+
+@pytest.mark.parametrize("model", [nn.ReLU(), named_layers("lm_head")])
+def test_nothing_to_convert_is_an_error(model):
+    with pytest.raises(ValueError, match=r"nothing to convert: it has no torch\.nn\.Linear"):
+        fb.convert(model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_weight_that_is_not_finite_stops_convert_before_any_change(real_device, value, dtype):
+    for place in [(0, 0), (20, 77), (-1, -1)]:
+        model = mlp(real_device).to(dtype)
+        model[2].weight.data[place] = value
+        with pytest.raises(ValueError, match="layer '2' holds NaN or infinity"):
+            fb.convert(model)
+        assert converted_names(model) == []
+
+
+def test_a_float64_weight_stops_convert_before_any_change():
+    model = mlp()
+    model[2].double()
+    with pytest.raises(TypeError, match=r"layer '2' has dtype torch\.float64"):
+        fb.convert(model)
+    assert converted_names(model) == []
+
+
+def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
+    model = nn.Sequential(*[nn.Linear(32, rows) for rows in (16, 64, 32)])
+    weights = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
+    seen = []
+
+    def watched(weight, format):
+        seen.append((len(weight), sum(alive() is not None for alive in weights)))
+        return fb.quantize(weight, format)
+
+    monkeypatch.setattr("fewbits.nn._convert.quantize", watched)
+    fb.convert(model)
+    assert seen == [(64, 3), (32, 2), (16, 1)]
