@@ -57,7 +57,7 @@ class _BFloat16(Codec):
     def encode(self, values: Value) -> Value:
         bits = values.view(I32)
         rounded = bits + 0x7FFF + (bits >> 16 & 1)
-        return (((bits & MAGNITUDE) > _INFINITY).select(_NAN, rounded) >> 16).cast("trunc", I16)
+        return (values.is_nan().select(_NAN, rounded) >> 16).cast("trunc", I16)
 
 
 class _Float16(Codec):
@@ -110,13 +110,17 @@ def _narrow(values: Value, storage: ir.Type, mantissa_bits: int, bias: int, limi
     bits, dropped, least_exponent = values.view(I32), 23 - mantissa_bits, 128 - bias
     magnitude = bits & MAGNITUDE
     clamped = magnitude.min(int(np.float32(limit).view(np.int32)))
-    exponent = (clamped & _INFINITY).max(least_exponent << 23)
+    exponent = clamped.max(least_exponent << 23) & _INFINITY
     # Adding a power of two whose last place is the small type's rounds once, subnormals included, and leaves
     # the significand in the low bits. Bits above the code's own are lost in the final truncation.
     significand = (clamped.view(F32) + (exponent + (dropped << 23)).view(F32)).view(I32)
     codes = significand + (exponent >> dropped) - (least_exponent << mantissa_bits)
     signed = codes | (bits ^ magnitude) >> 32 - storage.width
-    return (magnitude > _INFINITY).select(nan_code, signed).cast("trunc", storage)
+    return values.is_nan().select(nan_code, signed).cast("trunc", storage)
+
+
+def is_finite(values: Value) -> Value:
+    return (values.view(I32) & MAGNITUDE) < _INFINITY
 
 
 def scale_for(element: Element, amax: Value) -> Value:

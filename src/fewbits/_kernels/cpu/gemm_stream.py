@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu import operands
-from fewbits._kernels.cpu.codecs import CODECS, MAGNITUDE
+from fewbits._kernels.cpu.codecs import CODECS, is_finite
 from fewbits._kernels.cpu.host import LANES
 from fewbits._kernels.cpu.launch import JOB_SIZE, claim, join, kernel, read_job
 from fewbits._kernels.cpu.operands import (
@@ -21,10 +21,10 @@ from fewbits._kernels.cpu.operands import (
     read_result,
     read_tensors,
 )
-from fewbits._kernels.cpu.runs import WIDTH, Step, packed, steps
-from fewbits._kernels.cpu.vectors import F32, I32, Value, Variable, emitted, loop, reader
+from fewbits._kernels.cpu.runs import WIDTH, Step, end_of_whole_steps, packed, partial_steps
+from fewbits._kernels.cpu.vectors import F32, Value, Variable, emitted, loop, reader
 
-COLUMNS = {1: 4, 2: 4, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
+COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
 TASK_WEIGHTS = 1 << 17
 
 
@@ -47,37 +47,59 @@ def tiles_for(rows: int, depth: int) -> Tiles:
     return Tiles(rows, columns, pitch, rows * (pitch + 4 * columns))
 
 
-def _dot(
-    side: Side, rows: int, w: Any, tensors: Any, column: Value, x: Value, pitch: Value, sums: Value, sums_pitch: Value
-) -> None:
-    codec, columns = CODECS[side.dtype], COLUMNS[rows]
-    starts = [operands.locate(w, tensors.w, tensors.w_scale, column + index) for index in range(columns)]
-    totals = [[Variable(x.constant(0, F32, LANES)) for _ in range(rows)] for _ in starts]
-    offset = Variable(x.like(0))
+def _sums(side: Side, w: Any, tensors: Any, column: Value, inputs: list[Value], fast: Value) -> list[list[Value]]:
+    """A tile's dot products. The fast way scales each block's sum, not each weight, and so may overflow."""
+    codec = CODECS[side.dtype]
+    starts = [operands.locate(w, tensors.w, tensors.w_scale, column + index) for index in range(COLUMNS[len(inputs)])]
+
+    def accumulators() -> list[list[Variable]]:
+        return [[Variable(column.constant(0, F32, LANES)) for _ in inputs] for _ in starts]
+
+    def add(sums: list[Variable], weights: Value, k: Value) -> None:
+        for total, row in zip(sums, inputs, strict=True):
+            for left, right in zip(packed(row).load(Step(k)).split(LANES), weights.split(LANES), strict=True):
+                total.value = total.value.plus_product(left, right)
+
+    totals, offset = accumulators(), Variable(column.like(0))
+
+    def scale(scales: Value) -> Value:
+        return (scales + offset.value).load(F32) if side.scaled else column.constant(1, F32)
+
     with loop(0, w.depth, w.k_block) as first:
-        scales = [(at + offset.value).load(F32) if side.scaled else x.constant(1, F32) for _, at in starts]
+        stop, partials = w.depth.min(first + w.k_block), accumulators()
+        middle = end_of_whole_steps(first, stop, fast)
+        with loop(first, middle, WIDTH) as k:
+            # One sweep over the next tile's rows: a prefetch for each row would crowd one set of the cache.
+            for line in range(0, WIDTH * len(starts) * codec.size, 64):
+                (starts[-1][0] + w.row_stride + k * (len(starts) * codec.size) + line).prefetch()
+            for (elements, _), sums in zip(starts, partials, strict=True):
+                add(sums, codec.widen(packed(elements, codec).codes(Step(k))), k)
+        for (_, scales), sums, parts in zip(starts, totals, partials, strict=True):
+            factor = fast.select(scale(scales) * codec.gain, column.constant(0, F32))
+            for total, part in zip(sums, parts, strict=True):
+                total.value = total.value.plus_product(part.value, factor)
+        for step in partial_steps(middle, stop):
+            for (elements, scales), sums in zip(starts, totals, strict=True):
+                # An infinite scale would turn the zeros that fill the last step into NaN.
+                add(sums, step.masked(packed(elements, codec).load(step) * scale(scales)), step.start)
         offset.value += w.scale_k
-        # Folding the gain into a scale saves a multiplication, and is exact unless it overflows.
-        folded = [scale * codec.gain for scale in scales]
-        finite = first.equals(first)
-        for scale in folded:
-            finite &= (scale.view(I32) & MAGNITUDE) < 0x7F800000
-        for step in steps(first, w.depth.min(first + w.k_block), finite):
-            for (elements, _), scale, fast_scale, column_totals in zip(starts, scales, folded, totals, strict=True):
-                weights = packed(elements, codec)
-                if step.count is None:
-                    (weights.at(step) + w.row_stride * columns).prefetch()
-                    values = codec.widen(weights.codes(step)) * fast_scale
-                else:
-                    # An infinite scale would turn the zeros that fill the last step into NaN.
-                    values = step.masked(weights.load(step) * scale)
-                for row, total in enumerate(column_totals):
-                    inputs = packed(x + pitch * row).load(Step(step.index))
-                    for left, right in zip(inputs.split(LANES), values.split(LANES), strict=True):
-                        total.value = total.value.plus_product(left, right)
-    for index, column_totals in enumerate(totals):
-        for row, total in enumerate(column_totals):
-            (sums + sums_pitch * row + 4 * index).store(total.value.reduce(Value.__add__))
+    return [[total.value.reduce(Value.__add__) for total in sums] for sums in totals]
+
+
+def _dot(
+    side: Side, rows: int, w: Any, tensors: Any, column: Value, x: Value, pitch: Value, to: Value, to_pitch: Value
+) -> None:
+    """Writes a tile's sums. Those that the fast way leaves infinite or NaN are taken again the slow way."""
+    attempts = Variable(x.like(2))
+    with loop(0, attempts) as attempt:
+        fast, settled = attempt.equals(0), attempt.equals(attempt)
+        for index, sums in enumerate(_sums(side, w, tensors, column, [x + pitch * row for row in range(rows)], fast)):
+            for row, total in enumerate(sums):
+                at = to + to_pitch * row + 4 * index
+                kept = fast.select(total, at.load(F32))
+                at.store(is_finite(kept).select(kept, total))
+                settled &= is_finite(kept)
+        attempts.value = settled.select(1, attempts.value)
 
 
 def _clear_last_step(row: Value, depth: Value) -> None:

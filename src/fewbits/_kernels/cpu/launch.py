@@ -5,16 +5,23 @@ thread that is late or descheduled holds up little. No result may depend on whic
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numba
 import torch
+from numba.core.compiler_lock import global_compiler_lock
 
 from fewbits._kernels.cpu import threads
 from fewbits._kernels.cpu.vectors import Value, emitted, reader
 
-WORKSPACE_LIMIT = 60 << 20
+WORKSPACE_LIMIT = 48 << 20
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would inherit a lock that nothing releases.
+    _lock = global_compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Job(NamedTuple):
@@ -56,7 +63,7 @@ class Launch:
         self._build, self._kernel = build, None
         self._layout = (ctypes.c_int64 * len(fields))(*fields)
         self._scratch = scratch
-        self._most_workers = max(1, min(useful_workers, WORKSPACE_LIMIT // max(scratch, 1)))
+        self._most_workers = max(1, min(useful_workers, os.cpu_count() or 1, WORKSPACE_LIMIT // max(scratch, 1)))
 
     @property
     def workspace(self) -> int:

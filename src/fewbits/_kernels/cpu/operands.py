@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._kernels.axes import Matrix, matrix
-from fewbits._kernels.cpu.codecs import CODECS
+from fewbits._kernels.cpu.codecs import CODECS, is_finite
 from fewbits._kernels.cpu.launch import size_of
 from fewbits._kernels.cpu.runs import Run, packed, steps
 from fewbits._kernels.cpu.vectors import F32, Value, Variable, loop, reader
@@ -90,18 +90,20 @@ def decode(
     pitch: Value,
 ) -> None:
     """Writes `depth` float32 values of each of `rows` rows, `pitch` bytes apart, and prefetches the next rows."""
-    first_block = first_k // layout.k_block
+    codec, first_block = CODECS[side.dtype], first_k // layout.k_block
     with loop(0, rows) as row:
         elements, scales = locate(layout, data, scale, first_row + row)
-        source = Run(CODECS[side.dtype], elements + first_k * layout.k_stride, layout.k_stride)
+        source = Run(codec, elements + first_k * layout.k_stride, layout.k_stride)
         target = packed(to + row * pitch)
         slot = Variable(scales + first_block * layout.scale_k)
         with loop(first_block * layout.k_block - first_k, depth, layout.k_block) as start:
-            factor = slot.value.load(F32) if side.scaled else None
+            factor = slot.value.load(F32) if side.scaled else row.constant(1, F32)
             slot.value += layout.scale_k
-            for step in steps(start.max(0), depth.min(start + layout.k_block), source.contiguous):
+            folded = factor * codec.gain  # saves a multiplication, and is exact unless it overflows
+            for step in steps(start.max(0), depth.min(start + layout.k_block), source.contiguous & is_finite(folded)):
                 (source.at(step) + rows * layout.row_stride).prefetch()
-                target.store(step, source.load(step) if factor is None else source.load(step) * factor)
+                codes = source.codes(step)
+                target.store(step, codec.widen(codes) * folded if step.length is None else codec.decode(codes) * factor)
 
 
 def finish(variant: Variant, tensors: Any, result: Any, sums: Value, row: Value, first: Value, count: Value) -> None:

@@ -21,10 +21,12 @@ from fewbits._kernels.problems import Dequantize, Plan, Quantize, Strided
 
 TILE_ELEMENTS = 1 << 17  # at most, so that the second pass reads from the L2 cache
 TILE_COLUMNS = 4096
+LEAST_COLUMNS = 256  # taller blocks are cut into pieces instead
 STRIDED_COLUMNS = 128  # each has a cache line of its own, which must last until the next row
-TILE_SCALES = 256
+TILE_SCALES = 1024
 TASK_ELEMENTS = 1 << 15
 
+# FUSED does the work of the other four, which otherwise run in this order. Given scales need CONVERT alone.
 FUSED, CLEAR, MEASURE, FINISH, CONVERT = range(5)
 
 
@@ -153,10 +155,10 @@ def _kernel(dtype: torch.dtype, element: Element, encodes: bool, per_column: boo
                     width = extent if axis == walk.column_axis else width
                 tile, count = Tile(plain, data, height, width, scales), (width - 1) // columns.block + 1
 
-                if phase == FINISH or phase == CONVERT:
+                if phase in (FINISH, CONVERT):
                     _copy(scale, columns.scale, scales, 4, count)
                 if encodes:
-                    if phase == FUSED or phase == MEASURE:
+                    if phase in (FUSED, MEASURE):
                         _clear(scales, 4, scales, 4, count)
                         measure(tile, rows, columns)
                     if phase == CLEAR:
@@ -166,7 +168,7 @@ def _kernel(dtype: torch.dtype, element: Element, encodes: bool, per_column: boo
                     elif phase != CONVERT and earlier_pieces == 0:
                         finish(scales, count)
                         _copy(scales, 4, scale, columns.scale, count)
-                if phase == FUSED or phase == CONVERT:
+                if phase in (FUSED, CONVERT):
                     convert(tile, rows, columns)
 
     return blocks
@@ -181,7 +183,7 @@ def _cut(axis: Axis, tile: int, plain_size: int) -> Cut:
 
 
 def _tiling(
-    plain: Strided, data: Strided, scale: Strided, format: Format, encodes: bool
+    plain: Strided, data: Strided, scale: Strided, format: Format, encodes: bool, measures: bool
 ) -> tuple[Launch, dict[str, int], bool]:
     """A launch, its tiles, and whether they hold whole blocks."""
     axes = blocked_axes(plain, data, scale, format)
@@ -192,10 +194,12 @@ def _tiling(
     if columns.block > TILE_ELEMENTS:
         width = TILE_ELEMENTS
     else:
-        wanted = min(TILE_COLUMNS, max(TILE_ELEMENTS // rows.block, 256)) if contiguous else STRIDED_COLUMNS
+        fitting = max(TILE_ELEMENTS // rows.block, LEAST_COLUMNS) if measures else TILE_COLUMNS
+        wanted = min(fitting, TILE_COLUMNS) if contiguous else STRIDED_COLUMNS
         width = columns.block * min(max(wanted // columns.block, 1), TILE_SCALES, -(-columns.size // columns.block))
     height = min(rows.block, TILE_ELEMENTS // width)
 
+    # Strided columns share their cache lines with the next rows, so those tiles come next.
     order = [(columns, width), (rows, height)] if contiguous else [(rows, height), (columns, width)]
     cuts = [_cut(axis, tile, plain.dtype.itemsize) for axis, tile in order + [(axis, 1) for axis in others]]
     tiles, per_task = math.prod(cut.tiles for cut in cuts), max(TASK_ELEMENTS // (width * height), 1)
@@ -206,8 +210,9 @@ def _tiling(
 
 
 def plan_quantize(problem: Quantize) -> Plan:
-    launch, tiles, whole = _tiling(problem.x, problem.data, problem.scale, problem.format, encodes=True)
-    if problem.given:
+    x, data, scale, format, given = problem
+    launch, tiles, whole = _tiling(x, data, scale, format, encodes=True, measures=not given)
+    if given:
         return Plan("cpu", "quantize", tiles, "the scales are given", partial(launch, phase=CONVERT))
     if whole:
         return Plan("cpu", "quantize", tiles, "a tile holds whole blocks", partial(launch, phase=FUSED))
@@ -220,7 +225,7 @@ def plan_quantize(problem: Quantize) -> Plan:
 
 
 def plan_dequantize(problem: Dequantize) -> Plan:
-    launch, tiles, _ = _tiling(problem.out, problem.data, problem.scale, problem.format, encodes=False)
+    launch, tiles, _ = _tiling(problem.out, problem.data, problem.scale, problem.format, encodes=False, measures=False)
 
     def run(data: torch.Tensor, scale: torch.Tensor, out: torch.Tensor) -> None:
         launch(out, data, scale, phase=CONVERT)

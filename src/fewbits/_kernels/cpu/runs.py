@@ -10,17 +10,17 @@ WIDTH = 16  # elements in a step
 
 
 class Step(NamedTuple):
-    """Up to WIDTH elements, from `index` on. Without a count they are WIDTH, and contiguous in every run."""
+    """Up to WIDTH elements, from `start` on. Without a length they are WIDTH, and contiguous in every run."""
 
-    index: Value
-    count: Value | None = None
+    start: Value
+    length: Value | None = None
 
     def masked(self, values: Value) -> Value:
-        """Zero in the lanes past the count."""
-        if self.count is None:
+        """Zero in the lanes past the length."""
+        if self.length is None:
             return values
         lanes = Value(values.builder, vector(I32, WIDTH)([I32(lane) for lane in range(WIDTH)]))
-        return (lanes >= self.count.cast("trunc", I32)).select(0, values)
+        return (lanes >= self.length.cast("trunc", I32)).select(0, values)
 
 
 class Run(NamedTuple):
@@ -35,21 +35,21 @@ class Run(NamedTuple):
         return self.stride.equals(self.codec.size)
 
     def at(self, step: Step) -> Value:
-        return self.address + step.index * (self.codec.size if step.count is None else self.stride)
+        return self.address + step.start * (self.codec.size if step.length is None else self.stride)
 
     def codes(self, step: Step) -> Value:
-        """Lanes past the step's count are zero."""
+        """Lanes past the step's length are zero."""
         storage, address = self.codec.storage, self.at(step)
-        if step.count is None:
+        if step.length is None:
             return address.load(storage, WIDTH)
         codes = Variable(address.constant(0, storage, WIDTH))
-        with when(self.contiguous & step.count.equals(WIDTH)) as (whole, scattered):
+        with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
             with whole:
                 codes.value = address.load(storage, WIDTH)
             with scattered:
                 staged = stack(address, WIDTH * self.codec.size)
                 staged.store(codes.value)
-                self._copy(step.count, address, self.stride, staged, self.codec.size)
+                self._copy(step.length, address, self.stride, staged, self.codec.size)
                 codes.value = staged.load(storage, WIDTH)
         return codes.value
 
@@ -58,16 +58,16 @@ class Run(NamedTuple):
 
     def store(self, step: Step, values: Value) -> None:
         codes, address = self.codec.encode(values), self.at(step)
-        if step.count is None:
+        if step.length is None:
             address.store(codes)
             return
-        with when(self.contiguous & step.count.equals(WIDTH)) as (whole, scattered):
+        with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
             with whole:
                 address.store(codes)
             with scattered:
                 staged = stack(address, WIDTH * self.codec.size)
                 staged.store(codes)
-                self._copy(step.count, staged, self.codec.size, address, self.stride)
+                self._copy(step.length, staged, self.codec.size, address, self.stride)
 
     def _copy(self, count: Value, source: Value, source_stride: Value | int, to: Value, stride: Value | int) -> None:
         with loop(0, count) as index:
@@ -78,14 +78,22 @@ def packed(address: Value, codec: Codec = FLOAT32) -> Run:
     return Run(codec, address, address.like(codec.size))
 
 
+def end_of_whole_steps(start: Value, stop: Value, fast: Value) -> Value:
+    return fast.select(start + (stop - start & -WIDTH), start)
+
+
+def partial_steps(start: Value, stop: Value) -> Iterator[Step]:
+    """Emits the body of the `for` that it drives as a loop over steps that suit any run."""
+    with loop(start, stop, WIDTH) as index:
+        yield Step(index, (stop - index).min(WIDTH))
+
+
 def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
     """Emits the body of the `for` that it drives twice: for whole steps if `fast` holds, and for the rest.
 
     `fast` must imply that every run which the body touches is contiguous.
     """
-    start = stop.like(start)
-    middle = fast.select(start + (stop - start & -WIDTH), start)
+    middle = end_of_whole_steps(stop.like(start), stop, fast)
     with loop(start, middle, WIDTH) as index:
         yield Step(index)
-    with loop(middle, stop, WIDTH) as index:
-        yield Step(index, (stop - index).min(WIDTH))
+    yield from partial_steps(middle, stop)

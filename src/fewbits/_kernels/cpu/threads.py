@@ -44,9 +44,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_on(workers: int, function: Any, argument: Any, memory: object) -> None:
-    """Calls a Numba `cfunc` on up to `workers` threads or more, without the GIL. Any one call must finish the work.
+    """Calls a Numba `cfunc` on several threads, without the GIL. Any one call must be able to do all the work.
 
-    `memory` owns what the function touches, and outlives it even if the caller is interrupted.
+    More calls than `workers` may be made, or fewer. `memory` owns what the function touches, and outlives it
+    even if the caller is interrupted.
     """
     if workers == 1:
         function.ctypes(argument)

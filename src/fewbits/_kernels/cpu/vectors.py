@@ -95,6 +95,9 @@ class Value:
     def select(self, chosen: "Value | float", otherwise: "Value") -> "Value":
         return self.emit("select", otherwise.like(chosen).ir, otherwise.ir)
 
+    def is_nan(self) -> "Value":
+        return Value(self.builder, self.builder.fcmp_unordered("uno", self.ir, self.ir))
+
     def min(self, other: "Value | float") -> "Value":
         return (self > other).select(other, self)
 
@@ -155,14 +158,17 @@ def stack(beside: Value, size: int) -> Value:
 
 
 @contextmanager
-def loop(start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
-    """A loop that LLVM leaves as it is: unrolling and vectorising these again only lengthens compilation."""
-    builder = stop.builder
-    index = Variable(stop.like(start))
+def loop(start: Value | int, stop: Value | Variable, step: Value | int = 1) -> Iterator[Value]:
+    """A loop, which the body can end early if `stop` is a variable.
+
+    LLVM is told to leave it as it is: unrolling and vectorising it again would only lengthen compilation.
+    """
+    limit = stop if isinstance(stop, Variable) else Variable(stop)
+    builder, index = limit.value.builder, Variable(limit.value.like(start))
     test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
     builder.branch(test)
     builder.position_at_end(test)
-    builder.cbranch((index.value < stop).ir, body, end)
+    builder.cbranch((index.value < limit.value).ir, body, end)
     builder.position_at_end(body)
     yield index.value
     index.value += step

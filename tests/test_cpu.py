@@ -1,0 +1,343 @@
+"""What is particular to the CPU backend: its threads, its memory, and the edges of each of its kernels."""
+
+import ctypes
+import mmap
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader
+
+import fewbits as fb
+from fewbits import _reference
+from fewbits._kernels.cpu import launch, plan_gemm, threads
+from fewbits._kernels.cpu.vectors import I64, emitted
+from fewbits._kernels.problems import Gemm, Operand, Strided
+from fewbits._ops.gemm import _plan
+from fewbits._ops.quantize import _plan_dequantize, _plan_quantize
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture(autouse=True)
+def restored_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=["openmp", "pool"])
+def many_processors(request, monkeypatch):
+    """Each way of running threads, on a machine that seems to have eight processors."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(threads, "_pool", threads._new_pool())
+    if request.param == "pool":
+        monkeypatch.setattr(threads, "_openmp", None)
+
+
+def bits(tensor):
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
+def assert_same_values(actual, expected):
+    """The same bits, except that any NaN will do."""
+    nan = expected.isnan()
+    assert torch.equal(actual.isnan(), nan)
+    assert torch.equal(bits(actual)[~nan], bits(expected)[~nan])
+
+
+def check_quantize(x, format, scale=None):
+    expected = _reference.quantize(x, format, scale)
+    out = fb.QTensor.empty(x.shape, format, device="cpu")
+    bits(out.data).fill_(0xFF)
+    out.scale.fill_(torch.inf)
+    fb.quantize(x, scale=scale, out=out)
+    assert torch.equal(bits(out.scale), bits(expected.scale))
+    assert torch.equal(bits(out.data), bits(expected.data))
+    assert_same_values(fb.dequantize(out, out=torch.full_like(x, torch.nan)), _reference.dequantize(out, x.dtype))
+
+
+def check_gemm(x, w, bias=None, out=None):
+    out = torch.empty(x.shape[0], w.shape[0]) if out is None else out
+    fb.gemm(x, w, bias=bias, out=out.fill_(torch.nan))
+    expected = _reference.gemm(x, w, bias, torch.float64)
+    magnitude = _reference.exact(x).abs() @ _reference.exact(w).abs().T + (0 if bias is None else bias.double().abs())
+    # A term is rounded when each side is scaled, when multiplied, and in at most K additions; the result once more.
+    bound = magnitude * (x.shape[1] + 4) * 2.0**-24 + expected.abs() * torch.finfo(out.dtype).eps / 2
+    finite = expected.isfinite()
+    assert_same_values(out[~finite], expected[~finite].to(out.dtype))
+    assert ((out - expected).abs() <= bound)[finite].all()
+
+
+def exact_operand(rows, depth, block, element="e4m3"):
+    """Small integers with power-of-two scales. Their sums are exact in float32, so one lost term shows."""
+    q = fb.QTensor.empty((rows, depth), fb.Format(element, block), device="cpu")
+    q.data.copy_(torch.randint(-3, 4, (rows, depth)).float())
+    q.scale.copy_(2.0 ** torch.randint(-1, 2, q.scale.shape))
+    return q
+
+
+def check_exact_gemm(x, w):
+    out = torch.full((x.shape[0], w.shape[0]), torch.nan)
+    assert torch.equal(fb.gemm(x, w, out=out), _reference.gemm(x, w, None, F32))
+
+
+def every_kernel(seed):
+    """The bits from each kernel, at sizes that are worth several threads."""
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(1111, 1093, generator=generator)
+    x, w, whole = (fb.quantize(values, format) for format in ("fp8_1x128", "fp8_128x128", "fp8_tensor"))
+    products = [fb.gemm(x[:rows], w, to=F32) for rows in (1, 150)]
+    return [bits(result) for result in (x.data, x.scale, whole.data, whole.scale, fb.dequantize(w), *products)]
+
+
+def all_equal(left, right):
+    return all(torch.equal(a, b) for a, b in zip(left, right, strict=True))
+
+
+def run_python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True, timeout=600
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_bits_do_not_depend_on_the_thread_count(many_processors):
+    for plans in (_plan_quantize, _plan_dequantize, _plan):
+        plans.cache_clear()  # a plan remembers the processor count
+    torch.set_num_threads(1)
+    expected = every_kernel(0)
+    for count in (2, 3, 7):
+        torch.set_num_threads(count)
+        assert all_equal(every_kernel(0), expected)
+
+
+def test_set_num_threads_is_obeyed_at_each_call(many_processors):
+    count = emitted(lambda address: address.load(I64).atomic("add", address.like(1)))
+    read_job, join, first_tensor = launch.read_job, launch.join, launch.JOB_SIZE
+
+    @launch.kernel
+    def count_workers(address):
+        if join(address) < read_job(address).workers:
+            count(address + first_tensor)
+
+    run = launch.Launch(lambda: count_workers, [], useful_workers=8)
+    for wanted in (3, 1, 5, 2):
+        torch.set_num_threads(wanted)
+        workers = torch.zeros(1, dtype=torch.int64)
+        run(workers)
+        # The pool drops a worker that has not started by the time that the work is done.
+        assert (wanted if threads._openmp else 1) <= workers.item() <= wanted
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs OpenMP")
+def test_pytorch_s_own_workers_are_found():
+    assert threads._openmp is not None
+
+
+def test_python_threads_may_call_at_once(many_processors):
+    expected = [every_kernel(seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as callers:
+        for seed, results in enumerate(callers.map(every_kernel, list(range(4)) * 3)):
+            assert all_equal(results, expected[seed % 4])
+
+
+class Products(torch.utils.data.Dataset):
+    """Uses no parallel operation of PyTorch's, which would itself hang in a forked worker with two threads."""
+
+    def __init__(self):
+        self.values = torch.randn(600, 1024)
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        w = fb.quantize(self.values, "fp8_128x128")
+        return fb.gemm(fb.quantize(self.values[: 1 + 20 * index], "fp8_1x128"), w, to=F32)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("worker_threads", [1, 2])
+def test_a_forked_data_loader_worker_runs_kernels_after_its_parent(worker_threads):
+    torch.set_num_threads(2)
+    products = Products()
+    expected = [products[index] for index in range(len(products))]
+    loader = DataLoader(
+        products,
+        batch_size=None,
+        num_workers=1,
+        multiprocessing_context="fork",
+        worker_init_fn=lambda _: torch.set_num_threads(worker_threads),
+        collate_fn=torch.Tensor.tolist,
+        timeout=120,
+    )
+    assert list(loader) == [product.tolist() for product in expected]
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_call_allocates_its_workspace_and_never_a_whole_weight(rows):
+    torch.set_num_threads(2)
+    x, w, out = exact_operand(rows, 2048, (1, 128)), exact_operand(2048, 2048, (128, 128)), torch.empty(rows, 2048)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        fb.gemm(x, w, out=out)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in record.events())
+    assert 0 < allocated <= min(fb.explain(fb.gemm, x, w, out=out).workspace, w.data.nbytes // 2)
+
+
+@pytest.mark.parametrize("shape", [(1, 1 << 20, 1 << 15), (8, 1 << 20, 30000), (1, 9, 1 << 28), (1 << 16,) * 3])
+def test_the_workspace_is_bounded_on_any_machine(shape, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1024)
+    rows, columns, depth = shape
+    x, w, out = (Strided(size, (size[1], 1), BF16, True) for size in [(rows, depth), (columns, depth), (rows, columns)])
+    assert plan_gemm(Gemm(Operand(x), Operand(w), None, out)).workspace <= 64 << 20
+
+
+def test_explaining_compiles_nothing_and_loads_no_triton():
+    run_python(
+        "-c",
+        """
+import sys, numba, torch, fewbits as fb
+numba.cfunc = None
+x, q = torch.ones(64, 64), fb.QTensor.empty((64, 64), "fp8_row", device="cpu")
+for call in [(fb.quantize, x, "fp8_row"), (fb.dequantize, q), (fb.gemm, x, q), (fb.gemm, x[:1], q)]:
+    assert fb.explain(*call).backend == "cpu"
+assert "triton" not in sys.modules
+""",
+    )
+
+
+@pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
+def test_codecs_encode_every_16_bit_value(dtype, element):
+    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
+    check_quantize(x, fb.Format(element, None), torch.tensor(1.0))
+    check_quantize(x, fb.Format(element, (1, 16)))
+
+
+@pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
+def test_codecs_decode_every_code_at_every_magnitude(dtype, element):
+    powers = 2.0 ** torch.arange(-149.0, 128.0)
+    scale = torch.cat([powers, powers * (1 + 2.0**-11), powers * (1 + 2.0**-8), powers * (1 + torch.rand(277))])
+    data = torch.arange(256).to(torch.uint8).view(E4M3 if element == "e4m3" else E5M2).expand(len(scale), 256)
+    q = fb.QTensor(data, scale[:, None], fb.Format(element, (1, -1)))
+    assert_same_values(fb.dequantize(q, dtype), _reference.dequantize(q, dtype))
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "kernel"),
+    [
+        ((3, 4096 + 129), (1, 128), "quantize"),
+        ((3, 3 * 1024 + 5), (1, 3), "quantize"),  # more scales than a tile holds
+        ((131, 1024 + 17), (128, 128), "quantize"),
+        ((131, 1024 + 17), (128, 1), "quantize"),
+        ((37, 19), (1, 1), "quantize"),
+        ((2, 5000), (1, -1), "quantize"),
+        ((3, 2**17 + 21), (1, -1), "quantize_two_pass"),
+        ((1100, 300), (-1, 1), "quantize_two_pass"),
+        ((1300, 300), (600, 32), "quantize_two_pass"),
+        ((700, 201), None, "quantize_two_pass"),
+        ((5, 7, 9, 35), (2, 3, 4, 17), "quantize_two_pass"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "gaps"])
+def test_quantize_at_the_edges_of_its_tiles(shape, block, kernel, layout):
+    x, format = torch.randn(shape) * 2.0 ** torch.randint(-20, 20, shape), fb.Format("e4m3", block)
+    assert fb.explain(fb.quantize, x, format).kernel == kernel
+    if layout == "transposed":
+        x = x.mT.contiguous().mT
+    elif layout == "gaps":
+        x = torch.stack([torch.full_like(x, torch.nan), x], -1)[..., 1]
+    check_quantize(x, format)
+    check_quantize(x, format, torch.rand_like(_reference.block_amax(x, format)) * 100)
+    x[(0,) * x.ndim], x[(-1,) * x.ndim] = -torch.inf, torch.nan
+    check_quantize(x, format)
+
+
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_gemm_stream_at_the_edges_of_its_tiles(rows):
+    for columns, depth in [(1, 1), (3, 15), (5, 16), (257, 17), (130, 129), (67, 2100), (9, 0)]:
+        x, w = exact_operand(rows, depth, (3, 32)), exact_operand(columns, depth, (5, 96))
+        assert depth == 0 or fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
+        check_exact_gemm(x, w)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [(9, 1, 1), (16, 6, 512), (17, 7, 513), (33, 1008, 35), (129, 1009, 7), (300, 47, 1100), (20, 13, 0)],
+)
+def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
+    for count in (1, 2):
+        torch.set_num_threads(count)
+        x, w = exact_operand(rows, depth, (3, 160)), exact_operand(columns, depth, (5, 96))
+        assert fb.explain(fb.gemm, x, w).kernel == "gemm_panel"
+        check_exact_gemm(x, w)
+
+
+def test_few_rows_take_the_panel_kernel_where_they_cannot_stream():
+    cases = [
+        (exact_operand(2, 70, (1, 32)), exact_operand(70, 21, (32, 4)).mT),
+        (exact_operand(8, 40000, (1, -1)), exact_operand(3, 40000, None)),
+    ]
+    for x, w in cases:
+        assert fb.explain(fb.gemm, x, w).kernel == "gemm_panel"
+        check_exact_gemm(x, w)
+
+
+@pytest.mark.parametrize("rows", [3, 21])
+def test_gemm_takes_strided_plain_inputs_biases_and_outputs(rows):
+    x, w = torch.randn(100, rows).half().T, fb.quantize(torch.randn(37, 100), fb.Format("e5m2", (1, -1)))
+    frame = torch.ones(39, rows + 2, dtype=BF16)
+    check_gemm(x, w, torch.randn(37, 3).half()[:, 1], frame[1:-1, 1:-1].T)
+    frame[1:-1, 1:-1] = 1
+    assert (frame == 1).all()
+
+
+@pytest.mark.parametrize("rows", [4, 21])
+def test_nan_reaches_its_own_outputs_and_changes_no_other_bit(rows):
+    x, w = (fb.quantize(torch.randn(size, 150), "fp8_1x128") for size in (rows, 11))
+    expected = fb.gemm(x, w, to=F32)
+    bits(x.data)[1, 149], bits(w.data)[2, 5], w.scale[10, 1] = 0x7F, 0xFF, torch.nan
+    expected[1], expected[:, 2], expected[:, 10] = torch.nan, torch.nan, torch.nan
+    assert_same_values(fb.gemm(x, w, to=F32), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 21])
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(2.0**-120, 2.0**125), (2.0**126, 2.0**-120), (1.0, torch.inf)])
+def test_extreme_scales_overflow_only_where_the_result_does(rows, x_scale, w_scale):
+    x = fb.QTensor(torch.full((rows, 4100), 3.0).to(E4M3), torch.tensor(x_scale), "fp8_tensor")
+    w = fb.QTensor(torch.full((5, 4100), 7.0).to(E4M3), torch.tensor(w_scale), "fp8_tensor")
+    check_exact_gemm(x, w)
+
+
+def before_a_guard_page(tensor):
+    """A copy of the tensor that ends where memory that must not be touched begins."""
+    size = tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("rows", [1, 7, 19])
+def test_no_byte_past_a_tensor_is_touched(rows):
+    def quantized(size):
+        x = before_a_guard_page(torch.randn(size, 131))
+        expected = _reference.quantize(x, fb.Format("e4m3", (1, 128)))
+        parts = [before_a_guard_page(torch.zeros_like(part)) for part in (expected.data, expected.scale)]
+        q = fb.quantize(x, out=fb.QTensor(*parts, "fp8_1x128"))
+        assert torch.equal(fb.dequantize(q, out=x), _reference.dequantize(expected))
+        return q
+
+    check_gemm(quantized(rows), quantized(13), out=before_a_guard_page(torch.empty(rows, 13)))
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="other processors have the instructions")
+def test_a_processor_without_fma_or_float16_instructions_is_right():
+    chosen = "codecs or takes_strided"
+    run_python("-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", chosen, NUMBA_CPU_NAME="generic")
