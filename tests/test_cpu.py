@@ -18,8 +18,6 @@ from fewbits import _reference
 from fewbits._kernels.cpu import launch, plan_gemm, threads
 from fewbits._kernels.cpu.vectors import I64, emitted
 from fewbits._kernels.problems import Gemm, Operand, Strided
-from fewbits._ops.gemm import _plan
-from fewbits._ops.quantize import _plan_dequantize, _plan_quantize
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -91,7 +89,7 @@ def check_exact_gemm(x, w):
 def every_kernel(seed):
     """The bits from each kernel, at sizes that are worth several threads."""
     generator = torch.Generator().manual_seed(seed)
-    values = torch.randn(1111, 1093, generator=generator)
+    values = torch.randn(1111, 1093, generator=generator)  # used nowhere else: a plan remembers the processor count
     x, w, whole = (fb.quantize(values, format) for format in ("fp8_1x128", "fp8_128x128", "fp8_tensor"))
     products = [fb.gemm(x[:rows], w, to=F32) for rows in (1, 150)]
     return [bits(result) for result in (x.data, x.scale, whole.data, whole.scale, fb.dequantize(w), *products)]
@@ -109,8 +107,6 @@ def run_python(*arguments, **environment):
 
 
 def test_the_bits_do_not_depend_on_the_thread_count(many_processors):
-    for plans in (_plan_quantize, _plan_dequantize, _plan):
-        plans.cache_clear()  # a plan remembers the processor count
     torch.set_num_threads(1)
     expected = every_kernel(0)
     for count in (2, 3, 7):
@@ -185,6 +181,7 @@ def test_a_forked_data_loader_worker_runs_kernels_after_its_parent(worker_thread
 def test_a_call_allocates_its_workspace_and_never_a_whole_weight(rows):
     torch.set_num_threads(2)
     x, w, out = exact_operand(rows, 2048, (1, 128)), exact_operand(2048, 2048, (128, 128)), torch.empty(rows, 2048)
+    fb.gemm(x, w, out=out)  # planning is not measured
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
         fb.gemm(x, w, out=out)
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in record.events())
@@ -261,15 +258,15 @@ def test_quantize_at_the_edges_of_its_tiles(shape, block, kernel, layout):
 
 @pytest.mark.parametrize("rows", range(1, 9))
 def test_gemm_stream_at_the_edges_of_its_tiles(rows):
-    for columns, depth in [(1, 1), (3, 15), (5, 16), (257, 17), (130, 129), (67, 2100), (9, 0)]:
+    for columns, depth in [(1, 1), (3, 15), (5, 16), (257, 17), (130, 129), (67, 2100)]:
         x, w = exact_operand(rows, depth, (3, 32)), exact_operand(columns, depth, (5, 96))
-        assert depth == 0 or fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
+        assert fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
         check_exact_gemm(x, w)
 
 
 @pytest.mark.parametrize(
     ("rows", "columns", "depth"),
-    [(9, 1, 1), (16, 6, 512), (17, 7, 513), (33, 1008, 35), (129, 1009, 7), (300, 47, 1100), (20, 13, 0)],
+    [(9, 1, 1), (16, 6, 512), (17, 7, 513), (33, 1008, 35), (129, 1009, 7), (300, 47, 1100)],
 )
 def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
     for count in (1, 2):

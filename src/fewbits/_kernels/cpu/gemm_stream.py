@@ -60,29 +60,27 @@ def _sums(side: Side, w: Any, tensors: Any, column: Value, inputs: list[Value], 
             for left, right in zip(packed(row).load(Step(k)).split(LANES), weights.split(LANES), strict=True):
                 total.value = total.value.plus_product(left, right)
 
+    def scale(address: Value) -> Value:
+        return address.load(F32) if side.scaled else column.constant(1, F32)
+
     totals, offset = accumulators(), Variable(column.like(0))
-
-    def scale(scales: Value) -> Value:
-        return (scales + offset.value).load(F32) if side.scaled else column.constant(1, F32)
-
-    with loop(0, w.depth, w.k_block) as first:
-        stop, partials = w.depth.min(first + w.k_block), accumulators()
-        middle = end_of_whole_steps(first, stop, fast)
-        with loop(first, middle, WIDTH) as k:
+    middle = end_of_whole_steps(column.like(0), w.depth, fast)  # a step never spans two blocks
+    with loop(0, middle, w.k_block) as first:
+        partials = accumulators()
+        with loop(first, middle.min(first + w.k_block), WIDTH) as k:
             # One sweep over the next tile's rows: a prefetch for each row would crowd one set of the cache.
             for line in range(0, WIDTH * len(starts) * codec.size, 64):
                 (starts[-1][0] + w.row_stride + k * (len(starts) * codec.size) + line).prefetch()
             for (elements, _), sums in zip(starts, partials, strict=True):
                 add(sums, codec.widen(packed(elements, codec).codes(Step(k))), k)
         for (_, scales), sums, parts in zip(starts, totals, partials, strict=True):
-            factor = fast.select(scale(scales) * codec.gain, column.constant(0, F32))
             for total, part in zip(sums, parts, strict=True):
-                total.value = total.value.plus_product(part.value, factor)
-        for step in partial_steps(middle, stop):
-            for (elements, scales), sums in zip(starts, totals, strict=True):
-                # An infinite scale would turn the zeros that fill the last step into NaN.
-                add(sums, step.masked(packed(elements, codec).load(step) * scale(scales)), step.start)
+                total.value = total.value.plus_product(part.value, scale(scales + offset.value) * codec.gain)
         offset.value += w.scale_k
+    for step in partial_steps(middle, w.depth):
+        for (elements, scales), sums in zip(starts, totals, strict=True):
+            weights = packed(elements, codec).load(step) * scale(scales + step.start // w.k_block * w.scale_k)
+            add(sums, step.masked(weights), step.start)  # an infinite scale turns the filling into NaN
     return [[total.value.reduce(Value.__add__) for total in sums] for sums in totals]
 
 
