@@ -2,6 +2,7 @@
 
 import os
 
+import numpy
 import pytest
 import torch
 
@@ -30,6 +31,31 @@ def device(request):
 def real_device(request):
     """Each device with its default backend, for tests too heavy for the interpreter."""
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """The interpreter patches `triton.language` anew at each call of a helper, which is nine tenths of its time.
+
+    Once for each module in a launch has the same effect.
+    """
+    if HAS_GPU:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.InterpretedFunction.run, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        with numpy.errstate(all="ignore"):
+            return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch_afresh
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@
 
 from fewbits import nn
 from fewbits._formats import Format
-from fewbits._ops.execute import Explanation, explain
+from fewbits._ops.explain import Explanation, explain
 from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._options import options

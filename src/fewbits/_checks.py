@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
@@ -21,7 +21,7 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def check_float_dtype(name: str, dtype: Any) -> None:
-    if dtype not in FLOATS:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
         raise TypeError(f"{name} is {dtype!r}; it must be torch.float32, torch.float16 or torch.bfloat16")
 
 
@@ -39,3 +39,15 @@ def check_device(name: str, device: torch.device, other_name: str, other: torch.
 def check_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
     if tuple(shape) != tuple(expected):
         raise ValueError(f"{name} has shape {tuple(shape)}; it must have shape {tuple(expected)}")
+
+
+def output_dtype(name: str, asked: Any, out: Any, default: torch.dtype) -> torch.dtype:
+    """The dtype of a result, from the argument called `name` and from `out`, which must agree."""
+    if asked is not None:
+        check_float_dtype(name, asked)
+    if out is None:
+        return default if asked is None else asked
+    check_floats("out", out)
+    if asked is not None and asked != out.dtype:
+        raise ValueError(f"out has dtype {out.dtype}; it must have {asked}, which {name} asks for")
+    return out.dtype

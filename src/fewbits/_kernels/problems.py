@@ -6,7 +6,7 @@ plan is cached, so a plan cannot depend on something that the key leaves out.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -67,7 +67,7 @@ class Operand(NamedTuple):
 class Gemm(NamedTuple):
     """out = x @ w.T + bias. Its plan runs on (x, x_scale, w, w_scale, bias, out), with None for what is absent.
 
-    A backend gets matrices with M and N above 0. K may be 0. Blocks along K are whole rows or multiples of 32.
+    A backend gets matrices that are not empty. Blocks along K are whole rows or multiples of 32.
     """
 
     x: Operand
@@ -89,6 +89,7 @@ class Plan:
     reason: str
     run: Callable[..., None]
     workspace: int = 0  # bytes allocated for each call
+    launches: tuple[Any, ...] = ()  # the GPU kernels that `run` launches, which compile without a GPU
 
     def because(self, cause: str) -> "Plan":
         return replace(self, reason=f"{cause}; {self.reason}")

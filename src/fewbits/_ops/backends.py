@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,13 @@ from fewbits._options import Settings
 
 if TYPE_CHECKING:
     from fewbits._kernels.shared.target import Target
+
+
+class Site(NamedTuple):
+    """Where and how an operation is to run."""
+
+    device: torch.device
+    settings: Settings
 
 
 def backend_for(device: torch.device, forced: str | None = None) -> str:
@@ -33,7 +40,8 @@ def backend_for(device: torch.device, forced: str | None = None) -> str:
     return usable[0]
 
 
-def plan(problem: Quantize | Dequantize | Gemm, device: torch.device, settings: Settings) -> Plan:
+def plan(problem: Quantize | Dequantize | Gemm, site: Site) -> Plan:
+    device, settings = site
     backend = backend_for(device, settings.backend)
     if backend == "reference":
         return _planner(reference, problem)(problem)

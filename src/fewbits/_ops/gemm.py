@@ -1,24 +1,21 @@
 """`gemm`."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 
-from fewbits._checks import check_device, check_floats, check_shape
-from fewbits._formats import Format, block_sizes, canonical
-from fewbits._kernels.problems import NOTHING_TO_DO, Gemm, Operand, Plan, strided
+from fewbits._checks import FLOATS, check_floats, check_shape, output_dtype
+from fewbits._formats import WHOLE, as_format, axis_blocks, canonical
+from fewbits._kernels.problems import NOTHING_TO_DO, Gemm, Operand, Plan, Strided
 from fewbits._ops import backends
+from fewbits._ops.backends import Site
 from fewbits._ops.batches import plan_as_matrices
-from fewbits._ops.execute import PLANS_KEPT, execute, explainable
-from fewbits._ops.library import needs_dispatcher, register
-from fewbits._ops.outputs import claim, output_dtype
-from fewbits._options import Settings, state
+from fewbits._ops.explain import explainable
+from fewbits._ops.operation import Operation
 from fewbits._qtensor import QTensor
 
 K_BLOCK_UNIT = 32  # the depth of one FP8 matrix instruction
-
-_Parts = tuple[torch.Tensor, torch.Tensor | None, Format | None]
+PLAIN = "plain"
 
 
 def gemm(
@@ -38,110 +35,83 @@ def gemm(
         to: The result's dtype. By default it is that of a plain `x`, and bfloat16 for a `QTensor`.
         out: Where to write the result. It implies `to` and keeps its strides.
     """
-    left, right = _parts("x", x), _parts("w", w)
-    dtype = _checked_dtype(left, right, bias, to, out)
-    if needs_dispatcher(left[0], left[1], right[0], right[1], bias, out):
-        result = torch.ops.fewbits.gemm(*_for_operator(left), *_for_operator(right), bias, dtype, state.text)
-        return result if out is None else out.copy_(result)
-    if out is not None:
-        claim(out, "out", {"x": left[0], "x.scale": left[1], "w": right[0], "w.scale": right[1], "bias": bias})
-    return _gemm(left, right, bias, dtype, state.text, out)
+    x_data, x_scale, x_format = _parts("x", x)
+    w_data, w_scale, w_format = _parts("w", w)
+    if bias is not None:
+        check_floats("bias", bias)
+    dtype = output_dtype("to", to, out, x_data.dtype if x_scale is None else torch.bfloat16)
+    inputs = x_data, x_scale, w_data, w_scale, bias
+    return _gemm(inputs, (x_format, w_format, FLOATS[dtype]), () if out is None else (out,))[0]
 
 
-def _parts(name: str, operand: Any) -> _Parts:
+def _parts(name: str, operand: Any) -> tuple[torch.Tensor, torch.Tensor | None, str]:
     if isinstance(operand, QTensor):
-        return operand.data, operand.scale, operand.format
+        return operand.data, operand.scale, canonical(operand.format)
     if not isinstance(operand, torch.Tensor):
         raise TypeError(f"{name} is a {type(operand).__name__}; it must be a tensor or a QTensor")
     check_floats(name, operand)
-    return operand, None, None
+    return operand, None, PLAIN
 
 
-def _checked_dtype(
-    left: _Parts, right: _Parts, bias: torch.Tensor | None, to: torch.dtype | None, out: torch.Tensor | None
-) -> torch.dtype:
-    (x, _, x_format), (w, _, w_format) = left, right
-    x_shape, w_shape, device = x.shape, w.shape, x.device
-    if len(w_shape) != 2:
-        raise ValueError(f"w has shape {tuple(w_shape)}; it must be a matrix, [N, K]")
-    if len(x_shape) == 0 or x_shape[-1] != w_shape[1]:
-        raise ValueError(
-            f"x has shape {tuple(x_shape)}; its last axis must be {w_shape[1]}, the K of w {tuple(w_shape)}"
-        )
-    check_device("w", w.device, "x", device)
-    if x_format is None and w_format is None and x.dtype != w.dtype:
-        raise TypeError(f"w has dtype {w.dtype}; where neither operand is quantized it must have {x.dtype}, like x")
-    if bias is not None:
-        check_floats("bias", bias)
-        check_shape("bias", bias.shape, (w_shape[0],))
-        check_device("bias", bias.device, "x", device)
-    default = x.dtype if x_format is None else torch.bfloat16
-    return output_dtype("to", to, out, default, (*x_shape[:-1], w_shape[0]), device)
-
-
-def _gemm(
-    left: _Parts,
-    right: _Parts,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    settings: str,
-    out: torch.Tensor | None,
-) -> torch.Tensor:
-    (x, x_scale, _), (w, w_scale, _) = left, right
-    device = x.device
-    if out is None:
-        out = torch.empty((*x.shape[:-1], w.shape[0]), dtype=dtype, device=device)
-    problem = Gemm(_operand(*left), _operand(*right), None if bias is None else strided(bias), strided(out))
-    execute(_plan(problem, device, settings), x, x_scale, w, w_scale, bias, out)
-    return out
-
-
-def _operand(data: torch.Tensor, scale: torch.Tensor | None, format: Format | None) -> Operand:
-    return Operand(strided(data), None if scale is None else strided(scale), format)
-
-
-@lru_cache(PLANS_KEPT)
-def _plan(problem: Gemm, device: torch.device, settings: str) -> Plan:
-    for name, (data, _, format) in (("x", problem.x), ("w", problem.w)):
-        if format is not None:
-            block = block_sizes(format, data.shape)[-1]
-            if block < data.shape[-1] and block % K_BLOCK_UNIT:
-                raise ValueError(
-                    f"{name} is {format}, with blocks of {block} along K; they must be whole rows or a multiple "
-                    f"of {K_BLOCK_UNIT}. Quantize {name} with its blocks along the last axis"
-                )
-    if 0 in problem.out.shape:
-        return NOTHING_TO_DO
-    return plan_as_matrices(problem, lambda flat: backends.plan(flat, device, Settings.parse(settings)))
-
-
-def _for_operator(parts: _Parts) -> tuple[torch.Tensor, torch.Tensor | None, str | None]:
-    data, scale, format = parts
-    return data, scale, None if format is None else canonical(format)
-
-
-def _operator(
+def _allocate(
     x: torch.Tensor,
     x_scale: torch.Tensor,
-    x_format: str | None,
     w: torch.Tensor,
     w_scale: torch.Tensor,
-    w_format: str | None,
     bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    settings: str,
-) -> torch.Tensor:
-    left = _parts("x", x if x_format is None else QTensor(x, x_scale, x_format))
-    right = _parts("w", w if w_format is None else QTensor(w, w_scale, w_format))
-    return _gemm(left, right, bias, _checked_dtype(left, right, bias, dtype, None), settings, None)
+    x_format: str,
+    w_format: str,
+    dtype: str,
+) -> list[torch.Tensor]:
+    if w.ndim != 2:
+        raise ValueError(f"w has shape {tuple(w.shape)}; it must be a matrix, [N, K]")
+    N, K = w.shape
+    if x.ndim == 0 or x.shape[-1] != K:
+        raise ValueError(f"x has shape {tuple(x.shape)}; its last axis must be {K}, the K of w {tuple(w.shape)}")
+    if x_format == w_format == PLAIN and x.dtype != w.dtype:
+        raise TypeError(f"w has dtype {w.dtype}; where neither operand is quantized it must have {x.dtype}, like x")
+    if bias is not None:
+        check_shape("bias", bias.shape, (N,))
+    for name, parts in (("x", (x, x_scale, x_format)), ("w", (w, w_scale, w_format))):
+        if parts[2] != PLAIN:
+            _check_k_blocks(name, QTensor(*parts))
+    return [x.new_empty((*x.shape[:-1], N), dtype=getattr(torch, dtype))]
 
 
-register(
-    "gemm(Tensor x, Tensor? x_scale, str? x_format, Tensor w, Tensor? w_scale, str? w_format, Tensor? bias, "
-    "ScalarType dtype, str options) -> Tensor",
-    _operator,
-    lambda x, x_scale, x_format, w, w_scale, w_format, bias, dtype, settings: x.new_empty(
-        (*x.shape[:-1], w.shape[0]), dtype=dtype
-    ),
-)
+def _check_k_blocks(name: str, q: QTensor) -> None:
+    block = axis_blocks(q.format, q.ndim)[-1]
+    if block != WHOLE and block % K_BLOCK_UNIT and block < q.shape[-1]:
+        raise ValueError(
+            f"{name} is {q.format}, with blocks of {block} along K; they must be whole rows or a multiple of "
+            f"{K_BLOCK_UNIT}. Quantize {name} with its blocks along the last axis"
+        )
+
+
+def _plan(
+    site: Site,
+    x: Strided,
+    x_scale: Strided | None,
+    w: Strided,
+    w_scale: Strided | None,
+    bias: Strided | None,
+    out: Strided,
+    x_format: str,
+    w_format: str,
+    dtype: str,
+) -> Plan:
+    if not out.span:
+        return NOTHING_TO_DO
+    if not w.span:
+        return Plan("none", "fill", {}, "K is 0, so the result is the bias", _fill_with_bias)
+    left = Operand(x, x_scale, None if x_format == PLAIN else as_format(x_format))
+    right = Operand(w, w_scale, None if w_format == PLAIN else as_format(w_format))
+    return plan_as_matrices(Gemm(left, right, bias, out), lambda flat: backends.plan(flat, site))
+
+
+def _fill_with_bias(*tensors: Any) -> None:
+    *_, bias, out = tensors
+    out.zero_() if bias is None else out.copy_(bias)
+
+
+_gemm = Operation("gemm", ("x", "x.scale", "w", "w.scale", "bias"), ("out",), _allocate, _plan)
 explainable(gemm)

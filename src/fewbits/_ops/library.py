@@ -1,59 +1,68 @@
-"""Registration with `torch.library`, and the rule for when a call may go round the dispatcher."""
+"""Registration with `torch.library`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 _library = torch.library.Library("fewbits", "DEF")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_AS_BYTES = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
+
+Inputs = Sequence[torch.Tensor | None]
+Constants = tuple[str, ...]
 
 
-def needs_dispatcher(*tensors: torch.Tensor | None) -> bool:
-    """Whether a compiler, autograd, a mode or a subclass has to see this call.
+def packed(inputs: Inputs, constants: Constants) -> tuple[list[torch.Tensor], str, str]:
+    """An operator's arguments: the tensors, a word for each input, and the constants.
 
-    A Python operator with an autograd rule costs more host time than the rest of a call together, so
-    plain eager calls do without it.
+    Autograd overlooks a list that may hold None, so absent inputs are left out. FP8 travels as bytes, since
+    PyTorch's checks and compilers lack it on some devices, unless that would drop its gradient.
     """
-    if torch.compiler.is_compiling():
-        return True
-    if forward_ad._current_level >= 0 and any(
-        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
-    ):
-        raise NotImplementedError("fewbits operations have no forward-mode derivative")
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
-        return True
-    recording = torch.is_grad_enabled()
-    for tensor in tensors:
-        if tensor is not None and (
-            type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_meta or tensor.is_neg()
-        ):
-            return True
-    return False
+    tensors, kinds = [], []
+    for tensor in inputs:
+        if tensor is None:
+            kinds.append("absent")
+        elif tensor.dtype in _AS_BYTES and not tensor.requires_grad:
+            tensors.append(tensor.view(torch.uint8))
+            kinds.append(_AS_BYTES[tensor.dtype])
+        else:
+            tensors.append(tensor)
+            kinds.append("tensor")
+    return tensors, " ".join(kinds), " ".join(constants)
 
 
-def register(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def _unpacking(function: Callable[[Inputs, Constants, str], Any]) -> Callable[..., Any]:
+    def call(tensors: list[torch.Tensor], kinds: str, constants: str, options: str) -> Any:
+        rest = iter(tensors)
+        inputs = [
+            None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
+            for kind in kinds.split()
+        ]
+        return function(inputs, tuple(constants.split()), options)
+
+    return call
+
+
+def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
     """Defines `torch.ops.fewbits.<name>`, with a backward pass that raises."""
-    name = _define(schema, run, fake)
 
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in inputs]
+        ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in inputs[0]]
 
-    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return tuple(
-            torch.ops.fewbits.missing_gradient(list(gradients), name, *like) if needed else None
-            for like, needed in zip(ctx.inputs, ctx.needs_input_grad, strict=True)
-        )
+    def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
+        return [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs], None, None, None
 
-    torch.library.register_autograd(f"fewbits::{name}", backward, setup_context=remember_inputs, lib=_library)
+    schema = f"{name}(Tensor[] inputs, str kinds, str constants, str options) -> Tensor[]"
+    operator = _define(schema, _unpacking(run), _unpacking(fake))
+    torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
+    return operator
 
 
-def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> str:
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fewbits::{name}", fake, lib=_library)
-    return name
+    return getattr(torch.ops.fewbits, name).default
 
 
 def _refuse(gradients: list[torch.Tensor], operation: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -62,7 +71,7 @@ def _refuse(gradients: list[torch.Tensor], operation: str, shape: list[int], dty
 
 # torch.compile traces the backward pass along with the forward one. Raising from an operator puts the
 # error where the gradient is really asked for.
-_define(
+_missing_gradient = _define(
     "missing_gradient(Tensor[] gradients, str operation, SymInt[] shape, ScalarType dtype) -> Tensor",
     _refuse,
     lambda gradients, operation, shape, dtype: gradients[0].new_empty(shape, dtype=dtype),

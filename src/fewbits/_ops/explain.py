@@ -1,4 +1,4 @@
-"""Running a plan, or describing it instead."""
+"""Describing a plan instead of running it."""
 
 import threading
 from collections.abc import Callable
@@ -8,8 +8,6 @@ from typing import Any
 import torch
 
 from fewbits._kernels.problems import Plan
-
-PLANS_KEPT = 4096  # for each operation; an evicted plan is made again without compiling
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class _Recorder(threading.local):
     plans: list[Plan] | None = None
 
 
-_recorder = _Recorder()
+recorder = _Recorder()
 _operations: list[Callable[..., Any]] = []
 
 
@@ -47,25 +45,18 @@ def explainable(*operations: Callable[..., Any]) -> None:
     _operations.extend(operations)
 
 
-def execute(plan: Plan, *tensors: torch.Tensor | None) -> None:
-    if _recorder.plans is None:
-        plan.run(*tensors)
-    else:
-        _recorder.plans.append(plan)
-
-
 def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernel `operation(*args, **kwargs)` would run, without compiling or running it."""
     if operation not in _operations:
         names = ", ".join(f"fewbits.{known.__name__}" for known in _operations)
         raise TypeError(f"operation is {operation!r}; it must be one of {names}")
-    _recorder.plans = plans = []
+    recorder.plans = plans = []
     try:
         with torch.no_grad():
             operation(*args, **kwargs)
     finally:
-        _recorder.plans = None
+        recorder.plans = None
     if not plans:
-        raise ValueError("the tensors have no memory; to choose a kernel they must be on a real device")
+        raise ValueError("the tensors are fake; to choose a kernel they must be on a real device")
     plan = plans[-1]
     return Explanation(plan.backend, plan.kernel, dict(plan.tiles), plan.reason, plan.workspace)

@@ -1,0 +1,44 @@
+"""Refusing an `out` that shares memory with itself, an input or another output."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fewbits._kernels.problems import Strided
+
+
+class Overlaps:
+    """The checks for one set of layouts, of which only the addresses are left to each call."""
+
+    def __init__(
+        self,
+        input_names: Sequence[str],
+        inputs: Sequence[Strided | None],
+        output_names: Sequence[str],
+        outputs: Sequence[Strided],
+    ) -> None:
+        for name, layout in zip(output_names, outputs, strict=True):
+            _check_distinct_elements(name, layout)
+        self._names = [*input_names, *output_names]
+        self._first_output = len(inputs)
+        self._extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
+
+    def check(self, tensors: Sequence[Any]) -> None:
+        earlier: list[tuple[int, int, int]] = []
+        for i, size in self._extents:
+            start = tensors[i].data_ptr()
+            if i >= self._first_output:
+                for j, first, end in earlier:
+                    if start < end and first < start + size:
+                        name, other = self._names[i], self._names[j]
+                        raise ValueError(f"{name} overlaps {other}; it must lie outside the memory that {other} spans")
+            earlier.append((i, start, start + size))
+
+
+def _check_distinct_elements(name: str, layout: Strided) -> None:
+    reach = 1
+    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if size > 1 and stride < reach and layout.span:
+            raise ValueError(
+                f"{name} has strides {layout.strides}, so it overlaps itself; each element needs its own memory"
+            )
+        reach += (size - 1) * stride
