@@ -1,0 +1,37 @@
+"""Gluon under one set of names. It is experimental, and Triton 3.6 to 3.9 spell parts of it differently."""
+
+from typing import Any
+
+from triton.experimental.gluon import jit
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+
+def _newest(module: Any, name: str, older_name: str) -> Any:
+    return getattr(module, name if hasattr(module, name) else older_name)
+
+
+tma_load = _newest(tma, "async_load", "async_copy_global_to_shared")
+async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
+arrive_when_loaded = async_copy.mbarrier_arrive
+
+__all__ = [
+    "TensorDescriptor",
+    "arrive_when_loaded",
+    "async_load",
+    "fence_async_shared",
+    "gl",
+    "jit",
+    "mbarrier",
+    "tma_load",
+    "warpgroup_mma",
+    "warpgroup_mma_wait",
+]

@@ -1,0 +1,70 @@
+"""Compiling plans for a GPU that is not there, and reading the machine code."""
+
+import subprocess
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fewbits as fb
+from fewbits._kernels.problems import Dequantize, Gemm, Operand, Quantize, strided
+from fewbits._kernels.shared.target import Target
+
+TARGETS = {
+    "sm80": Target("cuda", 80, 32, 108, 166_912),
+    "sm89": Target("cuda", 89, 32, 128, 101_376),
+    "sm90": Target("cuda", 90, 32, 132, 232_448),
+    "sm120": Target("cuda", 120, 32, 170, 101_376),
+    "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return GPUTarget(self.target.vendor, self.target.arch, self.target.warp_size)
+
+    def get_current_device(self):
+        return str(self.target.arch)  # Triton keeps one cache of kernels for each
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_for(target, launch):
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    return launch.compile()
+
+
+def machine_code(compiled):
+    if "amdgcn" in compiled.asm:
+        return compiled.asm["amdgcn"]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def operand(shape, kind):
+    """`kind` is a format, or the dtype of a plain tensor."""
+    if isinstance(kind, torch.dtype):
+        return Operand(strided(torch.empty(shape, dtype=kind, device="meta")))
+    q = fb.QTensor.empty(shape, kind, device="meta")
+    return Operand(strided(q.data), strided(q.scale), q.format)
+
+
+def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.bfloat16):
+    bias = operand((n,), to).data if bias else None
+    return Gemm(operand((m, k), x), operand((n, k), w), bias, operand((m, n), to).data)
+
+
+def quantize_problem(shape, format, dtype=torch.bfloat16, given=False):
+    return Quantize(operand(shape, dtype).data, *operand(shape, format), given)
+
+
+def dequantize_problem(shape, format, dtype=torch.bfloat16):
+    data, scale, format = operand(shape, format)
+    return Dequantize(data, scale, operand(shape, dtype).data, format)
