@@ -1,0 +1,6 @@
+"""`python -m fewbits`."""
+
+from fewbits._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The comparison of a causal language model with its converted twin."""
+
+import math
+from typing import Any
+
+import torch
+
+from fewbits._cli import pretrained
+from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
+from fewbits._cli.fidelity import Totals
+from fewbits._cli.measures import converted_twin, seconds, size
+from fewbits.nn import Linear
+
+_WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
+_TIMED_PROMPT = 512
+_SAMPLE_PROMPT = 16
+_SAMPLE = 32
+_MAX_LOSS = 700  # exp of more overflows a float
+
+
+@torch.no_grad()
+def compare(name: str, text: Text, setup: Setup) -> dict[str, Any]:
+    config, tokenizer = pretrained.load_config_and_tokenizer(name)
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    context = min(positions, _WINDOW) if positions > 0 else _WINDOW  # some models have no limit, and say -1
+    windows = [window.to(setup.device) for window in _windows(text, tokenizer, context)]
+    original = pretrained.load_model(name, config, setup)
+    if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
+        raise Failure(f"the tokenizer of {name} gives tokens that its model does not have")
+    converted, warnings = converted_twin(original, setup.recipe)
+
+    totals = Totals()
+    for window in windows:
+        totals.add(_logits(original, window)[:-1], _logits(converted, window)[:-1], window[1:])
+    losses = {
+        "original": totals.original_loss / totals.predictions,
+        "converted": totals.converted_loss / totals.predictions,
+    }
+    for side, loss in losses.items():
+        if not (loss < _MAX_LOSS and (side == "original" or math.isfinite(totals.divergence))):
+            raise Failure(f"the {side} model's predictions are NaN or infinite in {setup.dtype_name}")
+
+    prompt = windows[0][: min(_SAMPLE_PROMPT, context // 2)]
+    length = min(_SAMPLE, context - len(prompt))
+
+    def measure(model: Any, loss: float) -> dict[str, Any]:
+        timed = windows[0][:_TIMED_PROMPT]
+        sample: list[int] = []
+
+        def generate() -> None:
+            ids = prompt[None]
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length)
+            sample[:] = output[0, len(prompt) :].tolist()
+
+        prefill, decode = seconds(lambda: _logits(model, timed), setup.device), seconds(generate, setup.device)
+        return {
+            "bytes": size(model),
+            "perplexity": math.exp(loss),
+            "prefill_tokens_per_second": len(timed) / prefill,
+            "decode_tokens_per_second": len(sample) / decode,
+            "sample": tokenizer.decode(sample),
+        }
+
+    return {
+        "model": name,
+        **setup.describe(),
+        "converted_layers": sum(isinstance(module, Linear) for module in converted.modules()),
+        "tokens": totals.predictions,
+        "kl_divergence": totals.divergence / totals.predictions,
+        "top1_agreement": totals.agreements / totals.predictions,
+        "prompt": tokenizer.decode(prompt, skip_special_tokens=True),
+        "original": measure(original, losses["original"]),
+        "converted": measure(converted, losses["converted"]),
+        "warnings": warnings,
+    }
+
+
+def _windows(text: Text, tokenizer: Any, context: int) -> list[torch.Tensor]:
+    """The text's tokens, in pieces that are scored on their own."""
+    tokens = tokenizer.encode(text.content, add_special_tokens=False)[: text.max_tokens]
+    if len(tokens) < MIN_TOKENS:
+        raise Failure(f"{text.name} is too short; it must hold at least {MIN_TOKENS} tokens, and holds {len(tokens)}")
+    # A model that expects a first token predicts badly in any window without it.
+    empty = tokenizer.encode("")
+    lead = empty[:1] if empty[:1] == [tokenizer.bos_token_id] else []
+    step = context - len(lead)
+    pieces = [lead + tokens[start : start + step] for start in range(0, len(tokens), step)]
+    return [torch.tensor(piece) for piece in pieces if len(piece) > 1]
+
+
+def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    return model(tokens[None], use_cache=False).logits[0]

@@ -1,0 +1,52 @@
+"""What both comparisons need: a converted twin, its size and its speed."""
+
+import copy
+import itertools
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from fewbits._cli.arguments import failing_as
+from fewbits.nn._convert import convert
+from fewbits.nn._recipes import Recipe
+
+_SECONDS_PER_TIMING = 0.2
+
+
+def converted_twin(model: torch.nn.Module, recipe: Recipe) -> tuple[torch.nn.Module, list[str]]:
+    """A converted copy that shares whatever stays unquantized, and the warnings of `convert`."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in _tensors(model)})
+    with warnings.catch_warnings(record=True) as caught, failing_as("", TypeError, ValueError):
+        warnings.simplefilter("always", UserWarning)
+        convert(twin, recipe)
+    return twin, [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def size(model: torch.nn.Module) -> int:
+    """The bytes of all parameters and buffers, with tied ones counted once."""
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in _tensors(model)}.values())
+
+
+def seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The median wall time of a call, leaving out a first one that compiles kernels and fills caches."""
+
+    def once() -> float:
+        start = time.perf_counter()
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    once()
+    deadline = time.perf_counter() + _SECONDS_PER_TIMING
+    times = [once()]
+    while time.perf_counter() < deadline:
+        times.append(once())
+    return statistics.median(times)
+
+
+def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:
+    return list(itertools.chain(model.parameters(), model.buffers()))

@@ -1,0 +1,64 @@
+"""Loading a causal language model with transformers, which is imported only here."""
+
+import os
+import sys
+from typing import Any
+
+from fewbits._cli.arguments import Failure, Setup, failing_as
+
+
+def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
+    """The small files, so that what is wrong with them shows before any weights are fetched."""
+    transformers = _transformers()
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise Failure(f"the folder {name} has no config.json; it must hold a model saved by transformers")
+    elif os.path.exists(name):
+        raise Failure(f"{name} is a file; MODEL must be a folder or a hub id")
+    elif os.path.isabs(name) or name.startswith((".", "~")) or name.count("/") > 1:
+        raise Failure(f"there is no folder {name}")
+    # Here and below: transformers and the libraries under it have no common base for their errors.
+    with failing_as(f"cannot load {name}: ", Exception):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+            raise Failure(f"{name} is already quantized; MODEL must be the original, in 16 or 32 bits")
+    # transformers also builds a causal model from BERT or from half of BART, and its scores mean nothing.
+    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if masked or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise Failure(f"{name} is a {config.model_type} model; MODEL must be a causal language model")
+    with failing_as(f"cannot load the tokenizer of {name}: ", Exception):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    # Without its files, a tokenizer may come back with nothing but special tokens.
+    if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
+        raise Failure(f"cannot load the tokenizer of {name}: its files are missing")
+    return config, tokenizer
+
+
+def load_model(name: str, config: Any, setup: Setup) -> Any:
+    transformers = _transformers()
+    with failing_as(f"cannot load the weights of {name}: ", Exception):
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            config=config,
+            dtype=setup.dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # to name the tensor below
+            output_loading_info=True,
+        )
+    # transformers fills these with random numbers.
+    if absent := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
+        raise Failure(f"the weights of {name} do not fit its config: {absent[0]} is missing or has another shape")
+    # The checkpoint's own settings may ask for sampling, penalties, an early stop or a compiled cache.
+    model.generation_config = transformers.GenerationConfig(do_sample=False)
+    return model.to(setup.device).eval()
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise Failure("comparing a model needs transformers: pip install 'fewbits[models]'") from error
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers

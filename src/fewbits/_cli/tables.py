@@ -1,0 +1,96 @@
+"""Reports as tables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from fewbits._ops.explain import Explanation
+
+
+def printable(text: str) -> str:
+    """Text with line breaks, terminal escapes and other invisible characters spelled out."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def show_environment(report: dict[str, Any]) -> None:
+    versions = [(package, version or "not installed") for package, version in report["versions"].items()]
+    _table([*versions, ("device", _device(report)), ("backend", report["backend"])])
+
+
+def show_block(report: dict[str, Any]) -> None:
+    original, converted = report["original"]["bytes"], report["converted"]["bytes"]
+    _table(
+        [
+            ("model", f"feed-forward block, {report['hidden']} to {report['intermediate']}, seeded weights"),
+            *_setup(report),
+            ("size", f"{_megabytes(original)} to {_megabytes(converted)} ({converted / original:.2f}x)"),
+        ]
+    )
+    rows = [
+        (
+            str(run["rows"]),
+            f"{run['relative_error']:.2%}",
+            f"{run['original_seconds'] * 1e3:.3f} ms",
+            f"{run['converted_seconds'] * 1e3:.3f} ms",
+            f"{run['original_seconds'] / run['converted_seconds']:.2f}x",
+        )
+        for run in report["runs"]
+    ]
+    _table(rows, ("rows", "relative error", report["dtype"], report["recipe"], "speed"))
+    kernels = [(str(run["rows"]), str(Explanation(**run["kernel"]))) for run in report["runs"]]
+    _table(kernels, ("rows", "kernel of the first projection"))
+
+
+def show_language_model(report: dict[str, Any]) -> None:
+    sides = report["original"], report["converted"]
+    _table(
+        [
+            ("model", report["model"]),
+            *_setup(report),
+            ("converted", f"{report['converted_layers']} layers"),
+            ("scored", f"{report['tokens']} tokens"),
+            ("prompt", report["prompt"]),
+            *[("warning", warning) for warning in report["warnings"]],
+        ]
+    )
+    _table(
+        [
+            ("size", *[_megabytes(side["bytes"]) for side in sides]),
+            ("KL divergence", "", f"{report['kl_divergence']:.4g}"),
+            ("top-1 agreement", "", f"{report['top1_agreement']:.1%}"),
+            ("perplexity", *[f"{side['perplexity']:.2f}" for side in sides]),
+            ("prefill tokens/s", *[f"{side['prefill_tokens_per_second']:.0f}" for side in sides]),
+            ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
+            ("sample", *[side["sample"].strip() for side in sides]),
+        ],
+        ("", f"original ({report['dtype']})", report["recipe"]),
+    )
+
+
+def _setup(report: dict[str, Any]) -> list[tuple[str, str]]:
+    return [("recipe", report["recipe"]), ("device", _device(report)), ("backend", report["backend"])]
+
+
+def _device(report: dict[str, Any]) -> str:
+    return f"{report['device']} ({report['hardware']})"
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"
+
+
+def _table(rows: Iterable[Sequence[str]], header: Sequence[str] | None = None) -> None:
+    label, *others = header or ("", "")
+    table = Table(
+        Column(label, no_wrap=True),
+        *[Column(title, overflow="fold") for title in others],
+        show_header=header is not None,
+        box=None if header is None else box.ROUNDED,
+    )
+    for row in rows:
+        table.add_row(*[Text(printable(cell)) for cell in row])  # rich reads markup in a str, never in a Text
+    Console().print(table)

@@ -1,0 +1,279 @@
+"""The command line, on the built-in block and on a tiny model."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import torch.nn.functional as F
+import transformers
+
+import fewbits as fb
+from fewbits._cli import fidelity, main
+
+# The tokenizer has one token for each byte.
+TEXT = "[bold red]Café[/]\x1b[2J :smile:\nThe ferry crossed the river twice a day,\nand nobody was ever in a hurry."
+CONTEXT = 48
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "[red] tiny é"
+    vocabulary = {token: i for i, token in enumerate(["<s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(path)
+    config = transformers.LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=64,
+        intermediate_size=160,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=CONTEXT,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_bytes(TEXT.encode())
+    return path
+
+
+@pytest.fixture
+def fewbits(monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit status or message, its stdout and its stderr."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fewbits", *map(str, arguments)])
+        monkeypatch.setenv("COLUMNS", "200")
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def report(fewbits):
+    def run(*arguments):
+        status, out, _ = fewbits(*arguments, "--json")
+        assert not status
+        return json.loads(out)
+
+    return run
+
+
+@pytest.fixture
+def refusal(fewbits):
+    def run(*arguments):
+        message, out, err = fewbits(*arguments)
+        assert (out, err) == ("", "")
+        assert message.startswith("Error: ") and message.isprintable()
+        return message
+
+    return run
+
+
+def test_info_names_the_versions_and_the_backend(fewbits, report, real_device):
+    info = report("info", "--device", real_device)
+    x = torch.ones(64, 128, device=real_device)
+    q = fb.quantize(x, "fp8_1x128")
+    assert info["backend"] == fb.explain(fb.gemm, q, fb.quantize(x, "fp8_128x128")).backend
+    assert (info["versions"]["fewbits"], info["versions"]["torch"]) == (fb.__version__, torch.__version__)
+    assert info["versions"]["transformers"] == transformers.__version__
+    status, out, _ = fewbits("info")
+    assert not status and torch.__version__ in out
+    assert ("cuda:0" in out) == torch.cuda.is_available()
+
+
+def test_the_offline_comparison_runs_without_transformers(real_device):
+    code = "import runpy, sys; sys.modules['transformers'] = None; runpy.run_module('fewbits', run_name='__main__')"
+    command = [sys.executable, "-c", code, "compare", "--json", "--device", str(real_device)]
+    result = json.loads(subprocess.check_output(command))
+    itemsize = getattr(torch, result["dtype"]).itemsize
+    elements = 3 * result["hidden"] * result["intermediate"]
+    assert result["original"]["bytes"] == elements * itemsize
+    assert result["converted"]["bytes"] == elements + 4 * elements // 128**2
+    assert len(result["runs"]) == 3
+    for run in result["runs"]:
+        # Six operands are rounded to e4m3, each by 2.6% rms, and independent errors add as squares: 6.4%.
+        assert 0.05 < run["relative_error"] < 0.08
+        assert run["kernel"]["backend"] == result["backend"]
+        assert run["original_seconds"] > 0 and run["converted_seconds"] > 0
+
+
+def test_the_offline_table_shows_kernel_error_size_and_speed(fewbits):
+    status, out, _ = fewbits("compare", "--recipe", "fp8_weights", "--device", "cpu")
+    assert not status
+    assert all(part in out for part in ("kernel", "relative error", "50.3 MB to 12.6 MB", "speed", "fp8_weights"))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", "fp8_weights"])
+def test_the_figures_are_those_of_the_two_models(report, folder, text, real_device, recipe):
+    result = report("compare", folder, "--text", text, "--recipe", recipe, "--device", real_device)
+    dtype = torch.float32 if real_device.type == "cpu" else torch.bfloat16
+    original, converted = (
+        transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(real_device) for _ in range(2)
+    )
+    fb.convert(converted, recipe)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = torch.tensor(tokenizer.encode(TEXT, add_special_tokens=False), device=real_device)
+    windows = [F.pad(piece, (1, 0))[None] for piece in tokens.split(CONTEXT - 1)]
+    p, q = (
+        torch.cat([model(window, use_cache=False).logits[0, :-1] for window in windows]).double().log_softmax(-1)
+        for model in (original, converted)
+    )
+    assert (len(windows), result["tokens"], result["converted_layers"]) == (3, len(TEXT.encode()), 7)
+    assert result["kl_divergence"] == pytest.approx(F.kl_div(q, p, reduction="batchmean", log_target=True).item())
+    assert result["top1_agreement"] == pytest.approx((p.argmax(-1) == q.argmax(-1)).double().mean().item())
+    for side, model, predictions in [("original", original, p), ("converted", converted, q)]:
+        assert result[side]["perplexity"] == pytest.approx(F.nll_loss(predictions, tokens).exp().item())
+        assert result[side]["bytes"] == sum(tensor.nbytes for tensor in [*model.parameters(), *model.buffers()])
+        assert result[side]["prefill_tokens_per_second"] > 0 and result[side]["decode_tokens_per_second"] > 0
+        greedy = model.generate(windows[0][:, :16], max_new_tokens=32, eos_token_id=None)
+        assert result[side]["sample"] == tokenizer.decode(greedy[0, 16:])
+
+
+def test_a_large_vocabulary_is_scored_in_steps_and_masked_tokens_add_nothing():
+    original, converted = torch.full((2, 5, 2**21), -torch.inf)
+    original[:, :2], converted[:, :2] = torch.tensor([[0.75, 0.25], [0.25, 0.75]]).log()
+    totals = fidelity.Totals()
+    totals.add(original, converted, torch.zeros(5, dtype=torch.int64))
+    assert (totals.predictions, totals.agreements) == (5, 0)
+    assert totals.divergence == pytest.approx(5 * 0.5 * torch.tensor(3.0).log().item())
+
+
+def test_the_table_keeps_names_and_text_plain(fewbits, folder, text, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    text.write_text("[red]\x1b[2J:cat: is where this text begins")
+    status, out, _ = fewbits("compare", folder.name, "--text", text)
+    assert not status and "\x1b" not in out
+    assert "[red] tiny é" in out and r"[red]\x1b[2J:cat:" in out
+    assert all(row in out for row in ("size", "KL divergence", "top-1", "perplexity", "tokens/s", "sample"))
+
+
+def test_a_bom_and_crlf_change_nothing(report, folder, text):
+    clean = report("compare", folder, "--text", text)
+    text.write_text(TEXT + "\n", encoding="utf-8-sig", newline="\r\n")
+    saved = report("compare", folder, "--text", text)
+    assert (saved["tokens"], saved["kl_divergence"]) == (clean["tokens"], clean["kl_divergence"])
+
+
+def test_only_the_start_of_a_long_text_is_read(report, folder, text):
+    text.write_bytes(b"word " * 100_000 + b"\xff")
+    assert report("compare", folder, "--text", text, "--tokens", 100)["tokens"] == 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare", "--recipe", "fp9"], "recipe is 'fp9'; it must be one of fp8, "),
+        (["compare", "--dtype", "float64"], "dtype is 'float64'"),
+        (["compare", "--device", "gpu"], "device is 'gpu'"),
+        (["info", "--device", "cuda:99"], "device is 'cuda:99'"),
+        (["compare", "--text", "a.txt"], "need a MODEL"),
+        (["compare", "./no\x1b[2Jwhere"], r"there is no folder ./no\x1b[2Jwhere"),
+        (["compare", "not a name"], "cannot load not a name"),
+        (["compare", __file__], "is a file"),
+        (["compare", Path(__file__).parent], "has no config.json"),
+    ],
+)
+def test_a_wrong_argument_gets_one_line(refusal, arguments, message):
+    assert message in refusal(*arguments)
+
+
+def test_a_model_that_cannot_be_found_gets_one_line_and_no_traceback():
+    command = [sys.executable, "-m", "fewbits", "compare", "nobody/no-such-model", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: cannot load nobody/no-such-model") and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf \r\n", "is empty"),
+        (b"Hello", "too short"),
+        (bytes(range(256)), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (b"z\0e\0r\0o\0" * 9, "not UTF-8"),
+    ],
+)
+def test_a_wrong_text_gets_one_line(refusal, folder, tmp_path, content, message):
+    path = tmp_path / "wrong.txt"
+    if content is not None:
+        path.write_bytes(content)
+    line = refusal("compare", folder, "--text", path)
+    assert message in line and str(path) in line
+
+
+def with_config(**changes):
+    def edit(path):
+        config = path / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+    return edit
+
+
+def with_nan(key):
+    def edit(path):
+        state = safetensors.torch.load((path / "model.safetensors").read_bytes())
+        state[key] = state[key] * torch.nan
+        safetensors.torch.save_file(state, path / "model.safetensors")
+
+    return edit
+
+
+def with_small_vocabulary(path):
+    transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(path, vocab_size=9)).save_pretrained(path)
+
+
+def with_own_code(path):
+    (path / "own.py").write_text("raise SystemExit('the code ran')")
+    with_config(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})(path)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (with_config(quantization_config={"quant_method": "fp8"}), "already quantized"),
+        (with_config(num_hidden_layers=2), "model.layers.1.input_layernorm.weight is missing"),
+        (with_config(intermediate_size=96), "down_proj.weight is missing or has another shape"),
+        (transformers.BertConfig().save_pretrained, "must be a causal language model"),
+        (transformers.T5Config().save_pretrained, "must be a causal language model"),
+        (with_own_code, "custom code"),
+        (with_small_vocabulary, "tokens that its model does not have"),
+        (with_nan("model.layers.0.mlp.up_proj.weight"), "'model.layers.0.mlp.up_proj' holds NaN"),
+        (with_nan("model.norm.weight"), "original model's predictions are NaN"),
+        (lambda path: (path / "config.json").write_text("{"), "cannot load"),
+        (lambda path: os.truncate(path / "model.safetensors", 9999), "cannot load the weights"),
+        (lambda path: (path / "model.safetensors").unlink(), "cannot load the weights"),
+        (lambda path: [file.unlink() for file in path.glob("tokenizer*")], "cannot load the tokenizer"),
+    ],
+)
+def test_a_wrong_model_gets_one_line(refusal, folder, text, tmp_path, spoil, message):
+    path = shutil.copytree(folder, tmp_path / "model")
+    spoil(path)
+    assert message in refusal("compare", path, "--text", text)
+
+
+def test_a_missing_extra_says_what_to_install(refusal, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert "pip install 'fewbits[models]'" in refusal("compare", folder)
