@@ -1,5 +1,6 @@
 """Compiling plans for a GPU that is not there, and reading the machine code."""
 
+import re
 import subprocess
 import tempfile
 
@@ -46,6 +47,15 @@ def machine_code(compiled):
         file.write(compiled.asm["cubin"])
         file.flush()
         return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def main_loops(code):
+    """The shortest loop around each wgmma in sm90 machine code."""
+    lines = {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", code)}
+    jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"@\S+ BRA .*0x(\w+)", text)]
+    products = [place for place, text in lines.items() if "GMMA" in text]
+    loops = {min((j for j in jumps if j[0] <= at <= j[1]), key=lambda j: j[1] - j[0]) for at in products}
+    return ["\n".join(text for place, text in lines.items() if first <= place <= last) for first, last in loops]
 
 
 def operand(shape, kind):

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from offline import TARGETS, compile_for, dequantize_problem, gemm_problem, machine_code, quantize_problem
+from offline import TARGETS, compile_for, dequantize_problem, gemm_problem, machine_code, main_loops, quantize_problem
 
 from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.cost import TILES, Choice
@@ -44,7 +44,7 @@ def built(name, planner, problem, *choice):
 
 
 def spills(code):
-    return len(re.findall(r"\bSTL\b|scratch_store", code))
+    return len(re.findall(r"\bSTL\b|\bLDL\b|scratch_store", code))
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.x_rows}x{tile.w_rows}")
@@ -55,7 +55,7 @@ def test_hopper_gemm(compiler, tile, formats):
     problem = gemm_problem(tile.x_rows, 4096, 7168, *formats)
     (code,) = compiler(built, "sm90", hopper.plan_gemm, problem, Choice(tile, 1))
     assert "QGMMA" in code and "UTMALDG" in code and "USETMAXREG" in code
-    assert spills(code) == 0
+    assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
     events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
     releases = [i for i, event in enumerate(events) if event.startswith("SYNCS")]

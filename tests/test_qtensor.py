@@ -100,6 +100,7 @@ def test_round_trips(format, tmp_path):
     state = safetensors.torch.load_file(tmp_path / "q.safetensors")
     for twin in (
         loaded["q"],
+        pickle.loads(pickle.dumps(q)),
         copy.deepcopy(q),
         fb.QTensor.from_state_dict(state, "w."),
         fb.QTensor.from_state_dict(state, "t.").mT,

@@ -14,7 +14,7 @@ def index_blocks(
     """`data[index]`, with the scales and block sizes that describe it. `grid` has all of data's axes."""
     axis, kept = 0, list(blocks)
     for item in _one_per_axis(index, data.ndim):
-        before = (slice(None),) * axis
+        before: tuple[Any, ...] = (slice(None),) * axis
         if item is None:
             data, grid = data.unsqueeze(axis), grid.unsqueeze(axis)
             kept.insert(axis, 1)

@@ -152,10 +152,12 @@ class QTensor:
         return QTensor(data, scale, bytes(text.tolist()).decode(errors="replace"))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"data": self.data, "scale": self.scale, "format": canonical(self.format)}
+        # Plain pickle cannot read an FP8 tensor back.
+        return {"data": self.data.view(torch.uint8), "scale": self.scale, "format": canonical(self.format)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        QTensor.__init__(self, **state)
+        format = as_format(state["format"])
+        QTensor.__init__(self, state["data"].view(ELEMENTS[format.element].dtype), state["scale"], format)
 
     def __repr__(self) -> str:
         return f"QTensor(shape={tuple(self.shape)}, format={self.format}, device={self.device})"

@@ -50,7 +50,8 @@ def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explana
     if operation not in _operations:
         names = ", ".join(f"fewbits.{known.__name__}" for known in _operations)
         raise TypeError(f"operation is {operation!r}; it must be one of {names}")
-    recorder.plans = plans = []
+    plans: list[Plan] = []
+    recorder.plans = plans
     try:
         with torch.no_grad():
             operation(*args, **kwargs)

@@ -190,7 +190,7 @@ def overlapped(ring, acc, stage, phase, STEPS: gl.constexpr, ROW: gl.constexpr, 
     started = ()
     for _ in gl.static_range(STEPS):
         mbarrier.wait(full.index(stage), phase)
-        started += ((stage, start_product(ring, stage, gl.zeros_like(acc), ROW)),)
+        started += ((stage, start_product(ring, stage, gl.zeros_like(acc), ROW)),)  # type: ignore[assignment]
         stage, phase = advance(stage, phase, C)
     for i in gl.static_range(STEPS):
         scale = staged_scale(ring, started[i][0], ROW, gl.constexpr(acc.type.layout), C)

@@ -35,7 +35,7 @@ def obstacle(problem: Gemm) -> str | None:
 def choices(problem: Gemm, target: Target) -> list[Choice]:
     """Every tile and split that can solve a problem, the fastest by the cost model first."""
     w = matrix(*problem.w)
-    shape = (*problem.out.shape, w.depth, target.processors)
+    shape = (problem.out.shape[0], w.rows, w.depth, target.processors)
     # Two accumulators leave no registers for a scale in every column.
     usable = [c for c in cost.choices(*shape) if not (c.tile.two_slabs and _staged_scales(w, c.tile.w_rows) > 1)]
     return sorted(usable, key=lambda choice: cost.estimate(*shape, choice))

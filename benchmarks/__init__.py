@@ -1,0 +1,1 @@
+"""Checks results, then times fewbits and whichever peers are installed in one run."""

@@ -1,0 +1,47 @@
+"""Runs the benchmarks of one device and writes their results as JSON."""
+
+import argparse
+import json
+import platform
+from importlib.metadata import distributions
+from pathlib import Path
+
+import torch
+
+from benchmarks import casts, cpu, dense
+
+SUITES = {
+    "cuda": {"dense": dense.measure, "host": dense.measure_host, "casts": casts.measure},
+    "cpu": {"cpu": cpu.measure},
+}
+PACKAGES = ("torch", "triton", "numba", "sgl-deep-gemm", "deep-gemm")
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("--device", choices=SUITES, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--only", nargs="+", choices=[name for suites in SUITES.values() for name in suites])
+    arguments = parser.parse_args()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    versions = {name: installed[name] for name in PACKAGES if name in installed}
+    results = {"machine": machine(arguments.device), "versions": versions, "suites": {}}
+    for name, measure in SUITES[arguments.device].items():
+        if name in (arguments.only or [name]):
+            for row in measure():
+                print(row.get("name", name), row["shape"], row["times"], flush=True)
+                results["suites"].setdefault(name, []).append(row)
+                arguments.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

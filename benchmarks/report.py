@@ -1,0 +1,70 @@
+"""Rewrites the tables in docs/performance.md, and its chart, from the JSON files in benchmarks/results/."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+ROOT = Path(__file__).parents[1]
+PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/dense.svg"
+Row = dict[str, Any]
+
+# For each suite: the contender that ratios are taken against, and the contender that is ours.
+RATIOS = {
+    "dense": ("DeepGEMM", "fewbits"),
+    "host": ("DeepGEMM", "fewbits"),
+    "casts": ("copy limit", "fewbits"),
+    "cpu": ("PyTorch", "fewbits"),
+}
+
+
+def label(row: Row) -> str:
+    shape = " x ".join(map(str, row["shape"]))
+    return f"{row['name']}, {shape}" if "name" in row else shape
+
+
+def table(suite: str, rows: list[Row], source: str) -> str:
+    peer, ours = RATIOS[suite]
+    names = list(dict.fromkeys(name for row in rows for name in row["times"]))
+    lines = [["", *names, f"{peer} / {ours}"], ["---", *["--:"] * (len(names) + 1)]]
+    for row in rows:
+        times = row["times"]
+        cells = [f"{times[name]:.{1 if times[name] < 1000 else 0}f}" if name in times else "" for name in names]
+        lines.append([label(row), *cells, f"**{times[peer] / times[ours]:.2f}**" if peer in times else ""])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\nMicroseconds. {source}."
+
+
+def draw(rows: list[Row], machine: str) -> None:
+    names = [name for name in ("fewbits", "DeepGEMM", "cuBLASLt") if name in rows[0]["times"]]
+    figure = Figure(figsize=(9, 3.8), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(names)
+    for i, (name, colour) in enumerate(zip(names, ("#d95f02", "#555555", "#aaaaaa"), strict=False)):
+        speedups = [row["times"]["bf16 cuBLAS"] / row["times"][name] for row in rows]
+        axes.bar([j + (i + 0.5) * width - 0.4 for j in range(len(rows))], speedups, width, label=name, color=colour)
+    axes.axhline(1, color="black", linewidth=0.6)
+    axes.set_xticks(range(len(rows)), ["\n".join(map(str, row["shape"])) for row in rows])
+    axes.set(xlabel="M, N, K", ylabel="speed over bf16 cuBLAS", title=f"Block-scaled FP8 GEMM, {machine}")
+    axes.margins(y=0.18)
+    axes.legend(ncols=len(names), loc="upper left", frameon=False)
+    with rc_context({"svg.hashsalt": "fewbits", "svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda rows, machine: None) -> str:
+    for path in sorted((ROOT / "benchmarks/results").glob("*.json")):
+        results = json.loads(path.read_text())
+        source = ", ".join([results["machine"], *(" ".join(pair) for pair in results["versions"].items())])
+        for suite, rows in results["suites"].items():
+            block = f"<!-- {suite} -->\n{table(suite, rows, source)}\n<!-- end -->"
+            page = re.sub(f"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
+            if suite == "dense":
+                on_dense(rows, results["machine"])
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rewritten(PAGE.read_text(), draw))
