@@ -1,49 +1,56 @@
-"""A blocked tensor of any rank and strides, as the fewest axes that a kernel must loop over."""
+"""Tensors of any rank and strides, as the fewest axes that a kernel must loop over."""
 
 from typing import NamedTuple
 
 from fewbits._formats import Format, block_sizes
-from fewbits._kernels.problems import Strided
+from fewbits._kernels.problems import Map, Strided
+from fewbits._program import PACKED
 
 
-class Axis(NamedTuple):
-    """Index i lies at `i * plain` and `i * data`, and its scale at `i // block * scale`."""
-
+class _Axis(NamedTuple):
     size: int
-    block: int  # from 1 to size
-    plain: int
-    data: int
-    scale: int  # 0 where the axis is one block
-
-    @property
-    def whole(self) -> bool:
-        return self.block == self.size
+    block: int
+    tensors: list[tuple[int, int]]  # each one's block and stride
 
 
-def blocked_axes(plain: Strided, data: Strided, scale: Strided, format: Format) -> list[Axis]:
-    """Two or more axes, outermost first, for a tensor that is not empty and its quantized twin."""
-    scale_strides = scale.strides or (0,) * len(plain.shape)
-    blocks = block_sizes(format, plain.shape)
-    axes: list[Axis] = []
-    for axis in map(Axis._make, zip(plain.shape, blocks, plain.strides, data.strides, scale_strides, strict=True)):
-        if axis.size > 1:
-            axis = axis._replace(scale=0) if axis.whole else axis
-            if axes and (merged := _merged(axes[-1], axis)):
+def collapsed(problem: Map) -> Map:
+    """The same work on as few axes as possible, but at least two. The last axis stays, or ends, the last."""
+    used = [tensor for tensor in problem.tensors if tensor is not None]
+    last = len(problem.shape) - 1
+    sums_rows = problem.uses("row_sum")
+    packed = [tensor.storage in PACKED for tensor in used]
+    axes: list[_Axis] = []
+    for i, (size, block) in enumerate(zip(problem.shape, problem.blocks, strict=True)):
+        axis = _Axis(size, block, [(tensor.blocks[i], tensor.strides[i]) for tensor in used])
+        pinned = i == last and (sums_rows or (any(packed) and size % 2 == 1))
+        if pinned or size > 1:
+            if axes and not pinned and (merged := _merged(axes[-1], axis, [p and i == last for p in packed])):
                 axes[-1] = merged
             else:
                 axes.append(axis)
-    return [Axis(1, 1, 0, 0, 0)] * (2 - len(axes)) + axes
+    axes = [_Axis(1, 1, [(1, 0)] * len(used))] * (2 - len(axes)) + axes
+    reached = iter(zip(*(axis.tensors for axis in axes), strict=True))
+    tensors = tuple(
+        tensor and tensor._replace(**dict(zip(("blocks", "strides"), zip(*next(reached), strict=True), strict=True)))
+        for tensor in problem.tensors
+    )
+    return problem._replace(shape=tuple(a.size for a in axes), blocks=tuple(a.block for a in axes), tensors=tensors)
 
 
-def _merged(outer: Axis, inner: Axis) -> Axis | None:
-    if outer.plain != inner.plain * inner.size or outer.data != inner.data * inner.size:
-        return None
+def _merged(outer: _Axis, inner: _Axis, packed: list[bool]) -> _Axis | None:
     size = outer.size * inner.size
-    if outer.whole and inner.whole:
-        return inner._replace(size=size, block=size)
-    if outer.block == inner.block == 1 and outer.scale == inner.scale * inner.size:
-        return inner._replace(size=size)
-    return None
+    whole = outer.block == outer.size and inner.block == inner.size
+    if not whole and not outer.block == inner.block == 1:
+        return None
+    tensors = []
+    for (outer_block, outer_stride), (block, stride), pairs in zip(outer.tensors, inner.tensors, packed, strict=True):
+        if outer_block == outer.size and block == inner.size and not pairs:
+            tensors.append((size, 0))
+        elif outer_block == 1 and block == 1 + pairs and outer_stride * block == stride * inner.size:
+            tensors.append((block, stride))
+        else:
+            return None
+    return _Axis(size, size if whole else 1, tensors)
 
 
 class Matrix(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._formats import Format
+from fewbits._program import Program
 
 
 class Strided(NamedTuple):
@@ -37,23 +38,39 @@ def strided(tensor: torch.Tensor) -> Strided:
     return Strided(tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16 == 0)
 
 
-class Quantize(NamedTuple):
-    """Its plan runs on (x, data, scale). It writes `data`, and `scale` too unless that is given."""
+class Access(NamedTuple):
+    """How a `Map` reaches into a tensor: element (i, j, ...) is at `i // blocks[0] * strides[0] + ...`.
 
-    x: Strided
-    data: Strided
-    scale: Strided
-    format: Format
-    given: bool
+    So a grid of scales has its format's blocks, a broadcast axis is one block, and 4-bit data has blocks of 2
+    along the last axis, however long that is. Any other axis that is one block has its size in `blocks`, and
+    stride 0.
+    """
+
+    layout: Strided  # of the tensor as it is stored
+    storage: str  # a key of `VALUE_TYPES`
+    blocks: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
-class Dequantize(NamedTuple):
-    """Its plan runs on (data, scale, out)."""
+class Map(NamedTuple):
+    """A program to run at every element of a shape that is not empty.
 
-    data: Strided
-    scale: Strided
-    out: Strided
-    format: Format
+    Quantize, dequantize, `glu` and the norms are all this. The plan runs on the tensors and then the numbers.
+    What is stored to a tensor is the same for all the elements that share a place in it. 4-bit data is the
+    exception, where the unused half of a row's last byte becomes 0.
+
+    A backend is given no `tensor_max`, and no `block_max` that it has said it cannot hold. Its `blocks` are
+    even, or 1, or the whole axis, along the last axis wherever 4-bit data is stored.
+    """
+
+    shape: tuple[int, ...]
+    blocks: tuple[int, ...]  # of `block_max` and `store_max`; without those, of the scales that matter most
+    tensors: tuple[Access | None, ...]  # None for one that the program does not use
+    numbers: int
+    program: Program
+
+    def uses(self, op: str) -> bool:
+        return any(step.op == op for step in self.program)
 
 
 class Operand(NamedTuple):
