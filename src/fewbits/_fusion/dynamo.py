@@ -1,0 +1,86 @@
+"""`fuse` while Dynamo is compiling the caller.
+
+Dynamo runs the function on stand-ins as it would any other code, so its guards cover all that the function read.
+The calls that it recorded are then replayed on the eager tracer's symbols, which gives the same program as eager.
+Nothing uses the stand-ins' results, so they are dead code in the graph.
+
+Importing this loads Dynamo, whose private interfaces are used nowhere else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from fewbits._fusion.tracer import ACCUMULATOR, Kind, Recording, Traced
+
+
+def trace_in_graph(
+    function: Callable[..., Any], tensors: Sequence[Any], kinds: Sequence[Kind], accumulators: int
+) -> Traced | None:
+    """None if a graph break has hidden part of the function."""
+    device = tensors[0].device if tensors else None
+    stand_ins = [torch.empty(1, dtype=ACCUMULATOR[0], device=device) for _ in range(accumulators)]
+    for place, tensor in enumerate(tensors):
+        stand_ins.append(torch.empty(tensor.shape, dtype=kinds[place][0], device=tensor.device))
+    returned = function(*stand_ins)  # noqa: F841  # `_answer` reads these locals
+    answer: list[Any] = []
+    comptime(_answer)
+    if not answer:
+        return None
+    if len(answer) == 1:
+        raise ValueError(answer[0])
+    text, numbers, dtypes, returns_tuple, *captured = answer
+    return Traced(text, numbers, dtypes, returns_tuple, accumulators, tuple(captured))
+
+
+def _answer(context: ComptimeContext) -> None:
+    """Runs at compile time, and appends to `answer` a message or the parts of the trace."""
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    stand_ins = [proxy.node for proxy in context.get_local("stand_ins").as_proxy()]
+    if any(node.target is not torch.empty for node in stand_ins):
+        return
+    try:
+        traced, sources = _replay(stand_ins, context.get_local("returned").as_proxy())
+    except (TypeError, ValueError) as error:
+        parts = [ConstantVariable.create(str(error))]
+    else:
+        parts = [ConstantVariable.create(part) for part in traced[:4]]
+        for node in sources:
+            proxy = fx.Proxy(node, frame.output.current_tracer)
+            parts.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_method", "detach", (proxy,), {})))
+    for part in parts:
+        frame.symbolic_locals["answer"].call_method(frame, "append", [part], {})
+
+
+def _replay(stand_ins: list[fx.Node], returned: Any) -> tuple[Traced, list[fx.Node]]:
+    """The trace, and the node of each tensor that it captured."""
+    examples = [node.meta["example_value"] for node in stand_ins]
+    recording = Recording([(example.dtype, example.ndim == 0) for example in examples])
+    values: dict[fx.Node, Any] = dict(zip(stand_ins, recording.inputs, strict=True))
+    sources: dict[int, fx.Node] = {}
+
+    def value(node: fx.Node) -> Any:
+        if node in values:
+            return values[node]
+        example = node.meta["example_value"]
+        if not isinstance(example, torch.Tensor):
+            return guard_scalar(example)
+        sources[id(example)] = node
+        return example
+
+    for node in stand_ins[0].graph.nodes:
+        if any(arg in values for arg in node.all_input_nodes):
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
+            if node.op == "call_method":
+                values[node] = getattr(args[0], node.target)(*args[1:], **kwargs)
+            else:
+                values[node] = node.target(*args, **kwargs)
+    results = fx.node.map_aggregate(returned, lambda part: value(part.node) if isinstance(part, fx.Proxy) else part)
+    traced = recording.finish(results, 0)
+    return traced, [sources[id(tensor)] for tensor in traced.captured]
