@@ -1,6 +1,7 @@
-"""The CPU backend: Numba loops around vector code, run on PyTorch's own threads."""
+"""The CPU backend: vector code compiled by Numba and its LLVM, run on PyTorch's own threads."""
 
 from fewbits._kernels.cpu.gemm import plan_gemm
-from fewbits._kernels.cpu.quantize import plan_dequantize, plan_quantize
+from fewbits._kernels.cpu.map import plan_map
+from fewbits._kernels.cpu.map_tiles import holds_blocks
 
-__all__ = ["plan_dequantize", "plan_gemm", "plan_quantize"]
+__all__ = ["holds_blocks", "plan_gemm", "plan_map"]

@@ -1,15 +1,17 @@
-"""Each element type to and from float32, and the rule that turns a block's largest magnitude into its scale."""
+"""Each type in memory, to and from the type of its values."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
 
-from fewbits._formats import ELEMENTS, MIN_SCALE, NAN_CODE, Element
+from fewbits._formats import ELEMENTS
 from fewbits._kernels.cpu import host
-from fewbits._kernels.cpu.vectors import F16, F32, I8, I16, I32, Value
+from fewbits._kernels.cpu.vectors import F16, F32, F64, I8, I16, I32, I64, Value
+from fewbits._program import STORAGES
 
 MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -17,7 +19,7 @@ _NAN = 0x7FC00000
 
 
 class Codec(ABC):
-    """Codes are integers of `size` bytes."""
+    """Codes are integers of `size` bytes. A 4-bit code has a byte to itself here, and is its low half."""
 
     size: int
     gain = 1.0  # the power of two by which `widen` falls short of the values
@@ -38,14 +40,38 @@ class Codec(ABC):
         return self.widen(codes) if self.gain == 1 else self.widen(codes) * self.gain
 
 
-class _Float32(Codec):
-    size = 4
+class _Plain(Codec):
+    def __init__(self, element: ir.Type, size: int) -> None:
+        self.element, self.size = element, size
 
     def widen(self, codes: Value) -> Value:
-        return codes.view(F32)
+        return codes.view(self.element)
 
     def encode(self, values: Value) -> Value:
-        return values.view(I32)
+        return values.view(self.storage)
+
+
+class _Integer(Codec):
+    def __init__(self, bits: int, signed: bool) -> None:
+        self.bits, self.signed, self.size = bits, signed, -(-bits // 8)
+
+    def widen(self, codes: Value) -> Value:
+        if self.signed and self.bits == 4:
+            codes = (codes ^ 8) - 8
+        return codes.cast("sext" if self.signed else "zext", I32)
+
+    def encode(self, values: Value) -> Value:
+        return (values & (1 << self.bits) - 1).cast("trunc", self.storage)
+
+
+class _Bool(Codec):
+    size = 1
+
+    def widen(self, codes: Value) -> Value:
+        return ~codes.equals(0)
+
+    def encode(self, values: Value) -> Value:
+        return values.cast("zext", I8)
 
 
 class _BFloat16(Codec):
@@ -77,14 +103,14 @@ class _Float16(Codec):
         if host.CONVERTS_HALVES:
             return values.cast("fptrunc", F16).view(I16)
         # 2**16 has the code of infinity.
-        return _narrow(values, I16, mantissa_bits=10, bias=15, limit=2.0**16, nan_code=0x7E00)
+        return _narrow(values, 16, mantissa_bits=10, bias=15, limit=2.0**16, nan_code=0x7E00)
 
 
 @dataclass(frozen=True)
 class _Float8(Codec):
     """Saturates. Decodes by way of float16, which has the same subnormals and is faster than a table."""
 
-    element: Element
+    element: Any
     size = 1
 
     @property
@@ -102,10 +128,23 @@ class _Float8(Codec):
 
     def encode(self, values: Value) -> Value:
         element = self.element
-        return _narrow(values, I8, element.mantissa_bits, element.bias, element.max, NAN_CODE)
+        return _narrow(values, 8, element.mantissa_bits, element.bias, element.max, nan_code=0x7F)
 
 
-def _narrow(values: Value, storage: ir.Type, mantissa_bits: int, bias: int, limit: float, nan_code: int) -> Value:
+class _Float4(Codec):
+    """e2m1. Like FP8, it saturates, and decodes by way of float16."""
+
+    size = 1
+    gain = 2.0**14
+
+    def widen(self, codes: Value) -> Value:
+        return FLOAT16.widen((codes.cast("zext", I16) << 12).signed_shift(3) & 0x8E00)
+
+    def encode(self, values: Value) -> Value:
+        return _narrow(values, 4, mantissa_bits=1, bias=1, limit=6.0, nan_code=0)
+
+
+def _narrow(values: Value, width: int, mantissa_bits: int, bias: int, limit: float, nan_code: int) -> Value:
     """The codes of a smaller floating-point type, with magnitudes clamped to `limit`."""
     bits, dropped, least_exponent = values.view(I32), 23 - mantissa_bits, 128 - bias
     magnitude = bits & MAGNITUDE
@@ -115,24 +154,27 @@ def _narrow(values: Value, storage: ir.Type, mantissa_bits: int, bias: int, limi
     # the significand in the low bits. Bits above the code's own are lost in the final truncation.
     significand = (clamped.view(F32) + (exponent + (dropped << 23)).view(F32)).view(I32)
     codes = significand + (exponent >> dropped) - (least_exponent << mantissa_bits)
-    signed = codes | (bits ^ magnitude) >> 32 - storage.width
-    return values.is_nan().select(nan_code, signed).cast("trunc", storage)
+    signed = codes | (bits ^ magnitude) >> 32 - width
+    return values.is_nan().select(nan_code, signed).cast("trunc", ir.IntType(max(width, 8)))
 
 
 def is_finite(values: Value) -> Value:
     return (values.view(I32) & MAGNITUDE) < _INFINITY
 
 
-def scale_for(element: Element, amax: Value) -> Value:
-    """A block's scale from its largest magnitude. Both are the bits of a float32."""
-    scale = (amax.view(F32) / element.max).max(MIN_SCALE)
-    return (amax >= _INFINITY).select(_NAN, scale.view(I32))
-
-
-FLOAT32, FLOAT16 = _Float32(), _Float16()
-CODECS: dict[torch.dtype, Codec] = {
-    torch.float32: FLOAT32,
-    torch.float16: FLOAT16,
-    torch.bfloat16: _BFloat16(),
-    **{element.dtype: _Float8(element) for element in ELEMENTS.values()},
+FLOAT32, FLOAT16 = _Plain(F32, 4), _Float16()
+STORED: dict[str, Codec] = {
+    "f64": _Plain(F64, 8),
+    "f32": FLOAT32,
+    "f16": FLOAT16,
+    "bf16": _BFloat16(),
+    "e4m3": _Float8(ELEMENTS["e4m3"]),
+    "e5m2": _Float8(ELEMENTS["e5m2"]),
+    "e2m1": _Float4(),
+    **{f"int{bits}": _Integer(bits, signed=True) for bits in (4, 8, 16)},
+    **{f"uint{bits}": _Integer(bits, signed=False) for bits in (4, 8, 16)},
+    "int32": _Plain(I32, 4),
+    "int64": _Plain(I64, 8),
+    "bool": _Bool(),
 }
+CODECS: dict[torch.dtype, Codec] = {dtype: STORED[storage] for dtype, storage in STORAGES.items()}

@@ -19,8 +19,11 @@ class Step(NamedTuple):
         """Zero in the lanes past the length."""
         if self.length is None:
             return values
-        lanes = Value(values.builder, vector(I32, WIDTH)([I32(lane) for lane in range(WIDTH)]))
-        return (lanes >= self.length.cast("trunc", I32)).select(0, values)
+        return (lane_numbers(values) >= self.length.cast("trunc", I32)).select(0, values)
+
+
+def lane_numbers(beside: Value) -> Value:
+    return Value(beside.builder, vector(I32, WIDTH)([I32(lane) for lane in range(WIDTH)]))
 
 
 class Run(NamedTuple):

@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_on(workers: int, function: Any, argument: Any, memory: object) -> None:
-    """Calls a Numba `cfunc` on several threads, without the GIL. Any one call must be able to do all the work.
+    """Calls a native function on several threads, without the GIL. Any one call must be able to do all the work.
 
     More calls than `workers` may be made, or fewer. `memory` owns what the function touches, and outlives it
     even if the caller is interrupted.

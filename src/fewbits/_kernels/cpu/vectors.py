@@ -1,4 +1,4 @@
-"""Vector code for Numba, written with Python's operators and emitted as LLVM IR that suits any processor.
+"""Vector code, written with Python's operators and emitted as LLVM IR that suits any processor.
 
 A function over `Value`s runs once, at compile time: its Python loops unroll, and `loop` and `when` emit
 control flow. `emitted` makes it callable from Numba. Addresses are integers, and integers are signed.
@@ -15,8 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
 def vector(element: ir.Type, lanes: int | None) -> ir.Type:
@@ -52,10 +52,20 @@ class Value:
     __truediv__, __floordiv__ = _operator("", "fdiv"), _operator("udiv")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __mod__, signed_shift, __le__ = _operator("urem"), _operator("ashr"), _comparison("<=")
     __lt__, __gt__, __ge__, equals = _comparison("<"), _comparison(">"), _comparison(">="), _comparison("==")
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is not known at compile time; use `when` or `select`")
+
+    def __neg__(self) -> "Value":
+        return self.emit("fneg") if self.floating else self.like(0) - self
+
+    def __abs__(self) -> "Value":
+        return self.intrinsic("fabs") if self.floating else self.max(-self)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
 
     def emit(self, instruction: str, *operands: Any) -> "Value":
         return Value(self.builder, getattr(self.builder, instruction)(self.ir, *operands))
@@ -104,9 +114,14 @@ class Value:
     def max(self, other: "Value | float") -> "Value":
         return (self < other).select(other, self)
 
-    def plus_product(self, left: "Value", right: "Value") -> "Value":
+    def plus_product(self, left: "Value", right: "Value | float") -> "Value":
         """Fused where the processor can."""
-        return self._call(f"llvm.fmuladd.v{self.lanes}f32", self.ir.type, left.ir, self.like(right).ir, self.ir)
+        return left.intrinsic("fmuladd", self.like(right), self)
+
+    def intrinsic(self, name: str, *others: "Value") -> "Value":
+        """One of LLVM's functions of floating-point vectors."""
+        name = f"llvm.{name}.v{self.lanes}{self.element.intrinsic_name}"
+        return self.call(name, self.ir.type, self.ir, *[other.ir for other in others])
 
     def pointer(self, pointee: ir.Type) -> ir.Value:
         return self.builder.inttoptr(self.ir, pointee.as_pointer())
@@ -125,9 +140,9 @@ class Value:
 
     def prefetch(self) -> None:
         """Never faults, so the address may lie past a tensor's end."""
-        self._call("llvm.prefetch.p0", ir.VoidType(), self.pointer(I8), I32(0), I32(3), I32(1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(I8), I32(0), I32(3), I32(1))
 
-    def _call(self, name: str, result: ir.Type, *operands: ir.Value) -> "Value":
+    def call(self, name: str, result: ir.Type, *operands: ir.Value) -> "Value":
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return Value(self.builder, self.builder.call(function, operands))
@@ -183,6 +198,16 @@ def loop(start: Value | int, stop: Value | Variable, step: Value | int = 1) -> I
 def when(condition: Value) -> Any:
     """A context that gives two more: the likely branch, and the other."""
     return condition.builder.if_else(condition.ir, likely=True)
+
+
+def only_if(condition: Value) -> Any:
+    """A context for a branch that is seldom taken."""
+    return condition.builder.if_then(condition.ir, likely=False)
+
+
+def read(record: Any, address: Value) -> Any:
+    """The named tuple of 64-bit integers at an address."""
+    return record(*[(address + 8 * field).load(I64) for field in range(len(record._fields))])
 
 
 def emitted(function: Callable[..., Value | None], *constants: Any) -> Any:

@@ -1,0 +1,186 @@
+"""How a `Map` is cut into tiles, and the records that tell its kernel so.
+
+A tile is some rows and columns, where the columns are the axis along which vectors run. With a `block_max` it
+holds whole blocks, and with a `row_sum` whole rows, so no result depends on which thread took it.
+"""
+
+import math
+from typing import NamedTuple
+
+from fewbits._kernels.cpu.codecs import STORED
+from fewbits._kernels.cpu.map_stages import UNUSED, Level, Operand, Variant, schedule
+from fewbits._kernels.cpu.runs import WIDTH
+from fewbits._kernels.problems import Access, Map
+from fewbits._program import PACKED
+
+TILE_ELEMENTS = 4096  # so that each sweep after the first reads from the L1 cache
+TALL_ELEMENTS = 1 << 16  # or, where a block has several rows, from the L2 cache
+MOST_ELEMENTS = 1 << 17  # larger blocks take a pass of their own
+LEAST_COLUMNS = 256
+STRIDED_COLUMNS = 64  # each has a cache line of its own, which must last until the next row
+SHARING_ROWS = 64  # enough to repay computing a value for each column
+TASK_ELEMENTS = 1 << 15
+
+
+class Walk(NamedTuple):
+    """The offset of each buffer follows it. Then come the axes, columns first and rows next."""
+
+    axes: int
+    tiles: int
+    tiles_per_task: int
+    segment: int  # its columns
+    block_segments: int
+    block_rows: int
+    contiguous: int  # whether every tensor that is reached by element can be reached by whole vectors
+    scratch: int  # bytes for each worker
+
+
+class Cut(NamedTuple):
+    """An axis as periods, each one tile or several pieces. A `Reach` for each tensor follows it."""
+
+    size: int
+    tile: int
+    tiles: int
+    period: int
+    pieces: int
+
+
+class Reach(NamedTuple):
+    block: int
+    stride: int  # in bytes
+
+
+class Tiling(NamedTuple):
+    variant: Variant
+    walk: Walk
+    records: list[tuple[int, ...]]
+    rows: int
+    columns: int
+
+
+def holds_blocks(problem: Map) -> bool:
+    columns, rows, *others = _axes(problem)
+    size, height = problem.shape[columns], problem.blocks[rows]
+    if problem.uses("row_sum"):
+        fits = height == 1 or height * size <= MOST_ELEMENTS
+    else:
+        fits = height * max(problem.blocks[columns], min(size, LEAST_COLUMNS)) <= MOST_ELEMENTS
+    return fits and all(problem.blocks[axis] == 1 for axis in others)
+
+
+def tiling(problem: Map) -> Tiling:
+    columns, rows, *others = axes = _axes(problem)
+    variant, segment = _variant(problem, columns, rows)
+    plan, size = schedule(variant), problem.shape[columns]
+    swept = [
+        tensor
+        for tensor, operand in zip(problem.tensors, variant.tensors, strict=True)
+        if tensor and operand.level is Level.ELEMENT and not operand.blocked
+    ]
+    contiguous = all(tensor.strides[columns] == 1 for tensor in swept) or size < WIDTH
+    splits_bytes = segment % 2 == 1 and segment < size and any(tensor.storage in PACKED for tensor in swept)
+
+    across, down = _cuts(problem, columns, rows, variant.maxima, segment, contiguous)
+    cuts = [across, down, *[_cut(problem.shape[axis], 1, 1) for axis in others]]
+    counts = {
+        Level.SEGMENT: down.tile * -(-across.tile // segment),
+        Level.COLUMN: across.tile,
+        Level.ELEMENT: down.tile * (across.tile + WIDTH),
+    }
+    sizes = [counts[plan.levels[i]] * value_size(variant, i) for i in plan.buffers] + [4 * size] * len(plan.sums)
+    offsets = [0]
+    for each in sizes:
+        offsets.append(offsets[-1] + each + -each % 64 + 8 * WIDTH)  # a last step is written whole
+
+    walk = Walk(
+        axes=len(cuts),
+        tiles=math.prod(cut.tiles for cut in cuts),
+        tiles_per_task=max(TASK_ELEMENTS // (across.tile * down.tile), 1),
+        segment=segment,
+        block_segments=-(-problem.blocks[columns] // segment),
+        block_rows=problem.blocks[rows],
+        contiguous=contiguous and not splits_bytes,
+        scratch=offsets.pop(),
+    )
+    records = [walk, tuple(offsets)]
+    for axis, cut in zip(axes, cuts, strict=True):
+        records += [cut, *[_reach(tensor, axis) for tensor in problem.tensors]]
+    return Tiling(variant, walk, records, down.tile, across.tile)
+
+
+def value_size(variant: Variant, place: int) -> int:
+    """The bytes that a buffer has for each value."""
+    return 8 if variant.program[place].type in ("f64", "i64") else 4
+
+
+def _axes(problem: Map) -> list[int]:
+    """The columns, the rows, and the rest."""
+    shape, used = problem.shape, [tensor for tensor in problem.tensors if tensor is not None]
+    dense = [tensor for tensor in used if max(tensor.blocks) == 1 or tensor.storage in PACKED]
+    axes = list(range(len(shape)))[::-1]
+    if not problem.uses("row_sum") and not any(tensor.storage in PACKED for tensor in used):
+        short = WIDTH // 2 if math.prod(shape) > TILE_ELEMENTS else 2
+        axes.sort(key=lambda axis: (shape[axis] < short, sum(tensor.strides[axis] for tensor in dense)))
+    return axes[:1] + sorted(axes[1:], key=lambda axis: (-problem.blocks[axis], shape[axis] == 1))
+
+
+def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
+    """Also gives the length of a segment, which divides the blocks of every tensor that is read by segment."""
+    size, width, height = problem.shape[columns], problem.blocks[columns], problem.blocks[rows]
+    by_column = width == 1 and (height > 1 or problem.uses("block_max") or problem.uses("store_max"))
+    segment = width if 1 < width < size else 0
+    operands = []
+    for tensor in problem.tensors:
+        if tensor is None:
+            operands.append(UNUSED)
+            continue
+        block, tall, level = tensor.blocks[columns], tensor.blocks[rows], Level.ELEMENT
+        blocked = block > 1 and tensor.storage not in PACKED
+        if tensor.storage in PACKED:
+            pass
+        elif tensor.layout.shape in ((), (1,)):
+            level, blocked = Level.CALL, True
+        elif by_column and tall > 1 and (tall % height == 0 or tall >= problem.shape[rows]):
+            level = Level.COLUMN
+        elif blocked and block >= size:
+            level = Level.SEGMENT
+        elif blocked and ((common := math.gcd(segment, block)) == segment or common % 8 == 0):
+            level, segment = Level.SEGMENT, common
+        operands.append(Operand(tensor.storage, level, blocked or level is Level.COLUMN))
+    return Variant(problem.program, tuple(operands), Level.COLUMN if by_column else Level.SEGMENT), segment or size
+
+
+def _cuts(problem: Map, columns: int, rows: int, maxima: Level, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
+    size, holds = problem.shape[columns], problem.uses("block_max")
+    banded = maxima is Level.COLUMN or (holds and problem.blocks[rows] > 1)  # a tile stays within one block's rows
+    band = problem.blocks[rows] if banded else 1
+    height = band if holds else min(band, SHARING_ROWS)
+
+    wanted = min(max(TALL_ELEMENTS // height, LEAST_COLUMNS), TILE_ELEMENTS) if contiguous else STRIDED_COLUMNS
+    wanted -= wanted % WIDTH
+    unit = problem.blocks[columns] if holds and maxima is Level.SEGMENT else segment
+    if problem.uses("row_sum"):
+        width = size
+    elif unit <= wanted or (holds and maxima is Level.SEGMENT):
+        width = min(unit * max(wanted // unit, 1), size)
+    else:
+        width = wanted
+
+    if not banded:
+        height = max(TILE_ELEMENTS // width, 1)
+    elif not holds:
+        height = min(height, max(TALL_ELEMENTS // width, 1))
+    return _cut(size, width, unit), _cut(problem.shape[rows], min(height, problem.shape[rows]), band)
+
+
+def _cut(size: int, tile: int, unit: int) -> Cut:
+    """Tiles that are whole units, or else do not cross from one to the next."""
+    period = max(unit, tile)
+    pieces, (periods, rest) = -(-period // tile), divmod(size, period)
+    return Cut(size, tile, periods * pieces + -(-rest // tile), period, pieces)
+
+
+def _reach(tensor: Access | None, axis: int) -> Reach:
+    if tensor is None:
+        return Reach(1, 0)
+    return Reach(tensor.blocks[axis], tensor.strides[axis] * STORED[tensor.storage].size)
