@@ -1,48 +1,61 @@
-"""Formats as values: what an element is, and which elements share a scale."""
+"""Formats as values: what an element is, which elements share a scale, and how both are computed."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 
 from fewbits._checks import check_choice
+from fewbits._elements import ELEMENTS as ELEMENTS
+from fewbits._elements import Element as Element
 
 WHOLE = -1
 MIN_SCALE = 2.0**-126
+MIN_GLOBAL_SCALE = 2.0**-120  # times NVFP4's least block scale, it is MIN_SCALE
+MAX_FLOAT = torch.finfo(torch.float32).max
 NAN_CODE = 0x7F  # what NVIDIA's conversion writes for NaN in both FP8 types
 
-
-@dataclass(frozen=True)
-class Element:
-    """A small floating-point type."""
-
-    name: str
-    dtype: torch.dtype
-    mantissa_bits: int
-    bias: int
-    max: float
-    max_code: int  # the code of `max`; those above it are infinity or NaN
-    has_infinity: bool
-
-
-ELEMENTS = {
-    "e4m3": Element("e4m3", torch.float8_e4m3fn, 3, 7, 448.0, 0x7E, False),
-    "e5m2": Element("e5m2", torch.float8_e5m2, 2, 15, 57344.0, 0x7B, True),
+SCALES = {
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "pow2": torch.float32,
+    "e8m0": torch.float8_e8m0fnu,
+    "e4m3": torch.float8_e4m3fn,
 }
-SCALES = {"f32": torch.float32}
+_EXECUTORCH = {"integer": ("f32", "f64")}
+# For each arithmetic, the kinds of element that it has and the scales that each may take.
+ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
+    "fewbits": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("f32", "pow2", "e8m0", "e4m3"), "integer": ("f32",)},
+    "transformer_engine": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("e4m3",)},
+    "executorch": _EXECUTORCH,
+    "executorch_token": _EXECUTORCH,
+    "executorch_portable": _EXECUTORCH,
+    "cadence": _EXECUTORCH,
+    "hifi": _EXECUTORCH,
+}
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """How a tensor is quantized.
+    """How a tensor is quantized. docs/formats.md gives the arithmetic.
 
     Attributes:
-        element: The stored type, "e4m3" or "e5m2".
+        element: The stored type: "e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8", "int16", "uint16",
+            "bits16" or "int32".
         block: How many elements share a scale along each of the last axes. -1 is a whole axis, and axes
             that it does not reach have blocks of 1. None is one scale for the whole tensor.
-        scale: The type of the scales, "f32".
+        scale: The type of the scales: "f32", "f64", "pow2" (held in f32), "e8m0" (MX), or "e4m3" (NVFP4),
+            which comes with a global scale.
+        zero_point: Whether each block of integers has a zero point. With "midpoint" it has one, which is
+            chosen as the middle of the range, beside a symmetric scale.
+        range: The least and the greatest integer to use, if narrower than the element's.
+        arithmetic: Whose rounding to reproduce: "fewbits", "transformer_engine", "executorch",
+            "executorch_token", "executorch_portable", "cadence" or "hifi".
+        scale_rounding: Powers of two round "up", so that nothing clips, or "down", as OCP's MX does.
+        amax_floor: A block's largest magnitude counts as at least this.
+        min_scale: A floor on computed scales in place of the arithmetic's own; PyTorch's `eps`.
+        divide_global: Whether values are divided by the global scale, as in compressed-tensors.
     """
 
     __module__ = "fewbits"  # pickles name the public path
@@ -51,18 +64,34 @@ class Format:
     block: tuple[int, ...] | None
     _: KW_ONLY
     scale: str = "f32"
+    zero_point: bool | str = False
+    range: tuple[int, int] | None = None
+    arithmetic: str = "fewbits"
+    scale_rounding: str = "up"
+    amax_floor: float | None = None
+    min_scale: float | None = None
+    divide_global: bool = False
 
     def __post_init__(self) -> None:
         check_choice("element", self.element, ELEMENTS)
         check_choice("scale", self.scale, SCALES)
-        if self.block is not None:
-            if not isinstance(self.block, tuple | list) or not all(type(size) is int for size in self.block):
-                raise TypeError(f"block is {self.block!r}; it must be a tuple of integers, or None")
-            if any(size < 1 and size != WHOLE for size in self.block):
-                raise ValueError(f"block is {self.block}; each size must be positive, or -1 for a whole axis")
-            object.__setattr__(self, "block", tuple(self.block))
-        sizes = "tensor" if self.block is None else ",".join([str(size) for size in _trimmed(self.block)])
-        object.__setattr__(self, "_text", f"{self.element}[{sizes}]")
+        check_choice("arithmetic", self.arithmetic, ARITHMETICS)
+        check_choice("scale_rounding", self.scale_rounding, ("up", "down"))
+        if not isinstance(self.zero_point, bool) and not (
+            isinstance(self.zero_point, str) and self.zero_point == "midpoint"
+        ):
+            raise TypeError(
+                f"zero_point is {self.zero_point!r}; it must be True, False or 'midpoint'. "
+                "Give its value to quantize or Calibrated"
+            )
+        if not isinstance(self.divide_global, bool):
+            raise TypeError(f"divide_global is {self.divide_global!r}; it must be True or False")
+        object.__setattr__(self, "block", _checked_block(self.block, ELEMENTS[self.element]))
+        object.__setattr__(self, "range", _checked_range(self))
+        object.__setattr__(self, "amax_floor", _checked_floor("amax_floor", self.amax_floor))
+        object.__setattr__(self, "min_scale", _checked_floor("min_scale", self.min_scale))
+        _check_combination(self)
+        object.__setattr__(self, "_text", _spelled(self))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Format) and canonical(self) == canonical(other)
@@ -78,6 +107,110 @@ class Format:
 
     def __setstate__(self, text: str) -> None:
         self.__dict__.update(as_format(text).__dict__)
+
+
+def _checked_block(block: Any, element: Element) -> tuple[int, ...] | None:
+    if block is None:
+        return None
+    if not isinstance(block, tuple | list) or not all(type(size) is int for size in block):
+        raise TypeError(f"block is {block!r}; it must be a tuple of integers, or None")
+    if any(size < 1 and size != WHOLE for size in block):
+        raise ValueError(f"block is {block}; each size must be positive, or -1 for a whole axis")
+    if element.packed and block and block[-1] > 1 and block[-1] % 2:
+        raise ValueError(f"block is {block}; {element.name} has two to a byte, so the last size must be even, 1 or -1")
+    return tuple(block)
+
+
+def _checked_range(format: Format) -> tuple[int, int] | None:
+    ends, element = format.range, ELEMENTS[format.element]
+    if ends is None:
+        return None
+    if not isinstance(ends, tuple | list) or len(ends) != 2 or not all(type(end) is int for end in ends):
+        raise TypeError(f"range is {ends!r}; it must be a pair of integers, or None")
+    low, high = ends
+    if not element.min <= low < high <= element.max:
+        raise ValueError(f"range is {ends}; it must ascend and lie within {element.min} to {element.max}")
+    if element.is_integer and format.zero_point is not True:
+        zero = (low + high + 1) // 2 if format.zero_point else 0
+        if not low <= zero < high:
+            raise ValueError(f"range is {ends}; it must hold {zero}, which stands for zero, and something greater")
+    return None if element.is_integer and (low, high) == (element.min, element.max) else (low, high)
+
+
+def _checked_floor(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, int | float) or isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}; it must be a number, or None")
+    if value != 0 and not MIN_SCALE <= value <= 2.0**100:
+        raise ValueError(f"{name} is {value}; it must be 0, or lie between 2**-126 and 2**100")
+    if value == 0:
+        return MIN_SCALE if name == "min_scale" else None
+    return float(value)
+
+
+def _check_combination(format: Format) -> None:
+    element, arithmetic, scale = ELEMENTS[format.element], format.arithmetic, format.scale
+    kind, kinds = "integer" if element.is_integer else f"FP{element.bits}", ARITHMETICS[arithmetic]
+    if kind not in kinds:
+        raise ValueError(f"element is {element.name!r}; arithmetic {arithmetic!r} needs {' or '.join(kinds)} elements")
+    if scale not in kinds[kind]:
+        raise ValueError(
+            f"scale is {scale!r}; for {element.name} with arithmetic {arithmetic!r} it must be one of "
+            f"{', '.join(kinds[kind])}"
+        )
+    ours = arithmetic == "fewbits"
+    needs = {
+        "zero_point": (element.is_integer, "an integer element"),
+        "range": (
+            element.is_integer and arithmetic not in ("cadence", "hifi"),
+            "an integer element, and an arithmetic other than 'cadence' and 'hifi', which use the whole type",
+        ),
+        "scale_rounding": (ours and scale in ("pow2", "e8m0"), "scale 'pow2' or 'e8m0', and arithmetic 'fewbits'"),
+        "amax_floor": (
+            (ours or arithmetic == "transformer_engine") and scale != "e4m3" and format.zero_point is not True,
+            "one level of symmetric scales, and arithmetic 'fewbits' or 'transformer_engine'",
+        ),
+        "min_scale": (
+            (ours or arithmetic == "executorch") and scale in ("f32", "f64"),
+            "scale 'f32' or 'f64', and arithmetic 'fewbits' or 'executorch'",
+        ),
+        "divide_global": (ours and scale == "e4m3", "scale 'e4m3' and arithmetic 'fewbits'"),
+    }
+    for name, (met, what) in needs.items():
+        if not met and getattr(format, name) != _FIELDS[name][0]:
+            raise ValueError(f"{name} is {getattr(format, name)!r}; that needs {what}")
+
+
+def _read_flag(text: str) -> bool | str:
+    return True if text == "True" else text
+
+
+def _read_integers(text: str) -> tuple[int, ...]:
+    return tuple([int(part) for part in text.split(",")])
+
+
+# Each keyword field's default, and how to read it from the canonical text, which names the others in this order.
+_FIELDS: dict[str, tuple[Any, Callable[[str], Any]]] = {
+    "scale": ("f32", lambda text: text),
+    "zero_point": (False, _read_flag),
+    "range": (None, _read_integers),
+    "arithmetic": ("fewbits", lambda text: text),
+    "scale_rounding": ("up", lambda text: text),
+    "amax_floor": (None, float),
+    "min_scale": (None, float),
+    "divide_global": (False, _read_flag),
+}
+
+
+def _spelled(format: Format) -> str:
+    sizes = "tensor" if format.block is None else ",".join([str(size) for size in _trimmed(format.block)])
+    text = f"{format.element}[{sizes}]"
+    for name, (default, _) in _FIELDS.items():
+        value = getattr(format, name)
+        if value != default:
+            text += f":{name}={value[0]},{value[1]}" if name == "range" else f":{name}={value}"
+    return text
 
 
 def _trimmed(block: tuple[int, ...]) -> tuple[int, ...]:
@@ -98,6 +231,11 @@ PRESETS = {
     "fp8_row": Format("e4m3", (1, WHOLE)),
     "fp8_1x128": Format("e4m3", (1, 128)),
     "fp8_128x128": Format("e4m3", (128, 128)),
+    "mxfp8": Format("e4m3", (1, 32), scale="e8m0"),
+    "mxfp4": Format("e2m1", (1, 32), scale="e8m0"),
+    "nvfp4": Format("e2m1", (1, 16), scale="e4m3"),
+    "int8_row": Format("int8", (1, WHOLE)),
+    "int4_1x128": Format("int4", (1, 128)),
 }
 _PRESET_NAMES = {canonical(format): name for name, format in PRESETS.items()}
 _KNOWN = PRESETS | {canonical(format): format for format in PRESETS.values()}
@@ -111,11 +249,41 @@ def as_format(format: Any, name: str = "format") -> Format:
         raise TypeError(f"{name} is a {type(format).__name__}; it must be a Format or a preset's name")
     if format in _KNOWN:
         return _KNOWN[format]
-    match = re.fullmatch(r"(\w+)\[(tensor|-?\d+(?:,-?\d+)*)\]", format)
-    if match is None:
-        raise ValueError(f"{name} is {format!r}; it must be a Format or one of {', '.join(PRESETS)}")
-    element, sizes = match.groups()
-    return Format(element, None if sizes == "tensor" else tuple([int(size) for size in sizes.split(",")]))
+    try:
+        element, rest = format.split("[")
+        sizes, rest = rest.split("]")
+        block = None if sizes == "tensor" else _read_integers(sizes)
+        fields = {}
+        for field in rest.removeprefix(":").split(":") if rest else []:
+            key, text = field.split("=")
+            fields[key] = _FIELDS[key][1](text)
+    except (ValueError, KeyError):
+        raise ValueError(f"{name} is {format!r}; it must be a Format or one of {', '.join(PRESETS)}") from None
+    return Format(element, block, **fields)
+
+
+def has_global_scale(format: Format) -> bool:
+    return format.scale == "e4m3"
+
+
+def integer_range(format: Format) -> tuple[int, int]:
+    element = ELEMENTS[format.element]
+    return format.range or (int(element.min), int(element.max))
+
+
+def symmetric_zero(format: Format) -> int:
+    """The integer that stands for zero beside a symmetric scale."""
+    low, high = integer_range(format)
+    return (low + high + 1) // 2 if format.zero_point else 0
+
+
+def data_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape in which the elements of a logical shape are stored."""
+    if not ELEMENTS[format.element].packed:
+        return tuple(shape)
+    if not shape:
+        raise ValueError(f"the tensor has no axes; {format} packs two to a byte, so it must have at least one")
+    return (*shape[:-1], (shape[-1] + 1) // 2)
 
 
 def axis_blocks(format: Format, ndim: int) -> tuple[int, ...]:

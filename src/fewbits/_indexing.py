@@ -1,48 +1,76 @@
-"""Indexing a tensor and its grid of scales together, exactly."""
+"""Indexing a tensor and its grids of scales together, exactly."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from fewbits._elements import pack, raw, unpack
 from fewbits._formats import WHOLE
 
 
-def index_blocks(
-    data: torch.Tensor, grid: torch.Tensor, blocks: tuple[int, ...], index: Any
-) -> tuple[torch.Tensor, torch.Tensor, tuple[int, ...]]:
-    """`data[index]`, with the scales and block sizes that describe it. `grid` has all of data's axes."""
-    axis, kept = 0, list(blocks)
-    for item in _one_per_axis(index, data.ndim):
+def index_grid(
+    grid: torch.Tensor, shape: Sequence[int], blocks: tuple[int, ...], items: list[Any]
+) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """What describes the indexed tensor, and its blocks. `grid` has an entry for each block of `shape`."""
+    axis, kept, sizes = 0, list(blocks), list(shape)
+    for item in items:
         before: tuple[Any, ...] = (slice(None),) * axis
         if item is None:
-            data, grid = data.unsqueeze(axis), grid.unsqueeze(axis)
+            grid = grid.unsqueeze(axis)
             kept.insert(axis, 1)
         elif isinstance(item, slice):
-            grid = grid[(*before, _scale_slice(item, data.shape[axis], kept[axis], axis))]
-            data = data[(*before, item)]
+            grid = grid[(*before, _scale_slice(item, sizes.pop(0), kept[axis], axis))]
         elif isinstance(item, torch.Tensor):
+            size = sizes.pop(0)
             if kept[axis] != WHOLE:
                 # Gathered elements no longer lie in blocks, so each takes a copy of its scale.
-                owners = torch.arange(data.shape[axis], device=data.device)[item] // kept[axis]
-                grid, kept[axis] = grid[(*before, owners)], 1
-            data = data.view(torch.uint8)[(*before, item)].view(data.dtype)
+                owners = item if kept[axis] == 1 else torch.arange(size, device=grid.device)[item] // kept[axis]
+                grid, kept[axis] = raw(grid)[(*before, owners)].view(grid.dtype), 1
         else:
-            size, block = data.shape[axis], kept.pop(axis)
-            data = data.select(axis, item)
+            size, block = sizes.pop(0), kept.pop(axis)
+            if not -size <= item < size:
+                raise IndexError(f"index {item} is out of range for an axis of size {size}")
             grid = grid.select(axis, 0 if block == WHOLE else item % size // block)
             continue
         axis += 1
-    return data, grid, tuple(kept)
+    return grid, tuple(kept)
 
 
-def _one_per_axis(index: Any, ndim: int) -> list[Any]:
+def index_elements(data: torch.Tensor, items: list[Any]) -> torch.Tensor:
+    return index_grid(data, data.shape, (1,) * data.ndim, items)[0]
+
+
+def index_packed(data: torch.Tensor, length: int, items: list[Any]) -> tuple[torch.Tensor, int]:
+    """4-bit data and the new length of its rows. It is repacked unless the index ends in a slice."""
+    if not isinstance(items[-1], slice):
+        nibbles = index_elements(unpack(data, length), items)
+        if nibbles.ndim == 0:
+            raise IndexError("the index leaves no axis; a 4-bit QTensor must keep one, so index with a slice")
+        return pack(nibbles), nibbles.shape[-1]
+    start, stop, step = items[-1].indices(length)
+    if step == 1 and start >= stop:
+        start = stop = 0
+    # A view that ended inside a byte would, as `out`, overwrite its neighbour.
+    if step != 1 or start % 2 or (stop % 2 and stop != length):
+        raise ValueError(
+            f"the slice {start}:{stop}:{step} cuts across the bytes of 4-bit data; it must have step 1, start at a "
+            f"multiple of 2 and stop at one or at the end, such as {start // 2 * 2}:{min(stop + stop % 2, length)}"
+        )
+    return index_elements(data, [*items[:-1], slice(start // 2, (stop + 1) // 2)]), stop - start
+
+
+def index_items(index: Any, ndim: int) -> list[Any]:
+    """A checked index, with an entry for every axis and None for each new one."""
     items = [_checked(item) for item in (index if isinstance(index, tuple) else (index,))]
     used = sum(item is not None and item is not Ellipsis for item in items)
     if used > ndim or sum(item is Ellipsis for item in items) > 1:
         raise IndexError(f"the index has too many entries for a QTensor with {ndim} axes")
     if sum(isinstance(item, torch.Tensor) for item in items) > 1:
         raise IndexError("a QTensor takes one list or tensor in an index; index one axis at a time")
+    if not any(item is Ellipsis for item in items):
+        items.append(Ellipsis)
     return [part for item in items for part in ([slice(None)] * (ndim - used) if item is Ellipsis else [item])]
 
 

@@ -1,29 +1,49 @@
 """A quantized tensor: data, scales and the format that relates them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils import _pytree
 
+from fewbits._calibrated import Calibrated as Calibrated
+from fewbits._calibrated import check_given
+from fewbits._calibrated import fit_parameter as fit_parameter
 from fewbits._checks import check_device, check_shape, check_tensor
-from fewbits._formats import ELEMENTS, SCALES, WHOLE, Format, as_format, axis_blocks, canonical, scale_shape
-from fewbits._indexing import index_blocks
+from fewbits._elements import ELEMENTS, pack, raw, unpack
+from fewbits._formats import (
+    SCALES,
+    WHOLE,
+    Format,
+    as_format,
+    axis_blocks,
+    canonical,
+    data_shape,
+    has_global_scale,
+    scale_shape,
+)
+from fewbits._indexing import index_elements, index_grid, index_items, index_packed
+
+_ODD = "/odd"  # follows the format's text where the last byte of each row holds one element
+_SAVED_AS = {torch.bits16: torch.uint16, torch.float8_e8m0fnu: torch.uint8}  # safetensors may lack these
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class QTensor:
-    """A tensor whose value is `data * scale`, with one scale for each block of `format`.
+    """A tensor whose value is `(data - zero_point) * scale * global_scale`, block by block.
 
     It is a frozen pytree, not a Tensor subclass. No method requantizes: each is exact or raises.
 
     Args:
-        data: The elements, in the dtype of the format's element.
+        data: The elements, in the dtype of the format's element. 4-bit ones are uint8, two to a byte along the
+            last axis, the even element in the low nibble.
         scale: The scales, in the shape of the block grid, with any strides. Where at most one axis has
             several blocks they may be 1-D.
         format: A `Format` or a preset's name.
-        shape: The logical shape, if it should be checked.
+        zero_point: Integers in the shape of `scale`, if the format has them. They are held as int32.
+        global_scale: float32 that broadcasts against the block grid, if the format has one.
+        shape: The logical shape. It is needed only for 4-bit rows of odd length.
     """
 
     __module__ = "fewbits"  # pickles name the public path
@@ -31,6 +51,9 @@ class QTensor:
     data: torch.Tensor
     scale: torch.Tensor
     format: Format
+    zero_point: torch.Tensor | None
+    global_scale: torch.Tensor | None
+    _odd: bool
 
     def __init__(
         self,
@@ -38,20 +61,31 @@ class QTensor:
         scale: torch.Tensor,
         format: Format | str,
         *,
+        zero_point: torch.Tensor | None = None,
+        global_scale: torch.Tensor | None = None,
         shape: Sequence[int] | None = None,
     ) -> None:
         format = as_format(format)
-        check_tensor("data", data)
-        if data.dtype != ELEMENTS[format.element].dtype:
-            raise TypeError(f"data has dtype {data.dtype}; {format} needs {ELEMENTS[format.element].dtype}")
-        if shape is not None:
-            check_shape("data", data.shape, tuple(shape))
-        _fill(self, data, fit_scale(scale, format, data.shape), format)
-        check_device("scale", scale.device, "data", data.device)
+        _check_dtype("data", data, ELEMENTS[format.element].dtype, format)
+        _check_dtype("scale", scale, SCALES[format.scale], format)
+        if shape is None:
+            shape = _logical_shape(data, format, False)
+        check_shape("data", data.shape, data_shape(format, shape))
+        check_given(format, scale, zero_point, global_scale)
+        scale = _fit_grid("scale", scale, format, shape)
+        if format.zero_point:
+            zero_point = _fit_grid("zero_point", zero_point, format, shape).to(torch.int32)
+        if global_scale is not None:
+            _check_dtype("global_scale", global_scale, torch.float32, format)
+            global_scale = fit_parameter("global_scale", global_scale, format, shape)
+        _fill(self, data, scale, format, zero_point, global_scale, _is_odd(format, shape))
+        for name, part in _parts(self).items():
+            check_device(name, part.device, "data", data.device)
 
     @property
     def shape(self) -> torch.Size:
-        return self.data.shape
+        """The shape of the values, whose last axis is longer than that of 4-bit `data`."""
+        return _logical_shape(self.data, self.format, self._odd)
 
     @property
     def ndim(self) -> int:
@@ -63,67 +97,67 @@ class QTensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of the data and the scales together."""
-        return self.data.nbytes + self.scale.nbytes
+        """The size of the data, the scales and the zero points together."""
+        return sum([part.nbytes for part in _parts(self).values()])
 
     @property
     def mT(self) -> "QTensor":
-        """A view with the last two axes swapped, in the blocks too."""
+        """The last two axes swapped, in the blocks too: a view, or for 4-bit data a copy."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least 2 axes; this QTensor has shape {tuple(self.shape)}")
-        if self.format.block is None:
-            return assemble(self.data.mT, self.scale, self.format)
         *leading, rows, columns = axis_blocks(self.format, self.ndim)
-        return assemble(self.data.mT, self.scale.mT, _with_blocks(self.format, (*leading, columns, rows)))
+        format = _with_blocks(self.format, (*leading, columns, rows))
+        parts = {name: part.mT if part.ndim else part for name, part in _parts(self).items()}
+        if ELEMENTS[format.element].packed:
+            parts = _with_copied_data(parts, pack(unpack(self.data, self.shape[-1]).mT))
+        return _from_parts(parts, format, _is_odd(format, self.shape[:-1]))
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QTensor":
         """The same values on another device."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; it must be a device. To change the type, use dequantize")
-        data, scale = (part.to(device, non_blocking=non_blocking) for part in (self.data, self.scale))
-        return assemble(data, scale, self.format)
+        parts = _changed(_parts(self), lambda part: part.to(device, non_blocking=non_blocking))
+        return _from_parts(parts, self.format, self._odd)
 
     def __len__(self) -> int:
-        return len(self.data)
+        return self.shape[0] if self.ndim else len(self.data)
 
     def __getitem__(self, index: Any) -> "QTensor":
-        blocks = axis_blocks(self.format, self.ndim)
-        if self.format.block is None:
-            data, _, _ = index_blocks(self.data, self.scale.view((1,) * self.ndim), blocks, index)
-            return assemble(data, self.scale, self.format)
-        data, scale, blocks = index_blocks(self.data, self.scale, blocks, index)
-        return assemble(data, scale, _with_blocks(self.format, blocks))
+        items, shape, format = index_items(index, self.ndim), self.shape, self.format
+        blocks, parts = axis_blocks(format, self.ndim), _parts(self)
+        for name in _part_names(format)[1:]:
+            grid = parts[name]
+            if name == "global_scale" and grid.ndim:
+                own = tuple([WHOLE if size == 1 else block for size, block in zip(grid.shape, blocks, strict=True)])
+                parts[name], _ = index_grid(grid, shape, own, items)
+            elif name != "global_scale" and self.format.block is not None:
+                parts[name], kept = index_grid(grid, shape, blocks, items)
+                format = _with_blocks(self.format, kept)
+        if ELEMENTS[format.element].packed:
+            data, length = index_packed(self.data, shape[-1], items)
+            copied = not isinstance(items[-1], slice)
+        else:
+            data, length, copied = index_elements(self.data, items), 0, False
+        copied = copied or any(isinstance(item, torch.Tensor) for item in items)
+        parts = _with_copied_data(parts, data) if copied else {**parts, "data": data}
+        return _from_parts(parts, format, _is_odd(format, (length,)))
 
     @staticmethod
     def cat(tensors: Iterable["QTensor"], dim: int = 0) -> "QTensor":
-        """Joins tensors of one format. Each but the last must end on a block boundary along `dim`."""
-        parts = list(tensors)
-        if not parts or not all(isinstance(part, QTensor) for part in parts):
-            raise TypeError("tensors must be a sequence of one or more QTensors")
-        first = parts[0]
-        if not -first.ndim <= dim < first.ndim:
-            raise ValueError(f"dim is {dim}; it must be an axis of shape {tuple(first.shape)}")
-        dim %= first.ndim
-        block = axis_blocks(first.format, first.ndim)[dim]
-        if block == WHOLE and len(parts) > 1:
-            raise ValueError(
-                f"one scale of {first.format} spans all of axis {dim}, so it has no boundary to join at; "
-                "use a format with blocks along that axis"
-            )
-        for i, part in enumerate(parts):
-            name, size = f"tensors[{i}]", part.shape[dim] if dim < part.ndim else 0
-            if part.format != first.format:
-                raise ValueError(f"{name} is {part.format}; it must be {first.format}, like tensors[0]")
-            check_device(name, part.device, "tensors[0]", first.device)
-            check_shape(name, part.shape, (*first.shape[:dim], size, *first.shape[dim + 1 :]))
-            if size % block and any(later.shape[dim : dim + 1] != (0,) for later in parts[i + 1 :]):
-                raise ValueError(
-                    f"{name} has {size} elements along axis {dim}, which ends inside a block; it must have a "
-                    f"multiple of {block}, such as {size // block * block} or {(size // block + 1) * block}"
-                )
-        data = torch.cat([part.data.view(torch.uint8) for part in parts], dim).view(first.data.dtype)
-        scale = first.scale.clone() if block == WHOLE else torch.cat([part.scale for part in parts], dim)
-        return assemble(data, scale, first.format)
+        """Joins tensors of one format. Each but the last must end on a block boundary along `dim`.
+
+        Each keeps its global scale, so the result has one for every block along `dim`.
+        """
+        pieces = list(tensors)
+        dim = _checked_join(pieces, dim)
+        first = pieces[0]
+        if len(pieces) == 1:
+            return _from_parts(_changed(_parts(first), torch.clone), first.format, first._odd)
+        parts = {}
+        for name, part in _parts(first).items():
+            joined = _global_scales(pieces, dim) if name == "global_scale" else [getattr(q, name) for q in pieces]
+            parts[name] = torch.cat([raw(each) for each in joined], dim).view(part.dtype)
+        return _from_parts(parts, first.format, any(q._odd for q in pieces))
 
     @staticmethod
     def empty(shape: Sequence[int], format: Format | str, *, device: torch.device | str | None = None) -> "QTensor":
@@ -131,91 +165,216 @@ class QTensor:
         format = as_format(format)
         if not isinstance(shape, tuple | list) or any(size < 0 for size in shape):
             raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes that are not negative")
-        data = torch.empty(shape, dtype=ELEMENTS[format.element].dtype, device=device)
-        return assemble(data, _empty_scale(format, shape, device), format)
+        return assemble(
+            torch.empty(data_shape(format, shape), dtype=ELEMENTS[format.element].dtype, device=device),
+            _empty_grid(format, shape, SCALES[format.scale], device),
+            format,
+            _empty_grid(format, shape, torch.int32, device) if format.zero_point else None,
+            torch.empty((), dtype=torch.float32, device=device) if has_global_scale(format) else None,
+            _is_odd(format, shape),
+        )
 
     def state_dict(self, prefix: str = "") -> dict[str, torch.Tensor]:
         """Contiguous tensors that hold everything, the format too, ready for `safetensors.torch.save_file`."""
-        text = torch.tensor(list(canonical(self.format).encode()), dtype=torch.uint8, device="cpu")
-        parts = {"data": self.data, "scale": self.scale, "format": text}
-        return {prefix + name: part.detach().contiguous() for name, part in parts.items()}
+        parts = _changed(_parts(self), lambda part: part.detach().contiguous())
+        parts["format"] = torch.tensor(list(_description(self).encode()), dtype=torch.uint8, device="cpu")
+        return {prefix + name: part.view(_SAVED_AS.get(part.dtype, part.dtype)) for name, part in parts.items()}
 
     @staticmethod
     def from_state_dict(state: Mapping[str, torch.Tensor], prefix: str = "") -> "QTensor":
         """The inverse of `state_dict`."""
-        keys = [prefix + name for name in ("data", "scale", "format")]
-        if missing := [key for key in keys if key not in state]:
-            raise ValueError(f"state has no {' or '.join(map(repr, missing))}; a QTensor needs {keys}")
-        data, scale, text = (state[key] for key in keys)
+
+        def entries(*names: str) -> dict[str, torch.Tensor]:
+            keys = [prefix + name for name in names]
+            if missing := [key for key in keys if key not in state]:
+                raise ValueError(f"state has no {' or '.join(map(repr, missing))}; a QTensor needs {keys}")
+            return {name: state[prefix + name] for name in names}
+
+        text = entries("data", "scale", "format")["format"]
         if text.dtype != torch.uint8 or text.ndim != 1:
-            raise TypeError(f"state[{keys[2]!r}] must be the 1-D uint8 tensor that state_dict wrote")
-        return QTensor(data, scale, bytes(text.tolist()).decode(errors="replace"))
+            raise TypeError(f"state[{prefix + 'format'!r}] must be the 1-D uint8 tensor that state_dict wrote")
+        format, odd = _read_description(bytes(text.tolist()).decode(errors="replace"))
+        q = object.__new__(QTensor)
+        _restore(q, entries(*_part_names(format)), format, odd, lambda part, dtype: part.dtype == _SAVED_AS.get(dtype))
+        return q
 
     def __getstate__(self) -> dict[str, Any]:
-        # Plain pickle cannot read an FP8 tensor back.
-        return {"data": self.data.view(torch.uint8), "scale": self.scale, "format": canonical(self.format)}
+        return {name: raw(part) for name, part in _parts(self).items()} | {"format": _description(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        format = as_format(state["format"])
-        QTensor.__init__(self, state["data"].view(ELEMENTS[format.element].dtype), state["scale"], format)
+        format, odd = _read_description(state["format"])
+        _restore(self, {name: state[name] for name in _part_names(format)}, format, odd, lambda part, dtype: True)
 
     def __repr__(self) -> str:
         return f"QTensor(shape={tuple(self.shape)}, format={self.format}, device={self.device})"
 
 
-def assemble(data: torch.Tensor, scale: torch.Tensor, format: Format) -> QTensor:
-    """A QTensor from parts that are known to fit."""
+def assemble(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    format: Format,
+    zero_point: torch.Tensor | None = None,
+    global_scale: torch.Tensor | None = None,
+    odd: bool = False,
+) -> QTensor:
+    """A QTensor from parts that are known to fit. `odd` is for 4-bit data whose logical last axis is odd."""
     q = object.__new__(QTensor)
-    _fill(q, data, scale, format)
+    _fill(q, data, scale, format, zero_point, global_scale, odd)
     return q
 
 
-def fit_scale(scale: torch.Tensor, format: Format, shape: Sequence[int]) -> torch.Tensor:
-    """A checked view of `scale` in the shape of the block grid."""
-    check_tensor("scale", scale)
-    if scale.dtype != SCALES[format.scale]:
-        raise TypeError(f"scale has dtype {scale.dtype}; {format} needs {SCALES[format.scale]}")
-    grid = scale_shape(format, shape)
-    if scale.shape == grid:
-        return scale
-    long = [size for size in grid if size != 1]
-    if [size for size in scale.shape if size != 1] == long and (not long or scale.ndim == 1):
-        return scale.view(grid)
-    raise ValueError(f"scale has shape {tuple(scale.shape)}; {format} of shape {tuple(shape)} needs {grid}")
-
-
-def _fill(q: QTensor, data: torch.Tensor, scale: torch.Tensor, format: Format) -> None:
+def _fill(
+    q: QTensor, data: torch.Tensor, scale: torch.Tensor, format: Format, zero_point: Any, global_scale: Any, odd: bool
+) -> None:
     object.__setattr__(q, "data", data)
     object.__setattr__(q, "scale", scale)
     object.__setattr__(q, "format", format)
+    object.__setattr__(q, "zero_point", zero_point)
+    object.__setattr__(q, "global_scale", global_scale)
+    object.__setattr__(q, "_odd", odd)
+
+
+def _part_names(format: Format) -> tuple[str, ...]:
+    if format.zero_point:
+        return "data", "scale", "zero_point"
+    return ("data", "scale", "global_scale") if has_global_scale(format) else ("data", "scale")
+
+
+def _parts(q: QTensor) -> dict[str, torch.Tensor]:
+    return {name: getattr(q, name) for name in _part_names(q.format)}
+
+
+def _from_parts(parts: Mapping[str, torch.Tensor], format: Format, odd: bool) -> QTensor:
+    return assemble(parts["data"], parts["scale"], format, parts.get("zero_point"), parts.get("global_scale"), odd)
+
+
+def _changed(parts: dict[str, torch.Tensor], move: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: _viewed(move(raw(part)), part.dtype) for name, part in parts.items()}
+
+
+def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+
+
+def _with_copied_data(parts: dict[str, torch.Tensor], data: torch.Tensor) -> dict[str, torch.Tensor]:
+    """A copy shares no scale either, or writing to it would change what the original's data means."""
+    return {"data": data, **_changed({name: part for name, part in parts.items() if name != "data"}, torch.clone)}
+
+
+def _logical_shape(data: torch.Tensor, format: Format, odd: bool) -> torch.Size:
+    if not ELEMENTS[format.element].packed or data.ndim == 0:
+        return data.shape
+    return torch.Size((*data.shape[:-1], 2 * data.shape[-1] - int(odd)))
+
+
+def _is_odd(format: Format, shape: Sequence[int]) -> bool:
+    return ELEMENTS[format.element].packed and bool(shape[-1] % 2 == 1)
+
+
+def _check_dtype(name: str, tensor: torch.Tensor, dtype: torch.dtype, format: Format) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; {format} needs {dtype}")
+
+
+def _fit_grid(name: str, tensor: Any, format: Format, shape: Sequence[int]) -> torch.Tensor:
+    fitted, grid = fit_parameter(name, tensor, format, shape), scale_shape(format, shape)
+    if fitted.shape == grid:
+        return fitted
+    if any(size != 1 for size in grid):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; {format} of shape {tuple(shape)} needs {grid}")
+    return fitted.view(grid)
 
 
 def _with_blocks(format: Format, blocks: tuple[int, ...]) -> Format:
+    if format.block is None:
+        return format
     changed = replace(format, block=blocks)
     return format if changed == format else changed
 
 
-def _empty_scale(format: Format, shape: Sequence[int], device: torch.device | str | None) -> torch.Tensor:
-    grid, dtype = scale_shape(format, shape), SCALES[format.scale]
-    if len(grid) < 2 or axis_blocks(format, len(grid))[-2] != 1:
+def _checked_join(pieces: list[QTensor], dim: int) -> int:
+    if not pieces or not all(isinstance(q, QTensor) for q in pieces):
+        raise TypeError("tensors must be a sequence of one or more QTensors")
+    first = pieces[0]
+    if not -first.ndim <= dim < first.ndim:
+        raise ValueError(f"dim is {dim}; it must be an axis of shape {tuple(first.shape)}")
+    dim %= first.ndim
+    block = axis_blocks(first.format, first.ndim)[dim]
+    if block == WHOLE and len(pieces) > 1:
+        raise ValueError(
+            f"one scale of {first.format} spans all of axis {dim}, so it has no boundary to join at; "
+            "use a format with blocks along that axis"
+        )
+    unit = "block"
+    if block == 1 and dim == first.ndim - 1 and ELEMENTS[first.format.element].packed:
+        block, unit = 2, "byte"
+    for i, q in enumerate(pieces):
+        name, size = f"tensors[{i}]", q.shape[dim] if dim < q.ndim else 0
+        if q.format != first.format:
+            raise ValueError(f"{name} is {q.format}; it must be {first.format}, like tensors[0]")
+        check_device(name, q.device, "tensors[0]", first.device)
+        check_shape(name, q.shape, (*first.shape[:dim], size, *first.shape[dim + 1 :]))
+        if size % block and any(later.shape[dim : dim + 1] != (0,) for later in pieces[i + 1 :]):
+            raise ValueError(
+                f"{name} has {size} elements along axis {dim}, which ends inside a {unit}; it must have a "
+                f"multiple of {block}, such as {size // block * block} or {(size // block + 1) * block}"
+            )
+    return dim
+
+
+def _global_scales(pieces: list[QTensor], dim: int) -> list[torch.Tensor]:
+    """Each piece's, expanded along `dim` and along every axis on which any of them varies."""
+    scales = [_parts(q)["global_scale"] for q in pieces]
+    full = [
+        axis == dim or any(scale.ndim and scale.shape[axis] != 1 for scale in scales) for axis in range(pieces[0].ndim)
+    ]
+    return [
+        scale.expand([size if wanted else 1 for size, wanted in zip(q.scale.shape, full, strict=True)])
+        for scale, q in zip(scales, pieces, strict=True)
+    ]
+
+
+def _empty_grid(format: Format, shape: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    grid = scale_shape(format, shape)
+    if len(grid) < 2 or axis_blocks(format, len(grid))[-2] != 1 or dtype.itemsize == 1:
+        # Byte scales stay in the order of their blocks: a tile's share of a column would not fill a sector.
         return torch.empty(grid, dtype=dtype, device=device)
     # A GEMM step reads the scales of one K block for many rows, so those lie side by side.
     return torch.empty_permuted(grid, (len(grid) - 1, *range(len(grid) - 1)), dtype=dtype, device=device)
 
 
+def _description(q: QTensor) -> str:
+    return canonical(q.format) + (_ODD if q._odd else "")
+
+
+def _read_description(text: str) -> tuple[Format, bool]:
+    return as_format(text.removesuffix(_ODD)), text.endswith(_ODD)
+
+
+def _restore(
+    q: QTensor, parts: dict[str, Any], format: Format, odd: bool, stands_in: Callable[[torch.Tensor, torch.dtype], bool]
+) -> None:
+    """Checks and fills in saved parts, some of which may have been saved under another dtype."""
+    for name, dtype in (("data", ELEMENTS[format.element].dtype), ("scale", SCALES[format.scale])):
+        if stands_in(parts[name], dtype):
+            parts[name] = _viewed(parts[name], dtype)
+    QTensor.__init__(q, format=format, shape=_logical_shape(parts["data"], format, odd), **parts)
+
+
 def _unflatten(leaves: Iterable[Any], text: str) -> QTensor:
-    data, scale = leaves
-    return assemble(data, scale, as_format(text))
+    format, odd = _read_description(text)
+    return _from_parts(dict(zip(_part_names(format), leaves, strict=True)), format, odd)
 
 
 _pytree.register_pytree_node(
     QTensor,
-    lambda q: ([q.data, q.scale], canonical(q.format)),
+    lambda q: (list(_parts(q).values()), _description(q)),
     _unflatten,
     serialized_type_name="fewbits.QTensor",
     flatten_with_keys_fn=lambda q: (
-        [(_pytree.GetAttrKey("data"), q.data), (_pytree.GetAttrKey("scale"), q.scale)],
-        canonical(q.format),
+        [(_pytree.GetAttrKey(name), part) for name, part in _parts(q).items()],
+        _description(q),
     ),
 )
 torch.serialization.add_safe_globals([QTensor])

@@ -1,0 +1,19 @@
+"""Each operation in plain PyTorch. This is the specification that every backend is tested against."""
+
+from fewbits._reference.blocks import block_amax, spread
+from fewbits._reference.casts import decode, encode
+from fewbits._reference.operations import dequantize, exact, gemm, glu, layer_norm, quantize, rms_norm
+
+__all__ = [
+    "block_amax",
+    "decode",
+    "dequantize",
+    "encode",
+    "exact",
+    "gemm",
+    "glu",
+    "layer_norm",
+    "quantize",
+    "rms_norm",
+    "spread",
+]

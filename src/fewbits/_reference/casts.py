@@ -1,0 +1,44 @@
+"""Between values and the storages of `_program`."""
+
+import torch
+
+from fewbits._elements import ELEMENTS, pack, unpack
+from fewbits._formats import NAN_CODE
+
+_FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def encode(values: torch.Tensor, storage: str) -> torch.Tensor:
+    """Floats round to nearest even, and FP8 and FP4 saturate and have one code for NaN. Integers must be in range."""
+    if storage in _FLOATS:
+        return values.to(_FLOATS[storage])
+    element = ELEMENTS[storage]
+    if storage == "e2m1":
+        codes = 8 * (values.signbit() & ~values.isnan()).to(torch.uint8)
+        for code in range(1, 8):
+            tie = (_E2M1[code - 1] + _E2M1[code]) / 2
+            codes += values.abs() > tie if code % 2 else values.abs() >= tie
+        return pack(codes)
+    if element.packed:
+        return pack((values.to(torch.int32) & 15).to(torch.uint8))
+    if element.is_integer:
+        integers = values.to(torch.int32)
+        return integers.to(torch.int16).view(element.dtype) if element.bits == 16 else integers.to(element.dtype)
+    codes = values.clamp(-element.max, element.max).to(element.dtype).view(torch.uint8)
+    return torch.where(values.isnan(), NAN_CODE, codes).view(element.dtype)
+
+
+def decode(stored: torch.Tensor, storage: str, length: int | None = None) -> torch.Tensor:
+    """float32 (float64 from "f64") or int32. `length` is that of a row of 4-bit values, if it may be odd."""
+    if storage in _FLOATS:
+        return stored if storage == "f64" else stored.float()
+    element = ELEMENTS[storage]
+    if element.packed:
+        codes = unpack(stored, 2 * stored.shape[-1] if length is None else length).to(torch.int32)
+        if storage == "e2m1":
+            return torch.tensor([*_E2M1, *[-value for value in _E2M1]], dtype=torch.float32, device=codes.device)[codes]
+        return (codes ^ 8) - 8 if storage == "int4" else codes
+    if element.storage == "uint16":
+        return stored.view(torch.int16).to(torch.int32) & 0xFFFF
+    return stored.to(torch.int32 if element.is_integer else torch.float32)

@@ -1,0 +1,148 @@
+"""The twins of the public operations."""
+
+import torch
+import torch.nn.functional as F
+
+from fewbits._elements import raw
+from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale, scale_shape, symmetric_zero
+from fewbits._qtensor import Calibrated, QTensor, fit_parameter
+from fewbits._reference import floats, integers
+from fewbits._reference.blocks import spread
+from fewbits._reference.casts import decode, encode
+
+Tensor = torch.Tensor
+
+
+def quantize(
+    x: Tensor,
+    format: Format | str,
+    scale: Tensor | float | None = None,
+    zero_point: Tensor | float | None = None,
+    global_scale: Tensor | float | None = None,
+) -> QTensor:
+    format, x = as_format(format), x.float()
+    Calibrated(format, scale=scale, zero_point=zero_point, global_scale=global_scale)  # checks them
+    element, grid = ELEMENTS[format.element], scale_shape(format, x.shape)
+
+    def fitted(name: str, value: Tensor | float | None) -> Tensor | None:
+        if isinstance(value, Tensor):
+            value = fit_parameter(name, value, format, x.shape)
+            return value if value.dtype == torch.float64 or name == "zero_point" else value.float()
+        return None if value is None else torch.tensor(value, dtype=torch.float64, device=x.device)
+
+    scales, zero, outer = fitted("scale", scale), fitted("zero_point", zero_point), fitted("global_scale", global_scale)
+    if element.is_integer:
+        if scales is None:
+            scales, zero = integers.choose(x, format)
+        zero = (torch.tensor(symmetric_zero(format), device=x.device) if zero is None else zero).int()
+        dtype = scales.dtype if isinstance(scale, Tensor) else SCALES[format.scale]
+        dtype = dtype if integers.promotes(format) else torch.float32
+        data = integers.codes(x, format, spread(scales, format, x.shape), spread(zero, format, x.shape), dtype)
+        zero = zero.expand(grid).contiguous() if format.zero_point else None
+    elif has_global_scale(format):
+        data, scales, outer = floats.two_levels(x, format, scales, outer)
+        outer = outer.masked_fill(outer.isnan(), torch.nan)
+    else:
+        data, scales = floats.one_level(x, format, scales)
+    stored = encode(data, element.name), _stored_scale(scales.expand(grid).contiguous(), format)
+    return QTensor(*stored, format, zero_point=zero, global_scale=outer, shape=x.shape)
+
+
+def _stored_scale(scale: Tensor, format: Format) -> Tensor:
+    if format.scale == "e4m3":
+        return encode(scale, "e4m3")
+    scale = scale.to(torch.float64 if format.scale == "f64" else torch.float32).masked_fill(scale.isnan(), torch.nan)
+    return (scale.view(torch.int32) >> 23).to(torch.uint8).view(SCALES["e8m0"]) if format.scale == "e8m0" else scale
+
+
+def _scale(q: QTensor, dtype: torch.dtype) -> Tensor:
+    """Every element's scale, with both levels in it."""
+    if q.format.scale == "e8m0":
+        powers = [2.0 ** (code - 127) for code in range(255)] + [torch.nan]
+        scale = torch.tensor(powers, dtype=dtype, device=q.device)[raw(q.scale).long()]
+    else:
+        scale = q.scale.to(dtype)
+    if q.global_scale is not None:
+        scale = scale / q.global_scale if q.format.divide_global else scale * q.global_scale
+        scale = scale * (1 / 2688) if q.format.arithmetic == "transformer_engine" else scale
+    return spread(scale, q.format, q.shape)
+
+
+def _elements(q: QTensor) -> Tensor:
+    return decode(q.data, q.format.element, q.shape[-1] if q.ndim else None)
+
+
+def _zero_point(q: QTensor) -> Tensor:
+    zero = torch.zeros((), dtype=torch.int32, device=q.device) if q.zero_point is None else q.zero_point
+    return spread(zero, q.format, q.shape)
+
+
+def dequantize(q: QTensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    if ELEMENTS[q.format.element].is_integer:
+        return integers.values(_elements(q), q.format, _scale(q, q.scale.dtype), _zero_point(q)).to(dtype)
+    return (_elements(q) * _scale(q, torch.float32)).to(dtype)
+
+
+def exact(operand: Tensor | QTensor) -> Tensor:
+    """An operand's values in float64, where the product of an element and its scale is not rounded."""
+    if isinstance(operand, QTensor):
+        return (_elements(operand).double() - _zero_point(operand)) * _scale(operand, torch.float64)
+    return operand.double()
+
+
+def gemm(x: Tensor | QTensor, w: Tensor | QTensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The product in float64, rounded once. Kernels differ from it by their accumulation error."""
+    product = exact(x) @ exact(w).mT
+    return (product if bias is None else product + bias.double()).to(dtype)
+
+
+def glu(
+    gate: Tensor | QTensor,
+    up: Tensor | QTensor,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+) -> Tensor:
+    """In float64, rounded once to float32, as the norms are."""
+    gate, up = exact(gate), exact(up)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    activations = {
+        "silu": lambda g: g * torch.sigmoid(alpha * g),
+        "gelu": F.gelu,
+        "gelu_tanh": lambda g: F.gelu(g, approximate="tanh"),
+        "relu": F.relu,
+        "sigmoid": torch.sigmoid,
+    }
+    return (activations[activation](gate) * (up + up_offset)).float()
+
+
+def rms_norm(
+    x: Tensor | QTensor, weight: Tensor | None, *, eps: float = 1e-6, residual: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    """With a residual, the result and the sum that was normalised."""
+    return _norm(x, weight, None, eps, residual, centred=False)
+
+
+def layer_norm(
+    x: Tensor | QTensor,
+    weight: Tensor | None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    return _norm(x, weight, bias, eps, residual, centred=True)
+
+
+def _norm(
+    x: Tensor | QTensor, weight: Tensor | None, bias: Tensor | None, eps: float, residual: Tensor | None, centred: bool
+) -> Tensor | tuple[Tensor, Tensor]:
+    total = exact(x).float() if residual is None else exact(x).float() + residual.float()
+    y = total.double() - total.double().mean(-1, keepdim=True) if centred else total.double()
+    y = y / (y.square().mean(-1, keepdim=True) + eps).sqrt()
+    y = y if weight is None else y * weight.double()
+    y = y if bias is None else y + bias.double()
+    return y.float() if residual is None else (y.float(), total)

@@ -1,0 +1,28 @@
+"""Each format's arithmetic as program nodes.
+
+Whatever depends only on reductions, numbers and a block's parameters is computed once for the block, so the rules
+put there all that they can. `_reference` says the same things plainly.
+"""
+
+from fewbits._calibrated import check_given
+from fewbits._formats import ELEMENTS, Format, has_global_scale
+from fewbits._program import Node
+from fewbits._rules import floats, integers, two_levels
+from fewbits._rules.parts import Given, Parts
+
+__all__ = ["Given", "Parts", "dequantized", "quantized"]
+
+
+def quantized(x: Node, format: Format, given: Given) -> Parts:
+    """What to store for the f32 `x`."""
+    check_given(format, given.scale, given.zero_point, given.global_scale)
+    if ELEMENTS[format.element].is_integer:
+        return integers.quantized(x, format, given)
+    return (two_levels if has_global_scale(format) else floats).quantized(x, format, given)
+
+
+def dequantized(parts: Parts, format: Format) -> Node:
+    """The f32 value of what was loaded."""
+    if ELEMENTS[format.element].is_integer:
+        return integers.dequantized(parts, format)
+    return (two_levels if has_global_scale(format) else floats).dequantized(parts, format)
