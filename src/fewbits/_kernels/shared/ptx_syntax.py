@@ -5,6 +5,11 @@ from collections import ChainMap
 from typing import NamedTuple
 
 _NAME = r"[A-Za-z_$%][\w$]*"
+_LOC = (
+    r"\.loc\s+(?P<file>\d+)\s+(?P<line>\d+)\s+\d+"
+    rf"(?:\s*,\s*function_name\s+{_NAME}(?:\s*\+\s*\d+)?\s*,\s*inlined_at\s+\d+\s+\d+\s+\d+)?"
+)
+_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _NOISE = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|/\*[\s\S]*?\*/')
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"(.*?)"(?:\s+"(.*?)")?', re.MULTILINE)
 _HEADER = re.compile(r'\.(entry|func)\b((?:\.pragma\s*""\s*;|[^{;])*)([{;]|\Z)')
@@ -13,8 +18,7 @@ _STATEMENT = re.compile(
     rf"""\s*(?:
         (?P<label>{_NAME})\s*:(?!:)(?:\s*\.branchtargets\b(?P<table>[^;]*);)?
       | (?:@\s*(?P<guard>(?:!\s*)?{_NAME})\s+)?(?P<opcode>[a-z]\w*(?:\s*\.[\w:]+)*)(?P<operands>[^;]*);
-      | \.loc\s+(?P<file>\d+)\s+(?P<line>\d+)\s+\d+
-            (?:\s*,\s*function_name\s+{_NAME}(?:\s*\+\s*\d+)?\s*,\s*inlined_at\s+\d+\s+\d+\s+\d+)?
+      | {_LOC}
       | (?P<brace>[{{}}])
       | (?P<declaration>\.(?:reg|local|shared|param|global|const|pragma|callprototype|calltargets)\b[^;]*;|;)
       | (?P<other>\S.*|\Z)
@@ -49,6 +53,8 @@ class Module:
 
     def __init__(self, ptx: str) -> None:
         self._files = {number: "/".join(filter(None, path)) for number, *path in _FILE.findall(ptx)}
+        # Triton 3.9 numbers the lines of inline assembly as if they were further lines of the Python source.
+        ptx = _ASSEMBLY.sub(lambda assembly: re.sub(_LOC, " ", assembly[0]), ptx)
         self._text = _NOISE.sub(_blank, ptx)
         self.functions: dict[str, list[Instruction]] = {}
         self.kernels: list[str] = []
