@@ -1,13 +1,15 @@
 """The activations that `glu` and `fuse` share.
 
-Each smooth one is `x * sigmoid(...)`. That takes no division, and nothing cancels in the negative tail as it does
-in `1 + erf` and `1 + tanh`.
+None takes a correctly rounded division, and nothing cancels in the negative tail as it does in `1 + erf` and
+`1 + tanh`.
 """
 
 import math
 from collections.abc import Callable
 
 from fewbits._program import Node, apply
+
+_GELU_TAIL = (54.7721898, 3.73014928, 4.72043189, 1.22093635, 0.400044096)  # of t^5 down to t
 
 
 def sigmoid(x: Node) -> Node:
@@ -28,7 +30,18 @@ def gelu_tanh(x: Node) -> Node:
 
 
 def gelu(x: Node) -> Node:
-    return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
+    """`relu(x) - |x| * P(Z > |x|)`, where that probability is `exp(-x^2 / 2)` times a polynomial in `t`.
+
+    The constants are a minimax fit on [0, 13.5]. Its relative error is below `3.2e-7 * (1 + x^2 / 2)`, and the
+    second term is also how the rounding of `x^2` grows.
+    """
+    size = apply("min", abs(x), 15)  # the tail is 0 from here on, and infinity times 0 is not
+    shifted = size + 3.181
+    t = apply("rsqrt", shifted * shifted + 1.309)
+    polynomial = t * _GELU_TAIL[0]
+    for coefficient in _GELU_TAIL[1:]:
+        polynomial = (polynomial + coefficient) * t
+    return relu(x) - size * polynomial * apply("exp", size * size * -0.5)
 
 
 ACTIVATIONS: dict[str, Callable[[Node], Node]] = {

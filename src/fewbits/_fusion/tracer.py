@@ -87,6 +87,8 @@ class Recording:
         in_place = kwargs.pop("inplace", False) or name in _AUGMENTED or (name[-1] == "_" and name[0] != "_")
         if not args and "input" in kwargs and name != "where":
             args = (kwargs.pop("input"),)
+        if name in ("to", "type_as") and len(args) > 1 and isinstance(args[1], torch.Tensor):
+            func, args = torch.Tensor.to, (args[0], args[1].dtype, *args[2:])  # its shape must not broadcast
         args, kwargs = tuple(map(self._own, args)), {key: self._own(value) for key, value in kwargs.items()}
         if in_place and any(alias.is_input for alias in args[0].aliases):
             raise ValueError("it writes in place to an input, which a fused function must leave as it is")
