@@ -1,6 +1,8 @@
 """One suite for every backend. Without a GPU the portable kernels run in Triton's interpreter."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy
 import pytest
@@ -56,6 +58,17 @@ def quick_interpreter():
             return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch_afresh
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        pool.submit(int).result()
+    with pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
 
 
 @pytest.fixture(autouse=True)

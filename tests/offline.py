@@ -1,16 +1,19 @@
 """Compiling plans for a GPU that is not there, and reading the machine code."""
 
+import itertools
 import re
 import subprocess
 import tempfile
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fewbits as fb
-from fewbits._kernels.problems import Dequantize, Gemm, Operand, Quantize, strided
+from fewbits._kernels.problems import Gemm, Operand, strided
 from fewbits._kernels.shared.target import Target
+from fewbits._ops import backends
 
 TARGETS = {
     "sm80": Target("cuda", 80, 32, 108, 166_912),
@@ -19,6 +22,7 @@ TARGETS = {
     "sm120": Target("cuda", 120, 32, 170, 101_376),
     "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
 }
+_fresh = itertools.count(1000)
 
 
 class AbsentDriver:
@@ -50,12 +54,13 @@ def machine_code(compiled):
 
 
 def main_loops(code):
-    """The shortest loop around each wgmma in sm90 machine code."""
+    """The innermost loops that hold a wgmma, in sm90 machine code."""
     lines = {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", code)}
     jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"@\S+ BRA .*0x(\w+)", text)]
     products = [place for place, text in lines.items() if "GMMA" in text]
     loops = {min((j for j in jumps if j[0] <= at <= j[1]), key=lambda j: j[1] - j[0]) for at in products}
-    return ["\n".join(text for place, text in lines.items() if first <= place <= last) for first, last in loops]
+    inner = [(first, last) for first, last in loops if not any(first < other[0] < last for other in loops)]
+    return ["\n".join(text for place, text in lines.items() if first <= place <= last) for first, last in inner]
 
 
 def operand(shape, kind):
@@ -71,10 +76,15 @@ def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.b
     return Gemm(operand((m, k), x), operand((n, k), w), bias, operand((m, n), to).data)
 
 
-def quantize_problem(shape, format, dtype=torch.bfloat16, given=False):
-    return Quantize(operand(shape, dtype).data, *operand(shape, format), given)
+def plan_of(target, operation, *args, **kwargs):
+    """The plan that a call of an elementwise operation would have on a target. Its tensors' memory is not touched."""
+    plans = []
 
+    def plan(problem, site):
+        plans.append(backends.plan_map_for(problem, target))
+        return plans[-1]
 
-def dequantize_problem(shape, format, dtype=torch.bfloat16):
-    data, scale, format = operand(shape, format)
-    return Dequantize(data, scale, operand(shape, dtype).data, format)
+    # The option makes this call one that has not been planned before.
+    with mock.patch.object(backends, "plan_map", plan), fb.options(processors=next(_fresh)):
+        fb.explain(operation, *args, **kwargs)
+    return plans[0]

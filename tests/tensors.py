@@ -7,7 +7,7 @@ import fewbits as fb
 
 PRESETS = ["fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128"]
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def varied(*shape, device, dtype=torch.float32):
@@ -55,13 +55,15 @@ LAYOUTS = ["contiguous", "transposed", "padded", "misaligned", "stepped"]
 
 def assert_same_bits(actual, expected):
     if isinstance(expected, fb.QTensor):
-        assert actual.format == expected.format
-        assert_same_bits(actual.scale, expected.scale)
-        assert_same_bits(actual.data, expected.data)
+        assert (actual.format, actual.shape) == (expected.format, expected.shape)
+        for part in ("global_scale", "scale", "zero_point", "data"):
+            assert_same_bits(getattr(actual, part), getattr(expected, part))
+    elif expected is None:
+        assert actual is None
     else:
         assert actual.dtype == expected.dtype
         bits = INTEGERS[expected.itemsize]
-        torch.testing.assert_close(actual.cpu().view(bits), expected.cpu().view(bits), rtol=0, atol=0)
+        torch.testing.assert_close(actual.view(bits).cpu(), expected.view(bits).cpu(), rtol=0, atol=0)
 
 
 def assert_same_values(actual, expected):

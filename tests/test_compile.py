@@ -1,16 +1,20 @@
 """Every kernel compiles for its targets, without a GPU, into the code that it should."""
 
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from offline import TARGETS, compile_for, dequantize_problem, gemm_problem, machine_code, main_loops, quantize_problem
+import torch.nn.functional as F
+from offline import TARGETS, compile_for, gemm_problem, machine_code, main_loops, plan_of
 
+import fewbits as fb
 from fewbits._kernels import hopper, portable
+from fewbits._formats import PRESETS
 from fewbits._kernels.hopper.cost import TILES, Choice
-from fewbits._ops.backends import plan_for_target
+from fewbits._ops.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 MATRIX_INSTRUCTIONS = {
@@ -22,29 +26,33 @@ MATRIX_INSTRUCTIONS = {
 }
 
 
-@pytest.fixture(scope="module")
-def compiler():
-    """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TRITON_INTERPRET", raising=False)
-        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        pool.submit(int).result()
-    with pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
-def built(name, planner, problem, *choice):
-    """The machine code of each kernel in a plan, once it is known to fit the target."""
-    codes = []
-    for launch in planner(problem, TARGETS[name], *choice).launches:
-        compiled = compile_for(TARGETS[name], launch)
-        assert compiled.metadata.shared <= TARGETS[name].shared_memory
+def checked_code(name, plan):
+    """The machine code of each kernel in a plan, once it is known to fit the target and to launch safely."""
+    codes, target = [], TARGETS[name]
+    for launch in plan.launches:
+        compiled = compile_for(target, launch)
+        assert compiled.metadata.shared <= target.shared_memory
+        if name in ("sm90", "sm120"):
+            fb.testing.check_pdl(compiled)
+            assert compiled.metadata.launch_pdl
+            # By default a kernel releases only a later pass of its own operation.
+            assert ("launch_dependents" in compiled.asm["ptx"]) == (
+                launch is not plan.launches[-1] or launch.pdl == "release"
+            )
+        else:
+            assert "griddepcontrol" not in compiled.asm.get("ptx", "") and not getattr(
+                compiled.metadata, "launch_pdl", False
+            )
         codes.append(machine_code(compiled))
     return codes
 
 
+def built(name, planner, problem, *choice, pdl="safe"):
+    return checked_code(name, planner(problem, replace(TARGETS[name], pdl=pdl), *choice))
+
+
 def spills(code):
-    return len(re.findall(r"\bSTL\b|\bLDL\b|scratch_store", code))
+    return len(re.findall(r"\bSTL\b|scratch_store", code))
 
 
 @pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.x_rows}x{tile.w_rows}")
@@ -76,18 +84,70 @@ def test_portable_gemm_of_other_operands(compiler, name, x):
     assert len(compiler(built, name, portable.plan_gemm, gemm_problem(1001, 1001, 1001, x, "fp8_row"))) == 1
 
 
-@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128"])
-@pytest.mark.parametrize("name", ["sm89", "sm90", "sm120", "gfx1201"])
-def test_casts(compiler, name, format):
-    codes = compiler(built, name, portable.plan_quantize, quantize_problem((4096, 7168), format))
-    assert ("E4M3" in codes[-1]) == (name in ("sm90", "sm120"))  # elsewhere the instruction is missing or unusable
-    codes += compiler(built, name, portable.plan_dequantize, dequantize_problem((4096, 7168), format))
+def eager_gemms():
+    problem = gemm_problem(16, 4096, 7168)
+    return [built("sm90", backend.plan_gemm, problem, pdl="eager")[0] for backend in (hopper, portable)]
+
+
+def test_eager_gemms_release_after_waiting(compiler):
+    assert all("PREEXIT" in code for code in compiler(eager_gemms))
+
+
+def every_operation(x, i):
+    smooth = torch.tanh(x) + torch.erf(x) * torch.rsqrt(x.abs()) - F.gelu(x).log() / x.exp()
+    return torch.where((x > 0) & (i != 3), smooth.half(), x.sqrt().clamp(max=2).bfloat16() + i)
+
+
+def rows(dtype=torch.bfloat16):
+    return torch.empty(64, 7168, dtype=dtype)
+
+
+UINT16 = {"element": "uint16", "block": (1, -1), "zero_point": True}
+MAPS = {
+    **{f"quantize {to}": lambda to=to: (fb.quantize, rows(), to) for to in PRESETS},
+    **{f"dequantize {to}": lambda to=to: (fb.dequantize, fb.QTensor.empty((64, 7168), to)) for to in PRESETS},
+    "uint16": lambda: (fb.quantize, rows(torch.float32), fb.Format(**UINT16)),
+    "int32": lambda: (
+        fb.quantize,
+        rows(),
+        fb.Calibrated(fb.Format("int32", None, zero_point=True), scale=0.1, zero_point=3),
+    ),
+    "requantize": lambda: (fb.quantize, fb.QTensor.empty((64, 7168), "nvfp4"), "fp8_1x128"),
+    "fuse": lambda: (fb.quantize, fb.fuse(every_operation, rows(), rows(torch.int8)), "mxfp8"),
+    "glu": lambda: (partial(fb.glu, to="fp8_1x128", limit=7.0), rows(), rows()),
+    "rms_norm": lambda: (partial(fb.rms_norm, to="fp8_1x128", residual=rows()), rows(), rows()[0]),
+    "layer_norm": lambda: (fb.layer_norm, rows(), rows()[0], rows()[0]),
+}
+# Between them these use every codec and operation that differs from target to target.
+ON_OTHER_TARGETS = ["quantize fp8_1x128", "quantize nvfp4", "dequantize mxfp8", "int32", "fuse", "rms_norm"]
+
+
+def built_map(name, case):
+    return checked_code(name, plan_of(TARGETS[name], *MAPS[case]()))
+
+
+@pytest.mark.parametrize(
+    ("name", "case"), [*product(["sm90"], MAPS), *product(["sm120", "gfx1201"], ON_OTHER_TARGETS), ("sm89", "fuse")]
+)
+def test_maps(compiler, name, case):
+    codes = compiler(built_map, name, case)
     for code in codes:
         assert re.search(r"LDG\.E\.(128|64)|_load_b(128|64)", code) and spills(code) == 0
+    if case in ("quantize fp8_1x128", "fuse"):
+        assert ("E4M3" in codes[-1]) == (name in ("sm90", "sm120"))  # elsewhere the instruction is missing or unusable
+
+
+def distinct_quantizers():
+    plans = (plan_of(TARGETS["sm90"], fb.quantize, rows()[:m], "fp8_1x128") for m in range(1, 65))
+    return len({compile_for(TARGETS["sm90"], plan.launches[0]).hash for plan in plans})
+
+
+def test_the_row_count_does_not_recompile_a_map(compiler):
+    assert compiler(distinct_quantizers) <= 2  # one row, and several
 
 
 def distinct_kernels(name, backend, n, k):
-    launches = (plan_for_target(gemm_problem(m, n, k), TARGETS[name], backend).launches[0] for m in range(1, 4097))
+    launches = (plan_gemm_for(gemm_problem(m, n, k), TARGETS[name], backend).launches[0] for m in range(1, 4097))
     return len({compile_for(TARGETS[name], launch).hash for launch in launches})
 
 

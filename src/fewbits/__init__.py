@@ -1,17 +1,21 @@
 """Low-precision kernels for PyTorch."""
 
-from fewbits import nn
+from fewbits import nn, testing
 from fewbits._formats import Format
+from fewbits._fusion import fuse
 from fewbits._ops.explain import Explanation, explain
 from fewbits._ops.gemm import gemm
+from fewbits._ops.glu import glu
+from fewbits._ops.norms import layer_norm, rms_norm
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._options import options
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._convert import convert
 from fewbits.nn._recipes import Recipe
 
 __version__ = "0.1.0"
 __all__ = [
+    "Calibrated",
     "Explanation",
     "Format",
     "QTensor",
@@ -19,8 +23,13 @@ __all__ = [
     "convert",
     "dequantize",
     "explain",
+    "fuse",
     "gemm",
+    "glu",
+    "layer_norm",
     "nn",
     "options",
     "quantize",
+    "rms_norm",
+    "testing",
 ]

@@ -1,5 +1,6 @@
 """Argument checks that every layer words the same way."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -51,3 +52,13 @@ def output_dtype(name: str, asked: Any, out: Any, default: torch.dtype) -> torch
     if asked is not None and asked != out.dtype:
         raise ValueError(f"out has dtype {out.dtype}; it must have {asked}, which {name} asks for")
     return out.dtype
+
+
+def check_number(name: str, value: Any, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
+    if not value >= least:
+        raise ValueError(
+            f"{name} is {value}; it must be a number" + ("" if least == -math.inf else f", at least {least}")
+        )
+    return float(value)

@@ -6,17 +6,20 @@ from typing import NamedTuple
 from fewbits._checks import check_choice
 
 BACKENDS = ("hopper", "portable", "cpu", "reference")
+PDL_MODES = ("safe", "eager", "off")
 
 
 class Settings(NamedTuple):
     backend: str | None = None
+    pdl: str = "safe"
     processors: int | None = None
 
     @staticmethod
     def parse(text: str) -> "Settings":
         # A nested context appends its pairs, so the last of a name wins.
         pairs = dict(pair.split("=") for pair in text.split())
-        return Settings(pairs.get("backend"), int(pairs["processors"]) if "processors" in pairs else None)
+        processors = int(pairs["processors"]) if "processors" in pairs else None
+        return Settings(pairs.get("backend"), pairs.get("pdl", "safe"), processors)
 
 
 class _State(threading.local):
@@ -38,15 +41,21 @@ class options:
     Args:
         backend: "hopper", "portable", "cpu" or "reference" (plain PyTorch, slow). By default the
             tensors' device decides.
+        pdl: Programmatic dependent launch, on GPUs that have it. With "safe", the default, our kernels may start
+            before their predecessor ends, and let a successor do so only where it is known to be ours. "eager"
+            lets every successor start early, so each must wait as ours do. "off" does neither.
         processors: The most multiprocessors that a GEMM on the Hopper backend occupies, which leaves
             the others to kernels on other streams.
     """
 
-    def __init__(self, backend: str | None = None, *, processors: int | None = None) -> None:
+    def __init__(self, backend: str | None = None, pdl: str | None = None, *, processors: int | None = None) -> None:
         self._text = ""
         if backend is not None:
             check_choice("backend", backend, BACKENDS)
             self._text += f"backend={backend} "
+        if pdl is not None:
+            check_choice("pdl", pdl, PDL_MODES)
+            self._text += f"pdl={pdl} "
         if processors is not None:
             if type(processors) is not int or processors < 1:
                 raise ValueError(f"processors is {processors!r}; it must be a positive integer")

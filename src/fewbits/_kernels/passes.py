@@ -59,10 +59,7 @@ def plan_in_passes(problem: Map, holds_blocks: Callable[[Map], bool], plan: Call
 
 
 def _pass(problem: Map, blocks: tuple[int, ...], tensors: tuple[Access | None, ...], roots: list[Node]) -> Map:
-    program = flatten(roots)
-    used = {step.constant for step in program if step.op in ("load", "store", "store_max")}
-    tensors = tuple(tensor if slot in used else None for slot, tensor in enumerate(tensors))
-    return collapsed(problem._replace(blocks=blocks, tensors=tensors, program=program))
+    return collapsed(problem._replace(blocks=blocks, tensors=tensors, program=flatten(roots)).without_unused())
 
 
 def _grid(shape: tuple[int, ...], blocks: tuple[int, ...]) -> Access:

@@ -72,6 +72,10 @@ class Map(NamedTuple):
     def uses(self, op: str) -> bool:
         return any(step.op == op for step in self.program)
 
+    def without_unused(self) -> "Map":
+        used = {step.constant for step in self.program if step.op in ("load", "store", "store_max")}
+        return self._replace(tensors=tuple(tensor if i in used else None for i, tensor in enumerate(self.tensors)))
+
 
 class Operand(NamedTuple):
     """One side of a product. A plain tensor has neither scale nor format."""

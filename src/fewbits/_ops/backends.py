@@ -1,12 +1,13 @@
 """Which backend plans a problem. Triton and Numba are imported here, when first needed."""
 
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from fewbits._kernels.problems import Dequantize, Gemm, Plan, Quantize
+from fewbits._kernels.passes import plan_in_passes
+from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._ops import reference
 from fewbits._options import Settings
 
@@ -40,23 +41,41 @@ def backend_for(device: torch.device, forced: str | None = None) -> str:
     return usable[0]
 
 
-def plan(problem: Quantize | Dequantize | Gemm, site: Site) -> Plan:
-    device, settings = site
-    backend = backend_for(device, settings.backend)
+def plan_map(problem: Map, site: Site) -> Plan:
+    backend = backend_for(site.device, site.settings.backend)
     if backend == "reference":
-        return _planner(reference, problem)(problem)
+        return reference.plan_map(problem)
     if backend == "cpu":
         from fewbits._kernels import cpu
 
-        return _planner(cpu, problem)(problem)
-    return plan_for_target(problem, _target(device).limited_to(settings.processors), backend)
+        return plan_in_passes(problem, cpu.holds_blocks, lambda each, _: cpu.plan_map(each))
+    return plan_map_for(problem, _configured(site))
 
 
-def plan_for_target(problem: Quantize | Dequantize | Gemm, target: "Target", backend: str) -> Plan:
+def plan_map_for(problem: Map, target: "Target") -> Plan:
     from fewbits._kernels import portable
 
-    if backend != "hopper" or not isinstance(problem, Gemm):
-        return _planner(portable, problem)(problem, target)
+    return plan_in_passes(
+        problem, portable.holds_blocks, lambda each, followed: portable.plan_map(each, target, followed)
+    )
+
+
+def plan_gemm(problem: Gemm, site: Site) -> Plan:
+    backend = backend_for(site.device, site.settings.backend)
+    if backend == "reference":
+        return reference.plan_gemm(problem)
+    if backend == "cpu":
+        from fewbits._kernels import cpu
+
+        return cpu.plan_gemm(problem)
+    return plan_gemm_for(problem, _configured(site), backend)
+
+
+def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
+    from fewbits._kernels import portable
+
+    if backend != "hopper":
+        return portable.plan_gemm(problem, target)
     from fewbits._kernels import hopper
 
     if obstacle := hopper.obstacle(problem):
@@ -64,8 +83,8 @@ def plan_for_target(problem: Quantize | Dequantize | Gemm, target: "Target", bac
     return hopper.plan_gemm(problem, target)
 
 
-def _planner(backend: Any, problem: tuple) -> Callable[..., Plan]:
-    return getattr(backend, f"plan_{type(problem).__name__.lower()}")
+def _configured(site: Site) -> "Target":
+    return replace(_target(site.device).limited_to(site.settings.processors), pdl=site.settings.pdl)
 
 
 def _target(device: torch.device) -> "Target":

@@ -6,39 +6,47 @@ from typing import Any
 import torch
 
 _library = torch.library.Library("fewbits", "DEF")
-_AS_BYTES = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
+# PyTorch's checks and compilers lack these types on some devices, so they travel as integers.
+_RARE = {
+    torch.float8_e4m3fn: ("float8_e4m3fn", torch.uint8),
+    torch.float8_e5m2: ("float8_e5m2", torch.uint8),
+    torch.float8_e8m0fnu: ("float8_e8m0fnu", torch.uint8),
+    torch.uint16: ("uint16", torch.int16),
+    torch.bits16: ("bits16", torch.int16),
+}
 
 Inputs = Sequence[torch.Tensor | None]
 Constants = tuple[str, ...]
+Numbers = Sequence[float]
 
 
 def packed(inputs: Inputs, constants: Constants) -> tuple[list[torch.Tensor], str, str]:
-    """An operator's arguments: the tensors, a word for each input, and the constants.
+    """An operator's first arguments: the tensors, a word for each input, and the constants.
 
-    Autograd overlooks a list that may hold None, so absent inputs are left out. FP8 travels as bytes, since
-    PyTorch's checks and compilers lack it on some devices, unless that would drop its gradient.
+    Autograd overlooks a list that may hold None, so absent inputs are left out.
     """
     tensors, kinds = [], []
     for tensor in inputs:
         if tensor is None:
             kinds.append("absent")
-        elif tensor.dtype in _AS_BYTES and not tensor.requires_grad:
-            tensors.append(tensor.view(torch.uint8))
-            kinds.append(_AS_BYTES[tensor.dtype])
+        elif tensor.dtype in _RARE and not tensor.requires_grad:  # a view as integers would drop the gradient
+            kind, carrier = _RARE[tensor.dtype]
+            tensors.append(tensor.view(carrier))
+            kinds.append(kind)
         else:
             tensors.append(tensor)
             kinds.append("tensor")
     return tensors, " ".join(kinds), " ".join(constants)
 
 
-def _unpacking(function: Callable[[Inputs, Constants, str], Any]) -> Callable[..., Any]:
-    def call(tensors: list[torch.Tensor], kinds: str, constants: str, options: str) -> Any:
+def _unpacking(function: Callable[[Inputs, Constants, Numbers, str], Any]) -> Callable[..., Any]:
+    def call(tensors: list[torch.Tensor], kinds: str, constants: str, numbers: Numbers, options: str) -> Any:
         rest = iter(tensors)
         inputs = [
             None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
             for kind in kinds.split()
         ]
-        return function(inputs, tuple(constants.split()), options)
+        return function(inputs, tuple(constants.split()), numbers, options)
 
     return call
 
@@ -50,9 +58,9 @@ def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
         ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in inputs[0]]
 
     def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-        return [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs], None, None, None
+        return [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs], None, None, None, None
 
-    schema = f"{name}(Tensor[] inputs, str kinds, str constants, str options) -> Tensor[]"
+    schema = f"{name}(Tensor[] inputs, str kinds, str constants, float[] numbers, str options) -> Tensor[]"
     operator = _define(schema, _unpacking(run), _unpacking(fake))
     torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
     return operator

@@ -11,7 +11,7 @@ from fewbits._kernels.problems import Plan, Strided, strided
 from fewbits._ops import library
 from fewbits._ops.backends import Site
 from fewbits._ops.explain import recorder
-from fewbits._ops.library import Constants, Inputs
+from fewbits._ops.library import Constants, Inputs, Numbers
 from fewbits._ops.overlap import Overlaps
 from fewbits._options import Settings, state
 
@@ -27,7 +27,7 @@ class _Prepared(NamedTuple):
 
 
 class Operation:
-    """An operation on flat lists of tensors, with everything else as strings that hold no spaces.
+    """An operation on flat lists of tensors, run-time numbers, and constants: strings that hold no spaces.
 
     It is registered as `torch.ops.fewbits.<name>`. A Python operator with an autograd rule costs more host time
     than all the rest of a call, so a plain eager call goes round the dispatcher. It is checked and planned when
@@ -35,39 +35,38 @@ class Operation:
 
     Args:
         name: The public function's name.
-        input_names: What errors call the inputs.
-        output_names: What errors call the outputs.
+        names: Takes the constants, and returns what errors call the inputs and the outputs.
         allocate: Takes the inputs and the constants, checks them, and returns empty outputs. It must work on
             fake tensors, and look at nothing but shapes and dtypes.
         plan: Takes a `Site`, the layouts of the inputs and the outputs, and the constants. Its plan runs on
-            the inputs and then the outputs.
+            the inputs, the outputs and then the numbers.
     """
 
     def __init__(
         self,
         name: str,
-        input_names: Sequence[str],
-        output_names: Sequence[str],
-        allocate: Callable[..., list[torch.Tensor]],
-        plan: Callable[..., Plan],
+        names: Callable[[Constants], tuple[Sequence[str], Sequence[str]]],
+        allocate: Callable[[Inputs, Constants], list[torch.Tensor]],
+        plan: Callable[[Site, list[Any], list[Strided], Constants], Plan],
     ) -> None:
-        self._input_names, self._output_names = input_names, output_names
-        self._allocate, self._plan = allocate, plan
+        self._names, self._allocate, self._plan = names, allocate, plan
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         self._operator = library.register(name, self._run, self._fake)
 
     def __call__(
-        self, inputs: Inputs, constants: Constants, out: Sequence[torch.Tensor] = ()
+        self, inputs: Inputs, constants: Constants, numbers: Numbers, out: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
         if not torch.compiler.is_compiling() and not _needs_dispatcher((*inputs, *out)):
-            return self._run(inputs, constants, state.text, out)
-        results = self._operator(*library.packed(inputs, constants), state.text)
+            return self._run(inputs, constants, numbers, state.text, out)
+        results = self._operator(*library.packed(inputs, constants), list(numbers), state.text)
         if not out:
             return results
-        self._check_out(out, results, results[0].device)
+        self._check_out(constants, out, results, results[0].device)
         return [target.copy_(result) for target, result in zip(out, results, strict=True)]
 
-    def _run(self, inputs: Inputs, constants: Constants, settings: str, out: Sequence[torch.Tensor] = ()) -> Any:
+    def _run(
+        self, inputs: Inputs, constants: Constants, numbers: Numbers, settings: str, out: Sequence[torch.Tensor] = ()
+    ) -> Any:
         tensors = (*inputs, *out)
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
         key = (constants, settings, *layouts)
@@ -88,33 +87,35 @@ class Operation:
             return out
         if overlaps is not None:
             torch.autograd.graph.increment_version(out)
-        plan.run(*inputs, *out)
+        plan.run(*inputs, *out, *numbers)
         return out
 
     def _prepare(self, inputs: Inputs, constants: Constants, settings: str, out: Sequence[torch.Tensor]) -> _Prepared:
-        device, overlaps = self._device(inputs), None
+        device, overlaps = self._device(inputs, constants), None
         shadows = [None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in inputs]
-        results = self._allocate(*shadows, *constants)
+        results = self._allocate(shadows, constants)
         input_layouts = [None if tensor is None else strided(tensor) for tensor in inputs]
         output_layouts = [strided(tensor) for tensor in out or results]
         if out:
-            self._check_out(out, results, device)
-            overlaps = Overlaps(self._input_names, input_layouts, self._output_names, output_layouts)
-        plan = self._plan(Site(device, Settings.parse(settings)), *input_layouts, *output_layouts, *constants)
+            self._check_out(constants, out, results, device)
+            overlaps = Overlaps(*self._names(constants), input_layouts, output_layouts)
+        plan = self._plan(Site(device, Settings.parse(settings)), input_layouts, output_layouts, constants)
         return _Prepared(plan, device, output_layouts, overlaps)
 
-    def _fake(self, inputs: Inputs, constants: Constants, settings: str) -> list[torch.Tensor]:
-        self._device(inputs)
-        return self._allocate(*inputs, *constants)
+    def _fake(self, inputs: Inputs, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+        self._device(inputs, constants)
+        return self._allocate(inputs, constants)
 
-    def _device(self, inputs: Inputs) -> torch.device:
-        named = [(name, t.device) for name, t in zip(self._input_names, inputs, strict=True) if t is not None]
+    def _device(self, inputs: Inputs, constants: Constants) -> torch.device:
+        named = [(name, t.device) for name, t in zip(self._names(constants)[0], inputs, strict=True) if t is not None]
         for name, device in named:
             check_device(name, device, *named[0])
         return named[0][1]
 
-    def _check_out(self, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device) -> None:
-        for name, given, result in zip(self._output_names, out, results, strict=True):
+    def _check_out(
+        self, constants: Constants, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device
+    ) -> None:
+        for name, given, result in zip(self._names(constants)[1], out, results, strict=True):
             check_shape(name, given.shape, result.shape)
             check_device(name, given.device, "the inputs", device)
 

@@ -12,8 +12,8 @@ class Overlaps:
     def __init__(
         self,
         input_names: Sequence[str],
-        inputs: Sequence[Strided | None],
         output_names: Sequence[str],
+        inputs: Sequence[Strided | None],
         outputs: Sequence[Strided],
     ) -> None:
         for name, layout in zip(output_names, outputs, strict=True):

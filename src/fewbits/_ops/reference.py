@@ -5,25 +5,13 @@ from collections.abc import Callable
 import torch
 
 from fewbits import _reference
-from fewbits._kernels.problems import Dequantize, Gemm, Operand, Plan, Quantize
+from fewbits._kernels.problems import Gemm, Map, Operand, Plan
+from fewbits._ops.evaluate import evaluate
 from fewbits._qtensor import QTensor
 
 
-def plan_quantize(problem: Quantize) -> Plan:
-    def run(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> None:
-        q = _reference.quantize(x, problem.format, scale if problem.given else None)
-        data.copy_(q.data)
-        if not problem.given:
-            scale.copy_(q.scale)
-
-    return _plan("quantize", run)
-
-
-def plan_dequantize(problem: Dequantize) -> Plan:
-    def run(data: torch.Tensor, scale: torch.Tensor, out: torch.Tensor) -> None:
-        out.copy_(_reference.dequantize(QTensor(data, scale, problem.format)))
-
-    return _plan("dequantize", run)
+def plan_map(problem: Map) -> Plan:
+    return _plan("map", lambda *arguments: evaluate(problem, arguments))
 
 
 def plan_gemm(problem: Gemm) -> Plan:

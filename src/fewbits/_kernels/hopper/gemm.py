@@ -26,6 +26,7 @@ from fewbits._kernels.hopper.gluon import (
 )
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.launch import Constants
+from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.split_k import add_parts, is_last, open_counter
 from fewbits._kernels.shared.tiles import scale_pointers, split_steps, tile_position
 
@@ -53,6 +54,7 @@ class Config(Constants):
     groups: int  # warpgroups that multiply
     slabs: int  # for each of them
     stages: int
+    pdl: str
     overlap: int  # steps that a warpgroup with one slab has in flight
     wide_stores: bool  # whether the rows of `out` are whole, aligned runs of 8 elements
 
@@ -90,6 +92,7 @@ def first_scales(scales, rows, SIDE: gl.constexpr):
 def load_tiles(a, b, ring, work, C: gl.constexpr):
     a_tiles, b_tiles, _, _, full, empty = ring
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    await_producer(C.pdl)
     for item in range(gl.program_id(0), work[0], gl.num_programs(0)):
         a_row, b_row, first, last = locate(item, work, C)
         for step in range(first, last):
@@ -105,6 +108,7 @@ def load_scales(a_scales, b_scales, ring, work, C: gl.constexpr):
     LANES: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     _, _, a_staged, b_staged, full, empty = ring
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    await_producer(C.pdl)
     for item in range(gl.program_id(0), work[0], gl.num_programs(0)):
         a_row, b_row, first, last = locate(item, work, C)
         a = first_scales(a_scales, a_row + gl.arange(0, a_staged.shape[1], LANES), C.a)
@@ -246,6 +250,7 @@ def multiply(a_scales, b_scales, result, scratch, ring, work, GROUP: gl.constexp
     PART_SIZE: gl.constexpr = SLAB * C.b.rows
     items, split_bits = work[0], work[4]
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    await_producer(C.pdl)
     if C.slabs == 2 and GROUP == 1:
         named_barrier("bar.arrive 8, 256;")  # the first turn is the other warpgroup's
     for item in range(gl.program_id(0), items, gl.num_programs(0)):

@@ -11,6 +11,7 @@ from fewbits._kernels.problems import Gemm, Plan, Strided
 from fewbits._kernels.shared import split_k
 from fewbits._kernels.shared.gemm import W, X, common_arguments, gemm_plan, rows_per_scale, shares_scale
 from fewbits._kernels.shared.launch import Launch, Pointer
+from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
@@ -56,6 +57,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Pl
         groups=groups,
         slabs=2 if tile.two_slabs else 1,
         stages=stages,
+        pdl=pdl_mode(target),
         overlap=1 if w_scales == 128 else 2,  # 128 columns of scales take the second product's registers
         wide_stores=wide_stores,
     )
@@ -70,7 +72,9 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Pl
     }
     programs = min(tiles * splits, target.processors)
     # Every warp starts with `maxnreg` registers. The loading warps then give theirs to those that multiply.
-    launch = Launch(gemm_kernel, programs, arguments, num_warps=4, maxnreg=168 if groups == 2 else 128)
+    launch = Launch(
+        gemm_kernel, programs, arguments, pdl_mode(target), num_warps=4, maxnreg=168 if groups == 2 else 128
+    )
     sizes = {"m": tile.x_rows, "n": tile.w_rows, "k": STEP, "splits": splits, "stages": stages, "programs": programs}
     reason = f"the cost model's best for {x.rows} x {w.rows} x {x.depth} on {target.processors} processors"
     return gemm_plan("hopper", "few_rows" if tile.swapped else "many_rows", sizes, reason, launch, scratch)

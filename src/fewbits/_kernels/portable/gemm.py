@@ -12,13 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
-from fewbits._formats import ELEMENTS, Element
 from fewbits._kernels.axes import Matrix, matrix
 from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.shared import split_k
-from fewbits._kernels.shared.codecs import decode, narrow, widen
+from fewbits._kernels.shared.codecs import decode_fp8, narrow, widen
 from fewbits._kernels.shared.gemm import UNSPECIALIZED, W, X, common_arguments, gemm_plan, rows_per_scale, shares_scale
 from fewbits._kernels.shared.launch import Constants, Launch, Pointer, as_bytes
+from fewbits._kernels.shared.pdl import await_producer, pdl_mode
 from fewbits._kernels.shared.split_k import add_parts, is_last, open_counter
 from fewbits._kernels.shared.target import Target
 from fewbits._kernels.shared.tiles import scale_pointers, split_steps, tile_position
@@ -31,7 +31,7 @@ class Side(Constants):
     """An operand's part in a tile."""
 
     rows: int
-    element: Element | None
+    element: str | None
     encoded: bool  # whether it is loaded as bytes and decoded
     shares_scale: bool
     rows_per_scale: int
@@ -42,7 +42,7 @@ class Side(Constants):
 def load_tile(pointers, mask, SIDE: tl.constexpr, DOT: tl.constexpr, CONVERTS_FP8: tl.constexpr):
     tile = tl.load(pointers, mask, other=0.0)
     if SIDE.encoded:
-        return decode(tile, SIDE.element, CONVERTS_FP8).to(DOT)
+        return decode_fp8(tile, SIDE.element, CONVERTS_FP8).to(DOT)
     elif tl.float32 == DOT:
         return widen(tile)
     else:
@@ -54,7 +54,7 @@ def gemm_kernel(
     x, w, x_scale, w_scale, bias, out, scratch, M, N, K, split_bits, x_row, x_k, w_row, w_k,
     x_scale_row, x_scale_k, w_scale_row, w_scale_k, bias_stride, out_row, out_column,
     XS: tl.constexpr, WS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, DOT: tl.constexpr,
-    CONVERTS_FP8: tl.constexpr, MAY_SPLIT: tl.constexpr,
+    CONVERTS_FP8: tl.constexpr, MAY_SPLIT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     PART_SIZE: tl.constexpr = XS.rows * WS.rows
     item = tl.program_id(0)
@@ -62,6 +62,7 @@ def gemm_kernel(
     # Sizes may come within a tile of 2^31, so nothing is added to them in 32 bits.
     i, j = tile_position(tile, ((M - 1) // XS.rows + 1).to(tl.int32), tl.cast((N - 1) // WS.rows + 1, tl.int32))
     first, last = split_steps(item, split_bits, tl.cast((K - 1) // STEP + 1, tl.int32))
+    await_producer(PDL)
     if MAY_SPLIT:
         counter = open_counter(scratch, tile, tl.num_programs(0), split_bits, PART_SIZE)
     m0, n0 = i.to(tl.int64) * XS.rows, j.to(tl.int64) * WS.rows
@@ -129,7 +130,7 @@ def plan_gemm(problem: Gemm, target: Target) -> Plan:
         "CONVERTS_FP8": target.converts_fp8,
     }
     for name, slot, operand, side, rows in (("x", X, problem.x, x, x_rows), ("w", W, problem.w, w, w_rows)):
-        element = ELEMENTS[operand.format.element] if operand.format else None
+        element = operand.format.element if operand.format else None
         encoded = element is not None and dot.itemsize > 1
         arguments |= {
             name: Pointer(slot, as_bytes(operand.data) if encoded else operand.data),
@@ -139,7 +140,7 @@ def plan_gemm(problem: Gemm, target: Target) -> Plan:
                 rows, element, encoded, shares_scale(side, rows), rows_per_scale(side), _steps_per_scale(side, step)
             ),
         }
-    launch = Launch(gemm_kernel, tiles * splits, arguments, num_warps=warps, num_stages=stages)
+    launch = Launch(gemm_kernel, tiles * splits, arguments, pdl_mode(target), num_warps=warps, num_stages=stages)
     sizes = {"m": x_rows, "n": w_rows, "k": step, "splits": splits, "stages": stages}
     instruction = "FP8" if dot.itemsize == 1 else str(dot).removeprefix("torch.")
     return gemm_plan("portable", "gemm", sizes, f"{x.rows} rows, multiplied in {instruction}", launch, scratch)

@@ -4,15 +4,20 @@ A `Launch` is described by layouts alone, so it compiles without tensors or a GP
 once. After that a call only puts addresses into a list and hands it to the compiled kernel.
 """
 
+import struct
+import warnings
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 
 from fewbits._kernels.problems import Strided
+from fewbits._kernels.shared.ptx import Fault, pdl_faults
 
 _INTERPRETED = triton.knobs.runtime.interpret
+_ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
 
 
 @dataclass(frozen=True)
@@ -54,60 +59,100 @@ class Constants:
             self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
 
 
+@dataclass(frozen=True)
+class Number:
+    """The call's argument number `slot`, a Python float. The kernel gets the bits of that float64 as an int64."""
+
+    slot: int
+
+
 class Launch:
     """A kernel with its grid and arguments.
 
     Args:
-        kernel: A Triton or Gluon kernel.
+        kernel: A Triton or Gluon kernel, whose argument `PDL` goes to `await_producer`.
         programs: The size of its one-dimensional grid.
-        arguments: Values by name. A `Pointer`, or a tensor descriptor based on one, is filled in at each call.
+        arguments: Values by name. A `Pointer`, a tensor descriptor based on one, or a tuple of `Pointer`s or of
+            `Number`s is filled in at each call.
+        pdl: What `pdl_mode` gives.
         options: Triton's compile options, such as `num_warps`.
     """
 
-    def __init__(self, kernel: Any, programs: int, arguments: dict[str, Any], **options: Any) -> None:
-        self.kernel, self.programs, self.options = kernel, programs, options
-        self.arguments = [arguments[name] for name in kernel.arg_names]
-        self._pointers = [
-            (i, value.slot)
-            for i, value in enumerate(self.arguments)
-            if isinstance(value, Pointer) and value.layout.span
-        ]
+    def __init__(self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, **options: Any) -> None:
+        self.kernel, self.programs, self.pdl = kernel, programs, pdl
+        self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
+        self.arguments = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
+        placed = list(enumerate(self.arguments))
+        self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
+        self._descriptors = [(i, value) for i, value in placed if hasattr(value, "block_shape")]
+        self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
+        self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
         self._template = [0 if isinstance(value, Pointer) else value for value in self.arguments]
-        self._descriptors = [(i, value) for i, value in enumerate(self.arguments) if hasattr(value, "block_shape")]
         self._loaded: tuple[Any, ...] | None = None
 
     def compile(self) -> Any:
-        """The kernel compiled for the current device of Triton's active driver."""
-        return self.kernel.warmup(*self.arguments, grid=(self.programs,), **self.options)
+        """The kernel compiled for the current device of Triton's active driver.
 
-    def __call__(self, *tensors: Any) -> None:
+        It is launched early only if its PTX shows that it waits before it touches memory.
+        """
+        arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) else v for v in self.arguments]
+        warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
+        if self.pdl != "off":
+            compiled = warmup(launch_pdl=True)
+            if not (faults := _faults(compiled)):
+                return compiled
+            warnings.warn(f"{compiled.name} runs without dependent launch: {faults[0]}", RuntimeWarning, stacklevel=1)
+        return warmup()
+
+    def __call__(self, *given: Any) -> None:
         if _INTERPRETED:
-            self._interpret(tensors)
+            self._interpret(given)
             return
-        device = tensors[0].get_device()
+        device = given[0].get_device()
         if device == torch._C._cuda_getDevice():
-            self._launch(device, tensors)
+            self._launch(device, given)
         else:
             with torch.cuda.device(device):
-                self._launch(device, tensors)
+                self._launch(device, given)
 
-    def _launch(self, device: int, tensors: tuple[Any, ...]) -> None:
+    def _launch(self, device: int, given: tuple[Any, ...]) -> None:
         if self._loaded is None:
             compiled = self.compile()
             self._loaded = compiled.run, compiled.function, compiled.packed_metadata, compiled
         run, function, metadata, _ = self._loaded
         arguments = self._template.copy()
         for i, slot in self._pointers:
-            arguments[i] = tensors[slot].data_ptr()
+            arguments[i] = given[slot].data_ptr()
+        for i, slots in self._pointer_tuples:
+            arguments[i] = tuple([given[slot].data_ptr() for slot in slots])
+        for i, slots in self._number_tuples:
+            arguments[i] = tuple([_bits(given[slot]) for slot in slots])
         for i, template in self._descriptors:
             # The template has passed Triton's checks, which would take longer than the launch.
             arguments[i] = descriptor = object.__new__(type(template))
-            descriptor.__dict__.update(template.__dict__, base=tensors[template.base.slot])
+            descriptor.__dict__.update(template.__dict__, base=given[template.base.slot])
         stream = torch._C._cuda_getCurrentRawStream(device)
         run(self.programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
 
-    def _interpret(self, tensors: tuple[Any, ...]) -> None:
-        arguments = [torch.empty(0, dtype=v.dtype) if isinstance(v, Pointer) else v for v in self.arguments]
-        for i, slot in self._pointers:
-            arguments[i] = tensors[slot].detach().view(arguments[i].dtype)
-        self.kernel[(self.programs,)](*arguments)
+    def _interpret(self, given: tuple[Any, ...]) -> None:
+        def filled(value: Any) -> Any:
+            if isinstance(value, Pointer):
+                return given[value.slot].detach().view(value.dtype) if value.layout.span else torch.empty(0)
+            if isinstance(value, Number):
+                return _bits(given[value.slot])
+            return tuple(map(filled, value)) if type(value) is tuple else value
+
+        self.kernel[(self.programs,)](*map(filled, self.arguments))
+
+
+def _tuple_of(kind: type, value: Any) -> bool:
+    return type(value) is tuple and len(value) > 0 and isinstance(value[0], kind)
+
+
+def _bits(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+@cache
+def _faults(compiled: Any) -> list[Fault]:
+    return pdl_faults(compiled.asm["ptx"])

@@ -16,6 +16,7 @@ class Target:
     warp_size: int
     processors: int
     shared_memory: int  # the most bytes that one program may have
+    pdl: str = "safe"  # the mode of programmatic dependent launch that the user asks for
 
     def _at_least(self, capability: int) -> bool:
         return isinstance(self.arch, int) and self.arch >= capability
@@ -37,6 +38,11 @@ class Target:
     def converts_fp8(self) -> bool:
         """Whether Triton's FP8 casts give our bits. On sm89 they round twice, through float16."""
         return self._at_least(90)
+
+    @property
+    def launches_early(self) -> bool:
+        """Whether it has programmatic dependent launch, and may use it."""
+        return self._at_least(90) and self.pdl != "off"
 
     def limited_to(self, processors: int | None) -> "Target":
         return self if processors is None else replace(self, processors=min(processors, self.processors))

@@ -1,0 +1,140 @@
+"""Tiling a `Map` for a GPU."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from triton import cdiv, next_power_of_2
+
+from fewbits._kernels.portable.map import Reach, Span, Steps, map_kernel
+from fewbits._kernels.problems import Access, Map, Plan
+from fewbits._kernels.shared import evaluator
+from fewbits._kernels.shared.launch import Launch, Number, Pointer
+from fewbits._kernels.shared.pdl import pdl_mode
+from fewbits._kernels.shared.target import Target
+from fewbits._program import PACKED
+
+TILE_SIZE = 4096  # elements
+MAX_BLOCK_SIZE = 32768  # the most that a program's registers hold
+WIDTH = 512  # columns of a tile with many small blocks, which leaves 8 rows to fill a sector of scales
+LEAST_WIDTH = 32  # so that a row of a tile is at least a sector
+PER_THREAD = 32
+# Types that some target, or Triton, cannot load are read as integers.
+_POINTER_TYPES = dict.fromkeys(("e4m3", "e5m2", "uint8", "bool", *PACKED), torch.uint8) | {"uint16": torch.uint16}
+
+
+class _Extent(NamedTuple):
+    """A tile along one axis, as a `Span` describes it."""
+
+    blocks: int
+    width: int
+    block: int
+
+    @property
+    def size(self) -> int:
+        return self.blocks * self.width
+
+    def tiles(self, length: int) -> int:
+        if self.block > self.width:
+            return length // self.block * cdiv(self.block, self.width) + cdiv(length % self.block, self.width)
+        return cdiv(length, self.blocks * (self.block or self.width))
+
+
+def holds_blocks(problem: Map) -> bool:
+    *outer, row_block, _ = problem.blocks
+    return set(outer) <= {1} and (
+        row_block == 1 and problem.uses("row_sum") or math.prod(_least_tile(problem)) <= MAX_BLOCK_SIZE
+    )
+
+
+def _least_tile(problem: Map, holding_blocks: bool = True) -> tuple[int, int]:
+    """The rows and columns that a tile must have for the program's reductions."""
+    columns, (row_block, block) = problem.shape[-1], problem.blocks[-2:]
+    height, width = (next_power_of_2(row_block), next_power_of_2(block)) if holding_blocks else (1, 1)
+    if problem.uses("row_sum"):
+        return height, next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
+    return height, max(width, min(LEAST_WIDTH, next_power_of_2(columns)))
+
+
+def _tile(problem: Map) -> tuple[_Extent, _Extent]:
+    (rows, columns), (row_block, block) = problem.shape[-2:], problem.blocks[-2:]
+    height, least = _least_tile(problem, problem.uses("block_max"))
+    size = max(TILE_SIZE, height * least)
+    first = next((tensor for tensor in problem.tensors if tensor and tensor.blocks[-2:] == (1, 1)), None)
+    if rows > 1 and first and first.strides[-2] < first.strides[-1]:  # column-major: read long runs down the columns
+        wanted = 64
+    else:
+        wanted = WIDTH if rows > 1 and block < columns and (row_block == 1 or block == 1) else size
+    padded = next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
+    across = _extent(columns, block, max(least, min(wanted, size // height, padded), 2), several=True)
+    return _extent(rows, row_block, max(size // across.size, 1), several=row_block == 1), across
+
+
+def _extent(length: int, block: int, room: int, several: bool) -> _Extent:
+    width = next_power_of_2(block)
+    if block == length > 1:
+        return _Extent(1, min(width, room), 0)
+    return _Extent(room // width if several and width < room else 1, min(width, room), block)
+
+
+def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Plan:
+    *outer, rows, columns = problem.shape
+    down, across = _tile(problem)
+    pointers: list[Pointer] = []
+    strides: tuple[list[Any], list[Any]] = ([], [])
+    reaches = {}
+    for slot, tensor in enumerate(problem.tensors):
+        if tensor is not None:
+            # The strides of scales follow the row count, so they must not be compiled in.
+            group = int(tensor.blocks[-1] > 1 and tensor.storage not in PACKED)
+            reaches[slot] = _reach(problem, tensor, down, across, len(pointers), group, len(strides[group]))
+            dtype = _POINTER_TYPES.get(tensor.storage, tensor.layout.dtype)
+            pointers.append(Pointer(slot, tensor.layout._replace(dtype=dtype)))
+            by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
+            strides[group].append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
+    steps = tuple(
+        evaluator.step(each, reaches[each.constant] if each.op in ("load", "store", "store_max") else None)
+        for each in problem.program
+    )
+    row_tiles, column_tiles = down.tiles(rows), across.tiles(columns)
+    shift = 31 + (column_tiles - 1).bit_length()
+    arguments = {
+        "pointers": tuple(pointers),
+        "numbers": tuple(Number(len(problem.tensors) + i) for i in range(problem.numbers)),
+        "exact_strides": tuple(strides[0]),
+        "loose_strides": tuple(strides[1]),
+        "outer_sizes": tuple(outer[::-1]),
+        "rows": rows,
+        "columns": columns,
+        "row_tiles": row_tiles,
+        "column_tiles": column_tiles,
+        "magic": cdiv(1 << shift, column_tiles),  # exact for every dividend below 2^31
+        "shift": shift,
+        "PROGRAM": Steps(steps, len(steps)),
+        "ROWS": Span(*down),
+        "COLUMNS": Span(*across),
+        "NATIVE": target.converts_fp8,
+    }
+    warps = min(max(down.size * across.size // (PER_THREAD * target.warp_size), 1), 1024 // target.warp_size)
+    programs, pdl = math.prod(outer) * row_tiles * column_tiles, pdl_mode(target, followed_by_ours)
+    launch = Launch(map_kernel, programs, arguments, pdl, num_warps=warps, **evaluator.options(target))
+    kernel = "maximum" if problem.uses("store_max") else "map"
+    tiles = {"rows": down.size, "columns": across.size, "warps": warps}
+    return Plan("portable", kernel, tiles, "one pass", launch, 0, (launch,))
+
+
+def _reach(problem: Map, tensor: Access, down: _Extent, across: _Extent, place: int, group: int, member: int) -> Reach:
+    (rows, columns), (row_block, block) = problem.shape[-2:], tensor.blocks[-2:]
+    packed = tensor.storage in PACKED
+    # One row is a block of 1 like any other, which saves a compilation.
+    row_block, block = 0 if row_block == rows > 1 else row_block, 0 if block == columns > 1 and not packed else block
+    columns_nest = across.block % 2 == 0 or across.block == 1 if packed else _nests(across, block)
+    odd = packed and columns % 2 == 1
+    return Reach(
+        place, group, member, tensor.storage, row_block, block, _nests(down, row_block), columns_nest, packed, odd
+    )
+
+
+def _nests(extent: _Extent, block: int) -> bool:
+    """Whether each run of `extent.width` elements lies within one `block`."""
+    return block % (extent.block or extent.width) == 0

@@ -1,0 +1,69 @@
+"""`glu`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fewbits._checks import check_choice, check_number, check_shape
+from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._ops.explain import explainable
+from fewbits._ops.producer import Producer
+from fewbits._ops.sinks import To
+from fewbits._ops.sources import Source
+from fewbits._program import Node, apply
+from fewbits._qtensor import QTensor
+
+
+def glu(
+    gate: Source,
+    up: Source,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    to: To = None,
+    out: torch.Tensor | QTensor | None = None,
+) -> Any:
+    """`activation(gate) * (up + up_offset)`, computed in float32 and written by the same kernel.
+
+    Args:
+        gate: A tensor, a `QTensor` or a `fuse`.
+        up: Likewise, of the same shape.
+        activation: "silu", "gelu", "gelu_tanh", "relu" or "sigmoid".
+        limit: If given, `gate` is first clamped to at most this, and `up` to plus or minus this.
+        alpha: For "silu" alone, which becomes `gate * sigmoid(alpha * gate)`.
+        up_offset: Added to `up` after the clamp.
+        to: A dtype, a format or a `Calibrated`. By default it is the dtype of `gate`, and bfloat16 for a `QTensor`.
+        out: Where to write the result. It implies `to` and keeps its strides.
+    """
+    check_choice("activation", activation, ACTIVATIONS)
+    if up is None:
+        raise TypeError("up is None; it must be a tensor, a QTensor or a fuse")
+    variant, numbers = activation, []
+    if limit is not None:
+        variant += ",limit"
+        numbers.append(check_number("limit", limit, least=0))
+    if alpha != 1:
+        if activation != "silu":
+            raise ValueError(f"alpha is {alpha}; it must be 1 for {activation}, since only silu has an alpha")
+        variant += ",alpha"
+        numbers.append(check_number("alpha", alpha))
+    if up_offset != 0:
+        variant += ",up_offset"
+        numbers.append(check_number("up_offset", up_offset))
+    return _glu((gate, up), to, out, variant=variant, numbers=numbers)[0]
+
+
+def _formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
+    (gate, up), (activation, *names) = values, variant.split(",")
+    given = {name: number().to("f32") for name in names}
+    if "limit" in given:
+        gate, up = apply("min", gate, given["limit"]), up.clamp(-given["limit"], given["limit"])
+    activated = gate * apply("sigmoid", given["alpha"] * gate) if "alpha" in given else ACTIVATIONS[activation](gate)
+    return [activated * (up + given["up_offset"] if "up_offset" in given else up)]
+
+
+_glu = Producer("glu", ("gate", "up"), _formula, lambda gate, up: check_shape("up", up, gate))
+explainable(glu)

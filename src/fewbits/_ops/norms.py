@@ -1,0 +1,90 @@
+"""`rms_norm` and `layer_norm`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fewbits._checks import check_number, check_shape, output_dtype
+from fewbits._ops.explain import explainable
+from fewbits._ops.producer import Producer
+from fewbits._ops.sinks import To
+from fewbits._ops.sources import Source, natural_dtype
+from fewbits._program import Node, apply
+from fewbits._qtensor import QTensor
+
+MAX_LENGTH = 65536  # a kernel holds a whole row
+
+Out = torch.Tensor | QTensor | tuple[torch.Tensor | QTensor, torch.Tensor] | None
+
+
+def rms_norm(
+    x: Source,
+    weight: Source | None,
+    *,
+    eps: float = 1e-6,
+    residual: Source | None = None,
+    to: To = None,
+    out: Out = None,
+) -> Any:
+    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis, computed in float32 and written by the same kernel.
+
+    Args:
+        x: A tensor, a `QTensor` or a `fuse`, with rows of at most 65,536.
+        weight: As long as a row, or None.
+        eps: Added to the mean square.
+        residual: If given, `x + residual` is normalised, unrounded, and the pair `(result, x + residual)` is
+            returned, with the sum in the dtype of `residual`.
+        to: A dtype, a format or a `Calibrated`. By default it is the dtype of `x`, and bfloat16 for a `QTensor`.
+        out: Where to write the result, or with `residual` the pair. It implies `to` and keeps its strides.
+    """
+    return _normalize(_rms_norm, "rms", (x, residual, weight, None), eps, to, out)
+
+
+def layer_norm(
+    x: Source,
+    weight: Source | None,
+    bias: Source | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Source | None = None,
+    to: To = None,
+    out: Out = None,
+) -> Any:
+    """`(x - mean(x)) / sqrt(variance(x) + eps) * weight + bias` along the last axis. See `rms_norm` for the rest."""
+    return _normalize(_layer_norm, "centred", (x, residual, weight, bias), eps, to, out)
+
+
+def _normalize(producer: Producer, variant: str, operands: tuple[Any, ...], eps: float, to: To, out: Any) -> Any:
+    residual, numbers = operands[1], [check_number("eps", eps, least=0)]
+    if residual is None:
+        return producer(operands, to, out, variant=variant, numbers=numbers)[0]
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2 and all(o is not None for o in out)):
+        raise TypeError(f"out is a {type(out).__name__}; with a residual it must be the pair (result, sum)")
+    out, side_out = (None, None) if out is None else out
+    dtype = output_dtype("out[1]", None, side_out, natural_dtype(residual))
+    return producer(operands, to, out, variant=variant, numbers=numbers, side_dtype=dtype, side_out=side_out)
+
+
+def _check(x: tuple[int, ...], residual: Any, weight: Any, bias: Any) -> None:
+    if not x or x[-1] > MAX_LENGTH:
+        raise ValueError(f"x has shape {x}; it must have a last axis of at most {MAX_LENGTH}")
+    for name, shape, expected in (("residual", residual, x), ("weight", weight, x[-1:]), ("bias", bias, x[-1:])):
+        if shape is not None:
+            check_shape(name, shape, expected)
+
+
+def _formula(values: list[Any], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
+    x, residual, weight, bias = values
+    total = x if residual is None else x + residual
+    # The variance is taken about the mean, since mean(x * x) - mean(x)^2 cancels.
+    y = total - apply("row_sum", total) / length if variant == "centred" else total
+    y = y * apply("rsqrt", apply("row_sum", y * y) / length + number().to("f32"))
+    y = y if weight is None else y * weight
+    y = y if bias is None else y + bias
+    return [y] if residual is None else [y, total]
+
+
+_rms_norm = Producer("rms_norm", ("x", "residual", "weight", "bias"), _formula, _check)
+_layer_norm = Producer("layer_norm", ("x", "residual", "weight", "bias"), _formula, _check)
+explainable(rms_norm, layer_norm)

@@ -1,0 +1,130 @@
+"""Where a producer's result goes: `to=` and `out=`, on their way through an operator.
+
+A sink is flattened like an operand. Its word is a dtype's name, or `format|scale|zero point|global scale`, where
+each of the three says whether that is computed, a tensor or a number.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fewbits import _rules
+from fewbits._checks import FLOATS, output_dtype
+from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical
+from fewbits._ops.sources import PARTS, Wiring
+from fewbits._program import PACKED, Node, store
+from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter
+
+To = torch.dtype | Format | str | Calibrated | None
+COMPUTED, TENSOR, NUMBER = "c", "t", "n"
+
+
+def resolve(name: str, to: Any, out: Any, default: torch.dtype) -> torch.dtype | Format | Calibrated:
+    """What the argument called `name` and `out` ask for together."""
+    if not isinstance(out, QTensor) and (to is None or isinstance(to, torch.dtype)):
+        return output_dtype(name, to, out, default)
+    if to is None:
+        return out.format
+    if isinstance(to, torch.dtype):
+        raise TypeError(f"out is a QTensor; it must be a tensor, since {name} is {to}")
+    format = to.format if isinstance(to, Calibrated) else as_format(to, name)
+    if out is not None:
+        check_qtensor("out", out)
+        if out.format != format:
+            raise ValueError(f"out is {out.format}; it must be {format}, the format asked for")
+    return to if isinstance(to, Calibrated) else format
+
+
+def check_qtensor(name: str, value: Any) -> None:
+    if not isinstance(value, QTensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a QTensor")
+
+
+def flatten_sink(
+    to: torch.dtype | Format | Calibrated, shape: Sequence[int], out: Any, tensors: list[Any], numbers: list[float]
+) -> str:
+    """Appends the given parameters, and returns the sink's word."""
+    if isinstance(to, torch.dtype):
+        return FLOATS[to]
+    if isinstance(to, Format):
+        return canonical(to) + "|c|c|c"
+    word = canonical(to.format)
+    for name, given in (("scale", to.scale), ("zero_point", to.zero_point), ("global_scale", to.global_scale)):
+        if isinstance(given, torch.Tensor):
+            # The one overlap that is allowed: quantizing again with the parameters that `out` already holds.
+            own = out is not None and given is getattr(out, name)
+            tensors.append(fit_parameter(name, given.clone() if own else given, to.format, shape))
+        elif given is not None:
+            numbers.extend([float(given), 1 / given] if name == "scale" else [float(given)])
+        word += "|" + (COMPUTED if given is None else TENSOR if isinstance(given, torch.Tensor) else NUMBER)
+    return word
+
+
+def written(out: torch.Tensor | QTensor | None, shape: Sequence[int]) -> list[torch.Tensor]:
+    """The tensors of `out`."""
+    if not isinstance(out, QTensor):
+        return [] if out is None else [out]
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}; it must have shape {tuple(shape)}")
+    return [part for part in (out.data, out.scale, out.zero_point, out.global_scale) if part is not None]
+
+
+def result(to: torch.dtype | Format | Calibrated, shape: Sequence[int], tensors: Sequence[torch.Tensor]) -> Any:
+    """The tensor or QTensor that an operator's first outputs make up."""
+    if isinstance(to, torch.dtype):
+        return tensors[0]
+    format = to if isinstance(to, Format) else to.format
+    odd = ELEMENTS[format.element].storage in PACKED and shape[-1] % 2 == 1
+    zero_point, global_scale = tensors[2] if format.zero_point else None, tensors[2] if _has_global(format) else None
+    return assemble(tensors[0], tensors[1], format, zero_point, global_scale, odd)
+
+
+def _has_global(format: Format) -> bool:
+    return format.scale == "e4m3"
+
+
+def sink_names(word: str) -> tuple[list[str], list[str]]:
+    """What errors call the sink's given tensors, and its outputs."""
+    text, *kinds = word.split("|")
+    if not kinds:
+        return [], ["out"]
+    given = [name for name, kind in zip(PARTS[1:], kinds, strict=True) if kind == TENSOR]
+    return given, [f"out.{name}" for name in _present(as_format(text))]
+
+
+def _present(format: Format) -> list[str]:
+    return [name for name, has in zip(PARTS, (True, True, format.zero_point, _has_global(format)), strict=True) if has]
+
+
+def allocate_sink(word: str, shape: Sequence[int], given: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
+    text, *kinds = word.split("|")
+    if not kinds:
+        return [torch.empty(shape, dtype=getattr(torch, text), device=device)]
+    outputs = written(QTensor.empty(shape, text, device=device), shape)
+    if kinds[-1] == TENSOR and given[-1].numel() != 1:
+        outputs[-1] = outputs[-1].new_empty(given[-1].shape)
+    return outputs
+
+
+def wire_sink(wiring: Wiring, word: str, shape: Sequence[int], value: Node) -> list[Node]:
+    """The stores that write `value`. The sink's given tensors must be the last inputs, and its outputs the first."""
+    text, *kinds = word.split("|")
+    if not kinds:
+        return [store_next(wiring, value)]
+    format, given = as_format(text), {}
+    blocks = block_sizes(format, shape)
+    for name, kind in zip(PARTS[1:], kinds, strict=True):
+        if kind != COMPUTED:
+            given[name] = wiring.tensor(blocks) if kind == TENSOR else wiring.number()
+        if (name, kind) == ("scale", NUMBER):
+            given["reciprocal"] = wiring.number()
+    data, *parameters = (part for part in _rules.quantized(value, format, _rules.Given(**given)) if part is not None)
+    wiring.blocks = blocks or (1,)
+    stores = [store_next(wiring, data, storage=ELEMENTS[format.element].storage)]
+    return stores + [store_next(wiring, parameter, blocks) for parameter in parameters]
+
+
+def store_next(wiring: Wiring, value: Node, blocks: Sequence[int] = (), storage: str | None = None) -> Node:
+    wiring.tensor(blocks, storage)
+    return store(len(wiring.accesses) - 1, value)
