@@ -23,7 +23,9 @@ def compiled(kernel, last=7, target="sm90"):
     x = y = torch.empty(16, 32)
     if kernel is planted.early_copies:
         y = TensorDescriptor.from_tensor(x, [8, 32], gl.NVMMASharedLayout(128, 32, rank=2))
-    return kernel.warmup(x, y, last, grid=(1,))
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.always_compile = True  # a cached kernel may name the files of another checkout
+        return kernel.warmup(x, y, last, grid=(1,))
 
 
 def marked_faults(function):
