@@ -8,12 +8,59 @@ import fewbits as fb
 X = torch.ones(4, 256)
 QX, QW = fb.QTensor.empty((4, 256), "fp8_1x128"), fb.QTensor.empty((200, 256), "fp8_128x128")
 BUFFER = torch.ones(8, 256)
+AFFINE = fb.Format("uint8", (1, -1), zero_point=True)
+QA, Q4 = fb.QTensor.empty((4, 256), AFFINE), fb.QTensor.empty((4, 255), "nvfp4")
+
+
+def format_of(element, **fields):
+    return lambda: fb.Format(element, None, **fields)
+
 
 CASES = [
     (ValueError, "element is 'e4m4'; it must be one of e4m3", lambda: fb.Format("e4m4", None)),
     (ValueError, "each size must be positive", lambda: fb.Format("e4m3", (0, 128))),
     (TypeError, "block is 128; it must be a tuple", lambda: fb.Format("e4m3", 128)),
     (ValueError, "scale is 'f64'", lambda: fb.Format("e4m3", None, scale="f64")),
+    (ValueError, "the last size must be even", lambda: fb.Format("int4", (1, 3))),
+    (ValueError, "arithmetic is 'te'; it must be one of fewbits", format_of("e4m3", arithmetic="te")),
+    (ValueError, "arithmetic 'hifi' needs integer elements", format_of("e4m3", arithmetic="hifi")),
+    (ValueError, "needs FP8 or FP4 elements", format_of("int8", arithmetic="transformer_engine")),
+    (ValueError, "scale is 'e4m3'; for e4m3 .* f32, pow2, e8m0", format_of("e4m3", scale="e4m3")),
+    (ValueError, "zero_point is True; that needs an integer element", format_of("e4m3", zero_point=True)),
+    (TypeError, "zero_point is 128; it must be True, False or 'midpoint'", format_of("uint8", zero_point=128)),
+    (TypeError, "range is 127; it must be a pair", format_of("int8", range=127)),
+    (ValueError, "lie within -128 to 127", format_of("int8", range=(0, 255))),
+    (ValueError, "it must hold 0", format_of("int8", range=(1, 9))),
+    (ValueError, "range is .*; that needs an integer element", format_of("e4m3", range=(-240, 240))),
+    (ValueError, "which use the whole type", format_of("int8", range=(-127, 127), arithmetic="cadence")),
+    (ValueError, "scale_rounding is 'down'; that needs scale 'pow2'", format_of("e4m3", scale_rounding="down")),
+    (ValueError, "amax_floor is -1; it must be 0, or", format_of("e4m3", amax_floor=-1)),
+    (ValueError, "amax_floor is 0.1; that needs", format_of("int8", zero_point=True, amax_floor=0.1)),
+    (ValueError, "min_scale is 0.1; that needs", format_of("e4m3", scale="e8m0", min_scale=0.1)),
+    (ValueError, "divide_global is True; that needs scale 'e4m3'", format_of("e2m1", divide_global=True)),
+    (ValueError, "format is 'int8.1.:sacle=f32'", lambda: fb.quantize(X, "int8[1]:sacle=f32")),
+    (ValueError, "scale is inf; it must be positive", lambda: fb.Calibrated("int8_row", scale=float("inf"))),
+    (TypeError, "scale is a list; it must be a number or a tensor", lambda: fb.Calibrated("int8_row", scale=[1.0])),
+    (ValueError, "scale is 3; for mxfp8 it must be a power of two", lambda: fb.Calibrated("mxfp8", scale=3)),
+    (ValueError, "that e4m3 holds exactly", lambda: fb.Calibrated("nvfp4", scale=17, global_scale=1)),
+    (ValueError, "global_scale is 0; it must be positive", lambda: fb.Calibrated("nvfp4", global_scale=0)),
+    (ValueError, "zero_point is 256; .* 0 to 255", lambda: fb.quantize(X, AFFINE, scale=1, zero_point=256)),
+    (TypeError, "zero_point is a float; it must be an integer", lambda: fb.Calibrated(AFFINE, scale=1, zero_point=1.5)),
+    (TypeError, "zero_point has dtype torch.float32", lambda: fb.Calibrated(AFFINE, scale=1, zero_point=X[:, 0])),
+    (TypeError, "scale has dtype torch.uint8", lambda: fb.Calibrated("mxfp8", scale=Q4.data)),
+    (ValueError, "scale is given without zero_point", lambda: fb.quantize(X, AFFINE, scale=1)),
+    (ValueError, "zero_point is given without scale", lambda: fb.quantize(X, AFFINE, zero_point=1)),
+    (ValueError, "scale is given without global_scale", lambda: fb.quantize(X, "nvfp4", scale=1)),
+    (ValueError, "zero_point is given, but int8_row has", lambda: fb.quantize(X, "int8_row", scale=1, zero_point=0)),
+    (ValueError, "global_scale is given, but mxfp4 has none", lambda: fb.quantize(X, "mxfp4", global_scale=1)),
+    (ValueError, r"global_scale has shape \(16,\)", lambda: fb.quantize(X, "nvfp4", global_scale=X[0, :16])),
+    (ValueError, "the tensor has no axes", lambda: fb.quantize(X[0, 0], "int4[tensor]")),
+    (ValueError, "without zero_point", lambda: fb.QTensor(QA.data, QA.scale, AFFINE)),
+    (ValueError, "without global_scale", lambda: fb.QTensor(Q4.data, Q4.scale, "nvfp4")),
+    (ValueError, r"scale has shape \(4, 1\).* needs \(4, 2\)", lambda: fb.QTensor(QX.data, QA.scale, QX.format)),
+    (ValueError, "cuts across the bytes .* such as 16:24", lambda: Q4[:, 16:23]),
+    (IndexError, "a 4-bit QTensor must keep one", lambda: Q4[0, 0]),
+    (ValueError, "ends inside a byte", lambda: fb.QTensor.cat([fb.QTensor.empty((2, 3), "int4[-1,1]")] * 2, 1)),
     (ValueError, "format is 'fp8'; it must be .* fp8_1x128", lambda: fb.quantize(X, "fp8")),
     (TypeError, "format is a NoneType", lambda: fb.quantize(X)),
     (TypeError, "x is a list", lambda: fb.quantize([1.0], "fp8_row")),
@@ -27,7 +74,7 @@ CASES = [
     (ValueError, r"scale has shape \(2, 4\).* needs \(4, 2\)", lambda: fb.quantize(X, "fp8_1x128", scale=QX.scale.T)),
     (ValueError, "scale is on meta", lambda: fb.quantize(X, "fp8_1x128", scale=QX.scale.to("meta"))),
     (ValueError, "out is fp8_1x128; it must be fp8_row", lambda: fb.quantize(X, "fp8_row", out=QX)),
-    (ValueError, r"out.data has shape \(4, 256\)", lambda: fb.quantize(BUFFER, out=QX)),
+    (ValueError, r"out has shape \(4, 256\)", lambda: fb.quantize(BUFFER, out=QX)),
     (TypeError, "out is a Tensor; it must be a QTensor", lambda: fb.quantize(X, "fp8_row", out=X)),
     (ValueError, "out.scale overlaps x", lambda: fb.quantize(X, out=fb.QTensor(QX.data, X[:, :2], QX.format))),
     (TypeError, "q is a Tensor; it must be a QTensor", lambda: fb.dequantize(X)),

@@ -9,15 +9,33 @@ import random
 import pytest
 import safetensors.torch
 import torch
-from tensors import PRESETS, assert_same_bits, operand
+from format_cases import assert_identical
+from tensors import operand, varied
 from torch.utils import _pytree
 
 import fewbits as fb
 from fewbits import _reference
+from fewbits._formats import PRESETS
+
+FORMATS = [
+    *PRESETS,
+    "uint4[128,1]:zero_point=True",
+    "int4[tensor]",
+    "bits16[1,-1]:zero_point=True",
+    "uint16[-1,1]:scale=f64:zero_point=True:arithmetic=executorch",
+    "int32[tensor]:zero_point=True",
+]
 
 
 def values(q):
-    return _reference.dequantize(fb.QTensor(q.data, q.scale, q.format))  # the constructor checks the parts
+    """The constructor checks the parts."""
+    parts = {"zero_point": q.zero_point, "global_scale": q.global_scale, "shape": q.shape}
+    return _reference.dequantize(fb.QTensor(q.data, q.scale, q.format, **parts))
+
+
+def experts(*shape, outer):
+    """NVFP4 with global scales of the shape `outer`."""
+    return _reference.quantize(varied(*shape, device="cpu"), "nvfp4", global_scale=torch.rand(outer) / 10 + 0.01)
 
 
 def test_formats_are_equal_when_they_mean_the_same():
@@ -40,34 +58,74 @@ def test_metadata(format, grid):
     assert q.to("meta").scale.is_meta and q.to("meta").data.is_meta
 
 
+def test_metadata_of_packed_data_and_further_parts():
+    q = fb.QTensor.empty((3, 33), "nvfp4")
+    assert (q.shape, q.data.shape, q.scale.shape, q.global_scale.shape) == ((3, 33), (3, 17), (3, 3), ())
+    assert (q.nbytes, len(q[0]), q.zero_point) == (3 * 17 + 3 * 3 + 4, 33, None)
+    assert q.to("meta").shape == q.shape and q.to("meta").global_scale.is_meta
+    q = fb.QTensor.empty((3, 33), "bits16[1,-1]:zero_point=True").to("meta")
+    assert (q.data.dtype, q.zero_point.dtype, q.zero_point.shape) == (torch.bits16, torch.int32, (3, 1))
+    assert q.nbytes == 3 * (2 * 33 + 4 + 4) and q.zero_point.is_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+def test_methods_work_on_a_gpu(format):
+    q = operand(128, 201, kind=format, device="cpu")
+    for method in (lambda q: q.mT, lambda q: q[[3, 0]], lambda q: q[:, [5, 200]], lambda q: fb.QTensor.cat([q])):
+        assert_identical(method(q.to("cuda")).to("cpu"), method(q))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "uint4[1,32]:zero_point=True:range=0,14:min_scale=1e-05"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dynamo_traces_the_values(format, dynamic):
+    def function(q, x):
+        rebuilt = fb.QTensor(
+            q.data, q.scale, format, zero_point=q.zero_point, global_scale=q.global_scale, shape=q.shape
+        )
+        given = fb.Calibrated(fb.Format("uint8", (1, -1), zero_point=True, range=(0, 127)), scale=0.5, zero_point=3)
+        return fb.QTensor.cat([rebuilt[1:, 32:], q[:2, 32:]]).to("cpu").mT, x * given.scale + q.shape[-1]
+
+    torch.compiler.reset()
+    q, x = operand(5, 71, kind=format, device="cpu"), torch.ones(3)
+    actual, expected = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="eager")(q, x), function(q, x)
+    assert_identical(actual[0], expected[0])
+    assert torch.equal(actual[1], expected[1])
+
+
 def test_it_is_a_frozen_pytree():
     q = operand(4, 8, kind="fp8_row", device="cpu")
     with pytest.raises(dataclasses.FrozenInstanceError):
         q.scale = q.scale * 2
-    assert_same_bits(_pytree.tree_map(torch.clone, {"q": q})["q"], q)
+    assert_identical(_pytree.tree_map(torch.clone, {"q": q})["q"], q)
     assert not isinstance(q, torch.Tensor)
 
 
-@pytest.mark.parametrize("format", PRESETS)
-def test_transposing_is_exact(format):
-    q = operand(2, 130, 200, kind=format, device="cpu")
+@pytest.mark.parametrize("shape", [(2, 130, 200), (33, 17), (0, 5)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_transposing_is_exact(format, shape):
+    q = operand(*shape, kind=format, device="cpu")
     assert torch.equal(values(q.mT), values(q).mT)
-    assert_same_bits(q.mT.mT, q)
+    assert_identical(q.mT.mT, q)
 
 
-@pytest.mark.parametrize("format", [*PRESETS, "e5m2[2,-1,64]"])
+@pytest.mark.parametrize("format", [*FORMATS, "e5m2[2,-1,64]", (5, 1, 1), (1, 300, 17)], ids=str)
 def test_indexing_is_exact_or_names_a_boundary(format):
-    q, choose = operand(5, 300, 260, kind=format, device="cpu"), random.Random(0).choice
+    shape, choose = (5, 300, 261), random.Random(0).choice
+    q = experts(*shape, outer=format) if isinstance(format, tuple) else operand(*shape, kind=format, device="cpu")
     whole, exact = values(q), 0
     items = [0, -1, 3, slice(None), slice(2, 4), slice(128, 290), slice(130, None), slice(0, None, 2), slice(9, 9)]
     indexes = [tuple(choose([*items, None]) for _ in range(choose([1, 2, 3]))) for _ in range(150)]
-    indexes += [(..., item) for item in [*items, [259, 0, -3], [], torch.arange(260) % 3 == 0, torch.tensor(5)]]
+    indexes += [(..., item) for item in [*items, [259, 0, -3], [], torch.arange(261) % 3 == 0, torch.tensor(5)]]
+    indexes += [(..., slice(16, 23)), (..., slice(-5, None)), (..., slice(1, 9)), (0, 0, 0, None)]
     indexes += [torch.tensor([4, 0, 0]), (slice(None), [299, 1]), (1, [299, 1], 7), (1, slice(None), [7, 200])]
     for index in indexes:
         try:
             part = q[index]
         except ValueError as error:
             assert "start at a multiple of" in str(error)
+        except IndexError as error:
+            assert whole[index].ndim == 0 and "must keep one" in str(error)
         else:
             assert torch.equal(values(part), whole[index]), index
             exact += 1
@@ -82,27 +140,50 @@ def test_slices_on_block_boundaries_are_views_in_the_same_format():
         q[:, 130:]
 
 
-@pytest.mark.parametrize(("format", "dim"), [("fp8_row", 0), ("fp8_1x128", 0), ("fp8_1x128", -1), ("fp8_128x128", 0)])
+def test_what_copies_the_data_copies_the_scales():
+    """Otherwise writing to the result would change the meaning of the original's data."""
+    q = experts(2, 4, 32, outer=(2, 1, 1))
+    for part in (q.mT, q[..., 3], q[:, [1, 0]]):
+        for ours, theirs in zip(_pytree.tree_leaves(part), _pytree.tree_leaves(q), strict=True):
+            assert ours.untyped_storage().data_ptr() != theirs.untyped_storage().data_ptr()
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_cat_and_transposing_keep_each_global_scale(dim):
+    parts = [experts(2, 3, 32, outer=outer) for outer in [(), (2, 1, 1), (1, 3, 1)]]
+    joined = fb.QTensor.cat(parts, dim)
+    assert torch.equal(values(joined), torch.cat([values(part) for part in parts], dim))
+    assert torch.equal(values(joined.mT), values(joined).mT)
+
+
+@pytest.mark.parametrize(
+    ("format", "dim"),
+    [(format, 0) for format in FORMATS if "tensor" not in format and "[-1" not in format]
+    + [(format, -1) for format in FORMATS if not any(whole in format for whole in ("tensor", "row", "-1]"))],
+)
 def test_cat_is_exact(format, dim):
-    shapes = [(size, 200) if dim == 0 else (200, size) for size in (256, 0, 70, 0)]
+    shapes = [(size, 201) if dim == 0 else (201, size) for size in (256, 0, 71, 0)]
     parts = [operand(*shape, kind=format, device="cpu") for shape in shapes]
     assert torch.equal(values(fb.QTensor.cat(parts, dim)), torch.cat([values(part) for part in parts], dim))
 
 
-@pytest.mark.parametrize("format", [*PRESETS, "e5m2[3,-1]"])
+@pytest.mark.parametrize("format", [*FORMATS, "e5m2[3,-1]"])
 def test_round_trips(format, tmp_path):
-    q = operand(130, 200, kind=format, device="cpu")
+    q = operand(130, 201, kind=format, device="cpu")
     file = io.BytesIO()
     torch.save({"q": q, "format": q.format}, file)
     loaded = torch.load(io.BytesIO(file.getvalue()))
     assert loaded["format"] == q.format and b"fewbits._" not in file.getvalue()
     safetensors.torch.save_file(q.state_dict("w.") | copy.deepcopy(q).mT.state_dict("t."), tmp_path / "q.safetensors")
     state = safetensors.torch.load_file(tmp_path / "q.safetensors")
+    leaves, structure = _pytree.tree_flatten(q)
     for twin in (
         loaded["q"],
         pickle.loads(pickle.dumps(q)),
         copy.deepcopy(q),
+        fb.QTensor.cat([q]),
+        _pytree.tree_unflatten(leaves, _pytree.treespec_loads(_pytree.treespec_dumps(structure))),
         fb.QTensor.from_state_dict(state, "w."),
         fb.QTensor.from_state_dict(state, "t.").mT,
     ):
-        assert_same_bits(twin, q)
+        assert_identical(twin, q)

@@ -1,5 +1,6 @@
 """Formats as values: what an element is, which elements share a scale, and how both are computed."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -48,7 +49,7 @@ class Format:
         scale: The type of the scales: "f32", "f64", "pow2" (held in f32), "e8m0" (MX), or "e4m3" (NVFP4),
             which comes with a global scale.
         zero_point: Whether each block of integers has a zero point. With "midpoint" it has one, which is
-            chosen as the middle of the range, beside a symmetric scale.
+            chosen as the middle of the type (128 for uint8), beside a symmetric scale.
         range: The least and the greatest integer to use, if narrower than the element's.
         arithmetic: Whose rounding to reproduce: "fewbits", "transformer_engine", "executorch",
             "executorch_token", "executorch_portable", "cadence" or "hifi".
@@ -131,7 +132,7 @@ def _checked_range(format: Format) -> tuple[int, int] | None:
     if not element.min <= low < high <= element.max:
         raise ValueError(f"range is {ends}; it must ascend and lie within {element.min} to {element.max}")
     if element.is_integer and format.zero_point is not True:
-        zero = (low + high + 1) // 2 if format.zero_point else 0
+        zero = symmetric_zero(format)
         if not low <= zero < high:
             raise ValueError(f"range is {ends}; it must hold {zero}, which stands for zero, and something greater")
     return None if element.is_integer and (low, high) == (element.min, element.max) else (low, high)
@@ -204,8 +205,7 @@ _FIELDS: dict[str, tuple[Any, Callable[[str], Any]]] = {
 
 
 def _spelled(format: Format) -> str:
-    sizes = "tensor" if format.block is None else ",".join([str(size) for size in _trimmed(format.block)])
-    text = f"{format.element}[{sizes}]"
+    text = f"{format.element}[{'tensor' if format.block is None else _spelled_block(format.block)}]"
     for name, (default, _) in _FIELDS.items():
         value = getattr(format, name)
         if value != default:
@@ -213,12 +213,12 @@ def _spelled(format: Format) -> str:
     return text
 
 
-def _trimmed(block: tuple[int, ...]) -> tuple[int, ...]:
+def _spelled_block(block: tuple[int, ...]) -> str:
     """The one spelling of a block: two sizes, or more only where the first is not 1."""
     block = (1, 1, *block)
     while len(block) > 2 and block[0] == 1:
         block = block[1:]
-    return block
+    return ",".join([str(operator.index(size)) for size in block])  # `index` makes Dynamo fix a symbolic size
 
 
 def canonical(format: Format) -> str:
@@ -262,6 +262,15 @@ def as_format(format: Any, name: str = "format") -> Format:
     return Format(element, block, **fields)
 
 
+def with_blocks(format: Format, blocks: tuple[int, ...]) -> Format:
+    """The format of a tensor whose axes have been rearranged."""
+    if format.block is None:
+        return format
+    # Through the text, since Dynamo may make the numbers in the fields symbolic.
+    text = f"{format.element}[{_spelled_block(blocks)}]{canonical(format).split(']')[1]}"
+    return format if text == canonical(format) else as_format(text)
+
+
 def has_global_scale(format: Format) -> bool:
     return format.scale == "e4m3"
 
@@ -273,8 +282,8 @@ def integer_range(format: Format) -> tuple[int, int]:
 
 def symmetric_zero(format: Format) -> int:
     """The integer that stands for zero beside a symmetric scale."""
-    low, high = integer_range(format)
-    return (low + high + 1) // 2 if format.zero_point else 0
+    element = ELEMENTS[format.element]
+    return int(element.min + element.max + 1) // 2 if format.zero_point else 0
 
 
 def data_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:

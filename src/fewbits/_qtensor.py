@@ -1,7 +1,7 @@
 """A quantized tensor: data, scales and the format that relates them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from fewbits._formats import (
     data_shape,
     has_global_scale,
     scale_shape,
+    with_blocks,
 )
 from fewbits._indexing import index_elements, index_grid, index_items, index_packed
 
@@ -106,7 +107,7 @@ class QTensor:
         if self.ndim < 2:
             raise ValueError(f"mT needs at least 2 axes; this QTensor has shape {tuple(self.shape)}")
         *leading, rows, columns = axis_blocks(self.format, self.ndim)
-        format = _with_blocks(self.format, (*leading, columns, rows))
+        format = with_blocks(self.format, (*leading, columns, rows))
         parts = {name: part.mT if part.ndim else part for name, part in _parts(self).items()}
         if ELEMENTS[format.element].packed:
             parts = _with_copied_data(parts, pack(unpack(self.data, self.shape[-1]).mT))
@@ -132,7 +133,7 @@ class QTensor:
                 parts[name], _ = index_grid(grid, shape, own, items)
             elif name != "global_scale" and self.format.block is not None:
                 parts[name], kept = index_grid(grid, shape, blocks, items)
-                format = _with_blocks(self.format, kept)
+                format = with_blocks(self.format, kept)
         if ELEMENTS[format.element].packed:
             data, length = index_packed(self.data, shape[-1], items)
             copied = not isinstance(items[-1], slice)
@@ -284,13 +285,6 @@ def _fit_grid(name: str, tensor: Any, format: Format, shape: Sequence[int]) -> t
     if any(size != 1 for size in grid):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; {format} of shape {tuple(shape)} needs {grid}")
     return fitted.view(grid)
-
-
-def _with_blocks(format: Format, blocks: tuple[int, ...]) -> Format:
-    if format.block is None:
-        return format
-    changed = replace(format, block=blocks)
-    return format if changed == format else changed
 
 
 def _checked_join(pieces: list[QTensor], dim: int) -> int:
