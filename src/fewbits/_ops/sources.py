@@ -12,7 +12,7 @@ import torch
 from fewbits import _rules
 from fewbits._checks import FLOATS, check_floats
 from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical
-from fewbits._fusion import Fused, inline
+from fewbits._fusion import Fused, check_operand, inline
 from fewbits._kernels.problems import Access, Strided
 from fewbits._program import PACKED, STORAGES, Node, load, number
 from fewbits._qtensor import QTensor
@@ -32,6 +32,7 @@ def flatten_source(name: str, source: Any, tensors: list[Any], numbers: list[flo
         return "|0|" + _flatten_part(source, tensors)
     if not isinstance(source, Fused):
         raise TypeError(f"{name} is a {type(source).__name__}; it must be a tensor, a QTensor or a fuse")
+    check_operand(name, source)
     numbers.extend(source.numbers)
     return "|".join([source.text, str(len(source.numbers)), *[_flatten_part(t, tensors) for t in source.tensors]])
 
