@@ -42,6 +42,8 @@ def trace_in_graph(
 def _answer(context: ComptimeContext) -> None:
     """Runs at compile time, and appends to `answer` a message or the parts of the trace."""
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    if "stand_ins" not in frame.symbolic_locals:  # it has resumed after a graph break
+        return
     stand_ins = [proxy.node for proxy in context.get_local("stand_ins").as_proxy()]
     if any(node.target is not torch.empty for node in stand_ins):
         return

@@ -1,9 +1,10 @@
 """`fuse`, and the lazy value that it returns."""
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -102,17 +103,26 @@ def _accumulators(function: Callable[..., Any], kinds: Sequence[Kind]) -> int:
         raise TypeError(f"function is a {type(function).__name__}; it must be callable")
     for place, (dtype, _) in enumerate(kinds):
         check_dtype(f"tensors[{place}]", dtype)
-    try:
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    except ValueError:  # PyTorch's built-in functions have none
-        return 0 if kinds else 1
-    needed = [
-        parameter
-        for parameter in signature.parameters.values()
-        if parameter.default is parameter.empty
-        and parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
-    return max(len(needed) - len(kinds), 0 if kinds else 1)
+    return max(len(_required(function)) - len(kinds), 0 if kinds else 1)
+
+
+def _required(function: Any) -> list[str]:
+    """The positional parameters with no default, where they show. Dynamo cannot follow `inspect.signature`."""
+    if isinstance(function, partial):
+        return [name for name in _required(function.func)[len(function.args) :] if name not in function.keywords]
+    if isinstance(function, torch.nn.Module):
+        return _required(type(function).forward)[1:]
+    if isinstance(function, MethodType):
+        return _required(function.__func__)[1:]
+    if isinstance(function, FunctionType):
+        if function.__module__ == "torch.nn.functional":  # Dynamo 2.13 fails on their `__defaults__`
+            return []
+        code = function.__code__
+        return list(code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())])
+    if isinstance(function, (BuiltinFunctionType, MethodDescriptorType)):
+        return []
+    call = type(function).__call__
+    return _required(call)[1:] if isinstance(call, FunctionType) else []
 
 
 def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
