@@ -1,0 +1,1 @@
+"""Hooks into other projects, none of which is imported here."""

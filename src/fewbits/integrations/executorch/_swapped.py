@@ -1,0 +1,161 @@
+"""What runs in place of a node."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fewbits._formats import SCALES, scale_shape
+from fewbits._ops.quantize import dequantize, quantize
+from fewbits._qtensor import Calibrated, assemble
+from fewbits.integrations.executorch import _codings
+from fewbits.integrations.executorch._codings import Codings
+from fewbits.integrations.executorch._operators import PYTHON, Arguments, Inexact, Operator
+
+
+def refusal(name: str, operator: Operator, arithmetic: str, reason: object) -> ValueError:
+    return ValueError(f"node {name} ({operator.target}) cannot be reproduced with arithmetic {arithmetic!r}: {reason}")
+
+
+class Swapped(torch.nn.Module):
+    """Takes those of its operator's arguments that the graph computes, in the schema's order.
+
+    A graph from `convert_pt2e` does not record the types of these nodes' tensors, so they are checked when they
+    come. Their values are never kept, so changing a buffer changes the result.
+    """
+
+    def __init__(self, name: str, operator: Operator, arithmetic: str, arguments: Arguments) -> None:
+        super().__init__()
+        self.name, self.operator, self.arithmetic = name, operator, arithmetic
+        self.obstacle: str | None = None
+        self._constants = {name: None if isinstance(value, Node) else value for name, value in arguments.items()}
+        self._varying = tuple(name for name, value in arguments.items() if isinstance(value, Node))
+        # Never evicted, since a CUDA graph may have captured a plan's tensors.
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+
+    def extra_repr(self) -> str:
+        return f"{self.operator.target}, arithmetic={self.arithmetic!r}"
+
+    def arguments(self, values: Sequence[Any]) -> Arguments:
+        return self._constants | dict(zip(self._varying, values, strict=True))
+
+    def forward(self, *values: Any) -> torch.Tensor:
+        arguments = self.arguments(values)
+        layouts = tuple([_layout(value) for value in values])
+        try:
+            if (plan := self._plans.get(layouts)) is None:
+                plan = self._plans[layouts] = self._plan(arguments)
+            return plan.run(arguments)
+        except Inexact as error:
+            reason = str(error)
+        if self.arithmetic != PYTHON:
+            raise refusal(self.name, self.operator, self.arithmetic, reason)
+        if self.obstacle is None:
+            warnings.warn(f"{self.name} is left to its own operator: {reason}", stacklevel=2)
+        self.obstacle = reason
+        return self.operator.run(arguments)
+
+    def _plan(self, arguments: Arguments) -> "_Plan":
+        _codings.check_input(self.operator, self.arithmetic, arguments)
+        if self.operator.per == "tensor":
+            return _PerTensor(self.operator, self.arithmetic, arguments, self._varying)
+        return _PerBlock(self.operator, self.arithmetic, arguments)
+
+
+def _layout(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, type(value)  # a tracer's type keeps it apart
+    return None
+
+
+class _Plan(ABC):
+    """All that follows from the layouts of a node's tensors."""
+
+    def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments) -> None:
+        self.operator, self.arithmetic = operator, arithmetic
+        self.dtype = _codings.result_dtype(operator, arguments)
+        self.grid: tuple[int, ...] = ()
+        self.strides: tuple[int, ...] | None = None
+
+    @abstractmethod
+    def codings(self, arguments: Arguments) -> Codings:
+        """An input's parameters are tensors, as a QTensor holds them."""
+
+    def run(self, arguments: Arguments) -> torch.Tensor:
+        source, target = self.codings(arguments)
+        if self.strides is None:
+            self.strides = _result_strides(self.operator, arguments)
+        x = _detached(arguments["input"])
+        out = x.new_empty_strided(x.shape, self.strides, dtype=self.dtype)
+        if source is not None:
+            x = assemble(x, source.scale, source.format, source.zero_point)  # type: ignore[arg-type]
+        if target is None:
+            return dequantize(x, out=out)
+        scale = out.new_empty(self.grid, dtype=SCALES[target.format.scale])
+        zero_point = out.new_empty(self.grid, dtype=torch.int32)
+        return quantize(x, target, out=assemble(out, scale, target.format, zero_point)).data
+
+
+class _PerTensor(_Plan):
+    def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments, varying: tuple[str, ...]) -> None:
+        super().__init__(operator, arithmetic, arguments)
+        self._varying = [name for name in varying if name != "input"]
+        self._last: tuple[Arguments | None, Codings] = (None, (None, None))
+
+    def codings(self, arguments: Arguments) -> Codings:
+        # The operators read such tensors on the host too.
+        numbers = {name: _number(name, arguments[name]) for name in self._varying}
+        known, codings = self._last
+        if numbers != known:
+            x = arguments["input"]
+            source, target = _codings.per_tensor(self.operator, self.arithmetic, arguments | numbers, x.dtype)
+            if source is not None:
+                scale = torch.tensor(source.scale, dtype=torch.float32, device=x.device)
+                zero_point = torch.tensor(source.zero_point, dtype=torch.int32, device=x.device)
+                source = Calibrated(source.format, scale=scale, zero_point=zero_point)
+            codings = source, target
+            self._last = numbers, codings
+        return codings
+
+
+class _PerBlock(_Plan):
+    def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments) -> None:
+        super().__init__(operator, arithmetic, arguments)
+        self._format = _codings.block_format(operator, arithmetic, arguments)
+        self.grid = scale_shape(self._format, arguments["input"].shape)
+
+    def codings(self, arguments: Arguments) -> Codings:
+        scale, zero_point = _detached(arguments["scale"]).reshape(self.grid), arguments["zero_point"]
+        if zero_point is not None:
+            zero_point = _codings.integer_zero_points(self.operator, self._format, zero_point, arguments["dtype"])
+            zero_point = zero_point.reshape(self.grid)
+        coding = Calibrated(self._format, scale=scale, zero_point=zero_point)
+        return (None, coding) if self.operator.action == "quantize" else (coding, None)
+
+
+def _detached(tensor: torch.Tensor) -> Any:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.numel() != 1:
+        raise Inexact(f"its {name} has {value.numel()} elements")
+    return value.item()
+
+
+def _result_strides(operator: Operator, arguments: Arguments) -> tuple[int, ...]:
+    """Asks the operator, once for each layout.
+
+    A convolution chooses its kernel, and so the order of its sums, by strides, even those of axes of size 1. No
+    short rule gives them, and the operators' fake kernels do not agree with the real ones.
+    """
+    try:
+        with torch.no_grad():
+            return operator.run(arguments).stride()
+    except (AssertionError, RuntimeError, ValueError):  # bits16, or a Cadence operator with only its schema loaded
+        return torch.empty_like(arguments["input"], dtype=torch.uint8, device="meta").stride()
