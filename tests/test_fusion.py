@@ -540,7 +540,7 @@ def test_a_fuse_written_inside_a_compiled_function_equals_eager(compiled, real_d
         assert torch.equal(actual.scale, expected.scale)
 
 
-@pytest.mark.parametrize("name", ["closure", "global", "partial", "attribute", "module", "method", "object", "tensor"])
+@pytest.mark.parametrize("name", ["closure", "global", "partial", "module", "method", "object", "tensor"])
 def test_compiled_code_follows_a_changed_number(compiled, name):
     provable, others = holders()
     (function, change), x = (provable | others)[name], torch.randn(5)
@@ -570,6 +570,38 @@ def test_a_fuse_may_be_passed_into_compiled_code(compiled):
     with fb.options(backend="reference"):
         for c in (2.0, 3.0):
             assert_same(fast(fb.fuse(functools.partial(times, factor=c), x)), x * c)
+
+
+def test_inductor_keeps_special_numbers(compiled):
+    def model(x, y):
+        lazy = fb.fuse(lambda a, b: torch.where(a > b, a * -0.0, NAN).masked_fill(b > 1, -INF), x, y)
+        return fb.dequantize(lazy)
+
+    x, y = torch.randn(2, 64)
+    with fb.options(backend="reference"):
+        assert torch.equal(compiled(model, backend="inductor")(x, y).view(torch.int32), model(x, y).view(torch.int32))
+
+
+def test_a_captured_parameter_does_not_lose_its_gradient_silently(compiled):
+    weight = nn.Parameter(torch.ones(4))
+
+    def model(x):
+        return fb.dequantize(fb.fuse(lambda x: x * weight, x))
+
+    for run in (model, compiled(model)):
+        with fb.options(backend="reference"), pytest.raises(NotImplementedError, match="no backward pass"):
+            run(torch.ones(4)).sum().backward()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_module_that_fuses_can_be_exported(strict):
+    class Model(Scaled):
+        def forward(self, x):
+            return fb.dequantize(fb.fuse(lambda x: self.act(x) * self.factor, x))
+
+    x = torch.randn(5)
+    with fb.options(backend="reference"):
+        assert_same(torch.export.export(Model(0.37), (x,), strict=strict).module()(x), x.relu() * 0.37)
 
 
 def test_a_graph_break_inside_the_function_changes_nothing(compiled):

@@ -49,13 +49,13 @@ def _answer(context: ComptimeContext) -> None:
         return
     try:
         traced, sources = _replay(stand_ins, context.get_local("returned").as_proxy())
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         parts = [ConstantVariable.create(str(error))]
     else:
         parts = [ConstantVariable.create(part) for part in traced[:4]]
         for node in sources:
             proxy = fx.Proxy(node, frame.output.current_tracer)
-            parts.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_method", "detach", (proxy,), {})))
+            parts.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_method", "view_as", (proxy, proxy), {})))
     for part in parts:
         frame.symbolic_locals["answer"].call_method(frame, "append", [part], {})
 
