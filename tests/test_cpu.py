@@ -18,6 +18,7 @@ from fewbits import _reference
 from fewbits._kernels.cpu import launch, plan_gemm, threads
 from fewbits._kernels.cpu.vectors import I64, emitted
 from fewbits._kernels.problems import Gemm, Operand, Strided
+from tests.tensors import assert_same_bits
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -48,17 +49,6 @@ def assert_same_values(actual, expected):
     nan = expected.isnan()
     assert torch.equal(actual.isnan(), nan)
     assert torch.equal(bits(actual)[~nan], bits(expected)[~nan])
-
-
-def check_quantize(x, format, scale=None):
-    expected = _reference.quantize(x, format, scale)
-    out = fb.QTensor.empty(x.shape, format, device="cpu")
-    bits(out.data).fill_(0xFF)
-    out.scale.fill_(torch.inf)
-    fb.quantize(x, scale=scale, out=out)
-    assert torch.equal(bits(out.scale), bits(expected.scale))
-    assert torch.equal(bits(out.data), bits(expected.data))
-    assert_same_values(fb.dequantize(out, out=torch.full_like(x, torch.nan)), _reference.dequantize(out, x.dtype))
 
 
 def check_gemm(x, w, bias=None, out=None):
@@ -92,7 +82,8 @@ def every_kernel(seed):
     values = torch.randn(1111, 1093, generator=generator)  # used nowhere else: a plan remembers the processor count
     x, w, whole = (fb.quantize(values, format) for format in ("fp8_1x128", "fp8_128x128", "fp8_tensor"))
     products = [fb.gemm(x[:rows], w, to=F32) for rows in (1, 150)]
-    return [bits(result) for result in (x.data, x.scale, whole.data, whole.scale, fb.dequantize(w), *products)]
+    maps = x.data, x.scale, whole.data, whole.scale, fb.dequantize(w), fb.layer_norm(values, None)
+    return [bits(result) for result in (*maps, *products)]
 
 
 def all_equal(left, right):
@@ -112,6 +103,23 @@ def test_the_bits_do_not_depend_on_the_thread_count(many_processors):
     for count in (2, 3, 7):
         torch.set_num_threads(count)
         assert all_equal(every_kernel(0), expected)
+
+
+def test_subnormals_are_kept_whatever_the_caller_has_set(many_processors):
+    q = fb.QTensor(torch.ones(700, 512).to(E4M3), torch.full((700, 1), 2.0**-140), "fp8_row")
+    x, tiny = torch.ones(2, 512), torch.tensor(2.0**-140)
+    expected = [bits(tiny.expand(700, 512)), bits((tiny * 512).expand(2, 700))]
+    torch.set_num_threads(3)
+    fb.dequantize(q)  # workers that started later would inherit the setting, and keep it for other tests
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor never flushes")
+    try:
+        for count in (3, 1):
+            torch.set_num_threads(count)
+            assert all_equal([bits(fb.dequantize(q)), bits(fb.gemm(x, q))], expected)
+        assert bits(tiny * 2) == 0  # the caller's setting is restored
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_set_num_threads_is_obeyed_at_each_call(many_processors):
@@ -201,20 +209,14 @@ def test_explaining_compiles_nothing_and_loads_no_triton():
         "-c",
         """
 import sys, numba, torch, fewbits as fb
-numba.cfunc = None
+from llvmlite import binding
+numba.cfunc = binding.parse_assembly = None
 x, q = torch.ones(64, 64), fb.QTensor.empty((64, 64), "fp8_row", device="cpu")
 for call in [(fb.quantize, x, "fp8_row"), (fb.dequantize, q), (fb.gemm, x, q), (fb.gemm, x[:1], q)]:
     assert fb.explain(*call).backend == "cpu"
 assert "triton" not in sys.modules
 """,
     )
-
-
-@pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
-def test_codecs_encode_every_16_bit_value(dtype, element):
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
-    check_quantize(x, fb.Format(element, None), torch.tensor(1.0))
-    check_quantize(x, fb.Format(element, (1, 16)))
 
 
 @pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
@@ -227,33 +229,21 @@ def test_codecs_decode_every_code_at_every_magnitude(dtype, element):
 
 
 @pytest.mark.parametrize(
-    ("shape", "block", "kernel"),
+    ("shape", "block", "passes"),
     [
-        ((3, 4096 + 129), (1, 128), "quantize"),
-        ((3, 3 * 1024 + 5), (1, 3), "quantize"),  # more scales than a tile holds
-        ((131, 1024 + 17), (128, 128), "quantize"),
-        ((131, 1024 + 17), (128, 1), "quantize"),
-        ((37, 19), (1, 1), "quantize"),
-        ((2, 5000), (1, -1), "quantize"),
-        ((3, 2**17 + 21), (1, -1), "quantize_two_pass"),
-        ((1100, 300), (-1, 1), "quantize_two_pass"),
-        ((1300, 300), (600, 32), "quantize_two_pass"),
-        ((700, 201), None, "quantize_two_pass"),
-        ((5, 7, 9, 35), (2, 3, 4, 17), "quantize_two_pass"),
+        ((131, 1024 + 17), (128, 128), 1),
+        ((131, 1024 + 17), (128, 1), 1),
+        ((2, 2**17), (1, -1), 1),
+        ((3, 2**17 + 21), (1, -1), 2),
+        ((1100, 300), (-1, 1), 2),
+        ((5, 7, 9, 35), (2, 3, 4, 17), 2),
     ],
 )
-@pytest.mark.parametrize("layout", ["contiguous", "transposed", "gaps"])
-def test_quantize_at_the_edges_of_its_tiles(shape, block, kernel, layout):
-    x, format = torch.randn(shape) * 2.0 ** torch.randint(-20, 20, shape), fb.Format("e4m3", block)
-    assert fb.explain(fb.quantize, x, format).kernel == kernel
-    if layout == "transposed":
-        x = x.mT.contiguous().mT
-    elif layout == "gaps":
-        x = torch.stack([torch.full_like(x, torch.nan), x], -1)[..., 1]
-    check_quantize(x, format)
-    check_quantize(x, format, torch.rand_like(_reference.block_amax(x, format)) * 100)
+def test_only_a_block_that_no_tile_holds_takes_two_passes(shape, block, passes):
+    x, format = torch.randn(shape).bfloat16(), fb.Format("e4m3", block)
     x[(0,) * x.ndim], x[(-1,) * x.ndim] = -torch.inf, torch.nan
-    check_quantize(x, format)
+    assert fb.explain(fb.quantize, x, format).kernel.count("map") == passes
+    assert_same_bits(fb.quantize(x, format), _reference.quantize(x, format))
 
 
 @pytest.mark.parametrize("rows", range(1, 9))
@@ -334,7 +324,18 @@ def test_no_byte_past_a_tensor_is_touched(rows):
     check_gemm(quantized(rows), quantized(13), out=before_a_guard_page(torch.empty(rows, 13)))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("length", [1, 31, 48, 131])
+def test_no_byte_past_4_bit_data_is_touched(length):
+    x = before_a_guard_page(torch.randn(3, length))
+    expected = _reference.quantize(x, fb.Format("e2m1", (1, 32), scale="e8m0"))
+    parts = [before_a_guard_page(torch.zeros_like(part)) for part in (expected.data, expected.scale)]
+    q = fb.quantize(x, out=fb.QTensor(*parts, expected.format, shape=x.shape))
+    assert torch.equal(fb.dequantize(q, out=x), _reference.dequantize(expected))
+
+
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="other processors have the instructions")
 def test_a_processor_without_fma_or_float16_instructions_is_right():
-    chosen = "codecs or takes_strided"
-    run_python("-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", chosen, NUMBA_CPU_NAME="generic")
+    files = __file__, __file__.replace("test_cpu.py", "test_cpu_map.py")
+    chosen = "codecs or takes_strided or ieee or last_place"
+    run_python("-m", "pytest", *files, "-q", "-p", "no:cacheprovider", "-k", chosen, NUMBA_CPU_NAME="generic")

@@ -151,11 +151,13 @@ def _narrow(values: Value, width: int, mantissa_bits: int, bias: int, limit: flo
     clamped = magnitude.min(int(np.float32(limit).view(np.int32)))
     exponent = clamped.max(least_exponent << 23) & _INFINITY
     # Adding a power of two whose last place is the small type's rounds once, subnormals included, and leaves
-    # the significand in the low bits. Bits above the code's own are lost in the final truncation.
-    significand = (clamped.view(F32) + (exponent + (dropped << 23)).view(F32)).view(I32)
-    codes = significand + (exponent >> dropped) - (least_exponent << mantissa_bits)
+    # the significand in the low bits. An even number of last places more corrects the exponent's bias for free.
+    # Bits above the code's own are lost in the final truncation.
+    storage = ir.IntType(max(width, 8))
+    rounder = exponent + ((dropped << 23) + -(least_exponent << mantissa_bits) % (1 << storage.width))
+    codes = (clamped.view(F32) + rounder.view(F32)).view(I32) + (exponent >> dropped)
     signed = codes | (bits ^ magnitude) >> 32 - width
-    return values.is_nan().select(nan_code, signed).cast("trunc", ir.IntType(max(width, 8)))
+    return values.is_nan().select(nan_code, signed).cast("trunc", storage)
 
 
 def is_finite(values: Value) -> Value:

@@ -9,7 +9,7 @@ from fewbits._kernels.cpu.launch import size_of
 from fewbits._kernels.cpu.map_stages import Operand
 from fewbits._kernels.cpu.map_tiles import Cut, Reach
 from fewbits._kernels.cpu.runs import WIDTH, Run, Step, lane_numbers
-from fewbits._kernels.cpu.vectors import I8, I16, I32, Value, Variable, loop, read, stack, vector
+from fewbits._kernels.cpu.vectors import I8, I16, I32, Value, Variable, loop, read, stack, vector, when
 from fewbits._program import PACKED
 
 
@@ -34,6 +34,11 @@ class Tile(NamedTuple):
     rows: Value
     spans_rows: Value  # whether the next tile is below it, and not beside it
     corners: dict[int, Corner]
+
+    def following(self, slot: int) -> Value:
+        """Where the next tile most likely starts in a tensor."""
+        address, across, down = self.corners[slot]
+        return address + self.spans_rows.select(self.rows * down.stride, self.columns // across.block * across.stride)
 
 
 def find_tile(number: Value, axes: Value, records: Value, tensors: int, addresses: dict[int, Value]) -> Tile:
@@ -73,6 +78,32 @@ class Cursor:
         left = self._left.value - distance
         self._address.value += (left > 0).select(0, self._along.stride)
         self._left.value = (left > 0).select(left, self._along.block)
+
+
+def packed_corner(tile: Tile, slot: int, size: int, buffer: Value, wanted: Value) -> Corner:
+    """The corner of a contiguous copy of a tensor's tile if that is wanted, and otherwise the tensor's own."""
+    address, across, down = tile.corners[slot]
+    pitch = (tile.columns + WIDTH) * size
+    return Corner(
+        wanted.select(buffer, address),
+        across._replace(stride=wanted.select(size, across.stride)),
+        Along(wanted.select(1, down.block), wanted.select(pitch, down.stride), wanted.select(0, down.position)),
+    )
+
+
+def copy_tile(tile: Tile, codec: Codec, source: Corner, to: Corner, downwards: Value) -> None:
+    """Going downwards, a transposed tensor's cache lines are each visited once. Its rows must not form blocks."""
+    with when(downwards) as (by_columns, by_rows):
+        with by_columns, loop(0, tile.columns) as column:
+            runs = [Run(codec, each.address + column * each.across.stride, each.down.stride) for each in (source, to)]
+            runs[0].copy_to(runs[1], tile.rows)
+        with by_rows:
+            cursors = [Cursor(each.address, each.down) for each in (source, to)]
+            with loop(0, tile.rows):
+                runs = [Run(codec, cursors[i].address, each.across.stride) for i, each in enumerate((source, to))]
+                runs[0].copy_to(runs[1], tile.columns)
+                for cursor in cursors:
+                    cursor.advance(1)
 
 
 class Cells(NamedTuple):

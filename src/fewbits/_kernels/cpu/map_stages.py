@@ -8,6 +8,7 @@ from fewbits._program import Program
 
 MAXIMA = ("block_max", "store_max")
 REDUCTIONS = (*MAXIMA, "row_sum")
+BUFFERED = {"f32": "f32", "f64": "f64", "i32": "int32", "i64": "int64", "bool": "bool"}  # a kept value's storage
 
 
 class Level(Enum):
@@ -32,6 +33,10 @@ class Operand(NamedTuple):
     level: Level
     blocked: bool  # whether elements of one row share a place, as in a grid of scales
 
+    @property
+    def dense(self) -> bool:
+        return self.level is Level.ELEMENT and not self.blocked
+
 
 UNUSED = Operand("uint8", Level.CALL, False)
 
@@ -40,6 +45,10 @@ class Variant(NamedTuple):
     program: Program
     tensors: tuple[Operand, ...]  # those that the program does not use are `UNUSED`
     maxima: Level  # COLUMN where blocks are one column wide, and otherwise SEGMENT
+
+    def dense(self, op: str) -> list[int]:
+        """The tensors that the program loads, or stores, which have a place for each column."""
+        return [step.constant for step in self.program if step.op == op and self.tensors[step.constant].dense]
 
 
 class Stage(NamedTuple):

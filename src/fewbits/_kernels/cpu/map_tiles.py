@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from fewbits._kernels.cpu.codecs import STORED
-from fewbits._kernels.cpu.map_stages import UNUSED, Level, Operand, Variant, schedule
+from fewbits._kernels.cpu.map_stages import BUFFERED, UNUSED, Level, Operand, Variant, schedule
 from fewbits._kernels.cpu.runs import WIDTH
 from fewbits._kernels.problems import Access, Map
 from fewbits._program import PACKED
@@ -17,13 +17,16 @@ TILE_ELEMENTS = 4096  # so that each sweep after the first reads from the L1 cac
 TALL_ELEMENTS = 1 << 16  # or, where a block has several rows, from the L2 cache
 MOST_ELEMENTS = 1 << 17  # larger blocks take a pass of their own
 LEAST_COLUMNS = 256
-STRIDED_COLUMNS = 64  # each has a cache line of its own, which must last until the next row
+STRIDED_ROWS, STRIDED_COLUMNS = 256, 128  # whole cache lines, whichever way a tensor is contiguous
 SHARING_ROWS = 64  # enough to repay computing a value for each column
 TASK_ELEMENTS = 1 << 15
 
 
 class Walk(NamedTuple):
-    """The offset of each buffer follows it. Then come the axes, columns first and rows next."""
+    """The offsets in scratch memory follow it: of each buffer, then of each tensor's packed tile, or -1.
+
+    Then come the axes, columns first and rows next.
+    """
 
     axes: int
     tiles: int
@@ -31,7 +34,7 @@ class Walk(NamedTuple):
     segment: int  # its columns
     block_segments: int
     block_rows: int
-    contiguous: int  # whether every tensor that is reached by element can be reached by whole vectors
+    whole_steps: int  # 0 if a segment may start in the middle of a byte, or 4-bit data is strided
     scratch: int  # bytes for each worker
 
 
@@ -72,25 +75,28 @@ def tiling(problem: Map) -> Tiling:
     columns, rows, *others = axes = _axes(problem)
     variant, segment = _variant(problem, columns, rows)
     plan, size = schedule(variant), problem.shape[columns]
-    swept = [
-        tensor
-        for tensor, operand in zip(problem.tensors, variant.tensors, strict=True)
-        if tensor and operand.level is Level.ELEMENT and not operand.blocked
-    ]
-    contiguous = all(tensor.strides[columns] == 1 for tensor in swept) or size < WIDTH
-    splits_bytes = segment % 2 == 1 and segment < size and any(tensor.storage in PACKED for tensor in swept)
+    dense = {slot: tensor for slot, tensor in enumerate(problem.tensors) if tensor and variant.tensors[slot].dense}
+    strided = [slot for slot, tensor in dense.items() if tensor.strides[columns] != 1 and size >= WIDTH]
+    nibbles = [slot for slot, tensor in dense.items() if tensor.storage in PACKED]
+    whole_steps = not any(slot in strided or (segment % 2 == 1 and segment < size) for slot in nibbles)
 
-    across, down = _cuts(problem, columns, rows, variant.maxima, segment, contiguous)
+    across, down = _cuts(problem, columns, rows, variant.maxima, segment, not strided)
     cuts = [across, down, *[_cut(problem.shape[axis], 1, 1) for axis in others]]
     counts = {
         Level.SEGMENT: down.tile * -(-across.tile // segment),
         Level.COLUMN: across.tile,
         Level.ELEMENT: down.tile * (across.tile + WIDTH),
     }
-    sizes = [counts[plan.levels[i]] * value_size(variant, i) for i in plan.buffers] + [4 * size] * len(plan.sums)
-    offsets = [0]
+    sizes = [counts[plan.levels[i]] * STORED[BUFFERED[problem.program[i].type]].size for i in plan.buffers]
+    sizes += [4 * size] * len(plan.sums)
+    sizes += [
+        counts[Level.ELEMENT] * STORED[operand.storage].size if slot in strided and slot not in nibbles else 0
+        for slot, operand in enumerate(variant.tensors)
+    ]
+    offsets, scratch = [], 0
     for each in sizes:
-        offsets.append(offsets[-1] + each + -each % 64 + 8 * WIDTH)  # a last step is written whole
+        offsets.append(scratch if each else -1)
+        scratch += each and each + -each % 64 + 8 * WIDTH  # a last step is written whole
 
     walk = Walk(
         axes=len(cuts),
@@ -99,18 +105,13 @@ def tiling(problem: Map) -> Tiling:
         segment=segment,
         block_segments=-(-problem.blocks[columns] // segment),
         block_rows=problem.blocks[rows],
-        contiguous=contiguous and not splits_bytes,
-        scratch=offsets.pop(),
+        whole_steps=whole_steps,
+        scratch=scratch,
     )
     records = [walk, tuple(offsets)]
     for axis, cut in zip(axes, cuts, strict=True):
         records += [cut, *[_reach(tensor, axis) for tensor in problem.tensors]]
     return Tiling(variant, walk, records, down.tile, across.tile)
-
-
-def value_size(variant: Variant, place: int) -> int:
-    """The bytes that a buffer has for each value."""
-    return 8 if variant.program[place].type in ("f64", "i64") else 4
 
 
 def _axes(problem: Map) -> list[int]:
@@ -134,11 +135,12 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
         if tensor is None:
             operands.append(UNUSED)
             continue
-        block, tall, level = tensor.blocks[columns], tensor.blocks[rows], Level.ELEMENT
-        blocked = block > 1 and tensor.storage not in PACKED
         if tensor.storage in PACKED:
-            pass
-        elif tensor.layout.shape in ((), (1,)):
+            operands.append(Operand(tensor.storage, Level.ELEMENT, False))
+            continue
+        block, tall, level = tensor.blocks[columns], tensor.blocks[rows], Level.ELEMENT
+        blocked = block > 1
+        if tensor.layout.shape in ((), (1,)):
             level, blocked = Level.CALL, True
         elif by_column and tall > 1 and (tall % height == 0 or tall >= problem.shape[rows]):
             level = Level.COLUMN
@@ -156,7 +158,9 @@ def _cuts(problem: Map, columns: int, rows: int, maxima: Level, segment: int, co
     band = problem.blocks[rows] if banded else 1
     height = band if holds else min(band, SHARING_ROWS)
 
-    wanted = min(max(TALL_ELEMENTS // height, LEAST_COLUMNS), TILE_ELEMENTS) if contiguous else STRIDED_COLUMNS
+    wanted = min(max(TALL_ELEMENTS // height, LEAST_COLUMNS), TILE_ELEMENTS)
+    if not contiguous:
+        wanted = min(wanted, max(TILE_ELEMENTS // problem.shape[rows], STRIDED_COLUMNS))
     wanted -= wanted % WIDTH
     unit = problem.blocks[columns] if holds and maxima is Level.SEGMENT else segment
     if problem.uses("row_sum"):
@@ -167,7 +171,7 @@ def _cuts(problem: Map, columns: int, rows: int, maxima: Level, segment: int, co
         width = wanted
 
     if not banded:
-        height = max(TILE_ELEMENTS // width, 1)
+        height = max(TILE_ELEMENTS // width, 1 if contiguous else min(STRIDED_ROWS, TALL_ELEMENTS // width), 1)
     elif not holds:
         height = min(height, max(TALL_ELEMENTS // width, 1))
     return _cut(size, width, unit), _cut(problem.shape[rows], min(height, problem.shape[rows]), band)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fewbits._kernels.cpu.codecs import FLOAT32, Codec
-from fewbits._kernels.cpu.vectors import I32, Value, Variable, loop, stack, vector, when
+from fewbits._kernels.cpu.vectors import I32, Value, Variable, loop, only_if, stack, vector, when
 
 WIDTH = 16  # elements in a step
 
@@ -52,7 +52,7 @@ class Run(NamedTuple):
             with scattered:
                 staged = stack(address, WIDTH * self.codec.size)
                 staged.store(codes.value)
-                self._copy(step.length, address, self.stride, staged, self.codec.size)
+                self._replace(address=address).copy_to(packed(staged, self.codec), step.length)
                 codes.value = staged.load(storage, WIDTH)
         return codes.value
 
@@ -70,11 +70,11 @@ class Run(NamedTuple):
             with scattered:
                 staged = stack(address, WIDTH * self.codec.size)
                 staged.store(codes)
-                self._copy(step.length, staged, self.codec.size, address, self.stride)
+                packed(staged, self.codec).copy_to(self._replace(address=address), step.length)
 
-    def _copy(self, count: Value, source: Value, source_stride: Value | int, to: Value, stride: Value | int) -> None:
+    def copy_to(self, to: "Run", count: Value) -> None:
         with loop(0, count) as index:
-            (to + index * stride).store((source + index * source_stride).load(self.codec.storage))
+            (to.address + index * to.stride).store((self.address + index * self.stride).load(self.codec.storage))
 
 
 def packed(address: Value, codec: Codec = FLOAT32) -> Run:
@@ -99,4 +99,5 @@ def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
     middle = end_of_whole_steps(stop.like(start), stop, fast)
     with loop(start, middle, WIDTH) as index:
         yield Step(index)
-    yield from partial_steps(middle, stop)
+    with only_if(middle < stop):  # being rare, it leaves the registers to the first loop
+        yield from partial_steps(middle, stop)
