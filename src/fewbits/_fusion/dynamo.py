@@ -4,7 +4,7 @@ Dynamo runs the function on stand-ins as it would any other code, so its guards 
 The calls that it recorded are then replayed on the eager tracer's symbols, which gives the same program as eager.
 Nothing uses the stand-ins' results, so they are dead code in the graph.
 
-Importing this loads Dynamo, whose private interfaces are used nowhere else.
+Importing this loads Dynamo, and it relies on private parts of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,7 +44,8 @@ def _answer(context: ComptimeContext) -> None:
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if "stand_ins" not in frame.symbolic_locals:  # it has resumed after a graph break
         return
-    stand_ins = [proxy.node for proxy in context.get_local("stand_ins").as_proxy()]
+    proxies: Any = context.get_local("stand_ins").as_proxy()
+    stand_ins = [proxy.node for proxy in proxies]
     if any(node.target is not torch.empty for node in stand_ins):
         return
     try:

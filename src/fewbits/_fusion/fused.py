@@ -1,6 +1,5 @@
 """`fuse`, and the lazy value that it returns."""
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -64,7 +63,9 @@ def fuse(function: Callable[..., Any], *tensors: torch.Tensor | QTensor) -> Fuse
         if traced is None:
             traced = torch.compiler.disable(_cached_trace)(function, kinds)
     else:
-        traced = _cached_trace(function, kinds)
+        # After a graph break Dynamo is still watching, and would try to compile the tracer.
+        watched = torch._C._dynamo.eval_frame.get_eval_frame_callback()  # type: ignore[attr-defined]
+        traced = (torch.compiler.disable(_cached_trace) if watched else _cached_trace)(function, kinds)
     text, numbers, dtypes, returns_tuple, accumulators, captured = traced
     for tensor in captured:
         shapes.append(tensor.shape)
@@ -87,9 +88,7 @@ def _cached_trace(function: Callable[..., Any], kinds: Sequence[Kind]) -> Traced
     key = (before, torch.get_default_dtype(), *kinds)
     if (traced := _traces.get(key)) is not None:
         return traced
-    # After a graph break Dynamo is still watching, and would try to compile the function on symbols.
-    run = torch.compiler.disable(trace) if "torch._dynamo" in sys.modules else trace
-    traced = run(function, kinds, _accumulators(function, kinds))
+    traced = trace(function, kinds, _accumulators(function, kinds))
     if before is not None and not traced.captured and state(function) == before:
         if len(_traces) >= _MOST_TRACES:
             _traces.clear()

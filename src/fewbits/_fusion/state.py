@@ -46,7 +46,7 @@ def state(function: Any) -> Hashable | None:
 
 
 def _key(value: Any, called: bool, depth: int) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float:
         return value.hex()  # -0.0 is not 0.0, and NaN is itself
     if kind in _PLAIN:

@@ -41,12 +41,12 @@ class Symbol(torch.Tensor):
     is_input: bool
 
     def __new__(cls, recording: "Recording", node: Node, sample: torch.Tensor, is_input: bool = False) -> "Symbol":
-        self = torch.Tensor._make_wrapper_subclass(cls, sample.shape, dtype=sample.dtype, device="cpu")
+        self = torch.Tensor._make_wrapper_subclass(cls, sample.shape, dtype=sample.dtype, device=sample.device)
         self.recording, self.node, self.sample, self.is_input = recording, node, sample, is_input
         self.aliases = [self]
         return self
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<a {self.sample.dtype} tensor that fuse is tracing>"
 
     @classmethod
@@ -69,7 +69,7 @@ class Symbol(torch.Tensor):
             raise ValueError(f"fuse cannot trace {name}: {error}") from error
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         raise ValueError(f"fuse cannot trace {func}, which was called from outside Python")
 
 
