@@ -112,6 +112,19 @@ def test_random_shapes_strides_and_special_values(rules, seed):
         check(relaid(x.to(rng.choice(FLOATS)), rng.choice(LAYOUTS)), format, **given)
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "uint4[2,-1]:zero_point=True", "uint16[-1,1]:zero_point=True"])
+def test_backends_take_odd_shapes_and_strides(device, format):
+    for shape, layout in [((3, 1), "stepped"), ((2, 5, 33), "transposed"), ((17, 47), "misaligned")]:
+        x = varied(*shape, device="cpu", dtype=torch.bfloat16)
+        assert_identical(fb.quantize(relaid(x.to(device), layout), format), _reference.quantize(x, format), layout)
+
+
+@pytest.mark.parametrize("shape", [(0, 128), (3, 0)])
+def test_tensors_without_elements(rules, shape):
+    for format, _ in COVERING:
+        check(torch.empty(shape), format)
+
+
 @pytest.mark.parametrize("format", [format for format, _ in COVERING], ids=str)
 def test_its_own_parameters_reproduce_a_result(rules, format):
     x = varied(9, 75, device="cpu")
@@ -159,6 +172,20 @@ def test_odd_scales_in_a_tensor_are_stored_with_the_same_bits(rules, format):
     check(torch.randn(len(scale), 16), format, scale=scale, **outer)
 
 
+def test_given_tensors_broadcast_against_the_grid(rules):
+    x, format = varied(2, 3, 32, device="cpu"), F("int8", (16,), zero_point=True)
+    scale, zero = torch.rand(3, 1) + 0.1, torch.tensor([5], dtype=torch.int8)
+    full = fb.quantize(x, format, scale=scale.expand(2, 3, 2), zero_point=zero.expand(2, 3, 2))
+    assert_identical(check(x, format, scale=scale, zero_point=zero), full)
+
+
+def test_a_calibrated_format_survives_saving(rules, tmp_path):
+    x, format = varied(3, 32, device="cpu"), F("uint8", (-1,), zero_point=True)
+    given = fb.Calibrated(format, scale=torch.rand(3), zero_point=7)
+    torch.save(given, tmp_path / "given.pt")
+    assert_identical(fb.quantize(x, torch.load(tmp_path / "given.pt")), fb.quantize(x, given))
+
+
 def test_the_canonical_text_names_exactly_one_format():
     formats = [format for arithmetic in ARITHMETICS for format in every_format(arithmetic)]
     fields = {canonical(format): dataclasses.astuple(format) for format in formats}
@@ -180,6 +207,7 @@ def test_zero_blocks_decode_to_zero(rules, format):
     q = fb.quantize(x, format)
     assert q.scale.float().isfinite().all()
     assert torch.equal(fb.dequantize(q) != 0, x != 0)
+    assert_identical(fb.quantize(fb.fuse(torch.relu, x), format), q)
 
 
 @pytest.mark.parametrize("special", [torch.nan, torch.inf, -torch.inf])

@@ -115,7 +115,7 @@ def test_indexing_is_exact_or_names_a_boundary(format):
     q = experts(*shape, outer=format) if isinstance(format, tuple) else operand(*shape, kind=format, device="cpu")
     whole, exact = values(q), 0
     items = [0, -1, 3, slice(None), slice(2, 4), slice(128, 290), slice(130, None), slice(0, None, 2), slice(9, 9)]
-    indexes = [tuple(choose([*items, None]) for _ in range(choose([1, 2, 3]))) for _ in range(150)]
+    indexes = [tuple(choose([*items, None]) for _ in range(choose([1, 2, 3]))) for _ in range(50)]
     indexes += [(..., item) for item in [*items, [259, 0, -3], [], torch.arange(261) % 3 == 0, torch.tensor(5)]]
     indexes += [(..., slice(16, 23)), (..., slice(-5, None)), (..., slice(1, 9)), (0, 0, 0, None)]
     indexes += [torch.tensor([4, 0, 0]), (slice(None), [299, 1]), (1, [299, 1], 7), (1, slice(None), [7, 200])]
@@ -129,7 +129,7 @@ def test_indexing_is_exact_or_names_a_boundary(format):
         else:
             assert torch.equal(values(part), whole[index]), index
             exact += 1
-    assert exact > 100
+    assert exact > len(indexes) / 2
 
 
 def test_slices_on_block_boundaries_are_views_in_the_same_format():

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from fewbits._elements import raw
-from fewbits._formats import Format, block_sizes, scale_shape
+from fewbits._formats import Format, block_sizes, raw, scale_shape
 
 
 def block_amax(values: torch.Tensor, format: Format) -> torch.Tensor:

@@ -2,8 +2,7 @@
 
 import torch
 
-from fewbits._elements import ELEMENTS, pack, unpack
-from fewbits._formats import NAN_CODE
+from fewbits._formats import ELEMENTS, NAN_CODE, pack, unpack
 
 _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

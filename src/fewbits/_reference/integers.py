@@ -54,7 +54,7 @@ def codes(x: Tensor, format: Format, scale: Tensor, zero: Tensor, dtype: torch.d
     inverse = divide(1, scale.float() if format.arithmetic == "executorch_portable" else scale)
     product = x.to(dtype) * inverse.to(dtype)
     product = product.masked_fill(product.isnan(), 0)
-    if format.arithmetic == "fewbits":
+    if format.arithmetic in ("fewbits", "executorch_portable"):
         rounded = product.round().double() + zero
     elif format.arithmetic == "executorch_token":
         rounded = (product + zero.to(dtype)).round()

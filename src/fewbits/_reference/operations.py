@@ -3,8 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from fewbits._elements import raw
-from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale, scale_shape, symmetric_zero
+from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale, raw, scale_shape, symmetric_zero
 from fewbits._qtensor import Calibrated, QTensor, fit_parameter
 from fewbits._reference import floats, integers
 from fewbits._reference.blocks import spread

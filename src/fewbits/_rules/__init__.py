@@ -4,9 +4,9 @@ Whatever depends only on reductions, numbers and a block's parameters is compute
 put there all that they can. `_reference` says the same things plainly.
 """
 
-from fewbits._calibrated import check_given
 from fewbits._formats import ELEMENTS, Format, has_global_scale
 from fewbits._program import Node
+from fewbits._qtensor import check_given
 from fewbits._rules import floats, integers, two_levels
 from fewbits._rules.parts import Given, Parts
 

@@ -81,7 +81,7 @@ def _wide_codes(product: Node, zero: Node, format: Format) -> Node:
     elif format.arithmetic == "executorch_token":
         value = apply("rint", product + zero.to(product.type))
     else:
-        type = "f64" if format.arithmetic == "fewbits" else product.type
+        type = "f64" if format.arithmetic in ("fewbits", "executorch_portable") else product.type
         value = apply("rint", product).to(type) + zero.to(type)
     return value.to("f64").clamp(*integer_range(format)).to("i32")
 

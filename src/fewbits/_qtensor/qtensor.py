@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
-from fewbits._calibrated import Calibrated as Calibrated
-from fewbits._calibrated import check_given
-from fewbits._calibrated import fit_parameter as fit_parameter
-from fewbits._checks import check_device, check_shape, check_tensor
-from fewbits._elements import ELEMENTS, pack, raw, unpack
+from fewbits._checks import check_device, check_shape
 from fewbits._formats import (
+    ELEMENTS,
     SCALES,
     WHOLE,
     Format,
@@ -21,10 +18,24 @@ from fewbits._formats import (
     canonical,
     data_shape,
     has_global_scale,
-    scale_shape,
+    pack,
+    raw,
+    unpack,
     with_blocks,
 )
-from fewbits._indexing import index_elements, index_grid, index_items, index_packed
+from fewbits._qtensor.calibrated import check_given, fit_parameter
+from fewbits._qtensor.indexing import index_elements, index_grid, index_items, index_packed
+from fewbits._qtensor.parts import (
+    changed,
+    check_dtype,
+    empty_grid,
+    fit_grid,
+    is_odd,
+    logical_shape,
+    part_names,
+    viewed,
+    with_copied_data,
+)
 
 _ODD = "/odd"  # follows the format's text where the last byte of each row holds one element
 _SAVED_AS = {torch.bits16: torch.uint16, torch.float8_e8m0fnu: torch.uint8}  # safetensors may lack these
@@ -67,26 +78,26 @@ class QTensor:
         shape: Sequence[int] | None = None,
     ) -> None:
         format = as_format(format)
-        _check_dtype("data", data, ELEMENTS[format.element].dtype, format)
-        _check_dtype("scale", scale, SCALES[format.scale], format)
+        check_dtype("data", data, ELEMENTS[format.element].dtype, format)
+        check_dtype("scale", scale, SCALES[format.scale], format)
         if shape is None:
-            shape = _logical_shape(data, format, False)
+            shape = logical_shape(data, format, False)
         check_shape("data", data.shape, data_shape(format, shape))
         check_given(format, scale, zero_point, global_scale)
-        scale = _fit_grid("scale", scale, format, shape)
+        scale = fit_grid("scale", scale, format, shape)
         if format.zero_point:
-            zero_point = _fit_grid("zero_point", zero_point, format, shape).to(torch.int32)
+            zero_point = fit_grid("zero_point", zero_point, format, shape).to(torch.int32)
         if global_scale is not None:
-            _check_dtype("global_scale", global_scale, torch.float32, format)
+            check_dtype("global_scale", global_scale, torch.float32, format)
             global_scale = fit_parameter("global_scale", global_scale, format, shape)
-        _fill(self, data, scale, format, zero_point, global_scale, _is_odd(format, shape))
+        _fill(self, data, scale, format, zero_point, global_scale, is_odd(format, shape))
         for name, part in _parts(self).items():
             check_device(name, part.device, "data", data.device)
 
     @property
     def shape(self) -> torch.Size:
         """The shape of the values, whose last axis is longer than that of 4-bit `data`."""
-        return _logical_shape(self.data, self.format, self._odd)
+        return logical_shape(self.data, self.format, self._odd)
 
     @property
     def ndim(self) -> int:
@@ -110,14 +121,14 @@ class QTensor:
         format = with_blocks(self.format, (*leading, columns, rows))
         parts = {name: part.mT if part.ndim else part for name, part in _parts(self).items()}
         if ELEMENTS[format.element].packed:
-            parts = _with_copied_data(parts, pack(unpack(self.data, self.shape[-1]).mT))
-        return _from_parts(parts, format, _is_odd(format, self.shape[:-1]))
+            parts = with_copied_data(parts, pack(unpack(self.data, self.shape[-1]).mT))
+        return _from_parts(parts, format, is_odd(format, self.shape[:-1]))
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QTensor":
         """The same values on another device."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; it must be a device. To change the type, use dequantize")
-        parts = _changed(_parts(self), lambda part: part.to(device, non_blocking=non_blocking))
+        parts = changed(_parts(self), lambda part: part.to(device, non_blocking=non_blocking))
         return _from_parts(parts, self.format, self._odd)
 
     def __len__(self) -> int:
@@ -126,7 +137,7 @@ class QTensor:
     def __getitem__(self, index: Any) -> "QTensor":
         items, shape, format = index_items(index, self.ndim), self.shape, self.format
         blocks, parts = axis_blocks(format, self.ndim), _parts(self)
-        for name in _part_names(format)[1:]:
+        for name in part_names(format)[1:]:
             grid = parts[name]
             if name == "global_scale" and grid.ndim:
                 own = tuple([WHOLE if size == 1 else block for size, block in zip(grid.shape, blocks, strict=True)])
@@ -140,8 +151,8 @@ class QTensor:
         else:
             data, length, copied = index_elements(self.data, items), 0, False
         copied = copied or any(isinstance(item, torch.Tensor) for item in items)
-        parts = _with_copied_data(parts, data) if copied else {**parts, "data": data}
-        return _from_parts(parts, format, _is_odd(format, (length,)))
+        parts = with_copied_data(parts, data) if copied else {**parts, "data": data}
+        return _from_parts(parts, format, is_odd(format, (length,)))
 
     @staticmethod
     def cat(tensors: Iterable["QTensor"], dim: int = 0) -> "QTensor":
@@ -153,7 +164,7 @@ class QTensor:
         dim = _checked_join(pieces, dim)
         first = pieces[0]
         if len(pieces) == 1:
-            return _from_parts(_changed(_parts(first), torch.clone), first.format, first._odd)
+            return _from_parts(changed(_parts(first), torch.clone), first.format, first._odd)
         parts = {}
         for name, part in _parts(first).items():
             joined = _global_scales(pieces, dim) if name == "global_scale" else [getattr(q, name) for q in pieces]
@@ -168,16 +179,16 @@ class QTensor:
             raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes that are not negative")
         return assemble(
             torch.empty(data_shape(format, shape), dtype=ELEMENTS[format.element].dtype, device=device),
-            _empty_grid(format, shape, SCALES[format.scale], device),
+            empty_grid(format, shape, SCALES[format.scale], device),
             format,
-            _empty_grid(format, shape, torch.int32, device) if format.zero_point else None,
+            empty_grid(format, shape, torch.int32, device) if format.zero_point else None,
             torch.empty((), dtype=torch.float32, device=device) if has_global_scale(format) else None,
-            _is_odd(format, shape),
+            is_odd(format, shape),
         )
 
     def state_dict(self, prefix: str = "") -> dict[str, torch.Tensor]:
         """Contiguous tensors that hold everything, the format too, ready for `safetensors.torch.save_file`."""
-        parts = _changed(_parts(self), lambda part: part.detach().contiguous())
+        parts = changed(_parts(self), lambda part: part.detach().contiguous())
         parts["format"] = torch.tensor(list(_description(self).encode()), dtype=torch.uint8, device="cpu")
         return {prefix + name: part.view(_SAVED_AS.get(part.dtype, part.dtype)) for name, part in parts.items()}
 
@@ -196,7 +207,7 @@ class QTensor:
             raise TypeError(f"state[{prefix + 'format'!r}] must be the 1-D uint8 tensor that state_dict wrote")
         format, odd = _read_description(bytes(text.tolist()).decode(errors="replace"))
         q = object.__new__(QTensor)
-        _restore(q, entries(*_part_names(format)), format, odd, lambda part, dtype: part.dtype == _SAVED_AS.get(dtype))
+        _restore(q, entries(*part_names(format)), format, odd, lambda part, dtype: part.dtype == _SAVED_AS.get(dtype))
         return q
 
     def __getstate__(self) -> dict[str, Any]:
@@ -204,7 +215,7 @@ class QTensor:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         format, odd = _read_description(state["format"])
-        _restore(self, {name: state[name] for name in _part_names(format)}, format, odd, lambda part, dtype: True)
+        _restore(self, {name: state[name] for name in part_names(format)}, format, odd, lambda part, dtype: True)
 
     def __repr__(self) -> str:
         return f"QTensor(shape={tuple(self.shape)}, format={self.format}, device={self.device})"
@@ -235,56 +246,12 @@ def _fill(
     object.__setattr__(q, "_odd", odd)
 
 
-def _part_names(format: Format) -> tuple[str, ...]:
-    if format.zero_point:
-        return "data", "scale", "zero_point"
-    return ("data", "scale", "global_scale") if has_global_scale(format) else ("data", "scale")
-
-
 def _parts(q: QTensor) -> dict[str, torch.Tensor]:
-    return {name: getattr(q, name) for name in _part_names(q.format)}
+    return {name: getattr(q, name) for name in part_names(q.format)}
 
 
 def _from_parts(parts: Mapping[str, torch.Tensor], format: Format, odd: bool) -> QTensor:
     return assemble(parts["data"], parts["scale"], format, parts.get("zero_point"), parts.get("global_scale"), odd)
-
-
-def _changed(parts: dict[str, torch.Tensor], move: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: _viewed(move(raw(part)), part.dtype) for name, part in parts.items()}
-
-
-def _viewed(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
-
-
-def _with_copied_data(parts: dict[str, torch.Tensor], data: torch.Tensor) -> dict[str, torch.Tensor]:
-    """A copy shares no scale either, or writing to it would change what the original's data means."""
-    return {"data": data, **_changed({name: part for name, part in parts.items() if name != "data"}, torch.clone)}
-
-
-def _logical_shape(data: torch.Tensor, format: Format, odd: bool) -> torch.Size:
-    if not ELEMENTS[format.element].packed or data.ndim == 0:
-        return data.shape
-    return torch.Size((*data.shape[:-1], 2 * data.shape[-1] - int(odd)))
-
-
-def _is_odd(format: Format, shape: Sequence[int]) -> bool:
-    return ELEMENTS[format.element].packed and bool(shape[-1] % 2 == 1)
-
-
-def _check_dtype(name: str, tensor: torch.Tensor, dtype: torch.dtype, format: Format) -> None:
-    check_tensor(name, tensor)
-    if tensor.dtype != dtype:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; {format} needs {dtype}")
-
-
-def _fit_grid(name: str, tensor: Any, format: Format, shape: Sequence[int]) -> torch.Tensor:
-    fitted, grid = fit_parameter(name, tensor, format, shape), scale_shape(format, shape)
-    if fitted.shape == grid:
-        return fitted
-    if any(size != 1 for size in grid):
-        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; {format} of shape {tuple(shape)} needs {grid}")
-    return fitted.view(grid)
 
 
 def _checked_join(pieces: list[QTensor], dim: int) -> int:
@@ -329,15 +296,6 @@ def _global_scales(pieces: list[QTensor], dim: int) -> list[torch.Tensor]:
     ]
 
 
-def _empty_grid(format: Format, shape: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
-    grid = scale_shape(format, shape)
-    if len(grid) < 2 or axis_blocks(format, len(grid))[-2] != 1 or dtype.itemsize == 1:
-        # Byte scales stay in the order of their blocks: a tile's share of a column would not fill a sector.
-        return torch.empty(grid, dtype=dtype, device=device)
-    # A GEMM step reads the scales of one K block for many rows, so those lie side by side.
-    return torch.empty_permuted(grid, (len(grid) - 1, *range(len(grid) - 1)), dtype=dtype, device=device)
-
-
 def _description(q: QTensor) -> str:
     return canonical(q.format) + (_ODD if q._odd else "")
 
@@ -352,13 +310,13 @@ def _restore(
     """Checks and fills in saved parts, some of which may have been saved under another dtype."""
     for name, dtype in (("data", ELEMENTS[format.element].dtype), ("scale", SCALES[format.scale])):
         if stands_in(parts[name], dtype):
-            parts[name] = _viewed(parts[name], dtype)
-    QTensor.__init__(q, format=format, shape=_logical_shape(parts["data"], format, odd), **parts)
+            parts[name] = viewed(parts[name], dtype)
+    QTensor.__init__(q, format=format, shape=logical_shape(parts["data"], format, odd), **parts)
 
 
 def _unflatten(leaves: Iterable[Any], text: str) -> QTensor:
     format, odd = _read_description(text)
-    return _from_parts(dict(zip(_part_names(format), leaves, strict=True)), format, odd)
+    return _from_parts(dict(zip(part_names(format), leaves, strict=True)), format, odd)
 
 
 _pytree.register_pytree_node(

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from fewbits._elements import pack, raw, unpack
-from fewbits._formats import WHOLE
+from fewbits._formats import WHOLE, pack, raw, unpack
 
 
 def index_grid(

@@ -1,15 +1,14 @@
-"""Formats as values: what an element is, which elements share a scale, and how both are computed."""
+"""`Format`: what an element is, which elements share a scale, and how both are computed."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
 
 from fewbits._checks import check_choice
-from fewbits._elements import ELEMENTS as ELEMENTS
-from fewbits._elements import Element as Element
+from fewbits._formats.elements import ELEMENTS, Element
 
 WHOLE = -1
 MIN_SCALE = 2.0**-126
@@ -24,7 +23,7 @@ SCALES = {
     "e8m0": torch.float8_e8m0fnu,
     "e4m3": torch.float8_e4m3fn,
 }
-_EXECUTORCH = {"integer": ("f32", "f64")}
+_EXECUTORCH: dict[str, tuple[str, ...]] = {"integer": ("f32", "f64")}
 # For each arithmetic, the kinds of element that it has and the scales that each may take.
 ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
     "fewbits": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("f32", "pow2", "e8m0", "e4m3"), "integer": ("f32",)},
@@ -284,45 +283,6 @@ def symmetric_zero(format: Format) -> int:
     """The integer that stands for zero beside a symmetric scale."""
     element = ELEMENTS[format.element]
     return int(element.min + element.max + 1) // 2 if format.zero_point else 0
-
-
-def data_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape in which the elements of a logical shape are stored."""
-    if not ELEMENTS[format.element].packed:
-        return tuple(shape)
-    if not shape:
-        raise ValueError(f"the tensor has no axes; {format} packs two to a byte, so it must have at least one")
-    return (*shape[:-1], (shape[-1] + 1) // 2)
-
-
-def axis_blocks(format: Format, ndim: int) -> tuple[int, ...]:
-    """The block size along every axis of a tensor, with -1 for a whole axis."""
-    if format.block is None:
-        return (WHOLE,) * ndim
-    extra = len(format.block) - ndim
-    if extra <= 0:
-        return (1,) * -extra + format.block
-    if format.block[:extra] != (1,) * extra:
-        raise ValueError(f"the tensor has {ndim} axes, too few for the blocks of {format}")
-    return format.block[extra:]
-
-
-def block_sizes(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
-    """The elements in a full block along every axis: at least 1, and at most the axis."""
-    blocks = axis_blocks(format, len(shape))
-    return tuple(
-        max(size if block == WHOLE else min(block, size), 1) for size, block in zip(shape, blocks, strict=True)
-    )
-
-
-def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape of the block grid. One scale for the whole tensor has no axes."""
-    if format.block is None:
-        return ()
-    blocks = axis_blocks(format, len(shape))
-    return tuple(
-        [1 if block == WHOLE else (size + block - 1) // block for size, block in zip(shape, blocks, strict=True)]
-    )
 
 
 torch.serialization.add_safe_globals([Format])

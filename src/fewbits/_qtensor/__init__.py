@@ -1,0 +1,7 @@
+"""Quantized tensors, and formats with given parameters."""
+
+from fewbits._qtensor.calibrated import Calibrated, check_given, fit_parameter
+from fewbits._qtensor.parts import part_names
+from fewbits._qtensor.qtensor import QTensor, assemble
+
+__all__ = ["Calibrated", "QTensor", "assemble", "check_given", "fit_parameter", "part_names"]
