@@ -56,9 +56,11 @@ def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
 
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in inputs[0]]
+        ctx.numbers = None if inputs[3] else []  # autograd takes an empty list for a list of tensors
 
     def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-        return [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs], None, None, None, None
+        missing = [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs]
+        return missing, None, None, ctx.numbers, None
 
     schema = f"{name}(Tensor[] inputs, str kinds, str constants, float[] numbers, str options) -> Tensor[]"
     operator = _define(schema, _unpacking(run), _unpacking(fake))
