@@ -12,7 +12,6 @@ from fewbits._formats import SCALES, scale_shape
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._qtensor import Calibrated, assemble
 from fewbits.integrations.executorch import _codings
-from fewbits.integrations.executorch._codings import Codings
 from fewbits.integrations.executorch._operators import PYTHON, Arguments, Inexact, Operator
 
 
@@ -76,64 +75,64 @@ class _Plan(ABC):
 
     def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments) -> None:
         self.operator, self.arithmetic = operator, arithmetic
-        self.dtype = _codings.result_dtype(operator, arguments)
-        self.grid: tuple[int, ...] = ()
-        self.strides: tuple[int, ...] | None = None
+        self._dtype = _codings.result_dtype(operator, arguments)
+        self._strides: tuple[int, ...] | None = None
+        self._spare: tuple[torch.Tensor, torch.Tensor] | None = None
 
     @abstractmethod
-    def codings(self, arguments: Arguments) -> Codings:
-        """An input's parameters are tensors, as a QTensor holds them."""
+    def operands(self, x: torch.Tensor, arguments: Arguments) -> tuple[Any, Calibrated | None]:
+        """The input, as a QTensor if it is quantized, and how to quantize the result, if at all."""
 
     def run(self, arguments: Arguments) -> torch.Tensor:
-        source, target = self.codings(arguments)
-        if self.strides is None:
-            self.strides = _result_strides(self.operator, arguments)
         x = _detached(arguments["input"])
-        out = x.new_empty_strided(x.shape, self.strides, dtype=self.dtype)
-        if source is not None:
-            x = assemble(x, source.scale, source.format, source.zero_point)  # type: ignore[arg-type]
+        source, target = self.operands(x, arguments)
+        if self._strides is None:
+            self._strides = _result_strides(self.operator, arguments)
+        out = torch.empty_strided(x.shape, self._strides, dtype=self._dtype, device=x.device)
         if target is None:
-            return dequantize(x, out=out)
-        scale = out.new_empty(self.grid, dtype=SCALES[target.format.scale])
-        zero_point = out.new_empty(self.grid, dtype=torch.int32)
-        return quantize(x, target, out=assemble(out, scale, target.format, zero_point)).data
+            return dequantize(source, out=out)
+        if (spare := self._spare) is None:  # takes the result's copy of the parameters, which nothing reads
+            with torch.inference_mode(False):
+                grid = scale_shape(target.format, x.shape)
+                scale = torch.empty(grid, dtype=SCALES[target.format.scale], device=x.device)
+                spare = self._spare = scale, torch.empty(grid, dtype=torch.int32, device=x.device)
+        quantize(source, target, out=assemble(out, spare[0], target.format, spare[1]))
+        return out
 
 
 class _PerTensor(_Plan):
     def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments, varying: tuple[str, ...]) -> None:
         super().__init__(operator, arithmetic, arguments)
         self._varying = [name for name in varying if name != "input"]
-        self._last: tuple[Arguments | None, Codings] = (None, (None, None))
+        self._last: tuple[Arguments | None, Any, Calibrated | None] = (None, None, None)
 
-    def codings(self, arguments: Arguments) -> Codings:
+    def operands(self, x: torch.Tensor, arguments: Arguments) -> tuple[Any, Calibrated | None]:
         # The operators read such tensors on the host too.
         numbers = {name: _number(name, arguments[name]) for name in self._varying}
-        known, codings = self._last
+        known, parts, target = self._last
         if numbers != known:
-            x = arguments["input"]
             source, target = _codings.per_tensor(self.operator, self.arithmetic, arguments | numbers, x.dtype)
             if source is not None:
                 scale = torch.tensor(source.scale, dtype=torch.float32, device=x.device)
-                zero_point = torch.tensor(source.zero_point, dtype=torch.int32, device=x.device)
-                source = Calibrated(source.format, scale=scale, zero_point=zero_point)
-            codings = source, target
-            self._last = numbers, codings
-        return codings
+                parts = scale, source.format, torch.tensor(source.zero_point, dtype=torch.int32, device=x.device)
+            self._last = numbers, parts, target
+        return x if parts is None else assemble(x, *parts), target
 
 
 class _PerBlock(_Plan):
     def __init__(self, operator: Operator, arithmetic: str, arguments: Arguments) -> None:
         super().__init__(operator, arithmetic, arguments)
         self._format = _codings.block_format(operator, arithmetic, arguments)
-        self.grid = scale_shape(self._format, arguments["input"].shape)
+        self._grid = scale_shape(self._format, arguments["input"].shape)
 
-    def codings(self, arguments: Arguments) -> Codings:
-        scale, zero_point = _detached(arguments["scale"]).reshape(self.grid), arguments["zero_point"]
+    def operands(self, x: torch.Tensor, arguments: Arguments) -> tuple[Any, Calibrated | None]:
+        scale, zero_point = _detached(arguments["scale"]).reshape(self._grid), arguments["zero_point"]
         if zero_point is not None:
             zero_point = _codings.integer_zero_points(self.operator, self._format, zero_point, arguments["dtype"])
-            zero_point = zero_point.reshape(self.grid)
-        coding = Calibrated(self._format, scale=scale, zero_point=zero_point)
-        return (None, coding) if self.operator.action == "quantize" else (coding, None)
+            zero_point = zero_point.reshape(self._grid)
+        if self.operator.action == "quantize":
+            return x, Calibrated(self._format, scale=scale, zero_point=zero_point)
+        return assemble(x, scale, self._format, zero_point), None
 
 
 def _detached(tensor: torch.Tensor) -> Any:
