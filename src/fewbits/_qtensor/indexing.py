@@ -48,7 +48,8 @@ def index_packed(data: torch.Tensor, length: int, items: list[Any]) -> tuple[tor
         if nibbles.ndim == 0:
             raise IndexError("the index leaves no axis; a 4-bit QTensor must keep one, so index with a slice")
         return pack(nibbles), nibbles.shape[-1]
-    start, stop, step = items[-1].indices(length)
+    taken = range(length)[items[-1]]
+    start, stop, step = taken.start, taken.stop, taken.step
     if step == 1 and start >= stop:
         start = stop = 0
     # A view that ended inside a byte would, as `out`, overwrite its neighbour.
