@@ -73,6 +73,7 @@ def holds_blocks(problem: Map) -> bool:
 
 def tiling(problem: Map) -> Tiling:
     columns, rows, *others = axes = _axes(problem)
+    assert not problem.uses("block_max") or all(problem.blocks[axis] == 1 for axis in others), "a tile has two axes"
     variant, segment = _variant(problem, columns, rows)
     plan, size = schedule(variant), problem.shape[columns]
     dense = {slot: tensor for slot, tensor in enumerate(problem.tensors) if tensor and variant.tensors[slot].dense}
