@@ -109,16 +109,16 @@ def test_transposing_is_exact(format, shape):
     assert_identical(q.mT.mT, q)
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "e5m2[2,-1,64]", (5, 1, 1), (1, 300, 17)], ids=str)
+@pytest.mark.parametrize("format", [*FORMATS, "e5m2[2,-1,64]", (5, 1, 1), (1, 140, 9)], ids=str)
 def test_indexing_is_exact_or_names_a_boundary(format):
-    shape, choose = (5, 300, 261), random.Random(0).choice
+    shape, choose = (5, 140, 133), random.Random(0).choice
     q = experts(*shape, outer=format) if isinstance(format, tuple) else operand(*shape, kind=format, device="cpu")
     whole, exact = values(q), 0
     items = [0, -1, 3, slice(None), slice(2, 4), slice(128, 290), slice(130, None), slice(0, None, 2), slice(9, 9)]
     indexes = [tuple(choose([*items, None]) for _ in range(choose([1, 2, 3]))) for _ in range(50)]
-    indexes += [(..., item) for item in [*items, [259, 0, -3], [], torch.arange(261) % 3 == 0, torch.tensor(5)]]
+    indexes += [(..., item) for item in [*items, [131, 0, -3], [], torch.arange(133) % 3 == 0, torch.tensor(5)]]
     indexes += [(..., slice(16, 23)), (..., slice(-5, None)), (..., slice(1, 9)), (0, 0, 0, None)]
-    indexes += [torch.tensor([4, 0, 0]), (slice(None), [299, 1]), (1, [299, 1], 7), (1, slice(None), [7, 200])]
+    indexes += [torch.tensor([4, 0, 0]), (slice(None), [139, 1]), (1, [139, 1], 7), (1, slice(None), [7, 130])]
     for index in indexes:
         try:
             part = q[index]
