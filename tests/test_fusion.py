@@ -558,6 +558,10 @@ def test_compiled_code_gets_the_text_of_eager_code(compiled):
             fb.fuse(torch.mul, x, q),
             fb.fuse(F.silu, q),
             fb.fuse(lambda a, b: (a, b)),
+            fb.fuse(lambda a, c=0.5: a * c * y, x),
+            fb.fuse(functools.partial(F.gelu, approximate="tanh"), x),
+            fb.fuse(SMOOTH["gelu"], x),
+            fb.fuse(torch.Tensor.abs, x),
         ]
         return x + 1, [(each.text, each.numbers, each.shape, each.dtypes, each.accumulators) for each in made]
 

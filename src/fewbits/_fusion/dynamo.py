@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.variables import ConstantVariable
+from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -28,9 +28,9 @@ def trace_in_graph(
     stand_ins = [torch.empty(1, dtype=ACCUMULATOR[0], device=device) for _ in range(accumulators)]
     for place, tensor in enumerate(tensors):
         stand_ins.append(torch.empty(tensor.shape, dtype=kinds[place][0], device=tensor.device))
-    returned = function(*stand_ins)  # noqa: F841  # `_answer` reads these locals
+    returned = function(*stand_ins)  # noqa: F841  # `_answer_trace` reads these locals
     answer: list[Any] = []
-    comptime(_answer)
+    comptime(_answer_trace)
     if not answer:
         return None
     if len(answer) == 1:
@@ -39,7 +39,24 @@ def trace_in_graph(
     return Traced(text, numbers, dtypes, returns_tuple, accumulators, tuple(captured))
 
 
-def _answer(context: ComptimeContext) -> None:
+def count_defaults(function: Callable[..., Any]) -> int:
+    """Dynamo 2.13 cannot read `__defaults__` of a function that it saw being made, or of one of PyTorch's."""
+    answer: list[int] = []
+    comptime(_answer_defaults)
+    return answer[0]
+
+
+def _answer_defaults(context: ComptimeContext) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    function: Any = frame.symbolic_locals["function"].realize()
+    if isinstance(function, NestedUserFunctionVariable):
+        defaults: Any = function.defaults and function.defaults.unpack_var_sequence(frame)
+    else:
+        defaults = function.as_python_constant().__defaults__
+    frame.symbolic_locals["answer"].call_method(frame, "append", [ConstantVariable.create(len(defaults or ()))], {})
+
+
+def _answer_trace(context: ComptimeContext) -> None:
     """Runs at compile time, and appends to `answer` a message or the parts of the trace."""
     frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     if "stand_ins" not in frame.symbolic_locals:  # it has resumed after a graph break

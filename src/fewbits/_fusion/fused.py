@@ -114,14 +114,20 @@ def _required(function: Any) -> list[str]:
     if isinstance(function, MethodType):
         return _required(function.__func__)[1:]
     if isinstance(function, FunctionType):
-        if function.__module__ == "torch.nn.functional":  # Dynamo 2.13 fails on their `__defaults__`
-            return []
         code = function.__code__
-        return list(code.co_varnames[: code.co_argcount - len(function.__defaults__ or ())])
+        return list(code.co_varnames[: code.co_argcount - _count_defaults(function)])
     if isinstance(function, (BuiltinFunctionType, MethodDescriptorType)):
         return []
     call = type(function).__call__
     return _required(call)[1:] if isinstance(call, FunctionType) else []
+
+
+def _count_defaults(function: FunctionType) -> int:
+    if torch.compiler.is_dynamo_compiling():
+        from fewbits._fusion.dynamo import count_defaults
+
+        return count_defaults(function)
+    return len(function.__defaults__ or ())
 
 
 def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
