@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import casts, cpu, dense
+from benchmarks import casts, chain, cpu, dense
 
 SUITES = {
-    "cuda": {"dense": dense.measure, "host": dense.measure_host, "casts": casts.measure},
+    "cuda": {"dense": dense.measure, "host": dense.measure_host, "casts": casts.measure, "chain": chain.measure},
     "cpu": {"cpu": cpu.measure},
 }
 PACKAGES = ("torch", "triton", "numba", "sgl-deep-gemm", "deep-gemm")

@@ -18,6 +18,7 @@ RATIOS = {
     "dense": ("DeepGEMM", "fewbits"),
     "host": ("DeepGEMM", "fewbits"),
     "casts": ("copy limit", "fewbits"),
+    "chain": ("off", "eager"),
     "cpu": ("PyTorch", "fewbits"),
 }
 

@@ -4,6 +4,7 @@ import itertools
 import re
 import subprocess
 import tempfile
+from functools import partial
 from unittest import mock
 
 import torch
@@ -86,5 +87,6 @@ def plan_of(target, operation, *args, **kwargs):
 
     # The option makes this call one that has not been planned before.
     with mock.patch.object(backends, "plan_map", plan), fb.options(processors=next(_fresh)):
-        fb.explain(operation, *args, **kwargs)
+        call = partial(operation, *args, **kwargs)
+        fb.explain(call.func, *call.args, **call.keywords)
     return plans[0]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from offline import TARGETS, compile_for, gemm_problem, machine_code, main_loops, plan_of
 
 import fewbits as fb
-from fewbits._kernels import hopper, portable
 from fewbits._formats import PRESETS
+from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.cost import TILES, Choice
 from fewbits._ops.backends import plan_gemm_for
 
@@ -142,8 +142,8 @@ def distinct_quantizers():
     return len({compile_for(TARGETS["sm90"], plan.launches[0]).hash for plan in plans})
 
 
-def test_the_row_count_does_not_recompile_a_map(compiler):
-    assert compiler(distinct_quantizers) <= 2  # one row, and several
+def test_all_row_counts_need_few_quantizers(compiler):
+    assert compiler(distinct_quantizers) <= 3  # one row, a multiple of 16, and any other
 
 
 def distinct_kernels(name, backend, n, k):

@@ -26,7 +26,8 @@ Elementwise, on operands of one type:
                         and the value must be in range. Between integers it wraps. To bool it is `!= 0`
     bitcast             f32 to and from i32
     round_to            f32 as it would come back from the storage named by `constant`: f16, bf16 or e4m3
-    exp, log, tanh, erf, sigmoid, rsqrt     of f32, within a few units in the last place, which differ by backend
+    exp, log, tanh, erf, sigmoid, rsqrt     of f32, within a few units in the last place, which differ by backend.
+                        A sigmoid below 2^-126 may be 0
 
 Reductions of f32, which are the same for all the elements that they cover:
     block_max   the largest magnitude in the element's block, or a positive NaN if it holds a NaN

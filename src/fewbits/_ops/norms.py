@@ -79,7 +79,7 @@ def _formula(values: list[Any], number: Callable[[], Node], length: int, variant
     total = x if residual is None else x + residual
     # The variance is taken about the mean, since mean(x * x) - mean(x)^2 cancels.
     y = total - apply("row_sum", total) / length if variant == "centred" else total
-    y = y * apply("rsqrt", apply("row_sum", y * y) / length + number().to("f32"))
+    y = y * apply("rsqrt", apply("row_sum", y * y) * (1 / length) + number().to("f32"))
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     return [y] if residual is None else [y, total]

@@ -118,6 +118,8 @@ class Operation:
         for name, given, result in zip(self._names(constants)[1], out, results, strict=True):
             check_shape(name, given.shape, result.shape)
             check_device(name, given.device, "the inputs", device)
+            if given.dtype != result.dtype:
+                raise TypeError(f"{name} has dtype {given.dtype}; it must have {result.dtype}")
 
 
 def _needs_dispatcher(tensors: Inputs) -> bool:

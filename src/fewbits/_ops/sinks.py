@@ -11,10 +11,10 @@ import torch
 
 from fewbits import _rules
 from fewbits._checks import FLOATS, output_dtype
-from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical
+from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical, has_global_scale
 from fewbits._ops.sources import PARTS, Wiring
 from fewbits._program import PACKED, Node, store
-from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter
+from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
 COMPUTED, TENSOR, NUMBER = "c", "t", "n"
@@ -76,12 +76,11 @@ def result(to: torch.dtype | Format | Calibrated, shape: Sequence[int], tensors:
         return tensors[0]
     format = to if isinstance(to, Format) else to.format
     odd = ELEMENTS[format.element].storage in PACKED and shape[-1] % 2 == 1
-    zero_point, global_scale = tensors[2] if format.zero_point else None, tensors[2] if _has_global(format) else None
+    zero_point, global_scale = (
+        tensors[2] if format.zero_point else None,
+        tensors[2] if has_global_scale(format) else None,
+    )
     return assemble(tensors[0], tensors[1], format, zero_point, global_scale, odd)
-
-
-def _has_global(format: Format) -> bool:
-    return format.scale == "e4m3"
 
 
 def sink_names(word: str) -> tuple[list[str], list[str]]:
@@ -90,11 +89,7 @@ def sink_names(word: str) -> tuple[list[str], list[str]]:
     if not kinds:
         return [], ["out"]
     given = [name for name, kind in zip(PARTS[1:], kinds, strict=True) if kind == TENSOR]
-    return given, [f"out.{name}" for name in _present(as_format(text))]
-
-
-def _present(format: Format) -> list[str]:
-    return [name for name, has in zip(PARTS, (True, True, format.zero_point, _has_global(format)), strict=True) if has]
+    return given, [f"out.{name}" for name in part_names(as_format(text))]
 
 
 def allocate_sink(word: str, shape: Sequence[int], given: Sequence[Any], device: torch.device) -> list[torch.Tensor]:

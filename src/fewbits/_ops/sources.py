@@ -50,7 +50,7 @@ def natural_dtype(source: Source) -> torch.dtype:
     """What `to=None` means for an operand."""
     if isinstance(source, QTensor):
         return torch.bfloat16
-    return source.dtype if getattr(source, "dtype", None) in FLOATS else torch.float32
+    return dtype if (dtype := getattr(source, "dtype", torch.float32)) in FLOATS else torch.float32
 
 
 def tensor_names(name: str, word: str) -> list[str]:
@@ -75,6 +75,8 @@ def _take_part(part: str, tensors: Iterator[Any]) -> tuple[Format | None, tuple[
     shape = tuple(taken[0].shape)
     if ELEMENTS[format.element].storage in PACKED:
         shape = (*shape[:-1], 2 * shape[-1] - part.endswith(ODD))
+    if isinstance(taken[0], torch.Tensor):  # a pytree map may have changed the parts
+        QTensor(taken[0], taken[1], format, zero_point=taken[2], global_scale=taken[3], shape=shape)
     return format, shape, taken
 
 
@@ -108,7 +110,7 @@ class Wiring:
     def source(self, name: str, word: str) -> Node:
         """The value of the next operand, as f32."""
         function, count, *parts = word.split("|")
-        values = []
+        values: list[Any] = []
         for part in parts:
             format, shape, _ = _take_part(part, iter(self._layouts[len(self.accesses) :]))
             if format is None:
@@ -119,12 +121,7 @@ class Wiring:
                 )
             else:
                 values.append(_rules.dequantized(_rules.Parts(*self.quantized(format, shape)), format))
-        results: list[Any] = (
-            inline(function, values, [self.number() for _ in range(int(count))]) if function else values
-        )
-        if len(results) != 1:
-            raise ValueError(f"the function of {name} returns {len(results)} values; it must return one")
-        return results[0]
+        return (inline(function, values, [self.number() for _ in range(int(count))]) if function else values)[0]
 
     def _along_axes(self, blocks: Sequence[int]) -> tuple[int, ...]:
         return (1,) * (len(self.shape) - len(blocks)) + tuple(blocks)

@@ -10,7 +10,7 @@ from fewbits._ops.quantize import quantize
 from fewbits._options import Settings, state
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import QuantizedLayer
-from fewbits.nn._recipes import Recipe, as_recipe
+from fewbits.nn._recipes import Recipe, as_recipe, check_pairing
 
 
 class Linear(QuantizedLayer):
@@ -46,7 +46,9 @@ class Linear(QuantizedLayer):
             if not isinstance(bias, torch.nn.Parameter):
                 bias = torch.nn.Parameter(bias, bias.requires_grad)
         self.register_parameter("bias", bias)
-        self._configure(weight, None if activation is None else as_format(activation, "activation"))
+        activation = None if activation is None else as_format(activation, "activation")
+        check_pairing(weight.format, activation)
+        self._configure(weight, activation)
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear, recipe: Recipe | str = "fp8") -> "Linear":

@@ -5,12 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
-
 from fewbits._checks import check_choice
 from fewbits._formats import Format, as_format
-from fewbits._ops.gemm import gemm
-from fewbits._qtensor import QTensor
+from fewbits._ops.gemm import check_multipliable
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -50,7 +47,7 @@ class Recipe:
         object.__setattr__(self, "weight", as_format(weight, "weight"))
         object.__setattr__(self, "activation", None if activation is None else as_format(activation, "activation"))
         object.__setattr__(self, "skip", tuple(patterns))
-        _check_pairing(self.weight, self.activation)
+        check_pairing(self.weight, self.activation)
 
 
 def as_recipe(recipe: Any) -> Recipe:
@@ -72,13 +69,8 @@ def describe(weight: Format, activation: Format | None) -> str:
     return f"{weight} weights, {activation or 'unquantized'} activations"
 
 
-def _check_pairing(weight: Format, activation: Format | None) -> None:
-    # The first forward pass would be too late, since the original weights are gone by then. A product
-    # with no rows makes all of gemm's checks and needs neither memory nor a kernel.
-    shape = (0, 2**30)
-    try:
-        x = torch.empty(shape, dtype=torch.float32, device="cpu")
-        left = x if activation is None else QTensor.empty(shape, activation, device="cpu")
-        gemm(left, QTensor.empty(shape, weight, device="cpu"))
-    except ValueError as error:
-        raise ValueError(f"a layer cannot multiply with {describe(weight, activation)}: {error}") from None
+def check_pairing(weight: Format, activation: Format | None) -> None:
+    """The first forward pass would be too late to refuse a format, since the original weights are gone by then."""
+    check_multipliable("weight", weight)
+    if activation is not None:
+        check_multipliable("activation", activation)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fewbits._kernels.shared.codecs import MAGNITUDE, bits_of, decode, decode_nibble, encode, encode_e2m1, from_bits
+from fewbits._kernels.shared.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
 from fewbits._kernels.shared.evaluator import Step, elementwise
 from fewbits._kernels.shared.launch import Constants
 from fewbits._kernels.shared.pdl import await_producer
@@ -23,15 +23,14 @@ class Span(Constants):
     blocks: int  # a power of two
     width: int  # of each, padded to a power of two; less than a block where several tiles share it
     block: int  # its true size, or 0 for the whole axis
+    ragged: bool  # whether some block is only partly inside the tensor, or is padded
 
 
 @dataclass(frozen=True)
 class Reach(Constants):
     """How the kernel reaches into one tensor."""
 
-    place: int  # among the pointers
-    group: int  # which tuple holds its strides
-    member: int
+    place: int  # among the pointers and the strides
     storage: str
     # The elements that share a place along each axis, or 0 for all of them.
     row_block: int
@@ -39,6 +38,8 @@ class Reach(Constants):
     # Whether each of the tile's blocks lies within one of those.
     rows_nest: bool
     columns_nest: bool
+    repeated: bool  # whether a row that the tile's rows share is loaded once for each
+    in_pairs: bool  # whether two elements are reached at once: a byte of 4-bit data, or a word of 16-bit floats
     packed: bool
     packed_odd: bool  # whether a row ends in the middle of a byte
 
@@ -95,17 +96,21 @@ def as_rows(values):
 def locate(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """A tensor's pointers for this tile, with their masks for loading and for storing."""
     row_tile, column_tile, rows, columns, outer = tile
-    own = strides[T.group][T.member]
-    base = pointers[T.place]
+    own, base = strides[T.place], pointers[T.place]
     for axis in tl.static_range(len(outer)):
         base += (outer[axis] // own[2 * axis + 2]).to(tl.int64) * own[2 * axis + 3]
     i, i_real, i_writes = place_along(row_tile, rows, ROWS, T.row_block, T.rows_nest)
-    if T.packed and T.columns_nest:
+    if T.repeated:  # a load of another shape would get another layout, and cost a shuffle for every element
+        i += tl.zeros((ROWS.blocks, ROWS.width), tl.int64)
+    start = base + as_rows(i) * own[0]
+    if T.in_pairs:
         _, j, j_real = along(column_tile, columns, COLUMNS, True)
         j_writes = j_real
+        if not T.packed:
+            start = start.to(tl.pointer_type(tl.int32))
     else:
         j, j_real, j_writes = place_along(column_tile, columns, COLUMNS, T.column_block, T.columns_nest)
-    places = base + as_rows(i) * own[0] + j[None, :, :] * own[1]
+    places = start + j[None, :, :] * own[1]
     return places, as_rows(i_real) & j_real[None, :, :], as_rows(i_writes) & j_writes[None, :, :]
 
 
@@ -113,14 +118,14 @@ def locate(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS
 def load(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
     places, mask, _ = locate(pointers, strides, tile, T, ROWS, COLUMNS)
     stored = tl.load(places, mask)
-    if not T.packed:
-        return decode(stored, T.storage, NATIVE)
-    elif T.columns_nest:
-        pairs = tl.join(stored.to(tl.int32) << 28, stored.to(tl.int32) << 24)
-        return decode_nibble(pairs.reshape(stored.shape[0], COLUMNS.blocks, COLUMNS.width), T.storage)
+    if T.in_pairs:
+        even, odd = decode_pairs(stored, T.storage)
+        return tl.join(even, odd).reshape(stored.shape[0], COLUMNS.blocks, COLUMNS.width)
+    elif T.packed:  # the tile's blocks are odd, so each element loads the byte that it is in
+        even, odd = decode_pairs(stored, T.storage)
+        return tl.where(along(tile[1], tile[3], COLUMNS)[1][None, :, :] % 2 == 0, even, odd)
     else:
-        odd = (along(tile[1], tile[3], COLUMNS)[1] % 2).to(tl.int32)[None, :, :]
-        return decode_nibble(stored.to(tl.int32) << 28 - 4 * odd, T.storage)
+        return decode(stored, T.storage, NATIVE)
 
 
 @triton.jit
@@ -129,12 +134,11 @@ def store(
 ):
     places, _, mask = locate(pointers, strides, tile, T, ROWS, COLUMNS)
     if T.packed:
-        codes = encode_e2m1(values) if T.storage == "e2m1" else values
-        codes = tl.broadcast_to(codes, places.shape[0], COLUMNS.blocks, COLUMNS.width)
-        even, odd = tl.split(codes.reshape(places.shape[0], places.shape[1], places.shape[2], 2))
+        values = tl.broadcast_to(values, places.shape[0], COLUMNS.blocks, COLUMNS.width)
+        even, odd = tl.split(values.reshape(places.shape[0], places.shape[1], places.shape[2], 2))
         if T.packed_odd:
             odd = tl.where(2 * along(tile[1], tile[3], COLUMNS, True)[1][None, :, :] + 1 < tile[3], odd, 0)
-        tl.store(places, (even & 0xF | odd << 4).to(tl.uint8), mask)
+        tl.store(places, encode_pairs(even, odd, T.storage, NATIVE), mask)
     else:
         tl.store(places, encode(values, T.storage, places.dtype.element_ty, NATIVE), mask)
 
@@ -147,9 +151,18 @@ def inside(tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def block_max(values, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def block_max(values, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
     """As integers, the bits of magnitudes order like the numbers, with NaN above infinity."""
-    largest = tl.max(bits_of(values) & tl.where(inside(tile, ROWS, COLUMNS), MAGNITUDE, 0), 2, keep_dims=True)
+    real = inside(tile, ROWS, COLUMNS)
+    if NATIVE and not COLUMNS.ragged and not ROWS.ragged:  # one instruction an element instead of two
+        largest = bits_of(tl.reduce(tl.abs(tl.broadcast(values, real)[0]), 2, larger, keep_dims=True))
+    else:
+        largest = tl.max(bits_of(values) & tl.where(real, MAGNITUDE, 0), 2, keep_dims=True)
     return tl.max(largest, 0, keep_dims=True) if ROWS.width > 1 else largest
 
 
@@ -165,21 +178,22 @@ def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
         return a
     elif S.op == "store_max":
         places, mask, _ = locate(pointers, strides, tile, S.detail, ROWS, COLUMNS)
-        largest, places = tl.broadcast(block_max(a, tile, ROWS, COLUMNS), places.to(tl.pointer_type(tl.int32)))
+        largest, places = tl.broadcast(block_max(a, tile, ROWS, COLUMNS, NATIVE), places.to(tl.pointer_type(tl.int32)))
         tl.atomic_max(places, largest, mask, sem="relaxed")
         return a
     elif S.op == "block_max":
-        return from_bits(block_max(a, tile, ROWS, COLUMNS))
+        return from_bits(block_max(a, tile, ROWS, COLUMNS, NATIVE))
     elif S.op == "row_sum":
         terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
-        return tl.sum(terms.reshape(terms.shape[0], 1, COLUMNS.blocks * COLUMNS.width), 2, keep_dims=True)
+        # One axis at a time. Triton 3.6 adds the wrong lanes when it reduces an axis that a reshape has merged.
+        return tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
     else:
         return elementwise(a, b, c, S, NATIVE)
 
 
-@triton.jit(do_not_specialize=["loose_strides", "outer_sizes", "rows", "row_tiles", "column_tiles", "magic", "shift"])
+@triton.jit(do_not_specialize=["rows", "row_tiles", "column_tiles", "magic", "shift"])
 def map_kernel(
-    pointers, numbers, exact_strides, loose_strides, outer_sizes, rows, columns, row_tiles, column_tiles, magic, shift,
+    pointers, numbers, strides, outer_sizes, rows, columns, row_tiles, column_tiles, magic, shift,
     PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # A division would be a tenth of some kernels' work, so the host has turned this one into a product.
@@ -196,6 +210,6 @@ def map_kernel(
     for i in tl.static_range(PROGRAM.count):
         value = run(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-            (pointers, numbers, (exact_strides, loose_strides)), tile, PROGRAM.steps[i], ROWS, COLUMNS, NATIVE,
+            (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip
         values += (value,)  # type: ignore[assignment]

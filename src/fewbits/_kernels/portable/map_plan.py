@@ -1,7 +1,7 @@
 """Tiling a `Map` for a GPU."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -18,7 +18,6 @@ TILE_SIZE = 4096  # elements
 MAX_BLOCK_SIZE = 32768  # the most that a program's registers hold
 WIDTH = 512  # columns of a tile with many small blocks, which leaves 8 rows to fill a sector of scales
 LEAST_WIDTH = 32  # so that a row of a tile is at least a sector
-PER_THREAD = 32
 # Types that some target, or Triton, cannot load are read as integers.
 _POINTER_TYPES = dict.fromkeys(("e4m3", "e5m2", "uint8", "bool", *PACKED), torch.uint8) | {"uint16": torch.uint16}
 
@@ -34,6 +33,9 @@ class _Extent(NamedTuple):
     def size(self) -> int:
         return self.blocks * self.width
 
+    def is_ragged(self, length: int) -> bool:
+        return (self.block or length) % self.width != 0 or length % self.width != 0
+
     def tiles(self, length: int) -> int:
         if self.block > self.width:
             return length // self.block * cdiv(self.block, self.width) + cdiv(length % self.block, self.width)
@@ -43,7 +45,7 @@ class _Extent(NamedTuple):
 def holds_blocks(problem: Map) -> bool:
     *outer, row_block, _ = problem.blocks
     return set(outer) <= {1} and (
-        row_block == 1 and problem.uses("row_sum") or math.prod(_least_tile(problem)) <= MAX_BLOCK_SIZE
+        (row_block == 1 and problem.uses("row_sum")) or math.prod(_least_tile(problem)) <= MAX_BLOCK_SIZE
     )
 
 
@@ -81,17 +83,14 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     *outer, rows, columns = problem.shape
     down, across = _tile(problem)
     pointers: list[Pointer] = []
-    strides: tuple[list[Any], list[Any]] = ([], [])
-    reaches = {}
+    strides, reaches = [], {}
     for slot, tensor in enumerate(problem.tensors):
         if tensor is not None:
-            # The strides of scales follow the row count, so they must not be compiled in.
-            group = int(tensor.blocks[-1] > 1 and tensor.storage not in PACKED)
-            reaches[slot] = _reach(problem, tensor, down, across, len(pointers), group, len(strides[group]))
+            reaches[slot] = _reach(problem, tensor, down, across, len(pointers))
             dtype = _POINTER_TYPES.get(tensor.storage, tensor.layout.dtype)
             pointers.append(Pointer(slot, tensor.layout._replace(dtype=dtype)))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
-            strides[group].append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
+            strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
     steps = tuple(
         evaluator.step(each, reaches[each.constant] if each.op in ("load", "store", "store_max") else None)
         for each in problem.program
@@ -101,8 +100,7 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     arguments = {
         "pointers": tuple(pointers),
         "numbers": tuple(Number(len(problem.tensors) + i) for i in range(problem.numbers)),
-        "exact_strides": tuple(strides[0]),
-        "loose_strides": tuple(strides[1]),
+        "strides": tuple(strides),
         "outer_sizes": tuple(outer[::-1]),
         "rows": rows,
         "columns": columns,
@@ -111,11 +109,13 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
         "magic": cdiv(1 << shift, column_tiles),  # exact for every dividend below 2^31
         "shift": shift,
         "PROGRAM": Steps(steps, len(steps)),
-        "ROWS": Span(*down),
-        "COLUMNS": Span(*across),
+        "ROWS": Span(*down, down.is_ragged(rows)),
+        "COLUMNS": Span(*across, across.is_ragged(columns)),
         "NATIVE": target.converts_fp8,
     }
-    warps = min(max(down.size * across.size // (PER_THREAD * target.warp_size), 1), 1024 // target.warp_size)
+    # A large tile is one reduction, which is cheaper among fewer threads.
+    size = down.size * across.size
+    warps = min(max(size // ((64 if size > TILE_SIZE else 32) * target.warp_size), 1), 1024 // target.warp_size)
     programs, pdl = math.prod(outer) * row_tiles * column_tiles, pdl_mode(target, followed_by_ours)
     launch = Launch(map_kernel, programs, arguments, pdl, num_warps=warps, **evaluator.options(target))
     kernel = "maximum" if problem.uses("store_max") else "map"
@@ -123,16 +123,39 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     return Plan("portable", kernel, tiles, "one pass", launch, 0, (launch,))
 
 
-def _reach(problem: Map, tensor: Access, down: _Extent, across: _Extent, place: int, group: int, member: int) -> Reach:
+def _reach(problem: Map, tensor: Access, down: _Extent, across: _Extent, place: int) -> Reach:
     (rows, columns), (row_block, block) = problem.shape[-2:], tensor.blocks[-2:]
-    packed = tensor.storage in PACKED
-    # One row is a block of 1 like any other, which saves a compilation.
+    packed = _is_packed(tensor)
+    # An axis of 1 is a block of 1 like any other.
     row_block, block = 0 if row_block == rows > 1 else row_block, 0 if block == columns > 1 and not packed else block
-    columns_nest = across.block % 2 == 0 or across.block == 1 if packed else _nests(across, block)
-    odd = packed and columns % 2 == 1
     return Reach(
-        place, group, member, tensor.storage, row_block, block, _nests(down, row_block), columns_nest, packed, odd
+        place=place,
+        storage=tensor.storage,
+        row_block=row_block,
+        column_block=block,
+        rows_nest=_nests(down, row_block),
+        columns_nest=not packed and _nests(across, block),
+        repeated=row_block == 0 and block == 1 and (down.width == 1 or across.width > 1),
+        in_pairs=(across.block % 2 == 0 or across.block == 1) and (packed or _loads_words(problem, tensor)),
+        packed=packed,
+        packed_odd=packed and columns % 2 == 1,
     )
+
+
+def _loads_words(problem: Map, tensor: Access) -> bool:
+    """Whether to load 16-bit floats in pairs, which gives the load the shape, and so the layout, of a 4-bit store."""
+    stored = [problem.tensors[step.constant] for step in problem.program if step.op == "store"]
+    return (
+        tensor.storage in ("f16", "bf16")
+        and any(map(_is_packed, stored))
+        and not any(each is tensor for each in stored)
+        and (tensor.blocks[-1], tensor.strides[-1], tensor.layout.aligned) == (1, 1, True)
+        and all(each % 2 == 0 for each in (problem.shape[-1], *tensor.strides[:-1]))
+    )
+
+
+def _is_packed(tensor: Access | None) -> bool:
+    return tensor is not None and tensor.storage in PACKED
 
 
 def _nests(extent: _Extent, block: int) -> bool:

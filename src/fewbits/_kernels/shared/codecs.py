@@ -1,7 +1,7 @@
 """Tiles to and from their stored types, with the same bits on every target. Gluon kernels call these too.
 
 `STORAGE` is a name from `_program.VALUE_TYPES`. FP8 and 4-bit elements are loaded and stored as uint8.
-`NATIVE` says that the target's own FP8 casts can be trusted.
+`NATIVE` means sm90 or later, whose FP8 casts can be trusted and for which some steps are written in PTX.
 """
 
 import triton
@@ -14,6 +14,26 @@ NAN_CODE = tl.constexpr(_formats.NAN_CODE)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+
+# The bytes of four pairs. A code is the sum of three ramps, from 0 to 2, 2 to 4 and 4 to 6, each rounded as it
+# joins a number whose last place is one code. Saturation clamps them, and turns NaN into 0. All that runs on the
+# floating-point units, which have twice the rate of the others. `prmt` then gathers the codes and the signs.
+_RAMPS = """
+    abs.f32 m, ${0}; mul.rn.sat.f32 r, m, 0.5; fma.rn.f32 t{1}, r, {2}.0, {5};
+    fma.rn.sat.f32 r, m, 0.5, -1.0; fma.rn.f32 t{1}, r, {3}.0, t{1};
+    fma.rn.sat.f32 r, m, 0.5, -2.0; fma.rn.f32 t{1}, r, {4}.0, t{1};"""
+_PAIRS = "".join(
+    _RAMPS.format(5 + i, i, 64, 32, 16, "134217728.0")
+    + f" sub.rn.f32 t{i}, t{i}, 125829120.0;"  # from 2^27 to 2^23
+    + _RAMPS.format(1 + i, i, 4, 2, 1, f"t{i}")
+    for i in range(4)
+)
+E2M1_PAIRS = tl.constexpr(f"""{{ .reg .f32 m, r; .reg .b32 t<4>, a, b, s; {_PAIRS}
+    prmt.b32 a, t0, t1, 0x40; prmt.b32 b, t2, t3, 0x40; prmt.b32 t0, a, b, 0x5410;
+    prmt.b32 a, $1, $2, 0xFB; prmt.b32 b, $3, $4, 0xFB; prmt.b32 s, a, b, 0x5410;
+    lop3.b32 t0, t0, s, 0x08080808, 0xF8;
+    prmt.b32 a, $5, $6, 0xFB; prmt.b32 b, $7, $8, 0xFB; prmt.b32 s, a, b, 0x5410;
+    lop3.b32 $0, t0, s, 0x80808080, 0xF8; }}""")
 
 
 @triton.jit
@@ -89,6 +109,19 @@ def encode_e2m1(values):
 
 
 @triton.jit
+def encode_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+    """The bytes of 4-bit data. With `NATIVE` a NaN must be positive, as every one that NVIDIA's arithmetic gives is."""
+    if STORAGE != "e2m1":
+        return (even & 0xF | odd << 4).to(tl.uint8)
+    elif NATIVE:
+        return tl.inline_asm_elementwise(
+            E2M1_PAIRS, "=r,r,r,r,r,r,r,r,r", [bits_of(even), bits_of(odd)], tl.uint8, True, 4
+        )
+    else:
+        return (encode_e2m1(even) & 0xF | encode_e2m1(odd) << 4).to(tl.uint8)
+
+
+@triton.jit
 def decode_nibble(nibbles, STORAGE: tl.constexpr):
     """The values of the 4-bit codes in the top bits of an int32."""
     if STORAGE == "e2m1":
@@ -100,10 +133,31 @@ def decode_nibble(nibbles, STORAGE: tl.constexpr):
 
 
 @triton.jit
+def decode_pairs(stored, STORAGE: tl.constexpr):
+    """The even and the odd values in bytes of 4-bit data, or in 32-bit words of 16-bit floats."""
+    if STORAGE == "bf16":
+        return from_bits(stored << 16), from_bits(stored & -0x10000)
+    elif STORAGE == "f16":
+        even, odd = stored.to(tl.int16), (stored >> 16).to(tl.int16)
+        return widen(even.to(tl.float16, bitcast=True)), widen(odd.to(tl.float16, bitcast=True))
+    else:
+        return decode_nibble(stored.to(tl.int32) << 28, STORAGE), decode_nibble(stored.to(tl.int32) << 24, STORAGE)
+
+
+@triton.jit
 def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The values of a loaded tile of any storage that is not packed."""
     if STORAGE == "e4m3" or STORAGE == "e5m2":
         return decode_fp8(stored, STORAGE, NATIVE).to(tl.float32)
+    elif STORAGE == "bf16" and NATIVE:  # two instructions for a pair, where Triton takes three
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }",
+            "=r,=r,r",
+            [stored],
+            tl.float32,
+            True,
+            2,
+        )
     elif STORAGE == "f16" or STORAGE == "bf16":
         return widen(stored)
     elif STORAGE == "bool":
@@ -125,4 +179,7 @@ def encode(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.conste
 
 @triton.jit
 def round_to(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
-    return decode(encode(values, STORAGE, tl.float16 if STORAGE == "f16" else tl.bfloat16, NATIVE), STORAGE, NATIVE)
+    if STORAGE == "e4m3":
+        return decode(encode_fp8(values, STORAGE, NATIVE), STORAGE, NATIVE)
+    else:
+        return widen(narrow(values, tl.float16 if STORAGE == "f16" else tl.bfloat16))

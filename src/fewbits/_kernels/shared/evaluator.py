@@ -30,6 +30,11 @@ class Step(Constants):
     c: int
     detail: Any  # a constant's bits, the place of a number, a storage, or what the kernel knows of a tensor
 
+    @property
+    def itself(self) -> Any:
+        """The step in a form that a kernel can pass on, which one taken from a tuple is not."""
+        return self if INTERPRETED else tl.constexpr(self)
+
 
 def step(instruction: Instruction, detail: Any = None) -> Step:
     """Places count from 1. A kernel keeps a stand-in at 0, for the operands that an operation does not have."""
@@ -90,10 +95,17 @@ def divide_by_scale(x, scale):
 
 
 @triton.jit
+def sigmoid(x, NATIVE: tl.constexpr):
+    divisor = 1.0 + transcendental(x * -1.0, "exp")
+    if NATIVE:  # one instruction where `/` takes seven. A result below 2^-126 becomes 0
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+    else:
+        return 1.0 / divisor
+
+
+@triton.jit
 def transcendental(x, OP: tl.constexpr):
-    if OP == "sigmoid":
-        return 1.0 / (1.0 + transcendental(negate(x), "exp"))
-    elif OP == "rsqrt":
+    if OP == "rsqrt":
         return tl.rsqrt(x) if INTERPRETED else libdevice.rsqrt(x)
     elif OP == "exp":
         return tl.exp(x) if INTERPRETED else libdevice.exp(x)  # tl.exp loses a bit each time that x doubles
@@ -169,5 +181,7 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
         return a.to(S.dtype, bitcast=True)
     elif S.op == "round_to":
         return round_to(a, S.detail, NATIVE)
+    elif S.op == "sigmoid":
+        return sigmoid(a, NATIVE)
     else:
         return transcendental(a, S.op)
