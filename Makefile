@@ -34,8 +34,9 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH)' --editable .
 	touch $@
 
-$(VENV)/installed-dev: $(VENV)/installed
+$(VENV)/installed-dev: $(VENV)/installed tests/oracles.txt
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --requirement tests/oracles.txt
 	touch $@
 
 # The interpreter of Triton 3.6 cannot run a loop under NumPy 2.4.

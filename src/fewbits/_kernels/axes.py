@@ -29,11 +29,12 @@ def collapsed(problem: Map) -> Map:
             else:
                 axes.append(axis)
     axes = [_Axis(1, 1, [(1, 0)] * len(used))] * (2 - len(axes)) + axes
-    reached = iter(zip(*(axis.tensors for axis in axes), strict=True))
-    tensors = tuple(
-        tensor and tensor._replace(**dict(zip(("blocks", "strides"), zip(*next(reached), strict=True), strict=True)))
-        for tensor in problem.tensors
+    along = [[axis.tensors[i] for axis in axes] for i in range(len(used))]
+    reached = (
+        tensor._replace(blocks=tuple(block for block, _ in pairs), strides=tuple(stride for _, stride in pairs))
+        for tensor, pairs in zip(used, along, strict=True)
     )
+    tensors = tuple(tensor and next(reached) for tensor in problem.tensors)
     return problem._replace(shape=tuple(a.size for a in axes), blocks=tuple(a.block for a in axes), tensors=tensors)
 
 

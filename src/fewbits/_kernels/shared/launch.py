@@ -81,7 +81,7 @@ class Launch:
     def __init__(self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, **options: Any) -> None:
         self.kernel, self.programs, self.pdl = kernel, programs, pdl
         self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
-        self.arguments = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
+        self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
         placed = list(enumerate(self.arguments))
         self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
         self._descriptors = [(i, value) for i, value in placed if hasattr(value, "block_shape")]
