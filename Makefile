@@ -13,7 +13,8 @@ run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
 test: lint $(OLDEST_TRITON)/installed
-	$(PYTEST)
+	$(PYTEST) -m 'not alone'
+	$(BIN)/pytest -m alone
 	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton
 
 lint: $(VENV)/installed-dev

@@ -43,6 +43,11 @@ def ours(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
     return fb.gemm(x, w, out=out)
 
 
+def without_pdl(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
+    with fb.options(pdl="off"):
+        return fb.gemm(x, w, out=out)
+
+
 def portable(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
     with fb.options(backend="portable"):
         return fb.gemm(x, w, out=out)
@@ -55,7 +60,7 @@ def cublaslt(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
 def contenders() -> dict[str, Callable[..., torch.Tensor]]:
     if torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
         return {"fewbits": ours}
-    found = {"fewbits": ours, "fewbits portable": portable, "cuBLASLt": cublaslt}
+    found = {"fewbits": ours, "fewbits, PDL off": without_pdl, "fewbits portable": portable, "cuBLASLt": cublaslt}
     if importlib.util.find_spec("deep_gemm"):
         import deep_gemm
 
@@ -89,5 +94,5 @@ def measure_host() -> Iterator[dict[str, Any]]:
     for shape in [(16, 4096, 7168), (4096, 7168, 2048)]:
         sets = operand_sets(*shape)[:1]
         runs = contenders() | {"fewbits, allocating": lambda x, w, out: fb.gemm(x, w)}
-        runs.pop("fewbits portable", None)
+        runs = {name: run for name, run in runs.items() if run not in (portable, without_pdl)}
         yield {"shape": shape, "times": race_on_host({name: checked(run, sets) * 100 for name, run in runs.items()})}

@@ -1,61 +1,18 @@
-"""Recipes, the linear layer and `convert`."""
+"""Recipes and the quantized layer."""
 
 import copy
 import dataclasses
 import io
 import pickle
-import subprocess
-import sys
-import weakref
 
 import pytest
 import safetensors.torch
 import torch
-import torch.nn.functional as F
-import transformers
-from gemm_check import assert_product
+from layer_cases import RECIPES, assert_layer, assert_same_bits, mlp
 from torch import nn
-from torch.nn.utils import parametrizations, prune
 
 import fewbits as fb
 from fewbits import _reference
-
-RECIPES = {
-    "fp8": ("fp8_128x128", "fp8_1x128"),
-    "fp8_row": ("fp8_row", "fp8_row"),
-    "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
-    "fp8_weights": ("fp8_128x128", None),
-}
-
-pytestmark = pytest.mark.filterwarnings("error:some layers stay", "error:the pattern")
-
-
-def mlp(device="cpu"):
-    return nn.Sequential(nn.Linear(160, 144), nn.ReLU(), nn.Linear(144, 48, bias=False)).to(device)
-
-
-def converted_names(model):
-    return [name for name, module in model.named_modules() if isinstance(module, fb.nn.Linear)]
-
-
-def assert_same_bits(a, b):
-    assert (a.format, a.data.dtype, a.scale.dtype) == (b.format, b.data.dtype, b.scale.dtype)
-    assert torch.equal(a.data.view(torch.uint8).cpu(), b.data.view(torch.uint8).cpu())
-    assert torch.equal(a.scale.cpu(), b.scale.cpu())
-
-
-def assert_layer(layer, x, result):
-    operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
-    assert_product(result.detach(), operand, layer.weight, None if layer.bias is None else layer.bias.detach())
-
-
-def assert_tracks(result, expected):
-    """e4m3 rounding is 2.6% rms for each operand, so 4% for a product, and a few layers stay under 15%.
-
-    A transposed, stale or unscaled weight is off by 100% or more.
-    """
-    assert 0 < (result - expected).norm() < 0.15 * expected.norm()
-
 
 # Recipes
 
@@ -91,11 +48,6 @@ def test_a_recipe_is_a_frozen_value():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_importing_loads_no_heavy_library():
-    code = "import sys, fewbits; print(sorted({'triton', 'numba', 'transformers'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 # The layer
@@ -323,192 +275,3 @@ def test_loading_into_a_meta_model_needs_assign():
     assert model(torch.empty(3, 32, device="meta")).shape == (3, 2)
     with pytest.raises(RuntimeError, match=r"layer '0'.*assign=True"):
         model.load_state_dict(handwritten_state())
-
-
-# convert
-
-
-def named_layers(*names):
-    model = nn.Module()
-    for name in names:
-        parent = model
-        *path, last = name.split(".")
-        for part in path:
-            if not hasattr(parent, part):
-                parent.add_module(part, nn.Module())
-            parent = getattr(parent, part)
-        parent.add_module(last, nn.Linear(32, 32))
-    return model
-
-
-def test_heads_and_routers_are_skipped_by_default():
-    model = named_layers("mlp.gate", "mlp.gate_proj", "mlp.router.layer", "lm_head", "output.dense", "classifier")
-    assert converted_names(fb.convert(model)) == ["mlp.gate_proj", "output.dense"]
-
-
-def test_skip_matches_whole_parts_of_a_name():
-    model = named_layers("m.layers.1.up", "m.layers.10.up", "m.layers.10.k_proj", "lm_head")
-    with pytest.warns(UserWarning, match="'layer.2' in skip matches no module"):
-        fb.convert(model, fb.Recipe("fp8_row", skip=["layers.1", "?_proj", "layer.2"]))
-    assert converted_names(model) == ["m.layers.10.up", "lm_head"]
-
-
-def test_a_bare_linear_is_converted_in_place_with_its_hooks_and_bias():
-    linear, x, calls = nn.Linear(160, 48).eval(), torch.randn(3, 160), []
-    bias, expected = linear.bias, fb.nn.Linear.from_float(linear)(x)
-    hook = linear.register_forward_hook(lambda module, inputs, output: calls.append(module))
-    assert fb.convert(linear) is linear
-    assert type(linear) is fb.nn.Linear and linear.bias is bias and not linear.training
-    assert torch.equal(linear(x), expected)
-    hook.remove()
-    linear(x)
-    assert calls == [linear]
-
-
-def test_a_module_under_two_names_is_converted_once_or_skipped_under_both():
-    model = named_layers("a", "b")
-    model.also_a, model.lm_head = model.a, model.b
-    fb.convert(model)
-    assert model.also_a is model.a and converted_names(model) == ["a"]
-
-
-def test_tied_weights_stay_tied():
-    model = named_layers("a", "b", "c", "d", "lm_head")
-    model.embedding = nn.Embedding(32, 32)
-    model.b.weight, model.c.weight, model.d.weight = model.a.weight, model.embedding.weight, model.lm_head.weight
-    with pytest.warns(UserWarning, match=r"c, d \(the weight is tied"):
-        fb.convert(model)
-    assert converted_names(model) == ["a", "b"]
-    assert model.a.weight.data.data_ptr() == model.b.weight.data.data_ptr()
-    assert model.c.weight is model.embedding.weight
-
-
-class Doubled(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Linear(32, 32)
-
-    @torch.no_grad()
-    def forward(self, x):
-        return self.project(x)
-
-    def project(self, x):
-        return torch.stack([F.linear(row, self.inner.weight) for row in x])
-
-
-def patched():
-    linear = nn.Linear(32, 32)
-    linear.forward = lambda x: -F.linear(x, linear.weight)
-    return linear
-
-
-@pytest.mark.parametrize(
-    ("make", "reason"),
-    [
-        (lambda: Doubled(32, 32), "Doubled is a subclass"),
-        (Reader, "Reader reads the weight directly"),
-        (patched, "forward has been replaced"),
-        (lambda: parametrizations.weight_norm(nn.Linear(32, 32)), "is computed"),
-        (lambda: prune.l1_unstructured(nn.Linear(32, 32), "weight", 0.5), "is computed"),
-        (lambda: prune.l1_unstructured(nn.Linear(32, 32), "bias", 0.5), "is computed"),
-        (lambda: nn.LazyLinear(32), "LazyLinear is a subclass"),
-    ],
-)
-def test_a_layer_that_may_compute_something_else_is_left_with_a_warning(make, reason):
-    with pytest.raises(ValueError, match=f"nothing to convert.*{reason}"):
-        fb.convert(make())
-    model = nn.Sequential(make(), nn.Linear(32, 32))
-    with pytest.warns(UserWarning, match=reason):
-        fb.convert(model)
-    assert converted_names(model) == ["1"]
-    assert model(torch.randn(3, 32)).isfinite().all()
-
-
-@torch.no_grad()
-def test_pytorchs_transformer_calls_its_converted_layers(real_device):
-    model = nn.Transformer(64, 2, 1, 1, 128, batch_first=True, device=real_device).eval()
-    x = torch.randn(2, 6, 64, device=real_device)
-    padding = torch.arange(6, device=real_device) >= torch.tensor([[6], [4]], device=real_device)
-    masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
-    expected = model(x, x, **masks)
-    with pytest.warns(UserWarning, match="MultiheadAttention reads the weight"):
-        fb.convert(model)
-    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["linear1", "linear2"] * 2
-    assert_tracks(model(x, x, **masks), expected)
-
-
-@torch.no_grad()
-def test_gpt2s_transposed_layers_are_converted(real_device):
-    config = transformers.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
-    model = transformers.GPT2LMHeadModel(config).to(real_device).eval()
-    tokens, square = torch.randint(99, (2, 9), device=real_device), model.transformer.h[0].attn.c_proj
-    expected, weight = model(tokens).logits, square.weight.T
-    assert len(converted_names(fb.convert(model))) == 4
-    assert_same_bits(square.weight, _reference.quantize(weight, square.weight.format))
-    assert_tracks(model(tokens).logits, expected)
-
-
-@torch.no_grad()
-def test_t5_keeps_the_layer_whose_dtype_it_reads():
-    # In float16, T5 keeps wo in float32 and casts its input to match, since the output would overflow.
-    config = transformers.T5Config(vocab_size=99, d_model=64, d_kv=32, d_ff=96, num_layers=1, num_heads=2)
-    model, tokens = transformers.T5EncoderModel(config).eval(), torch.randint(99, (2, 9))
-    expected = model(tokens).last_hidden_state
-    with pytest.warns(UserWarning, match=r"wo \(T5DenseActDense reads"):
-        fb.convert(model)
-    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["q", "k", "v", "o", "wi"]
-    assert_tracks(model(tokens).last_hidden_state, expected)
-
-
-def test_converting_again_never_requantizes():
-    model = fb.convert(mlp(), fb.Recipe(*RECIPES["fp8"], skip="2"))
-    address = model[0].weight.data.data_ptr()
-    with pytest.raises(ValueError, match="layer '0' already has fp8_128x128 weights, fp8_1x128 activations"):
-        fb.convert(model, "fp8_weights")
-    assert converted_names(model) == ["0"]
-    assert converted_names(fb.convert(fb.convert(model))) == ["0", "2"]
-    assert model[0].weight.data.data_ptr() == address
-
-
-@pytest.mark.parametrize("model", [nn.ReLU(), named_layers("lm_head")])
-def test_nothing_to_convert_is_an_error(model):
-    with pytest.raises(ValueError, match=r"nothing to convert: it has no torch\.nn\.Linear"):
-        fb.convert(model)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_a_weight_that_is_not_finite_stops_convert_before_any_change(real_device, value, dtype):
-    for place in [(0, 0), (20, 77), (-1, -1)]:
-        model = mlp(real_device).to(dtype)
-        model[2].weight.data[place] = value
-        with pytest.raises(ValueError, match="layer '2' holds NaN or infinity"):
-            fb.convert(model)
-        assert converted_names(model) == []
-
-
-def test_a_float64_weight_stops_convert_before_any_change():
-    model = mlp()
-    model[2].double()
-    with pytest.raises(TypeError, match=r"layer '2' has dtype torch\.float64"):
-        fb.convert(model)
-    assert converted_names(model) == []
-
-
-def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
-    model = nn.Sequential(*[nn.Linear(32, rows) for rows in (16, 64, 32)])
-    weights = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
-    seen = []
-
-    def watched(weight, format):
-        seen.append((len(weight), sum(alive() is not None for alive in weights)))
-        return fb.quantize(weight, format)
-
-    monkeypatch.setattr("fewbits.nn._convert.quantize", watched)
-    fb.convert(model)
-    assert seen == [(64, 3), (32, 2), (16, 1)]

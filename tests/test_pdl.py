@@ -16,7 +16,7 @@ import fewbits as fb
 from fewbits._kernels.shared import launch, pdl
 
 CAPABILITY = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() and not torch.version.hip else 0
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(CAPABILITY < 9, reason="needs sm90 or later")]
+pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.skipif(CAPABILITY < 9, reason="needs sm90 or later")]
 
 DEVICE = "cuda"
 MODES = ["off", "safe", "eager"]

@@ -1,5 +1,6 @@
 """The offline comparison, on a gated feed-forward block with seeded weights."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -57,6 +58,17 @@ def _run(original: torch.nn.Module, converted: torch.nn.Module, x: torch.Tensor,
         "rows": len(x),
         "kernel": asdict(explain(gemm, operand, first.weight, to=x.dtype)),
         "relative_error": ((converted(x) - expected).norm() / expected.norm()).item(),
-        "original_seconds": seconds(partial(original, x), setup.device),
-        "converted_seconds": seconds(partial(converted, x), setup.device),
+        "original_seconds": _kernel_seconds(partial(original, x), x.device),
+        "converted_seconds": _kernel_seconds(partial(converted, x), x.device),
     }
+
+
+def _kernel_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """On a GPU the block runs as a CUDA graph, since with few rows Python takes longer than the kernels."""
+    if device.type != "cuda":
+        return seconds(run, device)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            run()
+        return seconds(graph.replay, device)
