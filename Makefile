@@ -5,7 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST_TRITON := $(VENV)/oldest-triton
 RESULTS ?= build/benchmarks.json
-PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+# OpenMP threads that spin would take the cores of the other workers.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: run test lint bench report
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils import _pytree
 
 import fewbits as fb
 
@@ -134,3 +135,43 @@ def test_overlap_is_checked_on_every_call():
     fb.gemm(BUFFER[:4], QW, out=BUFFER.clone()[3:7, :200])
     with pytest.raises(ValueError, match="out overlaps x"):
         fb.gemm(BUFFER[:4], QW, out=BUFFER[3:7, :200])
+
+
+@pytest.mark.parametrize(
+    ("format", "index", "name"),
+    [
+        ("fp8_tensor", slice(2), "scale"),
+        ("fp8_row", (0, slice(128)), "scale"),
+        ("fp8_128x128", slice(2), "scale"),
+        ("fp8_1x128", (slice(None), slice(200)), "scale"),
+        ("nvfp4", 1, "global_scale"),
+    ],
+)
+def test_out_may_not_change_a_scale_that_serves_other_elements(format, index, name):
+    whole = fb.quantize(X, format)
+    view = whole[index]
+    for out in (view, view[...], view.to("cpu")):
+        with pytest.raises(ValueError, match=f"out is a view whose {name} also serves"):
+            fb.quantize(X[index] * 100, out=out)
+    fb.quantize(X[index] / 2, out=view, **{name: getattr(view, name)})
+    expected = X.clone()
+    expected[index] /= 2
+    torch.testing.assert_close(fb.dequantize(whole), expected)
+
+
+def test_out_may_be_a_view_of_whole_blocks():
+    whole, expected = fb.quantize(torch.ones(130, 300), "fp8_128x128"), torch.ones(130, 300)
+    fb.quantize(expected[128:, 128:].fill_(100), out=whole[128:, 128:])
+    torch.testing.assert_close(fb.dequantize(whole), expected)
+
+
+def test_parts_that_a_pytree_map_has_changed_are_refused():
+    q = _pytree.tree_map(torch.squeeze, fb.quantize(X, "fp8_row"))
+    for call in (fb.dequantize, lambda q: fb.gemm(q, QW)):
+        with pytest.raises(ValueError, match=r"scale has shape \(4,\); it must have shape \(4, 1\)"):
+            call(q)
+
+
+def test_a_block_for_channels_does_not_become_one_for_the_tensor():
+    with pytest.raises(ValueError, match="3 axes, too few for the block"):
+        fb.quantize(torch.ones(3, 4, 5), fb.Format("int8", (1, -1, -1, -1)))

@@ -180,3 +180,10 @@ def test_random_problems(device, seed):
     layouts = [choose(["contiguous", choose(LAYOUTS)]) for _ in range(5)]
     bias = choose([None, varied(n, device=device, dtype=choose(FLOATS))])
     check(in_layout(x, *layouts[:2]), in_layout(w, *layouts[2:4]), bias, choose(FLOATS), layouts[4])
+
+
+@pytest.mark.parametrize("format", PRESETS)
+def test_a_huge_scale_may_meet_a_tiny_one(device, format):
+    x, w = torch.full((3, 256), 1e35, device=device), torch.full((16, 256), 1e-30, device=device)
+    check(fb.quantize(x, format), fb.quantize(w, format))
+    check(fb.quantize(w, format), fb.quantize(x, format))

@@ -207,3 +207,14 @@ X = torch.ones(4, 8)
 def test_bad_arguments(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_tall_block_of_one_column(device):
+    x = torch.rand(2049, 1, device=device)
+    x[-1] = 100
+    format = fb.Format("int4", None)
+    assert_same_bits(fb.quantize(x, format), _reference.quantize(x.cpu(), format))
+    values = fb.rms_norm(x, None, eps=1e4).cpu()
+    assert_same_bits(
+        fb.rms_norm(x, None, eps=1e4, to="fp8_tensor"), _reference.quantize(values, as_format("fp8_tensor"))
+    )

@@ -1,8 +1,10 @@
 """The operations inside PyTorch: the dispatcher, autograd, torch.compile, CUDA graphs and streams."""
 
+import copy
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -253,3 +255,35 @@ def test_tensors_off_the_current_device():
     x, w = split_problem(torch.device("cuda", 0))
     assert_same_bits(linear(x.to("cuda:1"), w.to("cuda:1")), linear(x, w))
     assert torch.cuda.current_device() == 0
+
+
+def test_a_gemm_may_be_a_threads_first_use_of_the_gpu(gpu):
+    x, w = (operand(32, 256, kind=kind, device=gpu) for kind in ("fp8_1x128", "fp8_128x128"))
+    out = fb.gemm(x, w, out=poisoned(32, 32, device=gpu))
+    with ThreadPoolExecutor(1) as pool:
+        fb.gemm(x, w, out=out).fill_(torch.nan)
+        pool.submit(fb.gemm, x, w, out=out).result()
+    assert_product(out, x, w)
+
+
+@pytest.mark.parametrize("format", ["fp8_row", "int8_row", "mxfp8", "mxfp4", "nvfp4"])
+def test_qtensor_methods_do_not_drop_a_gradient(format):
+    leaf = torch.ones(4, 64, requires_grad=True)
+    frozen = fb.quantize(leaf.detach(), format)
+    for method in (
+        lambda q: fb.QTensor.cat([frozen, q]),
+        lambda q: q[[0, 1]],
+        lambda q: q.mT,
+        lambda q: q.to("cpu"),
+        copy.copy,
+    ):
+        with pytest.raises(NotImplementedError, match="has no backward pass"):
+            (fb.dequantize(method(fb.quantize(leaf, format))).sum() + leaf.sum()).backward()
+
+
+@pytest.mark.parametrize("length", [64, 63])
+def test_4_bit_operands_compile_with_dynamic_shapes(length):
+    q = fb.quantize(varied(4, length, device="cpu"), "mxfp4")
+    assert_same_bits(
+        torch.compile(fb.dequantize, fullgraph=True, dynamic=True, backend="aot_eager")(q), fb.dequantize(q)
+    )

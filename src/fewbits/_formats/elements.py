@@ -58,8 +58,11 @@ _STAND_INS = {
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:
-    """A view in a dtype that PyTorch can gather, join, copy and pickle on every device."""
-    return tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS else tensor
+    """A view in a dtype that PyTorch can gather, join, copy and pickle on every device.
+
+    A tensor that needs a gradient stays as it is, since a view as integers would drop that silently.
+    """
+    return tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS and not tensor.requires_grad else tensor
 
 
 def pack(nibbles: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from fewbits._ops.batches import plan_as_matrices
 from fewbits._ops.explain import explainable
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import QTensor, check_parts
 
 K_BLOCK_UNIT = 32  # the depth of one FP8 matrix instruction
 PLAIN = "plain"
@@ -71,7 +71,7 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
     for name, data, scale, format in (("x", x, x_scale, x_format), ("w", w, w_scale, w_format)):
         if format != PLAIN:
             check_multipliable(name, as_format(format), K)
-            QTensor(data, scale, format)  # a pytree map may have changed the parts
+            check_parts(as_format(format), data.shape, data, scale)
     return [x.new_empty((*x.shape[:-1], N), dtype=getattr(torch, dtype))]
 
 

@@ -11,10 +11,10 @@ import torch
 
 from fewbits import _rules
 from fewbits._checks import FLOATS, output_dtype
-from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical, has_global_scale
+from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, block_sizes, canonical, has_global_scale
 from fewbits._ops.sources import PARTS, Wiring
 from fewbits._program import PACKED, Node, store
-from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter, part_names
+from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, fit_parameter, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
 COMPUTED, TENSOR, NUMBER = "c", "t", "n"
@@ -47,6 +47,12 @@ def flatten_sink(
     """Appends the given parameters, and returns the sink's word."""
     if isinstance(to, torch.dtype):
         return FLOATS[to]
+    format = to if isinstance(to, Format) else to.format
+    if out is not None:
+        check_overwritable(out, to if to is not format else None)
+    elif format.block is not None and len(format.block) > max(len(shape), 2) and format.block[-len(shape)] == WHOLE:
+        # Dropping its leading 1 would turn a scale for each channel into one for the whole tensor.
+        raise ValueError(f"the tensor has {len(shape)} axes, too few for the block {format.block}")
     if isinstance(to, Format):
         return canonical(to) + "|c|c|c"
     word = canonical(to.format)

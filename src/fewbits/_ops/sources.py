@@ -15,7 +15,7 @@ from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical
 from fewbits._fusion import Fused, check_operand, inline
 from fewbits._kernels.problems import Access, Strided
 from fewbits._program import PACKED, STORAGES, Node, load, number
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import QTensor, check_parts
 
 Source = torch.Tensor | QTensor | Fused
 ABSENT, PLAIN, ODD = "-", "plain", "/odd"
@@ -74,9 +74,9 @@ def _take_part(part: str, tensors: Iterator[Any]) -> tuple[Format | None, tuple[
     format, taken = as_format(part.removesuffix(ODD)), [next(tensors) for _ in PARTS]
     shape = tuple(taken[0].shape)
     if ELEMENTS[format.element].storage in PACKED:
-        shape = (*shape[:-1], 2 * shape[-1] - part.endswith(ODD))
-    if isinstance(taken[0], torch.Tensor):  # a pytree map may have changed the parts
-        QTensor(taken[0], taken[1], format, zero_point=taken[2], global_scale=taken[3], shape=shape)
+        shape = (*shape[:-1], 2 * shape[-1] - int(part.endswith(ODD)))
+    if isinstance(taken[0], torch.Tensor):
+        check_parts(format, shape, *taken)
     return format, shape, taken
 
 

@@ -2,6 +2,15 @@
 
 from fewbits._qtensor.calibrated import Calibrated, check_given, fit_parameter
 from fewbits._qtensor.parts import part_names
-from fewbits._qtensor.qtensor import QTensor, assemble
+from fewbits._qtensor.qtensor import QTensor, assemble, check_overwritable, check_parts
 
-__all__ = ["Calibrated", "QTensor", "assemble", "check_given", "fit_parameter", "part_names"]
+__all__ = [
+    "Calibrated",
+    "QTensor",
+    "assemble",
+    "check_given",
+    "check_overwritable",
+    "check_parts",
+    "fit_parameter",
+    "part_names",
+]

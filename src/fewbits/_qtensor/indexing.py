@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fewbits._formats import WHOLE, pack, raw, unpack
+from fewbits._qtensor.parts import viewed
 
 
 def index_grid(
@@ -26,7 +27,7 @@ def index_grid(
             if kept[axis] != WHOLE:
                 # Gathered elements no longer lie in blocks, so each takes a copy of its scale.
                 owners = item if kept[axis] == 1 else torch.arange(size, device=grid.device)[item] // kept[axis]
-                grid, kept[axis] = raw(grid)[(*before, owners)].view(grid.dtype), 1
+                grid, kept[axis] = viewed(raw(grid)[(*before, owners)], grid.dtype), 1
         else:
             size, block = sizes.pop(0), kept.pop(axis)
             if not -size <= item < size:
@@ -35,6 +36,17 @@ def index_grid(
             continue
         axis += 1
     return grid, tuple(kept)
+
+
+def cuts_blocks(shape: Sequence[int], blocks: tuple[int, ...], items: list[Any]) -> bool:
+    """Whether an index of integers and slices takes some elements of a block and leaves others."""
+    for item, size, block in zip([item for item in items if item is not None], shape, blocks, strict=True):
+        if block != 1 and not (isinstance(item, slice) and item == slice(None)):
+            taken = range(size)[item] if isinstance(item, slice) else range(item % size, item % size + 1)
+            unit = size if block == WHOLE else block
+            if len(taken) and len(taken) != min((taken[-1] // unit + 1) * unit, size) - taken[0] // unit * unit:
+                return True
+    return False
 
 
 def index_elements(data: torch.Tensor, items: list[Any]) -> torch.Tensor:

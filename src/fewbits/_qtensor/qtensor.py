@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.utils import _pytree
@@ -24,7 +24,7 @@ from fewbits._formats import (
     with_blocks,
 )
 from fewbits._qtensor.calibrated import check_given, fit_parameter
-from fewbits._qtensor.indexing import index_elements, index_grid, index_items, index_packed
+from fewbits._qtensor.indexing import cuts_blocks, index_elements, index_grid, index_items, index_packed
 from fewbits._qtensor.parts import (
     changed,
     check_dtype,
@@ -66,6 +66,7 @@ class QTensor:
     zero_point: torch.Tensor | None
     global_scale: torch.Tensor | None
     _odd: bool
+    _borrowed: ClassVar[tuple[str, ...]] = ()  # the names of a view's parameters that also serve elements outside it
 
     def __init__(
         self,
@@ -122,26 +123,28 @@ class QTensor:
         parts = {name: part.mT if part.ndim else part for name, part in _parts(self).items()}
         if ELEMENTS[format.element].packed:
             parts = with_copied_data(parts, pack(unpack(self.data, self.shape[-1]).mT))
-        return _from_parts(parts, format, is_odd(format, self.shape[:-1]))
+            return _from_parts(parts, format, is_odd(format, self.shape[:-1]))
+        return _from_parts(parts, format, False, self._borrowed)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QTensor":
         """The same values on another device."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"device is {device!r}; it must be a device. To change the type, use dequantize")
         parts = changed(_parts(self), lambda part: part.to(device, non_blocking=non_blocking))
-        return _from_parts(parts, self.format, self._odd)
+        return _from_parts(parts, self.format, self._odd, self._borrowed if parts["data"].device == self.device else ())
 
     def __len__(self) -> int:
         return self.shape[0] if self.ndim else len(self.data)
 
     def __getitem__(self, index: Any) -> "QTensor":
         items, shape, format = index_items(index, self.ndim), self.shape, self.format
-        blocks, parts = axis_blocks(format, self.ndim), _parts(self)
+        blocks, parts, reach = axis_blocks(format, self.ndim), _parts(self), {}
         for name in part_names(format)[1:]:
             grid = parts[name]
+            reach[name] = (WHOLE,) * self.ndim if name == "global_scale" else blocks
             if name == "global_scale" and grid.ndim:
                 own = tuple([WHOLE if size == 1 else block for size, block in zip(grid.shape, blocks, strict=True)])
-                parts[name], _ = index_grid(grid, shape, own, items)
+                parts[name], reach[name] = index_grid(grid, shape, own, items)[0], own
             elif name != "global_scale" and self.format.block is not None:
                 parts[name], kept = index_grid(grid, shape, blocks, items)
                 format = with_blocks(self.format, kept)
@@ -151,8 +154,10 @@ class QTensor:
         else:
             data, length, copied = index_elements(self.data, items), 0, False
         copied = copied or any(isinstance(item, torch.Tensor) for item in items)
-        parts = with_copied_data(parts, data) if copied else {**parts, "data": data}
-        return _from_parts(parts, format, is_odd(format, (length,)))
+        if copied:
+            return _from_parts(with_copied_data(parts, data), format, is_odd(format, (length,)))
+        borrowed = [name for name in reach if name in self._borrowed or cuts_blocks(shape, reach[name], items)]
+        return _from_parts({**parts, "data": data}, format, is_odd(format, (length,)), borrowed)
 
     @staticmethod
     def cat(tensors: Iterable["QTensor"], dim: int = 0) -> "QTensor":
@@ -166,9 +171,9 @@ class QTensor:
         if len(pieces) == 1:
             return _from_parts(changed(_parts(first), torch.clone), first.format, first._odd)
         parts = {}
-        for name, part in _parts(first).items():
+        for name in part_names(first.format):
             joined = _global_scales(pieces, dim) if name == "global_scale" else [getattr(q, name) for q in pieces]
-            parts[name] = torch.cat([raw(each) for each in joined], dim).view(part.dtype)
+            parts[name] = _joined(joined, dim)
         return _from_parts(parts, first.format, any(q._odd for q in pieces))
 
     @staticmethod
@@ -235,6 +240,27 @@ def assemble(
     return q
 
 
+def check_parts(
+    format: Format, shape: Sequence[int], data: Any, scale: Any, zero_point: Any = None, global_scale: Any = None
+) -> None:
+    """Refuses parts that are not exactly those of a QTensor. A pytree map can make such a one."""
+    q = QTensor(data, scale, format, zero_point=zero_point, global_scale=global_scale, shape=shape)
+    for name, part in (("scale", scale), ("zero_point", zero_point), ("global_scale", global_scale)):
+        # One global scale may have all the axes or none.
+        if part is not None and not (name == "global_scale" and part.shape == (1,) * len(shape)):
+            check_shape(f"the QTensor's {name}", part.shape, getattr(q, name).shape)
+
+
+def check_overwritable(out: QTensor, given: Any) -> None:
+    """Refuses to change a parameter that a view shares with elements outside it. `given` may be a `Calibrated`."""
+    for name in out._borrowed:
+        if getattr(given, name, None) is not getattr(out, name):
+            raise ValueError(
+                f"out is a view whose {name} also serves elements outside it, which a new one would change; "
+                f"it must cover whole blocks, or keep it with {name}=out.{name}"
+            )
+
+
 def _fill(
     q: QTensor, data: torch.Tensor, scale: torch.Tensor, format: Format, zero_point: Any, global_scale: Any, odd: bool
 ) -> None:
@@ -250,8 +276,10 @@ def _parts(q: QTensor) -> dict[str, torch.Tensor]:
     return {name: getattr(q, name) for name in part_names(q.format)}
 
 
-def _from_parts(parts: Mapping[str, torch.Tensor], format: Format, odd: bool) -> QTensor:
-    return assemble(parts["data"], parts["scale"], format, parts.get("zero_point"), parts.get("global_scale"), odd)
+def _from_parts(parts: Mapping[str, torch.Tensor], format: Format, odd: bool, borrowed: Sequence[str] = ()) -> QTensor:
+    q = assemble(parts["data"], parts["scale"], format, parts.get("zero_point"), parts.get("global_scale"), odd)
+    object.__setattr__(q, "_borrowed", tuple(borrowed))
+    return q
 
 
 def _checked_join(pieces: list[QTensor], dim: int) -> int:
@@ -282,6 +310,12 @@ def _checked_join(pieces: list[QTensor], dim: int) -> int:
                 f"multiple of {block}, such as {size // block * block} or {(size // block + 1) * block}"
             )
     return dim
+
+
+def _joined(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
+    if any(part.requires_grad for part in parts):
+        return torch.cat(parts, dim)
+    return viewed(torch.cat([raw(part) for part in parts], dim), parts[0].dtype)
 
 
 def _global_scales(pieces: list[QTensor], dim: int) -> list[torch.Tensor]:

@@ -223,9 +223,11 @@ def write_slab(acc, a_row, b_row, a_scales, b_scales, result, C: gl.constexpr):
     a_count, b_count = a_scales[1], b_scales[1]
     i = a_row + gl.arange(0, SLAB, gl.SliceLayout(1, MMA))[:, None]
     j = b_row + gl.arange(0, C.b.rows, gl.SliceLayout(0, MMA))[None, :]
-    if C.a.scales == 0:
+    if C.a.scales == 0 and C.b.scales == 0:  # one factor, since a huge scale may meet a tiny one
+        acc *= gl.load(first_scales(a_scales, i, C.a)) * gl.load(first_scales(b_scales, j, C.b))
+    elif C.a.scales == 0:
         acc *= gl.load(first_scales(a_scales, i, C.a))
-    if C.b.scales == 0:
+    elif C.b.scales == 0:
         acc *= gl.load(first_scales(b_scales, j, C.b))
     if bias is not None:
         n, N = (i, a_count) if C.swapped else (j, b_count)

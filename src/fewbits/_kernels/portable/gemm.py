@@ -101,10 +101,12 @@ def gemm_kernel(
         if not is_last(acc, parts, counter, item, split_bits, PART_SIZE):
             return
         acc = add_parts(acc, parts, item, split_bits, PART_SIZE)
+    scale = tl.full((1, 1), 1.0, tl.float32)  # one factor, since a huge scale may meet a tiny one
     if x_scale is not None and XS.steps_per_scale == 0:
-        acc *= tl.load(x_scale) if XS.shares_scale else tl.load(x_scale)[:, None]
+        scale = scale * (tl.load(x_scale) if XS.shares_scale else tl.load(x_scale)[:, None])
     if w_scale is not None and WS.steps_per_scale == 0:
-        acc *= tl.load(w_scale) if WS.shares_scale else tl.load(w_scale)[None, :]
+        scale = scale * (tl.load(w_scale) if WS.shares_scale else tl.load(w_scale)[None, :])
+    acc *= scale
     if bias is not None:
         acc += widen(tl.load(bias + n * bias_stride, n < N))[None, :]
     tl.store(out + m[:, None] * out_row + n[None, :] * out_column, narrow(acc, out.dtype.element_ty), mask)

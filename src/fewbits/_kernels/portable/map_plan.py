@@ -54,8 +54,8 @@ def _least_tile(problem: Map, holding_blocks: bool = True) -> tuple[int, int]:
     columns, (row_block, block) = problem.shape[-1], problem.blocks[-2:]
     height, width = (next_power_of_2(row_block), next_power_of_2(block)) if holding_blocks else (1, 1)
     if problem.uses("row_sum"):
-        return height, next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
-    return height, max(width, min(LEAST_WIDTH, next_power_of_2(columns)))
+        width = next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
+    return height, max(width, min(LEAST_WIDTH, next_power_of_2(columns)), 2)  # 4-bit data comes in pairs
 
 
 def _tile(problem: Map) -> tuple[_Extent, _Extent]:
@@ -68,7 +68,7 @@ def _tile(problem: Map) -> tuple[_Extent, _Extent]:
     else:
         wanted = WIDTH if rows > 1 and block < columns and (row_block == 1 or block == 1) else size
     padded = next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
-    across = _extent(columns, block, max(least, min(wanted, size // height, padded), 2), several=True)
+    across = _extent(columns, block, max(least, min(wanted, size // height, padded)), several=True)
     return _extent(rows, row_block, max(size // across.size, 1), several=row_block == 1), across
 
 
@@ -82,6 +82,8 @@ def _extent(length: int, block: int, room: int, several: bool) -> _Extent:
 def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Plan:
     *outer, rows, columns = problem.shape
     down, across = _tile(problem)
+    assert not problem.uses("block_max") or (down.width >= problem.blocks[-2] and across.width >= problem.blocks[-1])
+    assert not problem.uses("row_sum") or across.tiles(columns) == 1
     pointers: list[Pointer] = []
     strides, reaches = [], {}
     for slot, tensor in enumerate(problem.tensors):
@@ -117,6 +119,8 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     size = down.size * across.size
     warps = min(max(size // ((64 if size > TILE_SIZE else 32) * target.warp_size), 1), 1024 // target.warp_size)
     programs, pdl = math.prod(outer) * row_tiles * column_tiles, pdl_mode(target, followed_by_ours)
+    if programs >= 1 << 31:
+        raise ValueError(f"this layout needs {programs} tiles; it must need fewer than 2^31, so make it contiguous")
     launch = Launch(map_kernel, programs, arguments, pdl, num_warps=warps, **evaluator.options(target))
     kernel = "maximum" if problem.uses("store_max") else "map"
     tiles = {"rows": down.size, "columns": across.size, "warps": warps}

@@ -5,6 +5,7 @@ once. After that a call only puts addresses into a list and hands it to the comp
 """
 
 import struct
+import threading
 import warnings
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,6 +19,13 @@ from fewbits._kernels.shared.ptx import Fault, pdl_faults
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 @dataclass(frozen=True)
@@ -116,6 +124,9 @@ class Launch:
                 self._launch(device, given)
 
     def _launch(self, device: int, given: tuple[Any, ...]) -> None:
+        if not _thread.has_context:  # a new thread has none until its first CUDA call, and TMA descriptors need one
+            torch.cuda.set_device(device)
+            _thread.has_context = True
         if self._loaded is None:
             compiled = self.compile()
             self._loaded = compiled.run, compiled.function, compiled.packed_metadata, compiled
