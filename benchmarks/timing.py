@@ -9,6 +9,7 @@ import torch
 
 Calls = Sequence[Callable[[], object]]  # one contender's calls, one for each set of operands
 CPU_CACHE = 64 << 20
+HEAD_START = 2_000_000  # cycles, about 1 ms, in which the host queues all that is to be timed
 
 
 def sets_for(nbytes: int, device: str = "cuda") -> int:
@@ -24,7 +25,7 @@ def race_graphs(contenders: dict[str, Calls], rounds: int = 9, rest: float = 0.0
 
 
 def race_eagerly(contenders: dict[str, Calls], rounds: int = 9) -> dict[str, float]:
-    """GPU time for kernels long enough to hide the host. A device copy is slower inside a graph."""
+    """GPU time of a few long kernels. A device copy is slower inside a graph."""
     return _race(contenders, rounds, lambda name: _on_gpu(lambda: _call_all(contenders[name]), 0.01))
 
 
@@ -67,6 +68,7 @@ def _captured(calls: Calls) -> torch.cuda.CUDAGraph:
 def _on_gpu(run: Callable[[], object], rest: float) -> float:
     time.sleep(rest)  # each contender starts from the same power state
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START)
     run()
     start.record()
     run()

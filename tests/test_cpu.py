@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from tensors import assert_same_bits
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
@@ -18,7 +19,6 @@ from fewbits import _reference
 from fewbits._kernels.cpu import launch, plan_gemm, threads
 from fewbits._kernels.cpu.vectors import I64, emitted
 from fewbits._kernels.problems import Gemm, Operand, Strided
-from tensors import assert_same_bits
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
