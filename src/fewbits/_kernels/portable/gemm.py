@@ -152,7 +152,9 @@ def _dot_dtype(problem: Gemm, target: Target) -> torch.dtype:
     """The type that the matrix instruction takes. It holds both operands exactly."""
     plain = [operand.data.dtype for operand in (problem.x, problem.w) if operand.format is None]
     if not plain:
-        return problem.x.data.dtype if target.multiplies_fp8 else torch.float16
+        # For AMD, Triton 3.6 cannot compile a product of e4m3 and e5m2.
+        mixed = problem.x.data.dtype != problem.w.data.dtype and target.vendor == "hip"
+        return problem.x.data.dtype if target.multiplies_fp8 and not mixed else torch.float16
     return torch.float32 if plain[0] == torch.bfloat16 and not target.multiplies_bf16 else plain[0]
 
 

@@ -70,13 +70,13 @@ def negate(x):
 
 
 @triton.jit
-def rint(x):
-    LARGE: tl.constexpr = 2.0**23 if x.dtype == tl.float32 else 2.0**52  # from here on every value is an integer
-    if INTERPRETED:
+def rint(x, NATIVE: tl.constexpr):
+    if NATIVE:
+        return libdevice.rint(x)
+    else:  # neither the interpreter nor AMD's library in Triton 3.6 has it
+        LARGE: tl.constexpr = 2.0**23 if x.dtype == tl.float32 else 2.0**52  # from here on every value is an integer
         rounded = tl.abs(x) + LARGE - LARGE
         return tl.where((tl.abs(x) < LARGE) & (x != 0), tl.where(x < 0, negate(rounded), rounded), x)
-    else:
-        return libdevice.rint(x)
 
 
 @triton.jit
@@ -172,7 +172,7 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
     elif S.op == "where":
         return tl.where(a, b, c)
     elif S.op == "rint":
-        return rint(a)
+        return rint(a, NATIVE)
     elif S.op == "floor":
         return tl.floor(a)
     elif S.op == "convert":
