@@ -37,7 +37,7 @@ def real_device(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
-    """The interpreter patches `triton.language` anew at each call of a helper, which is nine tenths of its time.
+    """The interpreter patches `triton.language` anew at each call of a helper, which is much of its time.
 
     Once for each module in a launch has the same effect.
     """
