@@ -14,10 +14,10 @@ from fewbits._ops.batches import plan_as_matrices
 from fewbits._ops.explain import explainable
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
+from fewbits._ops.sources import PLAIN
 from fewbits._qtensor import QTensor, check_parts
 
 K_BLOCK_UNIT = 32  # the depth of one FP8 matrix instruction
-PLAIN = "plain"
 
 
 def gemm(

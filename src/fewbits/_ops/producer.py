@@ -87,10 +87,10 @@ class Producer:
         return outputs + [torch.empty(shapes[0], dtype=getattr(torch, dtype), device=device) for dtype in sides]
 
     def _plan(self, site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
-        problem = self.problem(inputs, outputs, constants)
+        problem = self._problem(inputs, outputs, constants)
         return backends.plan_map(problem, site) if problem.program else NOTHING_TO_DO
 
-    def problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Map:
+    def _problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Map:
         operands, sink, variant, _ = self._parse(constants)
         shape, layouts = source_shape(operands[0][1], iter(inputs)), [*inputs, *outputs]
         wiring = Wiring(shape, layouts)

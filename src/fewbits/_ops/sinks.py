@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from fewbits import _rules
-from fewbits._checks import FLOATS, output_dtype
+from fewbits._checks import FLOATS, check_shape, output_dtype
 from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, block_sizes, canonical, has_global_scale
 from fewbits._ops.sources import PARTS, Wiring
-from fewbits._program import PACKED, Node, store
-from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, fit_parameter, part_names
+from fewbits._program import Node, store
+from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, fit_parameter, is_odd, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
 COMPUTED, TENSOR, NUMBER = "c", "t", "n"
@@ -71,8 +71,7 @@ def written(out: torch.Tensor | QTensor | None, shape: Sequence[int]) -> list[to
     """The tensors of `out`."""
     if not isinstance(out, QTensor):
         return [] if out is None else [out]
-    if out.shape != shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}; it must have shape {tuple(shape)}")
+    check_shape("out", out.shape, tuple(shape))
     return [part for part in (out.data, out.scale, out.zero_point, out.global_scale) if part is not None]
 
 
@@ -81,12 +80,11 @@ def result(to: torch.dtype | Format | Calibrated, shape: Sequence[int], tensors:
     if isinstance(to, torch.dtype):
         return tensors[0]
     format = to if isinstance(to, Format) else to.format
-    odd = ELEMENTS[format.element].storage in PACKED and shape[-1] % 2 == 1
     zero_point, global_scale = (
         tensors[2] if format.zero_point else None,
         tensors[2] if has_global_scale(format) else None,
     )
-    return assemble(tensors[0], tensors[1], format, zero_point, global_scale, odd)
+    return assemble(tensors[0], tensors[1], format, zero_point, global_scale, is_odd(format, shape))
 
 
 def sink_names(word: str) -> tuple[list[str], list[str]]:

@@ -15,7 +15,7 @@ from fewbits._formats import ELEMENTS, Format, as_format, block_sizes, canonical
 from fewbits._fusion import Fused, check_operand, inline
 from fewbits._kernels.problems import Access, Strided
 from fewbits._program import PACKED, STORAGES, Node, load, number
-from fewbits._qtensor import QTensor, check_parts
+from fewbits._qtensor import QTensor, check_parts, is_odd, logical_shape
 
 Source = torch.Tensor | QTensor | Fused
 ABSENT, PLAIN, ODD = "-", "plain", "/odd"
@@ -42,8 +42,7 @@ def _flatten_part(part: torch.Tensor | QTensor, tensors: list[Any]) -> str:
         tensors.append(part)
         return PLAIN
     tensors.extend([part.data, part.scale, part.zero_point, part.global_scale])
-    odd = ELEMENTS[part.format.element].storage in PACKED and part.shape[-1] % 2 == 1
-    return canonical(part.format) + ODD if odd else canonical(part.format)
+    return canonical(part.format) + ODD if is_odd(part.format, part.shape) else canonical(part.format)
 
 
 def natural_dtype(source: Source) -> torch.dtype:
@@ -72,9 +71,7 @@ def _take_part(part: str, tensors: Iterator[Any]) -> tuple[Format | None, tuple[
         tensor = next(tensors)
         return None, tuple(tensor.shape), [tensor]
     format, taken = as_format(part.removesuffix(ODD)), [next(tensors) for _ in PARTS]
-    shape = tuple(taken[0].shape)
-    if ELEMENTS[format.element].storage in PACKED:
-        shape = (*shape[:-1], 2 * shape[-1] - int(part.endswith(ODD)))
+    shape = tuple(logical_shape(taken[0], format, part.endswith(ODD)))
     if isinstance(taken[0], torch.Tensor):
         check_parts(format, shape, *taken)
     return format, shape, taken
@@ -115,7 +112,7 @@ class Wiring:
             format, shape, _ = _take_part(part, iter(self._layouts[len(self.accesses) :]))
             if format is None:
                 values.append(self.tensor())
-            elif ELEMENTS[format.element].storage in PACKED and shape[-1] == 1 < self.shape[-1]:
+            elif ELEMENTS[format.element].packed and shape[-1] == 1 < self.shape[-1]:
                 raise ValueError(
                     f"{name} broadcasts {format} along its last axis, where 4-bit data is packed; dequantize it first"
                 )

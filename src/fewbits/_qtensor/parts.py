@@ -29,8 +29,9 @@ def with_copied_data(parts: dict[str, torch.Tensor], data: torch.Tensor) -> dict
     return {"data": data, **changed({name: part for name, part in parts.items() if name != "data"}, torch.clone)}
 
 
-def logical_shape(data: torch.Tensor, format: Format, odd: bool) -> torch.Size:
-    if not ELEMENTS[format.element].packed or data.ndim == 0:
+def logical_shape(data: Any, format: Format, odd: bool) -> torch.Size:
+    """`data` is a tensor or its layout."""
+    if not ELEMENTS[format.element].packed or len(data.shape) == 0:
         return data.shape
     return torch.Size((*data.shape[:-1], 2 * data.shape[-1] - int(odd)))
 

@@ -13,6 +13,7 @@ TMA reads zeros past the edges of an operand, so any M, N and K work.
 
 from dataclasses import dataclass
 
+from fewbits._kernels.hopper import cost
 from fewbits._kernels.hopper.gluon import (
     arrive_when_loaded,
     async_load,
@@ -30,7 +31,7 @@ from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.split_k import add_parts, is_last, open_counter
 from fewbits._kernels.shared.tiles import scale_pointers, split_steps, tile_position
 
-STEP = gl.constexpr(128)
+STEP = gl.constexpr(cost.STEP)
 SLAB = gl.constexpr(64)
 
 
