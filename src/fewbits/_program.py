@@ -8,9 +8,11 @@ Leaves, with what their `constant` is:
     load        the number of a tensor. It has the `VALUE_TYPES` of that tensor's storage
     number      the place of a run-time number, which is f64
     constant    its value
+    accumulator in a product's epilogue, which w's product it is, in f32
 
 Elementwise, on operands of one type:
     add, sub, mul       integers wrap
+    fma                 a * b + c of f32, rounded once or twice
     div                 correctly rounded
     div_by_scale        `div` of f32, where the divisor is one for a block, is NaN or lies in [2^-126, 2^124], and
                         unless it is NaN the quotient is below 2^17. Only quotients above 2^-24 need be exact
@@ -27,7 +29,8 @@ Elementwise, on operands of one type:
     bitcast             f32 to and from i32
     round_to            f32 as it would come back from the storage named by `constant`: f16, bf16 or e4m3
     exp, log, tanh, erf, sigmoid, rsqrt     of f32, within a few units in the last place, which differ by backend.
-                        A sigmoid below 2^-126 may be 0
+                        A sigmoid below 2^-126 may be 0. With the `constant` "quick", exp and rsqrt may take such
+                        numbers for 0, and exp may be as far off as from rounding its argument once more
 
 Reductions of f32, which are the same for all the elements that they cover:
     block_max   the largest magnitude in the element's block, or a positive NaN if it holds a NaN
@@ -139,6 +142,10 @@ def constant(value: Scalar, type: str) -> Node:
 
 def load(tensor: int, storage: str) -> Node:
     return Node("load", VALUE_TYPES[storage], (), tensor)
+
+
+def accumulator(place: int) -> Node:
+    return Node("accumulator", "f32", (), place)
 
 
 def number(place: int) -> Node:

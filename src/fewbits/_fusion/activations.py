@@ -26,7 +26,7 @@ def silu(x: Node) -> Node:
 
 def gelu_tanh(x: Node) -> Node:
     slope = math.sqrt(8 / math.pi)
-    return x * sigmoid(x * (x * x * (slope * 0.044715) + slope))
+    return x * sigmoid(x * apply("fma", x * x, slope * 0.044715, slope))
 
 
 def gelu(x: Node) -> Node:
@@ -37,11 +37,15 @@ def gelu(x: Node) -> Node:
     """
     size = apply("min", abs(x), 15)  # the tail is 0 from here on, and infinity times 0 is not
     shifted = size + 3.181
-    t = apply("rsqrt", shifted * shifted + 1.309)
-    polynomial = t * _GELU_TAIL[0]
-    for coefficient in _GELU_TAIL[1:]:
-        polynomial = (polynomial + coefficient) * t
-    return relu(x) - size * polynomial * apply("exp", size * size * -0.5)
+    t = _quick("rsqrt", apply("fma", shifted, shifted, 1.309))
+    polynomial = apply("fma", t, *_GELU_TAIL[:2])
+    for coefficient in _GELU_TAIL[2:]:
+        polynomial = apply("fma", polynomial, t, coefficient)
+    return apply("fma", size * t * polynomial, -_quick("exp", size * size * -0.5), relu(x))
+
+
+def _quick(op: str, x: Node) -> Node:
+    return Node(op, "f32", (x,), "quick")
 
 
 ACTIVATIONS: dict[str, Callable[[Node], Node]] = {

@@ -13,6 +13,7 @@ from fewbits._program import PACKED, VALUE_TYPES
 _TYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
+    "fma": lambda a, b, c: a * b + c,
     "div_by_scale": torch.div,
     "min": torch.minimum,
     "max": torch.maximum,

@@ -3,6 +3,7 @@
 A kernel that calls these must be compiled with `options`, or the compiler would change their bits.
 """
 
+import math
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from fewbits._kernels.shared.launch import Constants
 from fewbits._kernels.shared.target import Target
 from fewbits._program import Instruction
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 TYPES = {"f32": tl.float32, "f64": tl.float64, "i32": tl.int32, "i64": tl.int64, "bool": tl.int1}
 
 
@@ -104,6 +106,15 @@ def sigmoid(x, NATIVE: tl.constexpr):
 
 
 @triton.jit
+def quickly(x, OP: tl.constexpr):
+    """The special function unit alone, without the library's three to six instructions around it."""
+    if OP == "exp":
+        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * LOG2_E], tl.float32, True, 1)
+    else:
+        return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def transcendental(x, OP: tl.constexpr):
     if OP == "rsqrt":
         return tl.rsqrt(x) if INTERPRETED else libdevice.rsqrt(x)
@@ -139,6 +150,8 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
         return a - b
     elif S.op == "mul":
         return a * b
+    elif S.op == "fma":
+        return tl.fma(a, b, c)
     elif S.op == "div_by_scale" and not INTERPRETED:  # the interpreter's fma rounds twice
         return divide_by_scale(a, b)
     elif S.op == "div" or S.op == "div_by_scale":
@@ -183,5 +196,7 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
         return round_to(a, S.detail, NATIVE)
     elif S.op == "sigmoid":
         return sigmoid(a, NATIVE)
+    elif NATIVE and S.detail == "quick":
+        return quickly(a, S.op)
     else:
         return transcendental(a, S.op)
