@@ -1,17 +1,20 @@
 """`glu`."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fewbits._checks import check_choice, check_number, check_shape
+from fewbits._fusion import Fused
 from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.text import as_text
 from fewbits._ops.explain import explainable
 from fewbits._ops.producer import Producer
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source
-from fewbits._program import Node, apply
+from fewbits._program import Node, apply, load, number
 from fewbits._qtensor import QTensor
 
 
@@ -38,9 +41,20 @@ def glu(
         to: A dtype, a format or a `Calibrated`. By default it is the dtype of `gate`, and bfloat16 for a `QTensor`.
         out: Where to write the result. It implies `to` and keeps its strides.
     """
-    check_choice("activation", activation, ACTIVATIONS)
     if up is None:
         raise TypeError("up is None; it must be a tensor, a QTensor or a fuse")
+    variant, numbers = _variant(activation, limit, alpha, up_offset)
+    return _glu((gate, up), to, out, variant=variant, numbers=numbers)[0]
+
+
+def glu_epilogue(activation: str, limit: float | None, alpha: float, up_offset: float) -> Fused:
+    """`glu` of the two accumulators of a product."""
+    variant, numbers = _variant(activation, limit, alpha, up_offset)
+    return Fused(_TEXTS[variant], (), tuple(numbers), torch.Size(), (torch.float32,), False, 2)
+
+
+def _variant(activation: str, limit: float | None, alpha: float, up_offset: float) -> tuple[str, list[float]]:
+    check_choice("activation", activation, ACTIVATIONS)
     variant, numbers = activation, []
     if limit is not None:
         variant += ",limit"
@@ -53,7 +67,7 @@ def glu(
     if up_offset != 0:
         variant += ",up_offset"
         numbers.append(check_number("up_offset", up_offset))
-    return _glu((gate, up), to, out, variant=variant, numbers=numbers)[0]
+    return variant, numbers
 
 
 def _formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
@@ -65,5 +79,13 @@ def _formula(values: list[Node], number: Callable[[], Node], length: int, varian
     return [activated * (up + given["up_offset"] if "up_offset" in given else up)]
 
 
+def _text(variant: str) -> str:
+    numbers = map(number, itertools.count())
+    return as_text(2, _formula([load(0, "f32"), load(1, "f32")], numbers.__next__, 0, variant))
+
+
+# Made ahead, since Dynamo cannot follow the building of a program.
+_VARIANTS = itertools.product(ACTIVATIONS, ("", ",limit"), ("", ",alpha"), ("", ",up_offset"))
+_TEXTS = {variant: _text(variant) for variant in map("".join, _VARIANTS) if "alpha" not in variant or "silu" in variant}
 _glu = Producer("glu", ("gate", "up"), _formula, lambda gate, up: check_shape("up", up, gate))
 explainable(glu)

@@ -1,7 +1,7 @@
 """Tiling a `Map` for a GPU."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from triton import cdiv, next_power_of_2
@@ -79,11 +79,16 @@ def _extent(length: int, block: int, room: int, several: bool) -> _Extent:
     return _Extent(room // width if several and width < room else 1, min(width, room), block)
 
 
-def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Plan:
-    *outer, rows, columns = problem.shape
-    down, across = _tile(problem)
-    assert not problem.uses("block_max") or (down.width >= problem.blocks[-2] and across.width >= problem.blocks[-1])
-    assert not problem.uses("row_sum") or across.tiles(columns) == 1
+def row_tile(problem: Map, width: int) -> tuple[_Extent, _Extent]:
+    """A tile of one row, of `width` columns unless the row is shorter or a maximum covers more."""
+    columns, block = problem.shape[-1], problem.blocks[-1]
+    padded = next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
+    room = max(_least_tile(problem, problem.uses("block_max"))[1], min(width, padded))
+    return _Extent(1, 1, 1), _extent(columns, block, room, several=True)
+
+
+def program_arguments(problem: Map, down: _Extent, across: _Extent, target: Target) -> dict[str, Any]:
+    """What a kernel needs in order to `run` the program on a tile."""
     pointers: list[Pointer] = []
     strides, reaches = [], {}
     for slot, tensor in enumerate(problem.tensors):
@@ -97,12 +102,25 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
         evaluator.step(each, reaches[each.constant] if each.op in ("load", "store", "store_max") else None)
         for each in problem.program
     )
-    row_tiles, column_tiles = down.tiles(rows), across.tiles(columns)
-    shift = 31 + (column_tiles - 1).bit_length()
-    arguments = {
+    return {
         "pointers": tuple(pointers),
         "numbers": tuple(Number(len(problem.tensors) + i) for i in range(problem.numbers)),
         "strides": tuple(strides),
+        "PROGRAM": Steps(steps, len(steps)),
+        "ROWS": Span(*down, down.is_ragged(problem.shape[-2])),
+        "COLUMNS": Span(*across, across.is_ragged(problem.shape[-1])),
+        "NATIVE": target.converts_fp8,
+    }
+
+
+def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Plan:
+    *outer, rows, columns = problem.shape
+    down, across = _tile(problem)
+    assert not problem.uses("block_max") or (down.width >= problem.blocks[-2] and across.width >= problem.blocks[-1])
+    assert not problem.uses("row_sum") or across.tiles(columns) == 1
+    row_tiles, column_tiles = down.tiles(rows), across.tiles(columns)
+    shift = 31 + (column_tiles - 1).bit_length()
+    arguments = program_arguments(problem, down, across, target) | {
         "outer_sizes": tuple(outer[::-1]),
         "rows": rows,
         "columns": columns,
@@ -110,10 +128,6 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
         "column_tiles": column_tiles,
         "magic": cdiv(1 << shift, column_tiles),  # exact for every dividend below 2^31
         "shift": shift,
-        "PROGRAM": Steps(steps, len(steps)),
-        "ROWS": Span(*down, down.is_ragged(rows)),
-        "COLUMNS": Span(*across, across.is_ragged(columns)),
-        "NATIVE": target.converts_fp8,
     }
     # A large tile is one reduction, which is cheaper among fewer threads.
     size = down.size * across.size

@@ -1,0 +1,40 @@
+"""What a backend is asked on the way to the experts and back.
+
+A *pair* is a token and one of its choices. Sorted stably by expert, the pairs are the rows of a grouped product, and a
+pair's *place* is its row. A pair whose expert is out of range has the place `pairs`, which is no row.
+"""
+
+from typing import NamedTuple
+
+from fewbits._kernels.problems import Map, Strided
+
+MOST_EXPERTS = 1 << 20  # so that an expert and a position among `MOST_CHOICES` pairs fit one int32
+MOST_CHOICES = 1024
+LONGEST_BLOCK = 16384  # the most columns that a maximum in one of these programs covers
+
+
+class Dispatch(NamedTuple):
+    """Sorts the pairs, runs a program on each token's row, and stores the results at each of its places.
+
+    The plan runs on the program's tensors and then its numbers. The first tensor is the index. The last two receive the
+    places, as contiguous int32 in the index's shape, and each expert's `offs`. Rows that are no pair's place are not
+    written.
+    """
+
+    index: Strided  # [tokens, choices]
+    experts: int
+    rows: Map  # over [tokens, columns]. It stores as if to contiguous tensors with a row for each token
+    targets: dict[int, Strided]  # the tensors that it really stores to, with a row for each pair
+
+
+class Combine(NamedTuple):
+    """Adds up each token's rows times their weights, and runs a program on the sums.
+
+    A sum is in f32, starts from 0, and takes the choices in order, with each product rounded. The plan runs on the
+    program's tensors and then its numbers. The first three tensors are those below.
+    """
+
+    rows: Strided  # [pairs, columns], contiguous
+    places: Strided  # [tokens, choices], contiguous
+    weights: Strided
+    result: Map  # over [tokens, columns]. It loads the sums as if they were tensor 0, in contiguous f32
