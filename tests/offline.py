@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fewbits as fb
-from fewbits._kernels.problems import Gemm, Operand, strided
+from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._kernels.shared.target import Target
 from fewbits._ops import backends
 
@@ -65,16 +65,26 @@ def main_loops(code):
 
 
 def operand(shape, kind):
-    """`kind` is a format, or the dtype of a plain tensor."""
-    if isinstance(kind, torch.dtype):
-        return Operand(strided(torch.empty(shape, dtype=kind, device="meta")))
-    q = fb.QTensor.empty(shape, kind, device="meta")
-    return Operand(strided(q.data), strided(q.scale), q.format)
+    """`kind` is a format, or the dtype of a plain tensor. Its memory is never touched."""
+    return torch.empty(shape, dtype=kind) if isinstance(kind, torch.dtype) else fb.QTensor.empty(shape, kind)
+
+
+def problem_of(operation, *args, **kwargs):
+    """The `Gemm` that a call would hand to its backend."""
+    problems = []
+    with mock.patch.object(backends, "plan_gemm", lambda problem, site: problems.append(problem) or NOTHING_TO_DO):
+        _explain_afresh(operation, *args, **kwargs)
+    return problems[0]
 
 
 def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.bfloat16):
-    bias = operand((n,), to).data if bias else None
-    return Gemm(operand((m, k), x), operand((n, k), w), bias, operand((m, n), to).data)
+    return problem_of(fb.gemm, operand((m, k), x), operand((n, k), w), bias=operand((n,), to) if bias else None, to=to)
+
+
+def _explain_afresh(operation, *args, **kwargs):
+    call = partial(operation, *args, **kwargs)
+    with fb.options(processors=next(_fresh)):  # the option makes this call one that has not been planned before
+        fb.explain(call.func, *call.args, **call.keywords)
 
 
 def plan_of(target, operation, *args, **kwargs):
@@ -85,8 +95,6 @@ def plan_of(target, operation, *args, **kwargs):
         plans.append(backends.plan_map_for(problem, target))
         return plans[-1]
 
-    # The option makes this call one that has not been planned before.
-    with mock.patch.object(backends, "plan_map", plan), fb.options(processors=next(_fresh)):
-        call = partial(operation, *args, **kwargs)
-        fb.explain(call.func, *call.args, **call.keywords)
+    with mock.patch.object(backends, "plan_map", plan):
+        _explain_afresh(operation, *args, **kwargs)
     return plans[0]

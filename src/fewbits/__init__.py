@@ -4,7 +4,7 @@ from fewbits import nn, testing
 from fewbits._formats import Format
 from fewbits._fusion import fuse
 from fewbits._ops.explain import Explanation, explain
-from fewbits._ops.gemm import gemm
+from fewbits._ops.gemm import gemm, grouped_gemm
 from fewbits._ops.glu import glu
 from fewbits._ops.norms import layer_norm, rms_norm
 from fewbits._ops.quantize import dequantize, quantize
@@ -26,6 +26,7 @@ __all__ = [
     "fuse",
     "gemm",
     "glu",
+    "grouped_gemm",
     "layer_norm",
     "nn",
     "options",

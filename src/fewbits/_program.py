@@ -182,6 +182,11 @@ def flatten(roots: Iterable[Node]) -> Program:
     return tuple(program)
 
 
+def tensors_of(program: Program, ops: Iterable[str] = ("load", "store", "store_max")) -> list[int]:
+    """The numbers of the tensors that a program reaches, in order."""
+    return list(dict.fromkeys(step.constant for step in program if step.op in ops))
+
+
 def rebuild(program: Program, change: Callable[[Node], Node]) -> list[Node]:
     """A program's values as nodes again, each passed through `change` before later ones use it."""
     nodes: list[Node] = []

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from fewbits._formats import Format, block_sizes
-from fewbits._kernels.problems import Map, Strided
+from fewbits._kernels.problems import Map
 from fewbits._program import PACKED
 
 
@@ -52,30 +51,3 @@ def _merged(outer: _Axis, inner: _Axis, packed: list[bool]) -> _Axis | None:
         else:
             return None
     return _Axis(size, size if whole else 1, tensors)
-
-
-class Matrix(NamedTuple):
-    """A GEMM operand. Element (i, k) has its scale at `i // row_block * scale_row + k // k_block * scale_k`."""
-
-    rows: int
-    depth: int
-    row_stride: int
-    k_stride: int
-    row_block: int
-    k_block: int
-    scale_row: int  # 0 where one block spans the rows
-    scale_k: int  # 0 where one block spans K
-
-    @property
-    def scaled_along_k(self) -> bool:
-        return self.k_block < self.depth
-
-
-def matrix(data: Strided, scale: Strided | None, format: Format | None) -> Matrix:
-    rows, depth = data.shape
-    if scale is None or format is None or format.block is None:
-        return Matrix(rows, depth, data.strides[0], data.strides[1], max(rows, 1), max(depth, 1), 0, 0)
-    row_block, k_block = block_sizes(format, data.shape)
-    scale_row = scale.strides[0] if row_block < rows else 0
-    scale_k = scale.strides[1] if k_block < depth else 0
-    return Matrix(rows, depth, data.strides[0], data.strides[1], row_block, k_block, scale_row, scale_k)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._formats import Format
-from fewbits._program import Program
+from fewbits._program import Program, tensors_of
 
 
 class Strided(NamedTuple):
@@ -73,7 +73,7 @@ class Map(NamedTuple):
         return any(step.op == op for step in self.program)
 
     def without_unused(self) -> "Map":
-        used = {step.constant for step in self.program if step.op in ("load", "store", "store_max")}
+        used = tensors_of(self.program)
         return self._replace(tensors=tuple(tensor if i in used else None for i, tensor in enumerate(self.tensors)))
 
 
@@ -123,7 +123,8 @@ class Gemm(NamedTuple):
     rest: Program = ()  # to run, as if in the last group, at the shared rows that are in no group
 
     def access(self, tensor: int | None) -> Access:
-        assert tensor is not None and (access := self.tensors[tensor])
+        access = None if tensor is None else self.tensors[tensor]
+        assert access is not None
         return access
 
 

@@ -41,6 +41,11 @@ def backend_for(device: torch.device, forced: str | None = None) -> str:
     return usable[0]
 
 
+def runs_on_host(site: Site) -> bool:
+    """Whether a plan may read its tensors' values. Triton's interpreter stands for a GPU."""
+    return site.device.type == "cpu" and site.settings.backend != "portable"
+
+
 def plan_map(problem: Map, site: Site) -> Plan:
     backend = backend_for(site.device, site.settings.backend)
     if backend == "reference":

@@ -2,75 +2,62 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
-import torch
-
-from fewbits import _reference
-from fewbits._formats import WHOLE, axis_blocks
-from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
+from fewbits._kernels.problems import Access, Gemm, Plan, Strided
+from fewbits._ops.evaluate import as_bits, collect, grid_of, spread
+from fewbits._program import tensors_of
 
 
-def plan_as_matrices(problem: Gemm, plan: Callable[[Gemm], Plan]) -> Plan:
-    """Plans the flat problem. Whichever of x, its scales and out has no flat view goes through a copy."""
-    (x, scale, format), out = problem.x, problem.out
-    if len(x.shape) == 2:
-        return plan(problem)
-    flat_x, flat_out, flat_scale, flat_format = _folded(x), _folded(out), scale, format
-    row_scales: Strided | None = None
-    if scale is not None and format is not None and format.block is not None:
-        *leading, k_block = axis_blocks(format, len(x.shape))
-        flat_format = replace(format, block=(1, k_block))
-        flat_scale = _folded(scale) if set(leading) <= {1} else None
-        if flat_scale is None:
-            # Blocks that span rows do not survive folding, so every row gets its own copy of its scales.
-            flat_scale = row_scales = _packed(scale._replace(shape=(*x.shape[:-1], scale.shape[-1])))
-            across_rows = replace(format, block=(*leading, WHOLE if k_block == WHOLE else 1))
-    inner = plan(
-        Gemm(
-            Operand(flat_x or _packed(x), flat_scale, flat_format),
-            problem.w,
-            problem.bias,
-            flat_out or _packed(out),
-        )
-    )
-    if flat_x and flat_out and not row_scales:
+def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan]) -> Plan:
+    """Plans a dense product in which x and the epilogue still have the axes `batch` in place of groups and rows.
+
+    A tensor in which no one stride steps through all the rows goes through a copy.
+    """
+    tensors, copies = list(problem.tensors), {}
+    for program, length in ((problem.x.value, problem.depth), (problem.epilogue, problem.shape[2])):
+        for slot in tensors_of(program):
+            access = problem.access(slot)
+            if (rows := _folded(access, batch)) is None:
+                columns = -(-length // access.blocks[-1])
+                layout = Strided((problem.shape[1], columns), (columns, 1), access.layout.dtype, True)
+                copies[slot] = access, (*batch, length), columns
+                access, rows = access._replace(layout=layout, strides=(int(columns > 1),)), (1, columns)
+            tensors[slot] = access._replace(
+                blocks=(1, rows[0], access.blocks[-1]), strides=(0, rows[1], access.strides[-1])
+            )
+    inner = plan(problem._replace(tensors=tuple(tensors)))
+    if not copies:
         return inner
+    written, window = tensors_of(problem.epilogue, ["store"]), [range(size) for size in batch]
 
-    def run(
-        x: torch.Tensor,
-        x_scale: torch.Tensor,
-        w: torch.Tensor,
-        w_scale: torch.Tensor | None,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> None:
-        if row_scales:
-            shape = torch.Size((*x.shape[:-1], x_scale.shape[-1]))
-            x_scale = _copy(_reference.spread(x_scale, across_rows, shape).expand(shape))
-        result = out if flat_out else out.new_empty(out.shape)
-        inner.run(x if flat_x else _copy(x), x_scale, w, w_scale, bias, result)
-        if result is not out:
-            out.copy_(result)
+    def run(*arguments: Any) -> None:
+        flat = list(arguments)
+        grids = {slot: as_bits(grid_of(arguments[slot], *copy[:2])) for slot, copy in copies.items()}
+        buffers = {slot: grids[slot].new_empty((*batch, columns)) for slot, (_, _, columns) in copies.items()}
+        for slot, (access, _, _) in copies.items():
+            if slot not in written:
+                buffers[slot].copy_(spread(grids[slot], access.blocks[:-1], window))
+            flat[slot] = buffers[slot].view(access.layout.dtype)
+        inner.run(*flat)
+        for slot in copies.keys() & written:
+            collect(grids[slot], copies[slot][0].blocks[:-1], window, buffers[slot])
 
-    copies = [row_scales, None if flat_x else x, None if flat_out else out]
-    copied = sum(math.prod(copy.shape) * copy.dtype.itemsize for copy in copies if copy)
+    copied = sum(math.prod(batch) * columns * access.layout.dtype.itemsize for access, _, columns in copies.values())
     return replace(inner, run=run, workspace=inner.workspace + copied).because("the batch axes need a copy")
 
 
-def _folded(tensor: Strided) -> Strided | None:
-    """The same memory as [rows, last axis], if one stride steps through all the rows."""
-    leading = [axis for axis in zip(tensor.shape[:-1], tensor.strides[:-1], strict=True) if axis[0] != 1]
-    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(leading)):
-        return None
-    row_stride = leading[-1][1] if leading else tensor.shape[-1] * tensor.strides[-1]
-    return _packed(tensor)._replace(strides=(row_stride, tensor.strides[-1]), aligned=tensor.aligned)
-
-
-def _packed(tensor: Strided) -> Strided:
-    return Strided((math.prod(tensor.shape[:-1]), tensor.shape[-1]), (tensor.shape[-1], 1), tensor.dtype, True)
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _folded(access: Access, batch: Sequence[int]) -> tuple[int, int] | None:
+    """The block and the stride with which the rows reach a tensor, if there are such."""
+    axes = [axis for axis in zip(batch, access.blocks, access.strides, strict=False) if axis[0] > 1]
+    shared = 1
+    while axes and axes[-1][0] == axes[-1][1]:
+        shared *= axes.pop()[0]
+    if not axes:
+        return shared, 0
+    for (_, outer_block, outer), (size, block, inner) in itertools.pairwise(axes):
+        if outer_block != 1 or size % block or outer != size // block * inner:
+            return None
+    return shared * axes[-1][1], axes[-1][2]

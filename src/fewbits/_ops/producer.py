@@ -11,8 +11,9 @@ from fewbits._ops import backends, sinks
 from fewbits._ops.backends import Site
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
-from fewbits._ops.sources import ABSENT, Wiring, flatten_source, natural_dtype, source_shape, tensor_names
-from fewbits._program import Node, constant, flatten
+from fewbits._ops.sources import ABSENT, flatten_source, natural_dtype, source_shape, tensor_names
+from fewbits._ops.wiring import Wiring
+from fewbits._program import Node, constant
 
 # Takes the operands' values, a supply of the run-time numbers, the length of a row and the variant. It returns
 # the result and then any side results.
@@ -92,12 +93,10 @@ class Producer:
 
     def _problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Map:
         operands, sink, variant, _ = self._parse(constants)
-        shape, layouts = source_shape(operands[0][1], iter(inputs)), [*inputs, *outputs]
-        wiring = Wiring(shape, layouts)
-        values = [None if word == ABSENT else wiring.source(name, word) for name, word in operands]
+        shape = source_shape(operands[0][1], iter(inputs))
+        wiring = Wiring(inputs, outputs).over(shape)
+        values = [None if word == ABSENT else wiring.source(name, word)[0] for name, word in operands]
         value, *sides = self._formula(values, wiring.number, wiring.shape[-1], variant)
         if 0 in shape:  # a block that spans an empty axis still has a scale: that of zeros
             value = constant(0, "f32")
-        stores = sinks.wire_sink(wiring, sink, shape, value) + [sinks.store_next(wiring, side) for side in sides]
-        program = flatten(each for each in stores if layouts[each.constant].span)
-        return Map(wiring.shape, wiring.blocks, tuple(wiring.accesses), wiring.numbers, program).without_unused()
+        return wiring.map(sinks.wire_sink(wiring, sink, shape, value) + [wiring.store(side) for side in sides])

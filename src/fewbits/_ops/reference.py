@@ -1,13 +1,14 @@
 """The plain-PyTorch reference as a backend. Only `options(backend="reference")` chooses it."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from fewbits import _reference
 from fewbits._kernels.problems import Gemm, Map, Operand, Plan
 from fewbits._ops.evaluate import evaluate
-from fewbits._qtensor import QTensor
+from fewbits._program import Program
 
 
 def plan_map(problem: Map) -> Plan:
@@ -15,25 +16,39 @@ def plan_map(problem: Map) -> Plan:
 
 
 def plan_gemm(problem: Gemm) -> Plan:
-    def run(
-        x: torch.Tensor,
-        x_scale: torch.Tensor,
-        w: torch.Tensor,
-        w_scale: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> None:
-        operands = _operand(problem.x, x, x_scale), _operand(problem.w, w, w_scale)
-        problem.out.view(out).copy_(_reference.gemm(*operands, bias, out.dtype))
+    count, rows, columns = problem.shape
+
+    def values(operand: Operand, size: int, group: range, within: range, arguments: Sequence[Any]) -> torch.Tensor:
+        each = Map((count, size, problem.depth), (1, 1, 1), problem.tensors, problem.numbers, operand.value)
+        return evaluate(each, arguments, (group, within, range(problem.depth))).double().expand(1, len(within), -1)
+
+    def finish(program: Program, group: range, within: range, arguments: Sequence[Any], *products: Any) -> None:
+        each = Map(problem.shape, (1, 1, problem.block or 1), problem.tensors, problem.numbers, program)
+        evaluate(each, arguments, (group, within, range(columns)), products)
+
+    def run(*arguments: Any) -> None:
+        within = range(0)
+        for index, within in enumerate(_rows_of_groups(problem, arguments)):
+            if within:
+                group = range(index, index + 1)
+                x = values(problem.x, rows, group, within, arguments)
+                products = [(x @ values(w, columns, group, range(columns), arguments).mT).float() for w in problem.w]
+                finish(problem.epilogue, group, within, arguments, *products)
+        if problem.rest and within.stop < rows:
+            finish(problem.rest, range(count - 1, count), range(within.stop, rows), arguments)
 
     return _plan("gemm", run)
 
 
-def _operand(layout: Operand, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor | QTensor:
-    if layout.scale is None or layout.format is None:
-        return layout.data.view(data)
-    return QTensor(layout.data.view(data), layout.scale.view(scale), layout.format)
+def _rows_of_groups(problem: Gemm, arguments: Sequence[Any]) -> list[range]:
+    rows, groups = problem.shape[1], problem.groups
+    if groups is None:
+        return [range(rows)]
+    given = arguments[groups.tensor].clamp(0, rows)
+    if groups.masked:
+        return [range(count) for count in given.tolist()]
+    return [range(*ends) for ends in itertools.pairwise([0, *given.cummax(0).values.tolist()])]
 
 
-def _plan(kernel: str, run: Callable[..., None]) -> Plan:
+def _plan(kernel: str, run: Callable[..., Any]) -> Plan:
     return Plan("reference", kernel, {}, "the options ask for plain PyTorch", run)

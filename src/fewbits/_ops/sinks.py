@@ -11,9 +11,10 @@ import torch
 
 from fewbits import _rules
 from fewbits._checks import FLOATS, check_shape, output_dtype
-from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, block_sizes, canonical, has_global_scale
-from fewbits._ops.sources import PARTS, Wiring
-from fewbits._program import Node, store
+from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, axis_blocks, block_sizes, canonical, has_global_scale
+from fewbits._ops.sources import PARTS
+from fewbits._ops.wiring import Wiring
+from fewbits._program import Node
 from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, fit_parameter, is_odd, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
@@ -107,10 +108,10 @@ def allocate_sink(word: str, shape: Sequence[int], given: Sequence[Any], device:
 
 
 def wire_sink(wiring: Wiring, word: str, shape: Sequence[int], value: Node) -> list[Node]:
-    """The stores that write `value`. The sink's given tensors must be the last inputs, and its outputs the first."""
+    """The stores that write `value`. The sink's given tensors, numbers and outputs must be the next ones."""
     text, *kinds = word.split("|")
     if not kinds:
-        return [store_next(wiring, value)]
+        return [wiring.store(value)]
     format, given = as_format(text), {}
     blocks = block_sizes(format, shape)
     for name, kind in zip(PARTS[1:], kinds, strict=True):
@@ -120,10 +121,19 @@ def wire_sink(wiring: Wiring, word: str, shape: Sequence[int], value: Node) -> l
             given["reciprocal"] = wiring.number()
     data, *parameters = (part for part in _rules.quantized(value, format, _rules.Given(**given)) if part is not None)
     wiring.blocks = blocks or (1,)
-    stores = [store_next(wiring, data, storage=ELEMENTS[format.element].storage)]
-    return stores + [store_next(wiring, parameter, blocks) for parameter in parameters]
+    stores = [wiring.store(data, storage=ELEMENTS[format.element].storage)]
+    return stores + [wiring.store(parameter, blocks) for parameter in parameters]
 
 
-def store_next(wiring: Wiring, value: Node, blocks: Sequence[int] = (), storage: str | None = None) -> Node:
-    wiring.tensor(blocks, storage)
-    return store(len(wiring.accesses) - 1, value)
+def block_in_row(word: str, shape: Sequence[int]) -> int | None:
+    """How many columns of one row a sink's maximum covers: 0 if it takes none, and None if it covers more rows."""
+    text, *kinds = word.split("|")
+    if not kinds:
+        return 0
+    format = as_format(text)
+    if has_global_scale(format) and kinds[2] == COMPUTED:
+        return None
+    *leading, columns = axis_blocks(format, len(shape))
+    if kinds[0] != COMPUTED:
+        return 0
+    return None if set(leading) - {1} else shape[-1] if columns == WHOLE else min(columns, shape[-1])

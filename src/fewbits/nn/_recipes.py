@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits._checks import check_choice
 from fewbits._formats import Format, as_format
-from fewbits._ops.gemm import check_multipliable
+from fewbits._ops.pairing import check_multipliable
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
 ROUTERS = ("gate", "router", "shared_expert_gate")
