@@ -6,6 +6,7 @@ from fewbits._fusion import fuse
 from fewbits._ops.explain import Explanation, explain
 from fewbits._ops.gemm import gemm, grouped_gemm
 from fewbits._ops.glu import glu
+from fewbits._ops.moe import moe
 from fewbits._ops.norms import layer_norm, rms_norm
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._options import options
@@ -28,6 +29,7 @@ __all__ = [
     "glu",
     "grouped_gemm",
     "layer_norm",
+    "moe",
     "nn",
     "options",
     "quantize",

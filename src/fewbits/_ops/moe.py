@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_device, check_floats, check_shape, check_tensor
-from fewbits._formats import ELEMENTS, Format, as_format, axis_blocks, raw, with_blocks
+from fewbits._formats import Format, as_format, axis_blocks, raw, with_blocks
 from fewbits._fusion import Fused
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import MOST_CHOICES, MOST_EXPERTS
@@ -93,7 +93,9 @@ def gate_epilogue(activation: str | Fused, limit: float | None, alpha: float, up
     if limit is not None or alpha != 1 or up_offset != 0:
         raise ValueError("activation is a fuse; limit, alpha and up_offset must then be written into its function")
     if activation.accumulators not in (1, 2) or activation.returns_tuple:
-        raise TypeError("activation is a fuse; its function must take the gate and up, or up alone, and return a tensor")
+        raise TypeError(
+            "activation is a fuse; its function must take the gate and up, or up alone, and return a tensor"
+        )
     for shape in [tensor.shape for tensor in activation.tensors]:
         if len(shape) > 1 and shape[-2] != 1:
             raise ValueError(f"activation has a tensor of shape {tuple(shape)}; it must broadcast to [E, 1, I]")
@@ -104,7 +106,9 @@ def check_experts(gate_up: Any, down: Any, gate_up_bias: Any, down_bias: Any, pr
     """E, H and I. There are two `products` before the activation, or one where there is no gate."""
     _check_weight("down", down)
     if len(shape := down.shape) != 3 or 0 in shape or shape[0] > MOST_EXPERTS:
-        raise ValueError(f"down has shape {tuple(shape)}; it must be [E, H, I], not empty, with E at most {MOST_EXPERTS}")
+        raise ValueError(
+            f"down has shape {tuple(shape)}; it must be [E, H, I], not empty, with E at most {MOST_EXPERTS}"
+        )
     experts, columns, inner = shape
     named = []
     for name, value, check, depth in (
@@ -140,7 +144,9 @@ def as_pair(fused: Any) -> tuple[Any, Any]:
         format = with_blocks(format, (outer, unit, across))
     halves = [part.chunk(2, 1) if _has_rows(part) else (part, part) for part in (fused.data, *grids)]
     odd = is_odd(format, (depth,))
-    gate, up = [assemble(data, scale, format, zero, whole, odd) for data, scale, zero, whole in zip(*halves, strict=True)]
+    gate, up = [
+        assemble(data, scale, format, zero, whole, odd) for data, scale, zero, whole in zip(*halves, strict=True)
+    ]
     return gate, up
 
 

@@ -1,6 +1,7 @@
 """The operators that take tokens to their experts and back. `moe` has checked their arguments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +9,14 @@ import torch
 from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, block_sizes, has_global_scale, with_blocks
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._kernels.routes import LONGEST_BLOCK, Combine, Dispatch
-from fewbits._ops import backends, routing_plans, sinks
+from fewbits._ops import routing_plans, sinks
 from fewbits._ops.backends import Site
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
 from fewbits._ops.quantize import quantize
 from fewbits._ops.sources import PARTS, Source, flatten_source, lone_format, natural_dtype, source_shape, tensor_names
 from fewbits._ops.wiring import Wiring
-from fewbits._program import Node, constant
+from fewbits._program import Node
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
 
 Sink = torch.dtype | Format | Calibrated
@@ -91,7 +92,7 @@ def _allocate_dispatched(inputs: Sequence[Any], constants: Constants) -> list[to
     (index, *parts), (source, sink, experts) = inputs, constants
     shape = (index.numel(), source_shape(source, iter(parts))[1])
     if sink == _MOVED:
-        assert (format := lone_format(source))
+        format: Any = lone_format(source)
         empty = QTensor.empty(shape, _for_single_rows(format), device=index.device)
         rows = [
             parts[i].new_empty(shape[0], parts[i].shape[1]) if PARTS[i] == "global_scale" else getattr(empty, PARTS[i])
@@ -106,7 +107,8 @@ def _plan_dispatch(site: Site, inputs: list[Any], outputs: list[Strided], consta
     (index, *parts), (source, sink, experts) = inputs, constants
     shape, targets = source_shape(source, iter(parts)), dict(enumerate(outputs[:-2], len(inputs)))
     if not index.span:
-        return Plan("none", "none", {}, "there are no tokens", lambda *given: given[len(inputs) + len(outputs) - 1].zero_())
+        offs = len(inputs) + len(outputs) - 1
+        return replace(NOTHING_TO_DO, run=lambda *given: given[offs].zero_())
     unsorted = [_contiguous(shape[0], layout.shape[1], layout.dtype) for layout in targets.values()]
     wiring = Wiring(inputs, [*unsorted, *outputs[-2:]]).over(shape)
     wiring.next_input = 1
@@ -115,18 +117,21 @@ def _plan_dispatch(site: Site, inputs: list[Any], outputs: list[Strided], consta
     else:
         stores = sinks.wire_sink(wiring, sink, shape, wiring.source("x", source)[0])
     rows = wiring.map(stores)
-    return routing_plans.plan_dispatch(Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), site)
+    return routing_plans.plan_dispatch(
+        Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), site
+    )
 
 
 def _wire_move(wiring: Wiring, source: str, shape: Sequence[int], parts: Sequence[Any]) -> list[Node]:
     """Narrow floats are moved as integers, since a round trip through f32 would saturate an infinity."""
-    assert (format := lone_format(source))
+    format: Any = lone_format(source)
     blocks, stores = block_sizes(format, shape), []
     wiring.blocks = blocks
     for i in _parts_with_rows(format, parts):
-        storage = "uint4" if i == 0 and ELEMENTS[format.element].packed else "uint8" if parts[i].dtype.itemsize == 1 else None
+        packed = i == 0 and ELEMENTS[format.element].packed
+        storage = "uint4" if packed else "uint8" if parts[i].dtype.itemsize == 1 else None
         wiring.next_input = 1 + i
-        assert (value := wiring.tensor(blocks if i else (), storage)) is not None
+        value: Any = wiring.tensor(blocks if i else (), storage)
         stores.append(wiring.store(value, (1, blocks[1]) if i else (), storage))
     return stores
 

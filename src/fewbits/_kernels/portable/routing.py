@@ -92,7 +92,17 @@ def run_or_scatter(
 ):  # fmt: skip
     if S.op == "store":
         for choice in tl.static_range(CHOICES):
-            run(a, b, c, arguments, tile_at(places[choice], tile[1], tile[2] * CHOICES, tile[3]), S, ROWS, COLUMNS, NATIVE)
+            run(
+                a,
+                b,
+                c,
+                arguments,
+                tile_at(places[choice], tile[1], tile[2] * CHOICES, tile[3]),
+                S,
+                ROWS,
+                COLUMNS,
+                NATIVE,
+            )
         return a
     else:
         return run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
@@ -129,7 +139,9 @@ def dispatch_kernel(
 
 
 @triton.jit
-def run_or_sum(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
+def run_or_sum(
+    a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
+):
     return a if S.op == "accumulator" else run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
 
 

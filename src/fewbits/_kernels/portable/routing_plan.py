@@ -17,6 +17,7 @@ from fewbits._program import accumulator, flatten, rebuild
 
 CHUNK = 256  # pairs. Up to `MOST_CHOICES` are one chunk all the same, which saves two launches
 EXPERTS_AT_ONCE = 8  # of a program that counts
+SCAN_WIDTH = 128  # chunks
 THREADS = 128
 # The columns of a tile. With `THREADS`, each has 16 bytes of FP8 to store, or of every bf16 row to load.
 DISPATCH_WIDTH, COMBINE_WIDTH = 2048, 1024
@@ -29,7 +30,7 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
     chunks, counters = cdiv(tokens, chunk // choices), cdiv(experts, EXPERTS_AT_ONCE)
     tensors = list(problem.rows.tensors)
     for slot, layout in problem.targets.items():
-        assert (access := tensors[slot])
+        access: Any = tensors[slot]
         strides = (layout.strides[0], access.strides[1] and layout.strides[1])
         tensors[slot] = access._replace(layout=layout, blocks=(1, access.blocks[1]), strides=strides)
     arguments, tiles, options = _tiled(problem.rows._replace(tensors=tuple(tensors)), DISPATCH_WIDTH, target)
@@ -46,15 +47,15 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
         "PADDED": padded,
         "CHUNK": chunk,
         "TILE": EXPERTS_AT_ONCE,
-        "WIDTH": THREADS,
+        "WIDTH": SCAN_WIDTH,
     }
     programs = tokens * arguments["COLUMN_TILES"] + (counters if chunks == 1 else 0)
     move = Launch(dispatch_kernel, programs, arguments, pdl_mode(target), **options)
     if chunks == 1:
         return Plan("portable", "dispatch", tiles, "each token finds its own places", move, 0, (move,))
-    pdl, warps = pdl_mode(target, followed_by_ours=True), THREADS // target.warp_size
+    pdl = pdl_mode(target, followed_by_ours=True)
     count = Launch(count_kernel, chunks * counters, arguments, pdl, num_warps=1)
-    launches = count, Launch(scan_kernel, experts, arguments, pdl, num_warps=warps), move
+    launches = count, Launch(scan_kernel, experts, arguments, pdl, num_warps=1), move
 
     def run(*given: Any) -> None:
         table = torch.empty(experts * chunks, dtype=torch.int32, device=given[0].device)
