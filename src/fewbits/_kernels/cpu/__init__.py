@@ -1,4 +1,4 @@
-"""The CPU backend: vector code compiled by Numba and its LLVM, run on PyTorch's own threads."""
+"""The CPU backend: vector code compiled by Numba's LLVM, run on PyTorch's own threads."""
 
 from fewbits._kernels.cpu.gemm import plan_gemm
 from fewbits._kernels.cpu.map import plan_map

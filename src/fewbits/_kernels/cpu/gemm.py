@@ -1,38 +1,66 @@
-"""Which kernel multiplies, in what tiles and on how many threads."""
+"""Which kernels multiply, in what tiles and on how many threads."""
 
-from functools import partial
-
-from fewbits._kernels.cpu import gemm_panel, gemm_stream
+from fewbits._kernels.cpu import gemm_dots, gemm_panel, gemm_stream
+from fewbits._kernels.cpu.gemm_routines import column_unit, finishing
+from fewbits._kernels.cpu.gemm_tasks import Kernel, Product, rest_kernel, share_out
 from fewbits._kernels.cpu.launch import Launch
-from fewbits._kernels.cpu.operands import describe
+from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.problems import Gemm, Plan
 
 STREAM_ROWS = 8
-STREAM_SCRATCH = 1 << 20
 WORKER_PRODUCTS = 1 << 19  # the least that repays a thread; decoding a weight costs about as much as three
 
 
-def plan_gemm(problem: Gemm) -> Plan:
-    variant, records = describe(problem)
-    (rows, columns), depth = problem.out.shape, problem.w.data.shape[1]
-    workers = (rows + 3) * columns * depth // WORKER_PRODUCTS
-
-    if rows > STREAM_ROWS:
-        reason = f"more than {STREAM_ROWS} rows repay decoding the weights into the cache"
-    elif problem.w.data.strides[1] != 1:
-        reason = "the weights are not contiguous along K"
-    elif (few := gemm_stream.tiles_for(rows, depth)).scratch > STREAM_SCRATCH:
-        reason = "K is too long to keep x decoded"
+def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
+    rows = problem.shape[1]
+    if gemm_stream.is_exact(problem):
+        few_rows, reason = rows, "int8 products are summed exactly, as integers"
+    elif batch_invariant:
+        few_rows, reason = rows, "one kernel takes any number of rows, so that each is summed in the same order"
+    elif rows <= STREAM_ROWS:
+        few_rows, reason = rows, f"with {STREAM_ROWS} rows or fewer, the weights stream from memory"
+    elif problem.groups:
+        few_rows, reason = STREAM_ROWS, f"a group of {STREAM_ROWS} rows or fewer streams its weights from memory"
     else:
-        tile_rows = gemm_stream.tile_rows(rows)
-        build = partial(gemm_stream.build, variant, tile_rows)
-        launch = Launch(build, [*records, few], min(workers, -(-columns // few.columns)), few.scratch)
-        tiles = {"rows": tile_rows, "columns": gemm_stream.COLUMNS[tile_rows]}
-        reason = f"with {STREAM_ROWS} rows or fewer, the weights are decoded in registers"
-        return Plan("cpu", "gemm_stream", tiles, reason, launch, launch.workspace)
+        few_rows, reason = 0, f"more than {STREAM_ROWS} rows repay decoding the weights into the cache"
 
-    many = gemm_panel.tiles_for(rows, columns, depth)
-    tasks = -(-rows // many.rows) * -(-columns // (8 * gemm_panel.COLUMNS))
-    launch = Launch(partial(gemm_panel.build, variant), [*records, many], min(workers, tasks), many.scratch)
-    tiles = {"rows": gemm_panel.ROWS, "columns": gemm_panel.COLUMNS, "depth": gemm_panel.DEPTH}
-    return Plan("cpu", "gemm_panel", tiles, reason, launch, launch.workspace)
+    finish, kernels = finishing(problem, problem.epilogue), {}
+    if few_rows:
+        kernels["gemm_stream"] = gemm_stream.kernel(problem, finish, few_rows)
+        height = min(few_rows, max(gemm_dots.COLUMNS))
+        tiles = {"rows": height, "columns": gemm_dots.COLUMNS[height]}
+    if few_rows < rows:
+        kernels["gemm_panel"] = gemm_panel.kernel(problem, finish)
+        tiles = {"rows": gemm_panel.ROWS, "columns": gemm_panel.COLUMNS, "depth": gemm_panel.DEPTH}
+    launch = _launch(problem, list(kernels.values()), few_rows)
+    return Plan("cpu", " or ".join(kernels), tiles, reason, launch, launch.workspace)
+
+
+def _launch(problem: Gemm, kernels: list[Kernel], few_rows: int) -> Launch:
+    (groups, rows, columns), unit = problem.shape, column_unit(problem)
+    masked = problem.groups is not None and problem.groups.masked
+    bounds = problem.groups and problem.access(problem.groups.tensor)
+    bound_size = bounds.layout.dtype.itemsize if bounds else 0
+    rest = [rest_kernel(finishing(problem, problem.rest), columns + -columns % unit)] if problem.rest else []
+    spare = max(kernel.scratch for kernel in kernels)
+    product = Product(
+        groups=groups,
+        rows=rows,
+        columns=columns,
+        column_unit=unit,
+        busy_groups=groups if masked else min(groups, rows),
+        few_rows=few_rows,
+        for_few=kernels[0],
+        for_many=kernels[-1],
+        for_rest=rest[0] if rest else 0,
+        bounds=problem.groups.tensor if problem.groups else -1,
+        bound_size=bound_size,
+        bound_stride=bounds.strides[0] * bound_size if bounds else 0,
+        masked=masked,
+        spare=spare,
+        scratch=spare + max(kernel.spare for kernel in kernels + rest),
+    )
+    all_rows = groups * problem.groups.expected_rows if problem.groups and masked else rows
+    work = (all_rows + 3 * product.busy_groups) * columns * problem.depth * len(problem.w)
+    tasks = (product.busy_groups + all_rows // kernels[-1].rows) * -(-columns // unit)
+    return Launch(deferred(share_out), [product], min(work // WORKER_PRODUCTS, tasks), product.scratch, problem.numbers)

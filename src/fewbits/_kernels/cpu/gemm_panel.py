@@ -1,4 +1,4 @@
-"""The product for many rows, or for weights of any strides: outer products of small decoded panels.
+"""The product for many rows: outer products of small decoded panels.
 
 A task is a block of the result. For each slice of K it decodes its rows of x into strips of ROWS, transposed,
 which stay in the L2 cache. It then decodes COLUMNS rows of w at a time into the L1 cache and passes every
@@ -6,38 +6,84 @@ strip over them. Lanes run along the rows of x, so the weights, the larger opera
 The order of each sum depends on K alone.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
-from fewbits._kernels.cpu import operands
+from fewbits._kernels.cpu.gemm_routines import Routine, decoding, element, run
+from fewbits._kernels.cpu.gemm_tasks import Kernel, Task
 from fewbits._kernels.cpu.host import LANES
-from fewbits._kernels.cpu.launch import JOB_SIZE, claim, join, kernel, read_job
-from fewbits._kernels.cpu.operands import RESULT_AT, TILES_AT, W_AT, Variant, read_matrix, read_result, read_tensors
-from fewbits._kernels.cpu.vectors import F32, Value, Variable, emitted, loop, reader
+from fewbits._kernels.cpu.native import deferred
+from fewbits._kernels.cpu.runs import clear
+from fewbits._kernels.cpu.vectors import F32, I64, Value, Variable, loop, only_if, read
+from fewbits._kernels.problems import Gemm
 
 ROWS, COLUMNS = 2 * LANES, 6  # twelve accumulators, two vectors of x and a weight: fifteen registers
 DEPTH = 512
-TASK_ROWS, TASK_COLUMNS = 128, 1008  # at most
+TASK_ROWS, TASK_COLUMNS = 128, 1024  # at most. A pair of weights share the columns
 _UNROLL, _SQUARE = 4, 8
 
 _LINE = 4 * ROWS  # the bytes of one K of a strip, or of one column of its sums
 _PITCH = 4 * max(DEPTH, TASK_COLUMNS) + 64  # the extra cache line keeps rows out of each other's cache sets
 
 
-class Tiles(NamedTuple):
-    """A thread's scratch memory holds ROWS decoded rows, then the strips of x, then their sums."""
+class Panel(NamedTuple):
+    """A thread's scratch memory holds ROWS decoded rows, then the strips of x, then their sums with each w."""
 
-    rows: int  # of a task
+    depth: int
+    x: Any
+    w: Any
+    weights: int
+    finish: Any
+    strips: int  # at most
     strip: int  # bytes
-    strip_sums: int  # bytes
-    scratch: int
+    strip_sums: int  # bytes, for one w
+    gap: int  # bytes between a pair's products in a decoded row
 
 
-def tiles_for(rows: int, columns: int, depth: int) -> Tiles:
-    strips = -(-rows // (-(-rows // TASK_ROWS) * ROWS))
-    strip = (min(depth, DEPTH) + _SQUARE) * _LINE
-    strip_sums = (min(columns, TASK_COLUMNS) + _SQUARE + 1) * _LINE
-    return Tiles(strips * ROWS, strip, strip_sums, ROWS * _PITCH + strips * (strip + strip_sums))
+def kernel(problem: Gemm, finish: Routine) -> Kernel:
+    (_, rows, columns), weights = problem.shape, len(problem.w)
+    x, *w = (decoding(problem, [element(operand.value)], "f32", DEPTH) for operand in (problem.x, *problem.w))
+    strips, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
+    strip, strip_sums = (min(problem.depth, DEPTH) + _SQUARE) * _LINE, (min(columns, width) + _SQUARE + 1) * _LINE
+    panel = Panel(problem.depth, x, tuple(w), weights, finish, strips, strip, strip_sums, 4 * width)
+    scratch = ROWS * _PITCH + strips * (strip + weights * strip_sums)
+    spare = max(routine.scratch for routine in (x, *w, finish))
+    return Kernel(deferred(_task), panel, TASK_ROWS, ROWS, width, scratch, spare)
+
+
+def _task(address: Value) -> None:
+    task = read(Task, address)
+    panel, decoded = read(Panel, task.record), task.scratch
+    inputs, strips = decoded + ROWS * _PITCH, (task.rows - 1) // ROWS + 1
+
+    def sums(weight: Value, strip: Value) -> Value:
+        return inputs + panel.strips * panel.strip + (weight * panel.strips + strip) * panel.strip_sums
+
+    def rows_of(strip: Value) -> tuple[Value, Value]:
+        return task.row + strip * ROWS, (task.rows - strip * ROWS).min(ROWS)
+
+    with loop(0, panel.weights) as weight, loop(0, strips) as strip:
+        clear(sums(weight, strip), (task.columns + COLUMNS) * _LINE)
+    with loop(0, panel.depth, DEPTH) as k:
+        depth = (panel.depth - k).min(DEPTH)
+
+        def decode(routine: Value, first: Value, count: Value, wanted: int) -> None:
+            run(routine, task, (first, count), (k, depth), decoded, _PITCH)
+            # The sums of the other rows are dropped, but stale subnormals would slow some processors.
+            with only_if(count < wanted), loop(count, count.like(wanted)) as row:
+                clear(decoded + row * _PITCH, depth * 4)
+
+        with loop(0, strips) as strip:
+            decode(panel.x, *rows_of(strip), ROWS)
+            _transpose(_PITCH, _LINE, decoded, depth.like(ROWS), depth, inputs + strip * panel.strip)
+        with loop(0, panel.weights) as weight, loop(0, task.columns, COLUMNS) as column:
+            count = (task.columns - column).min(COLUMNS)
+            decode((panel.w + weight * 8).load(I64), task.column + column, count, COLUMNS)
+            with loop(0, strips) as strip:
+                _multiply(inputs + strip * panel.strip, decoded, depth, sums(weight, strip) + column * _LINE)
+    with loop(0, strips) as strip:
+        with loop(0, panel.weights) as weight:
+            _transpose(_LINE, _PITCH, sums(weight, strip), task.columns, strip.like(ROWS), decoded + weight * panel.gap)
+        run(panel.finish, task, rows_of(strip), (task.column, task.columns), decoded, _PITCH, panel.gap)
 
 
 def _multiply(strip: Value, weights: Value, depth: Value, sums: Value) -> None:
@@ -76,61 +122,3 @@ def _transpose(source_pitch: int, pitch: int, source: Value, rows: Value, column
             ]
         for line, values in enumerate(lines):
             (to + (column + line) * pitch + row * 4).store(values)
-
-
-def _zero(address: Value, size: Value) -> None:
-    with loop(0, size, _LINE) as offset:
-        (address + offset).store(address.constant(0, F32, ROWS))
-
-
-_read_tiles, _accumulate, _clear = reader(Tiles), emitted(_multiply), emitted(_zero)
-_to_strip, _from_strip = emitted(_transpose, _PITCH, _LINE), emitted(_transpose, _LINE, _PITCH)
-
-
-@cache
-def build(variant: Variant) -> Any:
-    decode_x, decode_w = emitted(operands.decode, variant.x), emitted(operands.decode, variant.w)
-    finish = emitted(operands.finish, variant)
-
-    @kernel
-    def panel(address: int) -> None:
-        job, worker = read_job(address), join(address)
-        if worker >= job.workers:
-            return
-        tensors, x, w = read_tensors(address + JOB_SIZE), read_matrix(job.layout), read_matrix(job.layout + W_AT)
-        result, tiles = read_result(job.layout + RESULT_AT), _read_tiles(job.layout + TILES_AT)
-        decoded = job.scratch + worker * tiles.scratch
-        inputs = decoded + ROWS * _PITCH
-        sums = inputs + tiles.rows // ROWS * tiles.strip
-
-        # Every task decodes its x again, so tasks are as wide as gives each thread the same number.
-        down, across = (x.rows - 1) // tiles.rows + 1, (w.rows - 1) // TASK_COLUMNS + 1
-        while down * across % job.workers and down * across < 8 * job.workers:
-            across += 1
-        width = ((w.rows - 1) // (across * COLUMNS) + 1) * COLUMNS
-
-        while True:
-            task = claim(address)
-            first_row, first_column = task % down * tiles.rows, task // down * width
-            if first_column >= w.rows:
-                return
-            rows, columns = min(tiles.rows, x.rows - first_row), min(width, w.rows - first_column)
-            strips = (rows - 1) // ROWS + 1
-            for strip in range(strips):
-                _clear(sums + strip * tiles.strip_sums, (columns + COLUMNS) * _LINE)
-            for k in range(0, x.depth, DEPTH):
-                depth = min(DEPTH, x.depth - k)
-                for strip in range(strips):
-                    decode_x(x, tensors.x, tensors.x_scale, first_row + strip * ROWS, ROWS, k, depth, decoded, _PITCH)
-                    _to_strip(decoded, ROWS, depth, inputs + strip * tiles.strip)
-                for column in range(0, columns, COLUMNS):
-                    decode_w(w, tensors.w, tensors.w_scale, first_column + column, COLUMNS, k, depth, decoded, _PITCH)
-                    for strip in range(strips):
-                        to = sums + strip * tiles.strip_sums + column * _LINE
-                        _accumulate(inputs + strip * tiles.strip, decoded, depth, to)
-            for row in range(rows):
-                if row % ROWS == 0:
-                    _from_strip(sums + row // ROWS * tiles.strip_sums, columns, ROWS, decoded)
-                finish(tensors, result, decoded + row % ROWS * _PITCH, first_row + row, first_column, columns)
-
-    return panel

@@ -1,6 +1,6 @@
 """How a kernel is compiled, what it is given, and how its work is shared among threads.
 
-A kernel takes the address of a `Job`. Each thread calls `join`, then `claim` until the tasks run out, so a
+A kernel takes the address of a `Job`. Each thread counts itself in, then claims tasks until they run out, so a
 thread that is late or descheduled holds up little. No result may depend on which thread ran a task.
 """
 
@@ -8,17 +8,15 @@ import ctypes
 import os
 import struct
 from collections.abc import Callable, Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import torch
 from llvmlite import ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from fewbits._kernels.cpu import host, threads
-from fewbits._kernels.cpu.native import SIGNATURE, Native, compile_native
-from fewbits._kernels.cpu.vectors import I8, I32, I64, Value, emitted, read, reader, stack
+from fewbits._kernels.cpu.native import Native, deferred
+from fewbits._kernels.cpu.vectors import I8, I32, I64, SIGNATURE, Value, read, stack
 
 WORKSPACE_LIMIT = 48 << 20
 
@@ -48,11 +46,6 @@ def count(field: str, job: Value) -> Value:
 
 
 JOB_SIZE = size_of(Job)
-read_job, join, claim = reader(Job), emitted(count, "joined"), emitted(count, "claimed")
-
-
-def kernel(function: Callable[[int], None]) -> Any:
-    return numba.cfunc("void(intp)", error_model="numpy")(function)
 
 
 def _run_with_subnormals(job: Value) -> None:
@@ -78,9 +71,18 @@ def _run_with_subnormals(job: Value) -> None:
         run()
 
 
-@cache
-def _entry() -> Native:
-    return compile_native(_run_with_subnormals)
+_entry = deferred(_run_with_subnormals)
+
+
+def _in_memory(field: Any, owners: list[Any]) -> int:
+    """An integer as it is. A tuple of fields, or a `deferred` function, becomes its address."""
+    if isinstance(field, int):
+        return field
+    if callable(field):
+        owners.append(native := field())
+        return native.address
+    owners.append(record := (ctypes.c_int64 * len(field))(*[_in_memory(each, owners) for each in field]))
+    return ctypes.addressof(record)
 
 
 class Launch:
@@ -88,16 +90,15 @@ class Launch:
 
     def __init__(
         self,
-        build: Callable[[], Any],
-        records: Iterable[Iterable[int]],
+        build: Callable[[], Native],
+        records: Iterable[Iterable[Any]],
         useful_workers: int,
         scratch: int = 0,
         numbers: int = 0,
     ) -> None:
-        fields = [field for record in records for field in record]
-        self._build = build
-        self._kernel: Any = None
-        self._layout = (ctypes.c_int64 * len(fields))(*fields)
+        self._parts = tuple(field for record in records for field in record), build
+        self._addresses: list[int] = []
+        self._owners: list[Any] = []
         self._scratch, self._numbers = scratch, numbers
         self._most_workers = max(1, min(useful_workers, os.cpu_count() or 1, WORKSPACE_LIMIT // max(scratch, 1)))
 
@@ -108,13 +109,13 @@ class Launch:
 
     def __call__(self, *arguments: Any) -> None:
         """Runs on tensors, any of which may be None, and then numbers."""
-        if self._kernel is None:
-            self._kernel = self._build()
+        if not self._addresses:
+            self._addresses = [_in_memory(part, self._owners) for part in self._parts]
         workers = min(self._most_workers, torch.get_num_threads())
         scratch = torch.empty(workers * self._scratch, dtype=torch.uint8, device="cpu") if self._scratch else None
         tensors = len(arguments) - self._numbers
         start, *addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scratch, *arguments[:tensors])]
-        fields = (0, 0, workers, start, ctypes.addressof(self._layout), self._kernel.address, *addresses)
+        fields = (0, 0, workers, start, *self._addresses, *addresses)
         packed = struct.pack(f"{len(fields)}q{self._numbers}d", *fields, *arguments[tensors:])
         job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
         threads.run_on(workers, _entry(), job, (self, scratch, arguments))

@@ -5,7 +5,7 @@ Only the program and the level of each tensor are compiled in. Sizes, strides an
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from typing import Any
 
 from fewbits._kernels.cpu import arithmetic
 from fewbits._kernels.cpu.codecs import STORED
@@ -14,7 +14,7 @@ from fewbits._kernels.cpu.map_memory import Corner, Tile, copy_tile, find_tile, 
 from fewbits._kernels.cpu.map_stages import CELLS, UNUSED, Level, Variant, schedule
 from fewbits._kernels.cpu.map_sweeps import Evaluator
 from fewbits._kernels.cpu.map_tiles import Walk, tiling
-from fewbits._kernels.cpu.native import Native, compile_native
+from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.cpu.runs import WIDTH
 from fewbits._kernels.cpu.vectors import F64, I64, Value, Variable, loop, only_if, read, stack
 from fewbits._kernels.problems import Map, Plan
@@ -26,22 +26,16 @@ STACK = 40 << 10  # bytes of buffers that need no allocation
 def plan_map(problem: Map) -> Plan:
     variant, walk, records, rows, columns = tiling(problem)
     scratch = walk.scratch if walk.scratch > STACK else 0
-    launch = Launch(partial(_build, variant), records, walk.tiles // walk.tiles_per_task, scratch, problem.numbers)
+    launch = Launch(deferred(_kernel, variant), records, walk.tiles // walk.tiles_per_task, scratch, problem.numbers)
     reason = "a tile holds whole blocks" if problem.uses("block_max") else "one kernel serves every layout"
     return Plan("cpu", "map", {"rows": rows, "columns": columns}, reason, launch, launch.workspace)
-
-
-@cache
-def _build(variant: Variant) -> Native:
-    return compile_native(partial(_kernel, variant))
 
 
 def _kernel(variant: Variant, address: Value) -> None:
     job, worker, plan = read(Job, address), count("joined", address), schedule(variant)
     walk, offsets = read(Walk, job.layout), job.layout + size_of(Walk)
     scratch = job.scratch.equals(0).select(stack(address, STACK), job.scratch + worker * walk.scratch)
-    places = len(plan.buffers) + len(plan.sums)
-    buffers = [scratch + (offsets + 8 * i).load(I64) for i in range(places + len(variant.tensors))]
+    buffers = find_buffers(variant, scratch, offsets)
     slots = [slot for slot, tensor in enumerate(variant.tensors) if tensor != UNUSED]
     tensors = {slot: (address + JOB_SIZE + 8 * slot).load(I64) for slot in slots}
     moving = {
@@ -55,13 +49,26 @@ def _kernel(variant: Variant, address: Value) -> None:
         first = count("claimed", address) * walk.tiles_per_task
         stop = walk.tiles.min(first + walk.tiles_per_task)
         wanted.value = (stop < walk.tiles).cast("zext", I64)
-        once = _once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
+        once = evaluate_once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
         with loop(first, stop) as number:
             tile = find_tile(number, walk.axes, offsets + 8 * len(buffers), len(variant.tensors), moving)
-            with _made_contiguous(variant, tile, buffers[places:], scratch) as contiguous:
-                evaluator = Evaluator(variant, walk, contiguous, buffers[:places], once)
-                for stage in plan.stages:
-                    (evaluator.over_cells if stage.level in CELLS else evaluator.over_elements)(stage)
+            evaluate_tile(variant, walk, tile, buffers, scratch, once)
+
+
+def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value]:
+    """Reads what `place_buffers` gave."""
+    plan = schedule(variant)
+    return [scratch + (offsets + 8 * i).load(I64) for i in range(len(plan.buffers + plan.sums + variant.tensors))]
+
+
+def evaluate_tile(
+    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: dict[int, Value]
+) -> None:
+    places = len(buffers) - len(variant.tensors)
+    with _made_contiguous(variant, tile, buffers[places:], scratch) as contiguous:
+        evaluator = Evaluator(variant, walk, contiguous, buffers[:places], once)
+        for stage in schedule(variant).stages:
+            (evaluator.over_cells if stage.level in CELLS else evaluator.over_elements)(stage)
 
 
 @contextmanager
@@ -85,7 +92,7 @@ def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch
     copy(stores, corners, tile.corners)
 
 
-def _once(variant: Variant, tensors: dict[int, Value], numbers: Value) -> dict[int, Value]:
+def evaluate_once(variant: Variant, tensors: dict[int, Value], numbers: Value) -> dict[int, Value]:
     """The values that are the same everywhere."""
     values: dict[int, Value] = {}
     for place in schedule(variant).once:

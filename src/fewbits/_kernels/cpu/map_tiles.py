@@ -23,10 +23,7 @@ TASK_ELEMENTS = 1 << 15
 
 
 class Walk(NamedTuple):
-    """The offsets in scratch memory follow it: of each buffer, then of each tensor's packed tile, or -1.
-
-    Then come the axes, columns first and rows next.
-    """
+    """The offsets from `place_buffers` follow it. Then come the axes, columns first and rows next."""
 
     axes: int
     tiles: int
@@ -75,7 +72,7 @@ def tiling(problem: Map) -> Tiling:
     columns, rows, *others = axes = _axes(problem)
     assert not problem.uses("block_max") or all(problem.blocks[axis] == 1 for axis in others), "a tile has two axes"
     variant, segment = _variant(problem, columns, rows)
-    plan, size = schedule(variant), problem.shape[columns]
+    size = problem.shape[columns]
     dense = {slot: tensor for slot, tensor in enumerate(problem.tensors) if tensor and variant.tensors[slot].dense}
     strided = [slot for slot, tensor in dense.items() if tensor.strides[columns] != 1 and size >= WIDTH]
     nibbles = [slot for slot, tensor in dense.items() if tensor.storage in PACKED]
@@ -83,21 +80,7 @@ def tiling(problem: Map) -> Tiling:
 
     across, down = _cuts(problem, columns, rows, variant.maxima, segment, not strided)
     cuts = [across, down, *[_cut(problem.shape[axis], 1, 1) for axis in others]]
-    counts = {
-        Level.SEGMENT: down.tile * -(-across.tile // segment),
-        Level.COLUMN: across.tile,
-        Level.ELEMENT: down.tile * (across.tile + WIDTH),
-    }
-    sizes = [counts[plan.levels[i]] * STORED[BUFFERED[problem.program[i].type]].size for i in plan.buffers]
-    sizes += [4 * size] * len(plan.sums)
-    sizes += [
-        counts[Level.ELEMENT] * STORED[operand.storage].size if slot in strided and slot not in nibbles else 0
-        for slot, operand in enumerate(variant.tensors)
-    ]
-    offsets, scratch = [], 0
-    for each in sizes:
-        offsets.append(scratch if each else -1)
-        scratch += each and each + -each % 64 + 8 * WIDTH  # a last step is written whole
+    offsets, scratch = place_buffers(variant, down.tile, across.tile, segment, strided)
 
     walk = Walk(
         axes=len(cuts),
@@ -109,10 +92,33 @@ def tiling(problem: Map) -> Tiling:
         whole_steps=whole_steps,
         scratch=scratch,
     )
-    records = [walk, tuple(offsets)]
+    records = [walk, offsets]
     for axis, cut in zip(axes, cuts, strict=True):
-        records += [cut, *[_reach(tensor, axis) for tensor in problem.tensors]]
+        records += [cut, *[reach(tensor, axis) for tensor in problem.tensors]]
     return Tiling(variant, walk, records, down.tile, across.tile)
+
+
+def place_buffers(
+    variant: Variant, rows: int, columns: int, segment: int, strided: list[int]
+) -> tuple[tuple[int, ...], int]:
+    """The offset of each buffer that a tile needs, then of each tensor's packed tile or -1; and the bytes of all."""
+    plan = schedule(variant)
+    counts = {
+        Level.SEGMENT: rows * -(-columns // segment),
+        Level.COLUMN: columns,
+        Level.ELEMENT: rows * (columns + WIDTH),
+    }
+    sizes = [counts[plan.levels[i]] * STORED[BUFFERED[variant.program[i].type]].size for i in plan.buffers]
+    sizes += [4 * columns] * len(plan.sums)
+    sizes += [
+        counts[Level.ELEMENT] * STORED[storage].size if slot in strided and storage not in PACKED else 0
+        for slot, (storage, _, _) in enumerate(variant.tensors)
+    ]
+    offsets, scratch = [], 0
+    for each in sizes:
+        offsets.append(scratch if each else -1)
+        scratch += each and each + -each % 64 + 8 * WIDTH  # a last step is written whole
+    return tuple(offsets), scratch
 
 
 def _axes(problem: Map) -> list[int]:
@@ -185,7 +191,7 @@ def _cut(size: int, tile: int, unit: int) -> Cut:
     return Cut(size, tile, periods * pieces + -(-rest // tile), period, pieces)
 
 
-def _reach(tensor: Access | None, axis: int) -> Reach:
+def reach(tensor: Access | None, axis: int) -> Reach:
     if tensor is None:
         return Reach(1, 0)
     return Reach(tensor.blocks[axis], tensor.strides[axis] * STORED[tensor.storage].size)

@@ -4,16 +4,15 @@ It needs neither Numba's type inference nor most of LLVM's passes, which would t
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba.core.compiler_lock import global_compiler_lock
 
 from fewbits._kernels.cpu import host
-from fewbits._kernels.cpu.vectors import I64, Value
-
-SIGNATURE = ir.FunctionType(ir.VoidType(), [I64])
+from fewbits._kernels.cpu.vectors import SIGNATURE, Value
 
 
 class Native(NamedTuple):
@@ -24,13 +23,19 @@ class Native(NamedTuple):
     engine: Any  # owns the machine code
 
 
-def compile_native(emit: Callable[[Value], None]) -> Native:
+def deferred(emit: Callable[..., None], *constants: Hashable) -> Callable[[], Native]:
+    """What compiles `emit(*constants, address)` when it is first wanted, once for the process."""
+    return partial(_compile, emit, *constants)
+
+
+@cache
+def _compile(emit: Callable[..., None], *constants: Hashable) -> Native:
     source = ir.Module()
     source.triple = binding.get_process_triple()
     function = ir.Function(source, SIGNATURE, "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit(Value(builder, function.args[0]))
+    emit(*constants, Value(builder, function.args[0]))
     builder.ret_void()
 
     with global_compiler_lock:

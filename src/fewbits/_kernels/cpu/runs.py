@@ -81,8 +81,10 @@ def packed(address: Value, codec: Codec = FLOAT32) -> Run:
     return Run(codec, address, address.like(codec.size))
 
 
-def end_of_whole_steps(start: Value, stop: Value, fast: Value) -> Value:
-    return fast.select(start + (stop - start & -WIDTH), start)
+def clear(address: Value, size: Value) -> None:
+    """Zeroes `size` bytes of scratch memory, rounded up to a step of float32."""
+    with loop(0, size, 4 * WIDTH) as offset:
+        (address + offset).store(address.constant(0, I32, WIDTH))
 
 
 def partial_steps(start: Value, stop: Value) -> Iterator[Step]:
@@ -96,7 +98,7 @@ def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
 
     `fast` must imply that every run which the body touches is contiguous.
     """
-    middle = end_of_whole_steps(stop.like(start), stop, fast)
+    middle = fast.select((stop - start & -WIDTH) + start, stop.like(start))
     with loop(start, middle, WIDTH) as index:
         yield Step(index)
     with only_if(middle < stop):  # being rare, it leaves the registers to the first loop

@@ -1,22 +1,19 @@
 """Vector code, written with Python's operators and emitted as LLVM IR that suits any processor.
 
 A function over `Value`s runs once, at compile time: its Python loops unroll, and `loop` and `when` emit
-control flow. `emitted` makes it callable from Numba. Addresses are integers, and integers are signed.
+control flow. Addresses are integers, and integers are signed.
 """
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+SIGNATURE = ir.FunctionType(ir.VoidType(), [I64])  # of every compiled function
 
 
 def vector(element: ir.Type, lanes: int | None) -> ir.Type:
@@ -90,10 +87,13 @@ class Value:
     def split(self, lanes: int) -> list["Value"]:
         return [self.shuffle(range(first, first + lanes)) for first in range(0, self.lanes or 0, lanes)]
 
+    def lane(self, index: int) -> "Value":
+        return self.emit("extract_element", I32(index))
+
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """All the lanes combined, in a fixed order."""
         if self.lanes is None or self.lanes == 1:
-            return self.emit("extract_element", I32(0))
+            return self.lane(0)
         return combine(*self.split(self.lanes // 2)).reduce(combine)
 
     def cast(self, instruction: str, element: ir.Type) -> "Value":
@@ -195,6 +195,19 @@ def loop(start: Value | int, stop: Value | Variable, step: Value | int = 1) -> I
     builder.position_at_end(end)
 
 
+@contextmanager
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    wanted = Variable(condition().cast("zext", I64))
+    with loop(0, wanted, 0):
+        yield
+        wanted.value = condition().cast("zext", I64)
+
+
+def provided(condition: Value) -> Any:
+    """A context for a branch that is often taken."""
+    return condition.builder.if_then(condition.ir)
+
+
 def when(condition: Value) -> Any:
     """A context that gives two more: the likely branch, and the other."""
     return condition.builder.if_else(condition.ir, likely=True)
@@ -210,39 +223,9 @@ def read(record: Any, address: Value) -> Any:
     return record(*[(address + 8 * field).load(I64) for field in range(len(record._fields))])
 
 
-def emitted(function: Callable[..., Value | None], *constants: Any) -> Any:
-    """`function`, with its first arguments fixed, as a Numba intrinsic.
-
-    The other arguments are integers or named tuples of them. It returns an integer or nothing.
-    """
-    bound = partial(function, *constants)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        def wrap(kind: Any, argument: ir.Value) -> Any:
-            if isinstance(kind, types.BaseNamedTuple):
-                return kind.instance_class(*map(wrap, kind, cgutils.unpack_tuple(builder, argument)))
-            return Value(builder, argument)
-
-        result = bound(*map(wrap, signature.args, arguments))
-        return I64(0) if result is None else result.cast("zext", I64).ir
-
-    def declare(context: Any, *kinds: Any) -> Any:
-        return types.int64(
-            *[kind if isinstance(kind, types.BaseNamedTuple) else types.int64 for kind in kinds]
-        ), generate
-
-    # Numba matches a call's arguments against the declaration's signature.
-    names = ["typing_context", *inspect.signature(bound).parameters]
-    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-    declare.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return intrinsic(declare)
-
-
-def reader(record: Any) -> Any:
-    """A Numba intrinsic that reads a named tuple of 64-bit integers from an address."""
-    kind = types.NamedUniTuple(types.int64, len(record._fields), record)
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, arguments: list[ir.Value]) -> ir.Value:
-        return Value(builder, arguments[0]).load(context.get_value_type(kind)).ir
-
-    return intrinsic(lambda context, address: (kind(types.int64), generate))
+def invoke(function: Value, record: Sequence[Value | int]) -> None:
+    """Calls the compiled function at an address, which will `read` the record."""
+    address = stack(function, 8 * len(record))
+    for place, field in enumerate(record):
+        (address + 8 * place).store(function.like(field))
+    function.builder.call(function.pointer(SIGNATURE), [address.ir])
