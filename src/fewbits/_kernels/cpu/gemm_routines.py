@@ -52,7 +52,7 @@ class Patch(NamedTuple):
 
 
 def run(routine: Value, task: Any, rows: tuple[Any, Any], columns: tuple[Any, Any], *buffers: Value | int) -> None:
-    """Calls a routine. Rows and columns are each a first and a count, and `buffers` are the last fields of a `Patch`."""
+    """Rows and columns are each a first and a count, and `buffers` are the last fields of a `Patch`."""
     buffer, pitch, gap = (*buffers, 0, 0, 0)[:3]
     patch = Patch(routine, task.arguments, task.spare, task.group, *rows, *columns, buffer, pitch, gap)
     invoke(read(Routine, routine).code, patch)
@@ -115,6 +115,7 @@ def _routine(
     edges = [edge for edge in (*edges, block) if 0 < edge < size]
     segment = math.gcd(TILE_COLUMNS, unit, *edges) if edges else TILE_COLUMNS
     strided = [slot for slot, tensor in tensors.items() if operands[slot].dense and tensor.strides[2] != 1]
+    strided = strided if size >= WIDTH else []  # short rows are read one element at a time anyway
     columns = min(size, TILE_COLUMNS)
     offsets, scratch = place_buffers(variant, TILE_ROWS, columns, segment, strided)
     reaches = [(place, *[n for axis in range(3) for n in reach(accesses[place], axis)]) for place in places]

@@ -84,7 +84,7 @@ def kernel(problem: Gemm, finish: Routine, rows: int) -> Kernel:
     period = _period(problem, *problem.w, *([problem.x] if exact else []))
     steps = period % WIDTH == 0
     piece = SLICE if not steps else period if 0 < period <= SLICE else math.gcd(period, SLICE)
-    length = piece if period > SLICE else SLICE - SLICE % piece
+    length = piece if exact and period > SLICE else SLICE - SLICE % piece
     depth, unit = min(length, problem.depth + -problem.depth % WIDTH), math.gcd(length, TILE_COLUMNS)
 
     def decode(operand: Operand, storage: str) -> Routine:
