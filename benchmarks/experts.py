@@ -61,7 +61,7 @@ def quantized_at(values: Tensor, group: Tensor, row: Tensor, shape: tuple[int, i
 
 
 def route_padded(x: Tensor, index: Tensor) -> tuple[Any, ...]:
-    """One group of rows, in which each expert starts a tile. The layouts are each row's expert and each expert's end."""
+    """One group of rows, where each expert starts a tile. The layouts are each row's expert and each one's end."""
     ordered, order = index.flatten().to(torch.uint8).sort(stable=True)
     ordered, experts = ordered.int(), torch.arange(EXPERTS, device=x.device, dtype=torch.int32)
     starts = torch.searchsorted(ordered, experts)

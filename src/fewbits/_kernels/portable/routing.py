@@ -76,7 +76,7 @@ def find_places(table, offs, chunks, routing, token, choice, CHOICES: tl.constex
     if table is not None:
         own, has_lesser = table + expert.to(tl.int64) * chunks + chunk, real & (expert > 0)
         later = tl.load(offs + expert - 1, has_lesser, 0) - tl.load(own - chunks, has_lesser, 0)
-        elsewhere = tl.load(own - 1, real & (chunk > 0), 0) + later
+        elsewhere = tl.load(own - 1, tl.where(real, chunk, 0) > 0, 0) + later
     return tl.where(real, count_below(keys, routing, chunk, CHOICES, CHUNK) + elsewhere, routing[3] * CHOICES)
 
 
@@ -110,9 +110,10 @@ def run_or_scatter(
 
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def dispatch_kernel(
-    pointers, numbers, strides, places, offs, table, index, token_stride, choice_stride, tokens, experts, chunks, columns,
-    CHOICES: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, COLUMN_TILES: tl.constexpr,
-    PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+    pointers, numbers, strides, places, offs, table, index, token_stride, choice_stride, tokens, experts, chunks,
+    columns, CHOICES: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
+    COLUMN_TILES: tl.constexpr, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes a tile of one token's row. Without a table, those after the last token count the `offs`."""
     token, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
@@ -152,14 +153,14 @@ def combine_kernel(
     PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tile = tile_at(tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES, tokens, columns)
-    _, column, inside = along(tile[1], columns, COLUMNS)
+    column = along(tile[1], columns, COLUMNS)[1][None, :, :]
     await_producer(PDL)
     total = tl.zeros((1, COLUMNS.blocks, COLUMNS.width), tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + tile[0] * CHOICES + choice)
         weight = widen(tl.load(weights + tile[0] * token_stride + choice * tl.cast(choice_stride, tl.int64)))
         real = place < tokens * CHOICES
-        row = tl.load(rows + place.to(tl.int64) * columns + column[None, :, :], inside[None, :, :] & real, 0.0)
+        row = tl.load(rows + place.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
         total += tl.where(real, weight, 0.0) * widen(row)
     values = (total,)  # an instruction without operands is given this one
     for i in tl.static_range(PROGRAM.count):
