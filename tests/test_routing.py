@@ -11,8 +11,10 @@ from torch.utils import _pytree
 
 import fewbits as fb
 from fewbits import _reference
+from fewbits._formats import as_format
 from fewbits._kernels.portable import routing_plan
 from fewbits._ops import routing_plans
+from fewbits._ops.explain import recorder
 from fewbits._ops.routing import combine, dispatch
 from fewbits._reference.routing import combine_rows, sort_pairs
 
@@ -135,7 +137,7 @@ def test_the_sum_has_the_same_bits_everywhere(device, dtype):
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_the_sum_goes_to_any_format(device, format):
     given = rows_to_combine(3, 2, 161, device, torch.bfloat16)
-    expected = _reference.quantize(combine_rows(*given), fb.QTensor.empty((1, 2), format).format)
+    expected = _reference.quantize(combine_rows(*given), as_format(format))
     assert_identical(combine(*given, expected.format), expected)
 
 
@@ -152,18 +154,21 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
         return lambda problem, site: plans.append(planner(problem, target)) or plans[-1]
 
     x, index = offline.operand((tokens, 2048), torch.bfloat16), offline.operand((tokens, 8), torch.int64)
-    gate_up, down = offline.operand((128, 256, 2048), "fp8_128x128"), offline.operand((128, 2048, 128), "fp8_128x128")
+    rows, places = offline.operand((tokens * 8, 2048), x.dtype), index.int()
     with (
         mock.patch.object(routing_plans, "plan_dispatch", recorded(routing_plan.plan_dispatch)),
         mock.patch.object(routing_plans, "plan_combine", recorded(routing_plan.plan_combine)),
+        mock.patch.object(recorder, "plans", []),
+        fb.options(processors=target.processors),  # so that no other target's plan is remembered
     ):
-        offline.problem_of(fb.moe, x, gate_up, down, index, x[:, :8], input_format=format, to=to)
+        dispatch(x, index, 128, as_format(format))
+        combine(rows, places, x[:, :8], to)
     return [launch for plan in plans for launch in plan.launches]
 
 
 def compiled_routing(name):
     target, found = offline.TARGETS[name], []
-    for case in [(16,), (4096,), (100, "nvfp4", "mxfp4")]:
+    for case in [(16,), (4096,), (100, "nvfp4", as_format("mxfp4"))]:
         for launch in routing_launches(target, *case):
             compiled = offline.compile_for(target, launch)
             found.append((case[0], compiled.name, compiled.metadata.shared, offline.machine_code(compiled)))

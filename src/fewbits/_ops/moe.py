@@ -80,7 +80,7 @@ def moe(
         rows, places, offs = dispatch(x, index, experts, first)
         # One name for all three, so that each is freed as soon as it has been read.
         rows = grouped_gemm(rows, gate_up, offs, bias=gate_up_bias, epilogue=epilogue, to=hidden or dtype)
-        rows = grouped_gemm(rows, down, offs, bias=down_bias, to=torch.float32 if to == torch.float32 else dtype)
+        rows = grouped_gemm(rows, down, offs, bias=down_bias, to=to if isinstance(to, torch.dtype) else dtype)
     result = combine(rows, places, weights, to, out)  # type: ignore[arg-type]
     if not compiling and recorder.plans:
         recorder.plans.append(_summary(recorder.plans))

@@ -79,6 +79,8 @@ def plan_combine(problem: Combine, target: Target) -> Plan:
         "CHOICES": problem.places.shape[1],
     }
     programs = result.shape[0] * arguments["COLUMN_TILES"]
+    if target.vendor == "cuda" and tiles["columns"] <= COMBINE_WIDTH:
+        options["maxnreg"] = 64  # left to itself, ptxas saves registers by asking for half of the rows at a time
     launch = Launch(combine_kernel, programs, arguments, pdl_mode(target), **options)
     return Plan("portable", "combine", tiles, "one pass", launch, 0, (launch,))
 
