@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.cpu import launch, plan_gemm, threads
-from fewbits._kernels.cpu.vectors import I64, emitted
-from fewbits._kernels.problems import Gemm, Operand, Strided
+from fewbits._kernels.cpu import launch, threads
+from fewbits._kernels.cpu.native import deferred
+from fewbits._kernels.cpu.vectors import I64, provided, read
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -82,6 +82,8 @@ def every_kernel(seed):
     values = torch.randn(1111, 1093, generator=generator)  # used nowhere else: a plan remembers the processor count
     x, w, whole = (fb.quantize(values, format) for format in ("fp8_1x128", "fp8_128x128", "fp8_tensor"))
     products = [fb.gemm(x[:rows], w, to=F32) for rows in (1, 150)]
+    experts = fb.quantize(values[:1110].view(5, 222, -1), "fp8_row")
+    products.append(fb.grouped_gemm(x[:200], experts, torch.tensor([1, 1, 150, 158, 170]), to=F32))
     maps = x.data, x.scale, whole.data, whole.scale, fb.dequantize(w), fb.layer_norm(values, None)
     return [bits(result) for result in (*maps, *products)]
 
@@ -123,15 +125,11 @@ def test_subnormals_are_kept_whatever_the_caller_has_set(many_processors):
 
 
 def test_set_num_threads_is_obeyed_at_each_call(many_processors):
-    count = emitted(lambda address: address.load(I64).atomic("add", address.like(1)))
-    read_job, join, first_tensor = launch.read_job, launch.join, launch.JOB_SIZE
-
-    @launch.kernel
     def count_workers(address):
-        if join(address) < read_job(address).workers:
-            count(address + first_tensor)
+        with provided(launch.count("joined", address) < read(launch.Job, address).workers):
+            (address + launch.JOB_SIZE).load(I64).atomic("add", address.like(1))
 
-    run = launch.Launch(lambda: count_workers, [], useful_workers=8)
+    run = launch.Launch(deferred(count_workers), [], useful_workers=8)
     for wanted in (3, 1, 5, 2):
         torch.set_num_threads(wanted)
         workers = torch.zeros(1, dtype=torch.int64)
@@ -200,17 +198,17 @@ def test_a_call_allocates_its_workspace_and_never_a_whole_weight(rows):
 def test_the_workspace_is_bounded_on_any_machine(shape, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 1024)
     rows, columns, depth = shape
-    x, w, out = (Strided(size, (size[1], 1), BF16, True) for size in [(rows, depth), (columns, depth), (rows, columns)])
-    assert plan_gemm(Gemm(Operand(x), Operand(w), None, out)).workspace <= 64 << 20
+    x, w = (torch.empty(1, dtype=BF16).expand(size, depth) for size in (rows, columns))
+    assert fb.explain(fb.gemm, x, w).workspace <= 64 << 20
 
 
 def test_explaining_compiles_nothing_and_loads_no_triton():
     run_python(
         "-c",
         """
-import sys, numba, torch, fewbits as fb
+import sys, torch, fewbits as fb
 from llvmlite import binding
-numba.cfunc = binding.parse_assembly = None
+binding.parse_assembly = None
 x, q = torch.ones(64, 64), fb.QTensor.empty((64, 64), "fp8_row", device="cpu")
 for call in [(fb.quantize, x, "fp8_row"), (fb.dequantize, q), (fb.gemm, x, q), (fb.gemm, x[:1], q)]:
     assert fb.explain(*call).backend == "cpu"
@@ -256,7 +254,7 @@ def test_gemm_stream_at_the_edges_of_its_tiles(rows):
 
 @pytest.mark.parametrize(
     ("rows", "columns", "depth"),
-    [(9, 1, 1), (16, 6, 512), (17, 7, 513), (33, 1008, 35), (129, 1009, 7), (300, 47, 1100)],
+    [(9, 1, 1), (16, 6, 512), (17, 7, 513), (33, 1024, 35), (129, 1025, 7), (300, 47, 1100)],
 )
 def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
     for count in (1, 2):
@@ -266,13 +264,14 @@ def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
         check_exact_gemm(x, w)
 
 
-def test_few_rows_take_the_panel_kernel_where_they_cannot_stream():
+def test_few_rows_stream_weights_that_are_strided_or_very_long():
     cases = [
-        (exact_operand(2, 70, (1, 32)), exact_operand(70, 21, (32, 4)).mT),
-        (exact_operand(8, 40000, (1, -1)), exact_operand(3, 40000, None)),
+        (exact_operand(2, 700, (1, 32)), exact_operand(700, 21, (32, 4)).mT),
+        (exact_operand(8, 40001, (1, -1)), exact_operand(3, 40001, None)),
+        (exact_operand(3, 70000, (1, 160)), exact_operand(300, 70000, (1, 96))),
     ]
     for x, w in cases:
-        assert fb.explain(fb.gemm, x, w).kernel == "gemm_panel"
+        assert fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
         check_exact_gemm(x, w)
 
 

@@ -9,7 +9,7 @@ from tensors import assert_same_bits, varied
 
 import fewbits as fb
 from fewbits._kernels import cpu
-from fewbits._kernels.cpu import map as cpu_map
+from fewbits._kernels.cpu import native
 from fewbits._kernels.passes import plan_in_passes
 from fewbits._kernels.problems import Access, Map, strided
 from fewbits._ops.evaluate import evaluate
@@ -157,7 +157,7 @@ def test_a_row_s_sum_does_not_depend_on_the_blocks_or_the_strides(length):
 
 def test_one_compilation_serves_any_size_stride_and_block():
     fb.quantize(torch.ones(2, 64), fb.Format("e5m2", (1, 32)))
-    compiled = cpu_map._build.cache_info().misses
+    compiled = native._compile.cache_info().misses
     for shape, block in [((1, 33), (1, 16)), ((500, 700), (128, 128)), ((3, 5, 9000), (1, -1))]:
         fb.quantize(torch.ones(*shape, 2)[..., 0], fb.Format("e5m2", block))
-    assert cpu_map._build.cache_info().misses == compiled
+    assert native._compile.cache_info().misses == compiled
