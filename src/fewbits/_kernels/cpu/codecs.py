@@ -138,7 +138,11 @@ class _Float4(Codec):
     gain = 2.0**14
 
     def widen(self, codes: Value) -> Value:
-        return FLOAT16.widen((codes.cast("zext", I16) << 12).signed_shift(3) & 0x8E00)
+        return self.widen_top(codes.cast("zext", I16) << 12)
+
+    def widen_top(self, words: Value) -> Value:
+        """Of the codes in the top four of 16 bits."""
+        return FLOAT16.widen(words.signed_shift(3) & 0x8E00)
 
     def encode(self, values: Value) -> Value:
         return _narrow(values, 4, mantissa_bits=1, bias=1, limit=6.0, nan_code=0)
@@ -164,7 +168,7 @@ def is_finite(values: Value) -> Value:
     return (values.view(I32) & MAGNITUDE) < _INFINITY
 
 
-FLOAT32, FLOAT16 = _Plain(F32, 4), _Float16()
+FLOAT32, FLOAT16, FLOAT4 = _Plain(F32, 4), _Float16(), _Float4()
 STORED: dict[str, Codec] = {
     "f64": _Plain(F64, 8),
     "f32": FLOAT32,
@@ -172,7 +176,7 @@ STORED: dict[str, Codec] = {
     "bf16": _BFloat16(),
     "e4m3": _Float8(ELEMENTS["e4m3"]),
     "e5m2": _Float8(ELEMENTS["e5m2"]),
-    "e2m1": _Float4(),
+    "e2m1": FLOAT4,
     **{f"int{bits}": _Integer(bits, signed=True) for bits in (4, 8, 16)},
     **{f"uint{bits}": _Integer(bits, signed=False) for bits in (4, 8, 16)},
     "int32": _Plain(I32, 4),

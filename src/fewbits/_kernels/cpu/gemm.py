@@ -1,7 +1,8 @@
 """Which kernels multiply, in what tiles and on how many threads."""
 
-from fewbits._kernels.cpu import gemm_dots, gemm_panel, gemm_stream
+from fewbits._kernels.cpu import gemm_dots, gemm_panel
 from fewbits._kernels.cpu.gemm_routines import column_unit, finishing
+from fewbits._kernels.cpu.gemm_stream_plan import is_exact, stream_kernel
 from fewbits._kernels.cpu.gemm_tasks import Kernel, Product, rest_kernel, share_out
 from fewbits._kernels.cpu.launch import Launch
 from fewbits._kernels.cpu.native import deferred
@@ -13,7 +14,7 @@ WORKER_PRODUCTS = 1 << 19  # the least that repays a thread; decoding a weight c
 
 def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
     rows = problem.shape[1]
-    if gemm_stream.is_exact(problem):
+    if is_exact(problem):
         few_rows, reason = rows, "int8 products are summed exactly, as integers"
     elif batch_invariant:
         few_rows, reason = rows, "one kernel takes any number of rows, so that each is summed in the same order"
@@ -26,7 +27,7 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
 
     finish, kernels = finishing(problem, problem.epilogue), {}
     if few_rows:
-        kernels["gemm_stream"] = gemm_stream.kernel(problem, finish, few_rows)
+        kernels["gemm_stream"] = stream_kernel(problem, finish, few_rows)
         height = min(few_rows, max(gemm_dots.COLUMNS))
         tiles = {"rows": height, "columns": gemm_dots.COLUMNS[height]}
     if few_rows < rows:

@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fewbits._kernels.cpu.codecs import STORED
+from fewbits._kernels.cpu.codecs import FLOAT4, STORED
 from fewbits._kernels.cpu.host import LANES
-from fewbits._kernels.cpu.map_memory import Along, row_of
-from fewbits._kernels.cpu.map_stages import Level, Operand
 from fewbits._kernels.cpu.runs import WIDTH, Step, packed
 from fewbits._kernels.cpu.vectors import F32, F64, I8, I16, I32, Value, Variable, loop, provided, read
-from fewbits._program import PACKED
 
 COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
+_NIBBLES = 4  # in a 16-bit word
+NIBBLE_STEP = _NIBBLES * WIDTH
 _CELLS = WIDTH // 2  # the most results of a tile, and the lanes of an integer accumulator
 
 
@@ -45,30 +44,82 @@ class Dot(NamedTuple):
 
 def floats(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
     """Of float32 x. It scales each piece's sum, not each weight, and so may overflow where the product would not."""
-    dot, codec, zero = read(Dot, address), STORED[storage], address.like(0)
+    dot, codec = read(Dot, address), STORED[storage]
     for _, _, rows, columns in _tiles(dot):
         inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
-        runs = [row_of(Operand(storage, Level.ELEMENT, False), start, Along(zero, zero, zero)) for start in starts]
-        totals, offset = _accumulators(rows, columns, F32, LANES), Variable(zero)
+        totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
         with loop(0, dot.depth, dot.piece) as first:
             places = [column * dot.scales_pitch + offset.value for column in columns]
             partials = _accumulators(rows, columns, F32, LANES) if scaled else totals
             with loop(first, dot.depth.min(first + dot.piece), WIDTH) as k:
-                _prefetch(dot, starts, k, 4 if storage in PACKED else 8 * codec.size)
-                for run, place, sums in zip(runs, places, partials, strict=True):
-                    weights = codec.widen(run.codes(Step(k)))
+                _prefetch(dot, starts, k, WIDTH, 8 * codec.size)
+                for start, place, sums in zip(starts, places, partials, strict=True):
+                    weights = codec.widen(packed(start, codec).codes(Step(k)))
                     weights = weights if weights.floating else weights.cast("sitofp", F32)
                     weights = weights - (dot.zero_points + place).load(F32) if shifted else weights
                     for total, row in zip(sums, inputs, strict=True):
-                        for left, right in zip(
-                            packed(row).load(Step(k)).split(LANES), weights.split(LANES), strict=True
-                        ):
-                            total.value = total.value.plus_product(left, right)
+                        _add_products(total, packed(row).load(Step(k)), weights)
             for place, sums, parts in zip(places, totals, partials, strict=True) if scaled else ():
                 for total, part in zip(sums, parts, strict=True):
                     total.value = total.value.plus_product(part.value, (dot.scales + place).load(F32))
             offset.value += 4
         _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
+
+
+def nibbles(storage: str, span: int, shifted: bool, address: Value) -> None:
+    """As `floats`, for 4-bit w. A lane takes the four codes of a word in turn, so x must be `woven` to match.
+
+    `span` is the piece if that is less than NIBBLE_STEP, and otherwise NIBBLE_STEP, which must divide the piece.
+    """
+    dot, pieces = read(Dot, address), NIBBLE_STEP // span
+
+    def parameter(at: Value) -> Value:
+        return at.load(F32, pieces).shuffle([lane * _NIBBLES // span for lane in range(WIDTH)])
+
+    for _, _, rows, columns in _tiles(dot):
+        inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
+        totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
+        left = Variable(dot.piece)
+        with loop(0, dot.depth, NIBBLE_STEP) as k:
+            _prefetch(dot, starts, k, NIBBLE_STEP, 4)
+            for start, column, sums in zip(starts, columns, totals, strict=True):
+                place = column * dot.scales_pitch + offset.value
+                zero_points = parameter(dot.zero_points + place) if shifted else None
+                weights = _widen_words(storage, (start + (k >> 1)).load(I16, WIDTH), zero_points)
+                for total, row in zip(sums, inputs, strict=True):
+                    x = [packed(row).load(Step(k + i * WIDTH)) for i in range(_NIBBLES)]
+                    part = x[0] * weights[0]
+                    for i in range(1, _NIBBLES):
+                        part = part.plus_product(x[i], weights[i])
+                    _add_products(total, part, parameter(dot.scales + place))
+            if pieces > 1:
+                offset.value += 4 * pieces
+            else:
+                ends = left.value.equals(NIBBLE_STEP)
+                offset.value += ends.select(4, k.like(0))
+                left.value = ends.select(dot.piece, left.value - NIBBLE_STEP)
+        _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
+
+
+def woven(values: Value) -> Value:
+    """A step of NIBBLE_STEP values, in the order in which `nibbles` takes them."""
+    return values.shuffle([word * _NIBBLES + i for i in range(_NIBBLES) for word in range(WIDTH)])
+
+
+def _widen_words(storage: str, words: Value, zero_points: Value | None) -> list[Value]:
+    """For each place in a word, what `Codec.widen` gives for its code, less the zero point."""
+    if storage == "e2m1":
+        return [FLOAT4.widen_top(words << 12 - 4 * i) for i in range(_NIBBLES)]
+    # A code stays where it is, as a digit of a float whose exponent makes that the units. One mask picks out both.
+    signed = storage == "int4"
+    bits = words.cast("zext", I32) ^ (0x7F808888 if signed else 0x7F800000)
+    weights = []
+    for i in range(_NIBBLES):
+        power = 23 - 4 * i
+        digits = (bits & (127 + power << 23 | 15 << 4 * i)).view(F32)
+        zero = 2.0**power + 8 * signed
+        weights.append(digits - (zero if zero_points is None else zero_points + zero))
+    return weights
 
 
 def integers(address: Value) -> None:
@@ -82,7 +133,7 @@ def integers(address: Value) -> None:
         with loop(0, dot.depth, dot.piece) as first:
             partials = _accumulators(rows, columns, I32, _CELLS)
             with loop(first, dot.depth.min(first + dot.piece), WIDTH) as k:
-                _prefetch(dot, starts, k, 8)
+                _prefetch(dot, starts, k, WIDTH, 8)
                 for start, sums in zip(starts, partials, strict=True):
                     weights = (start + k).load(I8, WIDTH).cast("sext", I32)
                     for total, row in zip(sums, inputs, strict=True):
@@ -119,10 +170,15 @@ def _accumulators(rows: list[Value], columns: list[Value], element: ir.Type, lan
     return [[Variable(row.constant(0, element, lanes)) for row in rows] for _ in columns]
 
 
-def _prefetch(dot: Any, starts: list[Value], k: Value, bits: int) -> None:
+def _add_products(total: Variable, left: Value, right: Value) -> None:
+    for pair in zip(left.split(LANES), right.split(LANES), strict=True):
+        total.value = total.value.plus_product(*pair)
+
+
+def _prefetch(dot: Any, starts: list[Value], k: Value, step: int, bits: int) -> None:
     """One sweep over the next tile's rows: a prefetch for each row would crowd one set of the cache."""
     size = len(starts) * bits // 8
-    for line in range(0, WIDTH * size, 64):
+    for line in range(0, step * size, 64):
         (starts[-1] + dot.w_pitch + k * size + line).prefetch()
 
 
