@@ -8,18 +8,19 @@ The order of each sum depends on K alone.
 
 from typing import Any, NamedTuple
 
+from fewbits._kernels.cpu.codecs import FLOAT32
 from fewbits._kernels.cpu.gemm_routines import Routine, decoding, element, run
 from fewbits._kernels.cpu.gemm_tasks import Kernel, Task
 from fewbits._kernels.cpu.host import LANES
 from fewbits._kernels.cpu.native import deferred
-from fewbits._kernels.cpu.runs import clear
+from fewbits._kernels.cpu.runs import SQUARE, clear, transpose
 from fewbits._kernels.cpu.vectors import F32, I64, Value, Variable, loop, only_if, read
 from fewbits._kernels.problems import Gemm
 
 ROWS, COLUMNS = 2 * LANES, 6  # twelve accumulators, two vectors of x and a weight: fifteen registers
 DEPTH = 512
 TASK_ROWS, TASK_COLUMNS = 128, 1024  # at most. A pair of weights share the columns
-_UNROLL, _SQUARE = 4, 8
+_UNROLL = 4
 
 _LINE = 4 * ROWS  # the bytes of one K of a strip, or of one column of its sums
 _PITCH = 4 * max(DEPTH, TASK_COLUMNS) + 64  # the extra cache line keeps rows out of each other's cache sets
@@ -43,7 +44,7 @@ def kernel(problem: Gemm, finish: Routine) -> Kernel:
     (_, rows, columns), weights = problem.shape, len(problem.w)
     x, *w = (decoding(problem, [element(operand.value)], "f32", DEPTH) for operand in (problem.x, *problem.w))
     strips, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
-    strip, strip_sums = (min(problem.depth, DEPTH) + _SQUARE) * _LINE, (min(columns, width) + _SQUARE + 1) * _LINE
+    strip, strip_sums = (min(problem.depth, DEPTH) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
     panel = Panel(problem.depth, x, tuple(w), weights, finish, strips, strip, strip_sums, 4 * width)
     scratch = ROWS * _PITCH + strips * (strip + weights * strip_sums)
     spare = max(routine.scratch for routine in (x, *w, finish))
@@ -74,7 +75,7 @@ def _task(address: Value) -> None:
 
         with loop(0, strips) as strip:
             decode(panel.x, *rows_of(strip), ROWS)
-            _transpose(_PITCH, _LINE, decoded, depth.like(ROWS), depth, inputs + strip * panel.strip)
+            transpose(FLOAT32, (decoded, _PITCH), (inputs + strip * panel.strip, _LINE), k.like(ROWS), depth)
         with loop(0, panel.weights) as weight, loop(0, task.columns, COLUMNS) as column:
             count = (task.columns - column).min(COLUMNS)
             decode((panel.w + weight * 8).load(I64), task.column + column, count, COLUMNS)
@@ -82,7 +83,8 @@ def _task(address: Value) -> None:
                 _multiply(inputs + strip * panel.strip, decoded, depth, sums(weight, strip) + column * _LINE)
     with loop(0, strips) as strip:
         with loop(0, panel.weights) as weight:
-            _transpose(_LINE, _PITCH, sums(weight, strip), task.columns, strip.like(ROWS), decoded + weight * panel.gap)
+            to = decoded + weight * panel.gap, _PITCH
+            transpose(FLOAT32, (sums(weight, strip), _LINE), to, task.columns, strip.like(ROWS))
         run(panel.finish, task, rows_of(strip), (task.column, task.columns), decoded, _PITCH, panel.gap)
 
 
@@ -107,18 +109,3 @@ def _multiply(strip: Value, weights: Value, depth: Value, sums: Value) -> None:
         for part, total in enumerate(column_totals):
             at = sums + (column * _LINE + part * 4 * LANES)
             at.store(at.load(F32, LANES) + total.value)
-
-
-def _transpose(source_pitch: int, pitch: int, source: Value, rows: Value, columns: Value, to: Value) -> None:
-    """Moves whole squares, so both buffers need room past the last row and column."""
-    with loop(0, rows, _SQUARE) as row, loop(0, columns, _SQUARE) as column:
-        lines = [(source + (row + line) * source_pitch + column * 4).load(F32, _SQUARE) for line in range(_SQUARE)]
-        for bit in (4, 2, 1):
-            # Exchanges one bit of the line's number with the same bit of the lane's.
-            low = [lane + _SQUARE - bit if lane & bit else lane for lane in range(_SQUARE)]
-            lines = [
-                lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
-                for line in range(_SQUARE)
-            ]
-        for line, values in enumerate(lines):
-            (to + (column + line) * pitch + row * 4).store(values)

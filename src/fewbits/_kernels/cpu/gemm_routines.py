@@ -158,7 +158,7 @@ def _kernel(variant: Variant, buffers: int, address: Value) -> None:
                 record = routine.tensors + (slot - buffers) * (8 + 3 * size_of(Reach))
                 corners[slot] = _corner(patch.arguments, record, patch.group, patch.row + row, patch.column + column)
         tile = Tile((patch.columns - column).min(routine.columns), (patch.rows - row).min(TILE_ROWS), one > 0, corners)
-        evaluate_tile(variant, routine, tile, kept, patch.scratch, once)
+        evaluate_tile(variant, routine, tile, kept, patch.scratch, once, in_squares=True)
 
 
 def _corner(arguments: Value, record: Value, *indices: Value) -> Corner:

@@ -62,17 +62,17 @@ def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value
 
 
 def evaluate_tile(
-    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: dict[int, Value]
+    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: dict[int, Value], in_squares: bool = False
 ) -> None:
     places = len(buffers) - len(variant.tensors)
-    with _made_contiguous(variant, tile, buffers[places:], scratch) as contiguous:
+    with _made_contiguous(variant, tile, buffers[places:], scratch, in_squares) as contiguous:
         evaluator = Evaluator(variant, walk, contiguous, buffers[:places], once)
         for stage in schedule(variant).stages:
             (evaluator.over_cells if stage.level in CELLS else evaluator.over_elements)(stage)
 
 
 @contextmanager
-def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch: Value) -> Iterator[Tile]:
+def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch: Value, in_squares: bool) -> Iterator[Tile]:
     """The tile, in which each strided tensor is replaced by a copy in its buffer. The others have none."""
     corners, loads, stores = dict(tile.corners), variant.dense("load"), variant.dense("store")
     codecs = {slot: STORED[variant.tensors[slot].storage] for slot in loads + stores}
@@ -85,7 +85,7 @@ def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch
             _, across, down = tile.corners[slot]
             with only_if(buffers[slot] >= scratch):
                 downwards = down.block.equals(1) & (down.stride < across.stride) & (tile.rows > 1)
-                copy_tile(tile, codecs[slot], source[slot], to[slot], downwards)
+                copy_tile(tile, codecs[slot], source[slot], to[slot], downwards, in_squares and slots is loads)
 
     copy(loads, tile.corners, corners)
     yield tile._replace(corners=corners)

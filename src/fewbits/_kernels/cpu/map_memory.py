@@ -8,7 +8,7 @@ from fewbits._kernels.cpu.codecs import STORED, Codec
 from fewbits._kernels.cpu.launch import size_of
 from fewbits._kernels.cpu.map_stages import Operand
 from fewbits._kernels.cpu.map_tiles import Cut, Reach
-from fewbits._kernels.cpu.runs import WIDTH, Run, Step, lane_numbers
+from fewbits._kernels.cpu.runs import SQUARE, WIDTH, Run, Step, lane_numbers, transpose
 from fewbits._kernels.cpu.vectors import I8, I16, I32, Value, Variable, loop, read, stack, vector, when
 from fewbits._program import PACKED
 
@@ -91,12 +91,25 @@ def packed_corner(tile: Tile, slot: int, size: int, buffer: Value, wanted: Value
     )
 
 
-def copy_tile(tile: Tile, codec: Codec, source: Corner, to: Corner, downwards: Value) -> None:
-    """Going downwards, a transposed tensor's cache lines are each visited once. Its rows must not form blocks."""
+def copy_tile(tile: Tile, codec: Codec, source: Corner, to: Corner, downwards: Value, in_squares: bool) -> None:
+    """Going downwards, a transposed tensor's cache lines are each visited once. Its rows must not form blocks.
+
+    `in_squares` speeds that up, where `to` is contiguous, at the price of a longer compilation.
+    """
     with when(downwards) as (by_columns, by_rows):
-        with by_columns, loop(0, tile.columns) as column:
-            runs = [Run(codec, each.address + column * each.across.stride, each.down.stride) for each in (source, to)]
-            runs[0].copy_to(runs[1], tile.rows)
+        with by_columns:
+            top = left = tile.rows.like(0)
+            if in_squares:
+                top = source.down.stride.equals(codec.size).select(tile.rows & -SQUARE, top)
+                left = tile.columns & -SQUARE
+                transpose(codec, (source.address, source.across.stride), (to.address, to.down.stride), left, top)
+            with loop(top.equals(tile.rows).select(left, top.like(0)), tile.columns) as column:
+                row = (column < left).select(top, top.like(0))
+                runs = [
+                    Run(codec, address + column * across.stride + row * down.stride, down.stride)
+                    for address, across, down in (source, to)
+                ]
+                runs[0].copy_to(runs[1], tile.rows - row)
         with by_rows:
             cursors = [Cursor(each.address, each.down) for each in (source, to)]
             with loop(0, tile.rows):

@@ -1,12 +1,13 @@
 """Evenly spaced elements in memory, read and written a vector at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.codecs import FLOAT32, Codec
 from fewbits._kernels.cpu.vectors import I32, Value, Variable, loop, only_if, stack, vector, when
 
 WIDTH = 16  # elements in a step
+SQUARE = 8  # the side of what `transpose` moves at once
 
 
 class Step(NamedTuple):
@@ -79,6 +80,22 @@ class Run(NamedTuple):
 
 def packed(address: Value, codec: Codec = FLOAT32) -> Run:
     return Run(codec, address, address.like(codec.size))
+
+
+def transpose(codec: Codec, source: tuple[Value, Any], to: tuple[Value, Any], rows: Value, columns: Value) -> None:
+    """Each side is an address and the bytes between its rows. The rows and columns are rounded up to whole squares."""
+    with loop(0, rows, SQUARE) as row, loop(0, columns, SQUARE) as column:
+        starts = [source[0] + (row + line) * source[1] + column * codec.size for line in range(SQUARE)]
+        lines = [start.load(codec.storage, SQUARE) for start in starts]
+        for bit in (4, 2, 1):
+            # Exchanges one bit of the line's number with the same bit of the lane's.
+            low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
+            lines = [
+                lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
+                for line in range(SQUARE)
+            ]
+        for line, values in enumerate(lines):
+            (to[0] + (column + line) * to[1] + row * codec.size).store(values)
 
 
 def clear(address: Value, size: Value) -> None:
