@@ -108,8 +108,12 @@ def test_the_offline_comparison_runs_without_transformers(real_device):
     elements = 3 * result["hidden"] * result["intermediate"]
     assert result["original"]["bytes"] == elements * itemsize
     assert result["converted"]["bytes"] == elements + 4 * elements // 128**2
-    assert len(result["runs"]) == 3
-    for run in result["runs"]:
+    layer = result["expert_layer"]
+    elements = 3 * layer["experts"] * layer["hidden"] * layer["intermediate"]
+    assert layer["original"]["bytes"] == elements * itemsize
+    assert layer["converted"]["bytes"] == elements + 4 * elements // 128**2
+    assert len(result["runs"]) == len(layer["runs"]) == 3
+    for run in result["runs"] + layer["runs"]:
         # Six operands are rounded to e4m3, each by 2.6% rms, and independent errors add as squares: 6.4%.
         assert 0.05 < run["relative_error"] < 0.08
         assert run["kernel"]["backend"] == result["backend"]
@@ -120,6 +124,7 @@ def test_the_offline_table_shows_kernel_error_size_and_speed(fewbits):
     status, out, _ = fewbits("compare", "--recipe", "fp8_weights", "--device", "cpu")
     assert not status
     assert all(part in out for part in ("kernel", "relative error", "50.3 MB to 12.6 MB", "speed", "fp8_weights"))
+    assert all(part in out for part in ("16 experts, top 4", "dispatch", "combine"))
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._cli.arguments import Setup
-from fewbits._cli.measures import converted_twin, seconds, size
+from fewbits._cli.measures import converted_twin, relative_error, seconds, size
 from fewbits._ops.explain import explain
 from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
@@ -53,11 +53,10 @@ def compare(setup: Setup) -> dict[str, Any]:
 def _run(original: torch.nn.Module, converted: torch.nn.Module, x: torch.Tensor, setup: Setup) -> dict[str, Any]:
     first = next(layer for layer in converted.modules() if isinstance(layer, Linear))
     operand = x if first.activation is None else quantize(x, first.activation)
-    expected = original(x).double()
     return {
         "rows": len(x),
         "kernel": asdict(explain(gemm, operand, first.weight, to=x.dtype)),
-        "relative_error": ((converted(x) - expected).norm() / expected.norm()).item(),
+        "relative_error": relative_error(converted(x), original(x)),
         "original_seconds": _kernel_seconds(partial(original, x), x.device),
         "converted_seconds": _kernel_seconds(partial(converted, x), x.device),
     }

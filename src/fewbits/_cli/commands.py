@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fewbits._cli import arguments, block, environment, language_model, tables
+from fewbits._cli import arguments, block, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED
 
@@ -49,7 +49,7 @@ def compare(
 ) -> None:
     """Convert a model and measure it beside the original.
 
-    Without a model, it runs offline on a built-in feed-forward block.
+    Without a model, it runs offline on a built-in feed-forward block and expert layer.
     """
     setup = arguments.setup(recipe, device, dtype)
     if model is not None:
@@ -58,7 +58,7 @@ def compare(
     elif text is not None or tokens is not None:
         raise Failure("--text and --tokens need a MODEL; the built-in block reads no text")
     else:
-        _report(lambda: block.compare(setup), tables.show_block, as_json)
+        _report(lambda: block.compare(setup) | {"expert_layer": experts.compare(setup)}, tables.show_block, as_json)
 
 
 @app.command()

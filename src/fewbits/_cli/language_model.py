@@ -9,7 +9,7 @@ from fewbits._cli import pretrained
 from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
-from fewbits.nn import Linear
+from fewbits.nn import Experts, Linear
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
 _TIMED_PROMPT = 512
@@ -64,7 +64,8 @@ def compare(name: str, text: Text, setup: Setup) -> dict[str, Any]:
     return {
         "model": name,
         **setup.describe(),
-        "converted_layers": sum(isinstance(module, Linear) for module in converted.modules()),
+        "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
+        "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
         "tokens": totals.predictions,
         "kl_divergence": totals.divergence / totals.predictions,
         "top1_agreement": totals.agreements / totals.predictions,

@@ -1,4 +1,4 @@
-"""What both comparisons need: a converted twin, its size and its speed."""
+"""What the comparisons share: a converted twin, its size, its error and its speed."""
 
 import copy
 import itertools
@@ -28,6 +28,10 @@ def converted_twin(model: torch.nn.Module, recipe: Recipe) -> tuple[torch.nn.Mod
 def size(model: torch.nn.Module) -> int:
     """The bytes of all parameters and buffers, with tied ones counted once."""
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in _tensors(model)}.values())
+
+
+def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((result - expected.double()).norm() / expected.double().norm()).item()
 
 
 def seconds(run: Callable[[], object], device: torch.device) -> float:

@@ -22,11 +22,19 @@ def show_environment(report: dict[str, Any]) -> None:
 
 
 def show_block(report: dict[str, Any]) -> None:
+    layer, sides = report["expert_layer"], (report["dtype"], report["recipe"])
+    _table(_setup(report))
+    _show_layer("feed-forward block", report, sides, "kernel of the first projection")
+    title = f"{layer['experts']} experts, top {layer['choices']}"
+    _show_layer(title, layer, sides, "kernels, and the tiles of the first product")
+
+
+def _show_layer(title: str, report: dict[str, Any], sides: tuple[str, str], kernel: str) -> None:
     original, converted = report["original"]["bytes"], report["converted"]["bytes"]
+    print()
     _table(
         [
-            ("model", f"feed-forward block, {report['hidden']} to {report['intermediate']}, seeded weights"),
-            *_setup(report),
+            ("model", f"{title}, {report['hidden']} to {report['intermediate']}, seeded weights"),
             ("size", f"{_megabytes(original)} to {_megabytes(converted)} ({converted / original:.2f}x)"),
         ]
     )
@@ -40,18 +48,18 @@ def show_block(report: dict[str, Any]) -> None:
         )
         for run in report["runs"]
     ]
-    _table(rows, ("rows", "relative error", report["dtype"], report["recipe"], "speed"))
+    _table(rows, ("rows", "relative error", *sides, "speed"))
     kernels = [(str(run["rows"]), str(Explanation(**run["kernel"]))) for run in report["runs"]]
-    _table(kernels, ("rows", "kernel of the first projection"))
+    _table(kernels, ("rows", kernel))
 
 
 def show_language_model(report: dict[str, Any]) -> None:
-    sides = report["original"], report["converted"]
+    sides, experts = (report["original"], report["converted"]), report["expert_layers"]
     _table(
         [
             ("model", report["model"]),
             *_setup(report),
-            ("converted", f"{report['converted_layers']} layers"),
+            ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
             ("scored", f"{report['tokens']} tokens"),
             ("prompt", report["prompt"]),
             *[("warning", warning) for warning in report["warnings"]],

@@ -181,6 +181,8 @@ def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch
         raise ValueError(f"index has {index.numel()} elements; it must have fewer than 2^31")
     check_floats("weights", weights)
     check_shape("weights", weights.shape, index.shape)
+    for tensor in x.tensors if isinstance(x, Fused) else (x,):
+        check_device("x", tensor.device, "down", device)
     check_device("index", index.device, "down", device)
     check_device("weights", weights.device, "down", device)
 

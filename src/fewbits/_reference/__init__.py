@@ -3,6 +3,7 @@
 from fewbits._reference.blocks import block_amax, spread
 from fewbits._reference.casts import decode, encode
 from fewbits._reference.operations import dequantize, exact, gemm, glu, layer_norm, quantize, rms_norm
+from fewbits._reference.routing import moe
 
 __all__ = [
     "block_amax",
@@ -13,6 +14,7 @@ __all__ = [
     "gemm",
     "glu",
     "layer_norm",
+    "moe",
     "quantize",
     "rms_norm",
     "spread",

@@ -3,13 +3,15 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from fewbits._ops.quantize import quantize
-from fewbits.nn._layer import layer_called
-from fewbits.nn._linear import Linear, adopt, check_quantizable
+from fewbits.nn._experts import Experts, adopt_experts, by_expert
+from fewbits.nn._layer import check_quantizable, layer_called
+from fewbits.nn._linear import Linear, adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, survey
@@ -20,10 +22,10 @@ _NAMES_SHOWN = 3
 
 
 def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
-    """Turns the model's linear layers into `fewbits.nn.Linear`, in place, and returns the model.
+    """Turns the model's linear layers into `fewbits.nn.Linear` and transformers' experts into `fewbits.nn.Experts`.
 
-    Every check comes before the first change. Layers that cannot be converted safely stay as they are,
-    and a warning says why.
+    It works in place and returns the model. Every check comes before the first change. Layers that cannot be
+    converted safely stay as they are, and a warning says why.
 
     Args:
         model: A module, on a real device or on the meta device.
@@ -38,19 +40,25 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
         warnings.warn(doubt, stacklevel=2)
 
     sharing: dict[tuple[int, bool], list[torch.nn.Module]] = defaultdict(list)
-    for layer in found.convertible.values():
+    for layer in found.linear.values():
         sharing[id(layer.weight), is_transposed(layer)].append(layer)
+    jobs = [(_matrix(layers[0]).numel(), partial(_adopt_all, layers)) for layers in sharing.values()]
+    jobs += [(each.size, partial(adopt_experts, each)) for each in found.experts.values()]
     try:
         # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
-        for layers in sorted(sharing.values(), key=lambda layers: -_matrix(layers[0]).numel()):
-            weight = quantize(_matrix(layers[0]), recipe.weight)
-            for layer in layers:
-                adopt(layer, weight, recipe.activation)
+        for _, job in sorted(jobs, key=lambda job: -job[0]):
+            job(recipe)
     finally:
         for module in model.modules():
             if any(isinstance(inner, Linear) for inner in module.modules()):
                 leave_fused_paths(module)
     return model
+
+
+def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:
+    weight = quantize(_matrix(layers[0]), recipe.weight)
+    for layer in layers:
+        adopt(layer, weight, recipe.activation)
 
 
 def _matrix(layer: torch.nn.Module) -> torch.Tensor:
@@ -59,17 +67,24 @@ def _matrix(layer: torch.nn.Module) -> torch.Tensor:
 
 
 def _check(found: Survey, recipe: Recipe) -> None:
-    if not found.convertible and not found.converted:
+    if not found.linear and not found.experts and not found.converted:
         reason = _reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
         raise ValueError(f"model has nothing to convert: {reason}")
+    done: Any
     for name, done in found.converted.items():
-        if (done.weight.format, done.activation) != (recipe.weight, recipe.activation):
+        if isinstance(done, Experts):
+            has, wanted = (done.down.format, done.input_format), by_expert(recipe.weight)
+        else:
+            has, wanted = (done.weight.format, done.activation), recipe.weight
+        if has != (wanted, recipe.activation):
             raise ValueError(
-                f"{layer_called(name)} already has {describe(done.weight.format, done.activation)}; "
+                f"{layer_called(name)} already has {describe(*has)}; "
                 f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
             )
-    for name, layer in found.convertible.items():
+    for name, layer in found.linear.items():
         check_quantizable(f"the weight of {layer_called(name)}", layer.get_parameter("weight"))
+    for name, experts in found.experts.items():
+        experts.check(layer_called(name))
 
 
 def _doubts(model: torch.nn.Module, found: Survey, recipe: Recipe) -> Iterable[str]:

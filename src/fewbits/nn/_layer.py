@@ -1,51 +1,60 @@
-"""What a layer with a quantized weight does besides computing: holding, moving, saving and loading it."""
+"""What a layer with quantized weights does besides computing: holding, moving, saving and loading them."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fewbits._checks import check_shape
-from fewbits._formats import ELEMENTS, SCALES
-from fewbits._qtensor import QTensor, assemble
+from fewbits._checks import FLOATS, check_shape
+from fewbits._formats import ELEMENTS, SCALES, Format, has_global_scale
+from fewbits._ops.backends import backend_for
+from fewbits._options import Settings, state
+from fewbits._qtensor import QTensor, assemble, is_odd, part_names
 
-_BITS = {1: torch.uint8, 4: torch.int32}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXACT_IN_F32 = (torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 
 
 class QuantizedLayer(torch.nn.Module):
-    """A module with a frozen `weight`, saved as `QTensor.state_dict` saves it.
+    """A module with frozen weights, each saved under its name as `QTensor.state_dict` saves it.
 
-    Its buffers are integer views of the data and the scales. Whatever changes a model's precision casts
-    every floating-point buffer, FP8 included, and passes over integers.
+    Its buffers are integer views of their parts. Whatever changes a model's precision casts every floating-point
+    buffer, FP8 included, and passes over integers.
     """
 
-    _data: torch.Tensor
-    _scale: torch.Tensor
+    _held: dict[str, tuple[Format, bool]]  # each weight's format, and whether it is 4-bit data with odd rows
 
-    @property
-    def weight(self) -> QTensor:
-        """The quantized weight, which shares the layer's memory."""
-        format = self._format
-        return assemble(self._data.view(ELEMENTS[format.element].dtype), self._scale.view(SCALES[format.scale]), format)
+    def _weight(self, name: str) -> QTensor:
+        format, odd = self._held[name]
+        return assemble(
+            getattr(self, f"_{name}_data").view(ELEMENTS[format.element].dtype),
+            getattr(self, f"_{name}_scale").view(SCALES[format.scale]),
+            format,
+            getattr(self, f"_{name}_zero_point") if format.zero_point else None,
+            getattr(self, f"_{name}_global_scale").view(torch.float32) if has_global_scale(format) else None,
+            odd,
+        )
 
-    def _hold(self, weight: QTensor) -> None:
-        self._format = weight.format
-        for name, part in (("_data", weight.data), ("_scale", weight.scale)):
-            self.register_buffer(name, part.detach().view(_BITS[part.itemsize]), persistent=False)
+    def _hold(self, **weights: QTensor) -> None:
+        held = {name: (weight.format, is_odd(weight.format, weight.shape)) for name, weight in weights.items()}
+        self._held = vars(self).get("_held", {}) | held
+        for name, weight in weights.items():
+            for part in part_names(weight.format):
+                self.register_buffer(f"_{name}_{part}", _as_bits(getattr(weight, part)), persistent=False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        own = {id(getattr(self, f"_{name}_{part}")) for name, (f, _) in self._held.items() for part in part_names(f)}
+
         def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
             result = fn(tensor)
             # Module.type casts integers too.
-            if result.dtype != tensor.dtype and (tensor is self._data or tensor is self._scale):
-                return tensor.to(result.device)
-            return result
+            return tensor.to(result.device) if result.dtype != tensor.dtype and id(tensor) in own else result
 
         return super()._apply(keeping_bits, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(self.weight.state_dict(f"{prefix}weight."))
+        for name in self._held:
+            destination.update(self._weight(name).state_dict(f"{prefix}{name}."))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -60,32 +69,39 @@ class QuantizedLayer(torch.nn.Module):
     ) -> None:
         unclaimed: list[str] = []
         super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, unclaimed, error_msgs)
-        name = f"{prefix}weight"
-        found = [key for key in unclaimed if key.startswith(name)]
-        unexpected_keys.extend(key for key in unclaimed if key not in found)
-        expected = list(self.weight.state_dict(f"{name}."))
-        if not found:
-            missing_keys.extend(expected)
-            return
-        # PyTorch forgives missing and unexpected keys under strict=False, and never an error message.
-        try:
-            _check_keys(found, expected, name)
-            self._load(_read(state_dict, f"{name}."), local_metadata.get("assign_to_params_buffers", False))
-        except (TypeError, ValueError, RuntimeError) as error:
-            error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load its weight: {error}")
+        for name, (format, _) in self._held.items():
+            found = [key for key in unclaimed if key.startswith(prefix + name)]
+            unclaimed = [key for key in unclaimed if key not in found]
+            expected = [f"{prefix}{name}.{part}" for part in (*part_names(format), "format")]
+            if not found:
+                missing_keys.extend(expected)
+                continue
+            # PyTorch forgives missing and unexpected keys under strict=False, and never an error message.
+            try:
+                _check_keys(found, expected)
+                saved = _read(state_dict, f"{prefix}{name}.", format)
+                self._load(name, saved, local_metadata.get("assign_to_params_buffers", False))
+            except (TypeError, ValueError, RuntimeError) as error:
+                what = name if name == "weight" else f"{name} weight"
+                error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load its {what}: {error}")
+        unexpected_keys.extend(unclaimed)
 
-    def _load(self, saved: QTensor, assign: bool) -> None:
-        held = self.weight
+    def _load(self, name: str, saved: QTensor, assign: bool) -> None:
+        held = self._weight(name)
         if saved.format != held.format:
             raise ValueError(f"the saved weight is {saved.format}; it must be {held.format}, as the layer's is")
         check_shape("the saved weight", saved.shape, held.shape)
         if assign:
-            self._hold(saved)
+            self._hold(**{name: saved})
         elif held.data.is_meta and not saved.data.is_meta:
             raise ValueError("the layer is on the meta device; load with assign=True, or call to_empty first")
         else:
-            held.data.copy_(saved.data.detach())
-            held.scale.copy_(saved.scale.detach())
+            for part in part_names(held.format):
+                bits, target = _as_bits(getattr(saved, part)), getattr(self, f"_{name}_{part}")
+                if bits.shape == target.shape:
+                    target.copy_(bits)
+                else:  # the format leaves open how many global scales there are
+                    setattr(self, f"_{name}_{part}", bits.to(target.device, copy=True))
 
 
 def layer_called(name: str) -> str:
@@ -93,15 +109,49 @@ def layer_called(name: str) -> str:
     return f"layer {name!r}" if name else "the layer"
 
 
-def _check_keys(found: list[str], expected: list[str], plain: str) -> None:
-    if found == [plain]:
-        raise ValueError(f"{plain!r} is not a QTensor's state; load unquantized weights first, and then convert")
+def result_dtype(input: torch.Tensor) -> torch.dtype:
+    """That of the input or, under autocast, that of autocast."""
+    device_type = input.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return input.dtype
+
+
+def as_parameter(tensor: torch.Tensor | None) -> torch.nn.Parameter | None:
+    if tensor is None or isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    return torch.nn.Parameter(tensor, tensor.requires_grad)
+
+
+def check_quantizable(name: str, weight: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(weight):
+        raise ValueError(f"{name} is not initialised; run the model once first")
+    if weight.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {weight.dtype}; it must be float32, float16 or bfloat16")
+    if weight.is_meta or weight.numel() == 0:
+        return
+    try:
+        backend_for(weight.device, Settings.parse(state.text).backend)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from None
+    # The extremes carry NaN and infinity, and need no mask as large as the weight.
+    if not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")
+
+
+def _as_bits(part: torch.Tensor) -> torch.Tensor:
+    return part.detach().view(_BITS[part.itemsize])
+
+
+def _check_keys(found: list[str], expected: list[str]) -> None:
+    if found == [expected[0].removesuffix(".data")] or found[0].endswith("_proj"):  # as transformers' experts have
+        raise ValueError(f"{found[0]!r} is not a QTensor's state; load unquantized weights first, and then convert")
     if set(found) != set(expected):
         raise ValueError(f"the state has {', '.join(found)}; it must have exactly {', '.join(expected)}")
 
 
-def _read(state: dict[str, Any], prefix: str) -> QTensor:
+def _read(state: dict[str, Any], prefix: str, format: Format) -> QTensor:
     scale = state[f"{prefix}scale"]
-    if isinstance(scale, torch.Tensor) and scale.dtype in _EXACT_IN_F32:
+    if isinstance(scale, torch.Tensor) and scale.dtype in _EXACT_IN_F32 and SCALES[format.scale] == torch.float32:
         state = state | {f"{prefix}scale": scale.float()}
     return QTensor.from_state_dict(state, prefix)

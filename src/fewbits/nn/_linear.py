@@ -2,14 +2,12 @@
 
 import torch
 
-from fewbits._checks import FLOATS, check_device, check_floats, check_shape
+from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format, as_format
-from fewbits._ops.backends import backend_for
 from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
-from fewbits._options import Settings, state
 from fewbits._qtensor import QTensor
-from fewbits.nn._layer import QuantizedLayer
+from fewbits.nn._layer import QuantizedLayer, as_parameter, check_quantizable, result_dtype
 from fewbits.nn._recipes import Recipe, as_recipe, check_pairing
 
 
@@ -43,9 +41,7 @@ class Linear(QuantizedLayer):
             check_floats("bias", bias)
             check_shape("bias", bias.shape, weight.shape[:1])
             check_device("bias", bias.device, "weight", weight.device)
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias, bias.requires_grad)
-        self.register_parameter("bias", bias)
+        self.register_parameter("bias", as_parameter(bias))
         activation = None if activation is None else as_format(activation, "activation")
         check_pairing(weight.format, activation)
         self._configure(weight, activation)
@@ -69,20 +65,23 @@ class Linear(QuantizedLayer):
     def _configure(self, weight: QTensor, activation: Format | None) -> None:
         self.out_features, self.in_features = weight.shape
         self.activation = activation
-        self._hold(weight)
+        self._hold(weight=weight)
+
+    @property
+    def weight(self) -> QTensor:
+        """The quantized weight, which shares the layer's memory."""
+        return self._weight("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        dtype, device_type = input.dtype, input.device.type
-        if device_type != "meta" and torch.is_autocast_enabled(device_type):
-            dtype = torch.get_autocast_dtype(device_type)
+        dtype = result_dtype(input)
         x = input.to(dtype) if self.activation is None else quantize(input, self.activation)
         return gemm(x, self.weight, bias=self.bias, to=dtype)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"weight={self._format}, activation={self.activation}"
+            f"weight={self.weight.format}, activation={self.activation}"
         )
 
 
@@ -95,19 +94,3 @@ def adopt(module: torch.nn.Module, weight: QTensor, activation: Format | None) -
     module.__class__ = Linear
     assert isinstance(module, Linear)
     module._configure(weight, activation)
-
-
-def check_quantizable(name: str, weight: torch.Tensor) -> None:
-    if torch.nn.parameter.is_lazy(weight):
-        raise ValueError(f"{name} is not initialised; run the model once first")
-    if weight.dtype not in FLOATS:
-        raise TypeError(f"{name} has dtype {weight.dtype}; it must be float32, float16 or bfloat16")
-    if weight.is_meta or weight.numel() == 0:
-        return
-    try:
-        backend_for(weight.device, Settings.parse(state.text).backend)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be quantized: {error}") from None
-    # The extremes carry NaN and infinity, and need no mask as large as the weight.
-    if not torch.stack(weight.detach().aminmax()).isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")

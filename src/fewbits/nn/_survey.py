@@ -1,22 +1,24 @@
 """Which layers of a model a recipe converts. Nothing here changes the model."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
-from fewbits.nn._linear import Linear
+from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
+from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._readers import weights_read_by
 from fewbits.nn._recipes import Recipe, matches
 
 
 class Survey(NamedTuple):
-    """The linear layers that a recipe does not skip, each under its first name."""
+    """The linear and expert layers that a recipe does not skip, each under its first name."""
 
-    convertible: dict[str, torch.nn.Module]
-    converted: dict[str, Linear]
+    linear: dict[str, torch.nn.Module]  # that are convertible
+    experts: dict[str, FloatExperts]  # that are convertible
+    converted: dict[str, QuantizedLayer]
     left: dict[str, str]  # why each cannot be converted
 
 
@@ -26,30 +28,40 @@ def survey(model: torch.nn.Module, recipe: Recipe) -> Survey:
     for name, module in modules.items():
         names[id(module)].append(name)
     reads = cache(weights_read_by)
-    found = Survey({}, {}, {})
+    found = Survey({}, {}, {}, {})
     for aliases in names.values():
         name, module = aliases[0], modules[aliases[0]]
         if any(matches(alias, pattern) for alias in aliases for pattern in recipe.skip):
             continue
-        if isinstance(module, Linear):
+        if isinstance(module, QuantizedLayer):
             found.converted[name] = module
         elif isinstance(module, torch.nn.Linear) or is_transposed(module):
             if reason := _read_by_ancestor(aliases, modules, reads) or _not_plain(module):
                 found.left[name] = reason
             else:
-                found.convertible[name] = module
+                found.linear[name] = module
+        elif holds_experts(module):
+            try:
+                found.experts[name] = read_experts(module)
+            except Unsupported as error:
+                found.left[name] = str(error)
 
-    converting = {id(module) for module in found.convertible.values()}
+    converting = {id(module) for module in found.linear.values()}
     staying = {
         id(parameter)
         for module in modules.values()
         for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         if key != "weight" or id(module) not in converting
     }
-    for name, module in list(found.convertible.items()):
+    for name, module in list(found.linear.items()):
         if id(module.weight) in staying:
-            del found.convertible[name]
+            del found.linear[name]
             found.left[name] = "the weight is tied to one that stays unquantized"
+    owners = Counter(id(each) for aliases in names.values() for each in modules[aliases[0]].parameters(recurse=False))
+    for name, experts in list(found.experts.items()):
+        if any(owners[id(parameter)] > 1 for parameter in experts.module.parameters()):
+            del found.experts[name]
+            found.left[name] = "the experts' weights are tied to those of another module"
     return found
 
 

@@ -1,0 +1,179 @@
+"""The quantized mixture-of-experts layer."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fewbits._checks import check_floats, check_shape, check_tensor
+from fewbits._formats import WHOLE, Format, as_format, has_global_scale
+from fewbits._fusion import Fused
+from fewbits._ops.moe import check_experts, gate_epilogue, moe
+from fewbits._ops.quantize import quantize
+from fewbits._qtensor import QTensor
+from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
+from fewbits.nn._layer import QuantizedLayer, as_parameter, result_dtype
+from fewbits.nn._recipes import Recipe, as_recipe, check_pairing
+
+
+class Experts(QuantizedLayer):
+    """`fewbits.moe` with frozen, quantized weights. It is called as transformers calls its expert modules.
+
+    The result has the input's dtype or, under autocast, the dtype of autocast.
+
+    Args:
+        gate_up: [E, 2I, H] with the gate first, or a pair of [E, I, H]. The layer shares its memory.
+        down: [E, H, I]. Likewise.
+        gate_up_bias: [E, 2I] with the gate first. It becomes a parameter, and is not quantized.
+        down_bias: [E, H]. Likewise.
+        input_format: The format to which each input is quantized. None uses the input as it is.
+        hidden_format: The same for the input of `down`.
+        activation: As in `moe`. A `fuse` must have no tensors.
+        limit: As in `glu`.
+        alpha: As in `glu`.
+        up_offset: As in `glu`.
+    """
+
+    __module__ = "fewbits.nn"  # pickles name the public path
+
+    gate_up_bias: torch.nn.Parameter | None
+    down_bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        gate_up: QTensor | tuple[QTensor, QTensor],
+        down: QTensor,
+        *,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        input_format: Format | str | None = None,
+        hidden_format: Format | str | None = None,
+        activation: str | Fused = "silu",
+        limit: float | None = None,
+        alpha: float = 1.0,
+        up_offset: float = 0.0,
+    ) -> None:
+        super().__init__()
+        epilogue = gate_epilogue(activation, limit, alpha, up_offset)
+        if epilogue.tensors:
+            raise ValueError("activation is a fuse with tensors, which the layer would not save; it must have none")
+        if gate_up_bias is not None:
+            check_floats("gate_up_bias", gate_up_bias)
+        sizes = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
+        self.num_experts, self.hidden_size, self.intermediate_size = sizes
+        self.input_format = None if input_format is None else as_format(input_format, "input_format")
+        self.hidden_format = None if hidden_format is None else as_format(hidden_format, "hidden_format")
+        self.activation, self.limit, self.alpha, self.up_offset = activation, limit, alpha, up_offset
+        weights = {"gate": gate_up[0], "up": gate_up[1]} if isinstance(gate_up, tuple | list) else {"gate_up": gate_up}
+        for name, weight in (weights | {"down": down}).items():
+            if not isinstance(weight, QTensor):
+                raise TypeError(
+                    f"{name} is a {type(weight).__name__}; it must be a QTensor. "
+                    "To quantize the experts of a transformers model, use Experts.from_float"
+                )
+            check_pairing(weight.format, self.hidden_format if name == "down" else self.input_format)
+        self._hold(**weights, down=down)
+        self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
+        self.register_parameter("down_bias", as_parameter(down_bias))
+
+    @classmethod
+    def from_float(cls, experts: torch.nn.Module, recipe: Recipe | str = "fp8") -> "Experts":
+        """A new layer from the present weights of one of transformers' expert modules, which is not changed."""
+        if not isinstance(experts, torch.nn.Module) or not holds_experts(experts):
+            raise TypeError(f"experts is a {type(experts).__name__}; it must be one of transformers' expert modules")
+        recipe = as_recipe(recipe)
+        try:
+            found = read_experts(experts)
+        except Unsupported as error:
+            raise ValueError(f"experts cannot be converted: {error}") from None
+        found.check("experts")
+        return _quantized(cls, found, recipe).train(experts.training)
+
+    @property
+    def gate_up(self) -> QTensor | tuple[QTensor, QTensor]:
+        """As it was given. It shares the layer's memory."""
+        return self._weight("gate_up") if "gate_up" in self._held else (self._weight("gate"), self._weight("up"))
+
+    @property
+    def down(self) -> QTensor:
+        return self._weight("down")
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Takes [..., H], and each token's experts and their weights as [..., k]."""
+        check_floats("hidden_states", hidden_states)
+        dtype, x, index, weights = result_dtype(hidden_states), hidden_states, top_k_index, top_k_weights
+        if x.ndim != 2:
+            check_tensor("top_k_index", index)
+            check_tensor("top_k_weights", weights)
+            check_shape("top_k_index", index.shape, (*x.shape[:-1], *index.shape[-1:]))
+            check_shape("top_k_weights", weights.shape, index.shape)
+            x, index, weights = [torch.atleast_2d(each).flatten(0, -2) for each in (x, index, weights)]
+        result = moe(
+            x.to(dtype) if self.input_format is None else x,
+            self.gate_up,
+            self.down,
+            index,
+            weights,
+            input_format=self.input_format,
+            hidden_format=self.hidden_format,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            activation=self.activation,
+            limit=self.limit,
+            alpha=self.alpha,
+            up_offset=self.up_offset,
+            to=dtype,
+        )
+        return result if hidden_states.ndim == 2 else result.view(hidden_states.shape)
+
+    def extra_repr(self) -> str:
+        options = (("limit", self.limit, None), ("alpha", self.alpha, 1), ("up_offset", self.up_offset, 0))
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
+            f"intermediate_size={self.intermediate_size}, "
+            f"bias={self.gate_up_bias is not None or self.down_bias is not None}, weight={self.down.format}, "
+            f"input_format={self.input_format}, hidden_format={self.hidden_format}, "
+            f"activation={self.activation if isinstance(self.activation, str) else 'fused'}"
+        ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
+
+
+def by_expert(format: Format) -> Format:
+    """What a format for one matrix means for a stack of them: a scale for the tensor becomes one for each."""
+    return replace(format, block=(WHOLE, WHOLE)) if format.block is None else format
+
+
+def quantize_experts(weight: torch.Tensor, format: Format) -> QTensor:
+    """Each matrix of [E, N, K] as it would be quantized alone."""
+    if has_global_scale(format):
+        return QTensor.cat([quantize(matrix, by_expert(format)) for matrix in weight.split(1)])
+    return quantize(weight, by_expert(format))
+
+
+def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:
+    """Turns the module into an `Experts`. It stays the same object, so its hooks and every reference to it hold."""
+    module, layer = found.module, _quantized(Experts, found, recipe)
+    hooks_and_mode = vars(torch.nn.Module()).keys() - {
+        "_parameters",
+        "_buffers",
+        "_non_persistent_buffers_set",
+        "_modules",
+    }
+    vars(module).update({name: value for name, value in vars(layer).items() if name not in hooks_and_mode})
+    module.__class__ = Experts
+
+
+def _quantized(kind: type[Experts], found: FloatExperts, recipe: Recipe) -> Experts:
+    *first, down = [quantize_experts(weight, recipe.weight) for weight in found.weights()]
+    gate_up: Any = tuple(first) if len(first) == 2 else first[0]
+    gate_up_bias, down_bias = found.biases()
+    return kind(
+        gate_up,
+        down,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+        input_format=recipe.activation,
+        hidden_format=recipe.activation,
+        activation=found.activation,
+    )
