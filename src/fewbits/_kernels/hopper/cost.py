@@ -1,6 +1,7 @@
 """The cost model that chooses the Hopper GEMM's tile and split.
 
-Times are nanoseconds, fitted on an H100. `python -m benchmarks.tune` shows how far the choice is from the best.
+Times are nanoseconds, fitted on an H100. A step is 128 bytes of K, which takes the tensor cores as long in FP8 as in
+16 bits. `python -m benchmarks.tune` shows how far the choice is from the best.
 """
 
 from typing import NamedTuple
@@ -13,14 +14,28 @@ STEP = 128
 BYTES_PER_NS = 3050  # of device memory
 PADDING_ROW_NS = 3.5  # for TMA to fill one row past the end of an operand
 REAL_ROW_NS = 0.9
+HALF_TILE = 0.65  # the time of a tile in which one of two warpgroups has rows
 
 
 class Tile(NamedTuple):
     x_rows: int
-    w_rows: int
+    w_box: int
+    w_boxes: int
     stages: int  # at most: more loads in flight than hide the latency make memory slower
     step_ns: int  # for one step along K, with every processor busy
     finish_ns: int  # to write the result
+
+    @property
+    def x_box(self) -> int:
+        return min(self.x_rows, 64)
+
+    @property
+    def x_boxes(self) -> int:
+        return self.x_rows // self.x_box
+
+    @property
+    def w_rows(self) -> int:
+        return self.w_box * self.w_boxes
 
     @property
     def swapped(self) -> bool:
@@ -28,19 +43,30 @@ class Tile(NamedTuple):
         return self.x_rows < 64
 
     @property
-    def two_slabs(self) -> bool:
-        """Whether each warpgroup holds two accumulators, which leaves no registers to add up splits."""
-        return self.x_rows == 256
+    def largest(self) -> bool:
+        """Whether the accumulators leave no registers to add up splits."""
+        return self.w_rows == 256
 
 
+# Two boxes of 64 serve a pair of weights alone.
 TILES = (
-    Tile(16, 64, 10, 115, 200),
-    Tile(32, 64, 8, 135, 250),
-    Tile(64, 64, 12, 175, 300),
-    Tile(128, 64, 8, 250, 500),
-    Tile(128, 128, 6, 385, 800),
-    Tile(256, 128, 4, 700, 1400),
+    Tile(16, 64, 1, 10, 115, 200),
+    Tile(16, 64, 2, 6, 200, 250),
+    Tile(32, 64, 1, 8, 135, 250),
+    Tile(64, 64, 1, 12, 175, 300),
+    Tile(128, 64, 1, 8, 250, 500),
+    Tile(128, 64, 2, 6, 450, 800),
+    Tile(128, 128, 1, 6, 385, 800),
+    Tile(128, 128, 2, 4, 700, 1400),
 )
+
+
+class Work(NamedTuple):
+    groups: int  # 0 for a dense product
+    rows: int  # of a typical group
+    columns: int  # of all the weights
+    depth: int  # in bytes
+    processors: int
 
 
 class Choice(NamedTuple):
@@ -48,29 +74,37 @@ class Choice(NamedTuple):
     splits: int
 
 
-def choices(M: int, N: int, K: int, processors: int) -> list[Choice]:
-    """K is split only to occupy idle processors, so the workspace is at most one tile for each."""
+def choices(work: Work) -> list[Choice]:
+    """K is split only to occupy idle processors, so the workspace is at most one tile for each.
+
+    Any group may turn out to be large, so a grouped product takes none of the small tiles.
+    """
+    if work.groups:
+        return [Choice(tile, 1) for tile in TILES if tile.x_rows == 128]
     return [
         Choice(tile, 1 << bits)
         for tile in TILES
-        if tile.x_rows >= M or not tile.swapped
-        for bits in range(1 if tile.two_slabs else MAX_SPLITS.bit_length())
-        if bits == 0 or (tile_count(M, N, tile) << bits <= processors and 1 << bits <= cdiv(K, STEP))
+        if tile.x_rows >= work.rows or not tile.swapped
+        for bits in range(1 if tile.largest else MAX_SPLITS.bit_length())
+        if bits == 0 or (tile_count(work, tile) << bits <= work.processors and 1 << bits <= cdiv(work.depth, STEP))
     ]
 
 
-def tile_count(M: int, N: int, tile: Tile) -> int:
-    return cdiv(M, tile.x_rows) * cdiv(N, tile.w_rows)
+def tile_count(work: Work, tile: Tile) -> int:
+    return max(work.groups, 1) * cdiv(work.rows, tile.x_rows) * cdiv(work.columns, tile.w_rows)
 
 
-def estimate(M: int, N: int, K: int, processors: int, choice: Choice) -> float:
+def estimate(work: Work, choice: Choice) -> float:
     """The time beyond the launch."""
-    tile, splits = choice
-    padding = max(tile.x_rows - M, 0)
-    step = max(tile.step_ns, padding * PADDING_ROW_NS + (tile.x_rows + tile.w_rows - padding) * REAL_ROW_NS)
-    waves = cdiv(tile_count(M, N, tile) * splits, processors)
+    (tile, splits), (groups, M, N, K, processors) = choice, work
+    half = tile.x_boxes == 2 and tile.x_box >= M
+    loaded = tile.x_box if half else tile.x_rows
+    padding = 0 if groups else max(loaded - M, 0)
+    loading = padding * PADDING_ROW_NS + (loaded + tile.w_rows - padding) * REAL_ROW_NS
+    step = max(tile.step_ns * (HALF_TILE if half else 1), loading)
+    waves = cdiv(tile_count(work, tile) * splits, processors)
     compute = waves * (cdiv(cdiv(K, STEP), splits) * step + tile.finish_ns)
-    memory = ((M + N) * K + 2 * M * N) / BYTES_PER_NS + tile.finish_ns
+    memory = max(groups, 1) * ((M + N) * K + 2 * M * N) / BYTES_PER_NS + tile.finish_ns
     # A ticket costs two trips to L2, and the last program reads the other parts one after another.
     joining = 0 if splits == 1 else 1200 + splits * tile.x_rows * tile.w_rows / 8
     # The two never overlap perfectly, and least when they are alike.

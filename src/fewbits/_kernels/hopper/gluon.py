@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from triton.experimental.gluon import jit
+from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -21,16 +21,19 @@ def _newest(module: Any, name: str, older_name: str) -> Any:
 
 tma_load = _newest(tma, "async_load", "async_copy_global_to_shared")
 async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
+reinterpret = _newest(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 arrive_when_loaded = async_copy.mbarrier_arrive
 
 __all__ = [
     "TensorDescriptor",
     "arrive_when_loaded",
     "async_load",
+    "constexpr_function",
     "fence_async_shared",
     "gl",
     "jit",
     "mbarrier",
+    "reinterpret",
     "tma_load",
     "warpgroup_mma",
     "warpgroup_mma_wait",

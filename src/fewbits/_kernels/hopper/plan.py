@@ -1,100 +1,165 @@
 """From a problem to a launch of the Hopper GEMM."""
 
+import torch
 from triton import cdiv
 
-from fewbits._kernels.axes import Matrix, matrix
 from fewbits._kernels.hopper import cost
-from fewbits._kernels.hopper.cost import STEP, Choice
-from fewbits._kernels.hopper.gemm import Config, Side, gemm_kernel
+from fewbits._kernels.hopper.config import Config, Side
+from fewbits._kernels.hopper.cost import Choice, Tile
+from fewbits._kernels.hopper.gemm import gemm_kernel
 from fewbits._kernels.hopper.gluon import TensorDescriptor, gl
-from fewbits._kernels.problems import Gemm, Plan, Strided
-from fewbits._kernels.shared import split_k
-from fewbits._kernels.shared.gemm import W, X, common_arguments, gemm_plan, rows_per_scale, shares_scale
+from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
+from fewbits._kernels.shared import evaluator, split_k
+from fewbits._kernels.shared.gemm import (
+    Arguments,
+    gemm_plan,
+    most_tiles,
+    scaled_along_k,
+    shares_scale,
+    with_outer_scales,
+)
 from fewbits._kernels.shared.launch import Launch, Pointer
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
+from fewbits._program import PACKED, tensors_of
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
+STEP_BYTES = 128
+_COUNTER = Strided((2,), (1,), torch.float32, True)
 
 
 def obstacle(problem: Gemm) -> str | None:
     """Why the Hopper kernel cannot take a problem, if it cannot."""
-    for name, operand in (("x", problem.x), ("w", problem.w)):
-        side = matrix(*operand)
-        if operand.format is None:
-            return f"{name} is not quantized"
-        if max(side.rows, side.depth) > MAX_SIZE:
+    for name, operand in (("x", problem.x), *(("w", each) for each in problem.w)):
+        if operand.data is None:
+            return f"{name} is computed in registers"
+        access = problem.access(operand.data)
+        size, (rows, stride, _) = access.layout.dtype.itemsize, _as_matrix(problem, operand)
+        if size > 2 or (operand.format is None) != (problem.x.format is None):
+            return f"wgmma cannot take {name} as it is stored"
+        if max(rows, problem.depth) > MAX_SIZE:
             return f"an axis of {name} is too long for TMA"
-        stride = _row_stride(operand.data)
-        if side.k_stride != 1 or not operand.data.aligned or stride % 16 or stride < side.depth:
+        if access.strides[2] != 1 or not access.layout.aligned or stride * size % 16 or stride < problem.depth:
             return f"TMA needs the rows of {name} contiguous and aligned to 16 bytes"
-        if side.scaled_along_k and side.k_block % STEP:
-            return f"the blocks of {name} along K are not a multiple of {STEP}"
+        if access.strides[0] % stride:
+            return f"TMA needs the groups of {name} a whole number of rows apart"
+        if scaled_along_k(problem, operand) and problem.access(operand.scale).blocks[2] % STEP_BYTES:
+            return f"the blocks of {name} along K are not a multiple of {STEP_BYTES}"
+    if len(problem.w) > 1 and not any(_suits(problem, tile) for tile in cost.TILES):
+        return "two weights with a scale for each column and step leave no registers for blocks of 128 columns"
     return None
 
 
 def choices(problem: Gemm, target: Target) -> list[Choice]:
     """Every tile and split that can solve a problem, the fastest by the cost model first."""
-    w = matrix(*problem.w)
-    shape = (problem.out.shape[0], w.rows, w.depth, target.processors)
-    # Two accumulators leave no registers for a scale in every column.
-    usable = [c for c in cost.choices(*shape) if not (c.tile.two_slabs and _staged_scales(w, c.tile.w_rows) > 1)]
-    return sorted(usable, key=lambda choice: cost.estimate(*shape, choice))
+    (count, M, N), groups = problem.shape, problem.groups
+    size = problem.access(problem.x.data).layout.dtype.itemsize
+    rows = groups.expected_rows if groups else M
+    work = cost.Work(count if groups else 0, rows, N * len(problem.w), problem.depth * size, target.processors)
+    usable = [choice for choice in cost.choices(work) if _suits(problem, choice.tile)]
+    return sorted(usable, key=lambda choice: cost.estimate(work, choice))
+
+
+def _suits(problem: Gemm, tile: Tile) -> bool:
+    pair = len(problem.w) == 2
+    packs = any(
+        problem.access(slot).storage in PACKED for slot in tensors_of(problem.epilogue + problem.rest, ["store"])
+    )
+    if (pair and tile.w_boxes == 1) or (not pair and tile.w_boxes == 2 and not tile.largest):
+        return False
+    if tile.largest and max(_staged_scales(problem, w, tile.w_box) for w in problem.w) > 1:
+        return False  # two accumulators leave no registers for a scale in every column
+    return not (problem.block or packs) if tile.swapped else problem.block <= tile.w_box
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Plan:
     tile, splits = choice or choices(problem, target)[0]
-    x, w, out = matrix(*problem.x), matrix(*problem.w), problem.out
-    x_scales, w_scales = _staged_scales(x, tile.x_rows), _staged_scales(w, tile.w_rows)
-    sides = _side(x, tile.x_rows, x_scales), _side(w, tile.w_rows, w_scales)
-    groups = 2 if tile.x_rows > 64 else 1
-    wide_stores = not tile.swapped and out.aligned and out.strides[1] == 1 and out.strides[0] % 8 == w.rows % 8 == 0
-    room = target.shared_memory - 1024 - wide_stores * groups * 64 * 64 * out.dtype.itemsize
-    stages = min(room // ((tile.x_rows + tile.w_rows) * STEP + 4 * (x_scales + w_scales)), tile.stages)
-    config = Config(
-        *(sides[::-1] if tile.swapped else sides),
-        swapped=tile.swapped,
-        groups=groups,
-        slabs=2 if tile.two_slabs else 1,
-        stages=stages,
-        pdl=pdl_mode(target),
-        overlap=1 if w_scales == 128 else 2,  # 128 columns of scales take the second product's registers
-        wide_stores=wide_stores,
+    problem = with_outer_scales(problem)
+    groups, pair, arguments = problem.groups, len(problem.w) == 2, Arguments(problem, target)
+    x = _side(problem, arguments, (problem.x,), tile.x_box, tile.x_boxes)
+    w = _side(problem, arguments, problem.w, tile.w_box, tile.w_boxes)
+    x_scales, w_scales = (
+        _staged_scales(problem, problem.x, tile.x_box),
+        _staged_scales(problem, problem.w[0], tile.w_box),
     )
-    tiles = cost.tile_count(x.rows, w.rows, tile)
-    scratch = split_k.scratch_layout(tiles * groups, splits, tile.x_rows * tile.w_rows // groups)
-    arguments = common_arguments(problem, x, w, splits, scratch) | {
-        "x": _descriptor(X, problem.x.data, tile.x_rows),
-        "w": _descriptor(W, problem.w.data, tile.w_rows),
+    size = problem.access(problem.x.data).layout.dtype.itemsize
+    # Each warpgroup may move a box of 16-bit values through shared memory to change its layout.
+    room = target.shared_memory - 768 - (0 if tile.swapped else tile.x_rows * tile.w_box * 2)
+    stage = (tile.x_rows + tile.w_rows) * STEP_BYTES + 4 * (x_scales * tile.x_boxes + w_scales * tile.w_boxes)
+    stages = min(room // stage, tile.stages)
+    config = Config(
+        x=x,
+        w=w,
+        tile_rows=tile.x_rows,
+        tile_columns=tile.w_rows // len(problem.w),
+        pair=pair,
+        swapped=tile.swapped,
+        step=STEP_BYTES // size,
+        stages=stages,
+        loop="direct" if size == 2 else "by_turns" if tile.largest else "overlapped",
+        # A second step in flight takes the registers of a second box, or of 128 columns of scales.
+        overlap=1 if w_scales == 128 or (pair and not tile.swapped) else 2,
+        may_split=not (groups or tile.largest),
+        grouped=groups is not None,
+        masked=bool(groups and groups.masked),
+        shifts_back=x_scales != 1,
+        epilogue=arguments.routine(problem.epilogue, problem.shape),
+        rest=arguments.routine(problem.rest, problem.shape) if problem.rest else None,
+        pdl=pdl_mode(target),
+    )
+    tiles = most_tiles(problem, tile.x_rows, tile.w_rows // len(problem.w))
+    scratch = _COUNTER if groups else split_k.scratch_layout(tiles * tile.x_boxes, splits, tile.x_box * tile.w_rows)
+    given = arguments.common(splits, scratch) | {
+        "x": _descriptor(problem, problem.x, tile.x_box),
+        "w": _descriptor(problem, problem.w[0], tile.w_box),
+        "second_w": _descriptor(problem, problem.w[1], tile.w_box) if pair else None,
+        "x_group": _as_matrix(problem, problem.x)[2],
+        "w_group": _as_matrix(problem, problem.w[0])[2],
+        "second_group": _as_matrix(problem, problem.w[-1])[2],
         "items": tiles * splits,
-        "steps": cdiv(x.depth, STEP),
+        "steps": cdiv(problem.depth * size, STEP_BYTES),
         "C": config,
     }
     programs = min(tiles * splits, target.processors)
     # Every warp starts with `maxnreg` registers. The loading warps then give theirs to those that multiply.
-    launch = Launch(
-        gemm_kernel, programs, arguments, pdl_mode(target), num_warps=4, maxnreg=168 if groups == 2 else 128
+    options = evaluator.options(target) | {"num_warps": 4, "maxnreg": 168 if tile.x_boxes == 2 else 128}
+    launch = Launch(gemm_kernel, programs, given, pdl_mode(target), **options)
+    sizes = {"m": tile.x_rows, "n": tile.w_rows, "k": STEP_BYTES // size, "splits": splits, "stages": stages}
+    rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
+    reason = (
+        f"the cost model's best for {rows} x {problem.shape[2]} x {problem.depth} on {target.processors} processors"
     )
-    sizes = {"m": tile.x_rows, "n": tile.w_rows, "k": STEP, "splits": splits, "stages": stages, "programs": programs}
-    reason = f"the cost model's best for {x.rows} x {w.rows} x {x.depth} on {target.processors} processors"
-    return gemm_plan("hopper", "few_rows" if tile.swapped else "many_rows", sizes, reason, launch, scratch)
+    kernel = "grouped" if groups else "few_rows" if tile.swapped else "many_rows"
+    return gemm_plan("hopper", kernel, sizes | {"programs": programs}, reason, launch, scratch)
 
 
-def _staged_scales(operand: Matrix, rows: int) -> int:
-    if not operand.scaled_along_k:
+def _staged_scales(problem: Gemm, operand: Operand, rows: int) -> int:
+    if not scaled_along_k(problem, operand):
         return 0
-    return 1 if shares_scale(operand, rows) else rows
+    operands = (operand,) if operand is problem.x else problem.w
+    return 1 if all(shares_scale(problem, each, rows) for each in operands) else rows
 
 
-def _side(operand: Matrix, rows: int, scales: int) -> Side:
-    return Side(rows, scales, rows_per_scale(operand), operand.k_block // STEP if scales else 1)
+def _side(problem: Gemm, arguments: Arguments, operands: tuple[Operand, ...], rows: int, boxes: int) -> Side:
+    if not (scales := _staged_scales(problem, operands[0], rows)):
+        return Side(rows, boxes, 0, None, None)
+    reaches = [arguments.reach(each.scale, arguments.shape_of(each)) for each in operands]
+    return Side(rows, boxes, scales, reaches[0], reaches[-1])
 
 
-def _row_stride(data: Strided) -> int:
-    """A single row may have any stride, so it is given one that TMA accepts."""
-    return data.strides[0] if data.shape[0] > 1 else cdiv(data.shape[1], 16) * 16
+def _as_matrix(problem: Gemm, operand: Operand) -> tuple[int, int, int]:
+    """All the groups as one matrix: its rows, their stride, and the rows from one group to the next."""
+    count, rows = problem.shape[0], problem.shape[1 if operand is problem.x else 2]
+    group_stride, stride, _ = problem.access(operand.data).strides
+    if rows == 1:  # a single row may have any stride, so it is given one that TMA accepts
+        stride = group_stride or cdiv(problem.depth, 16) * 16
+    apart = group_stride // max(stride, 1)
+    return (count - 1) * apart + rows, stride, apart
 
 
-def _descriptor(slot: int, data: Strided, rows: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
-    return TensorDescriptor(Pointer(slot, data), list(data.shape), [_row_stride(data), 1], [rows, STEP], layout)
+def _descriptor(problem: Gemm, operand: Operand, box_rows: int) -> TensorDescriptor:
+    assert operand.data is not None
+    data, (rows, stride, _) = problem.access(operand.data).layout, _as_matrix(problem, operand)
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=STEP_BYTES, element_bitwidth=8 * data.dtype.itemsize, rank=2)
+    box = [box_rows, STEP_BYTES // data.dtype.itemsize]
+    return TensorDescriptor(Pointer(operand.data, data), [rows, problem.depth], [stride, 1], box, layout)

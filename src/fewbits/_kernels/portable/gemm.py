@@ -1,29 +1,25 @@
-"""GEMM for any strides: out = (x * x_scale) @ (w * w_scale).T + bias, where either operand may be plain.
+"""The product, dense or grouped, for any operands and strides.
 
 Each step along K lies inside one scale block. Its product starts from zero and is scaled into an fp32
 accumulator, because FP8 instructions accumulate more narrowly. A target with no FP8 instruction decodes
-its tiles in registers, as does a product with one plain operand.
+its tiles in registers, as does a product with one plain operand. A `fuse` is evaluated there too.
+
+A dense product has a program for each split of each tile. A grouped one has persistent programs.
 """
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
-from fewbits._kernels.axes import Matrix, matrix
-from fewbits._kernels.problems import Gemm, Plan
-from fewbits._kernels.shared import split_k
 from fewbits._kernels.shared.codecs import decode_fp8, narrow, widen
-from fewbits._kernels.shared.gemm import UNSPECIALIZED, W, X, common_arguments, gemm_plan, rows_per_scale, shares_scale
-from fewbits._kernels.shared.launch import Constants, Launch, Pointer, as_bytes
-from fewbits._kernels.shared.pdl import await_producer, pdl_mode
-from fewbits._kernels.shared.split_k import add_parts, is_last, open_counter
-from fewbits._kernels.shared.target import Target
-from fewbits._kernels.shared.tiles import scale_pointers, split_steps, tile_position
-
-_TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+from fewbits._kernels.shared.gemm import UNSPECIALIZED
+from fewbits._kernels.shared.launch import Constants
+from fewbits._kernels.shared.pdl import await_producer
+from fewbits._kernels.shared.routines import Reach, Routine, column_offsets, locate, row_places, run
+from fewbits._kernels.shared.split_k import join_parts, tile_counter
+from fewbits._kernels.shared.tiles import WINDOW, find_job, split_steps, tile_count, tile_position
 
 
 @dataclass(frozen=True)
@@ -31,144 +27,147 @@ class Side(Constants):
     """An operand's part in a tile."""
 
     rows: int
-    element: str | None
-    encoded: bool  # whether it is loaded as bytes and decoded
+    data: Reach | None
+    value: Routine | None  # of a `fuse`
+    scale: Reach | None  # if it varies along K
     shares_scale: bool
-    rows_per_scale: int
-    steps_per_scale: int  # 0 if its scales are the same along K, or it has none
+
+
+@dataclass(frozen=True)
+class Config(Constants):
+    """What the kernel is compiled for."""
+
+    x: Side
+    w: Side
+    second_w: Side | None
+    step: int
+    stages: int
+    dot: Any  # the type that the matrix instruction takes
+    promotes: bool  # whether each step's product starts from zero
+    native: bool  # see `codecs`
+    may_split: bool
+    masked: bool
+    epilogue: Routine
+    rest: Routine | None
 
 
 @triton.jit
-def load_tile(pointers, mask, SIDE: tl.constexpr, DOT: tl.constexpr, CONVERTS_FP8: tl.constexpr):
-    tile = tl.load(pointers, mask, other=0.0)
-    if SIDE.encoded:
-        return decode_fp8(tile, SIDE.element, CONVERTS_FP8).to(DOT)
-    elif tl.float32 == DOT:
-        return widen(tile)
+def operand_tile(arguments, frame, SIDE: tl.constexpr, C: tl.constexpr):
+    if SIDE.data is None:
+        inside = (frame[1] < frame[4]) & (frame[2] < frame[5])
+        return narrow(tl.where(inside, run((), arguments, frame, SIDE.value), 0.0), C.dot)
     else:
-        return tile
+        places, mask = locate(arguments, frame, SIDE.data)
+        places, mask = tl.broadcast(places, mask & (frame[1] < frame[4]) & (frame[2] >= 0))
+        if C.dot.primitive_bitwidth == 8:  # a cast of the loaded tile would take it through registers
+            places = places.to(tl.pointer_type(tl.float8e4nv if SIDE.data.storage == "e4m3" else tl.float8e5))
+        tile = tl.load(places, mask, other=0.0)
+        if tile.dtype == tl.uint8:
+            return decode_fp8(tile, SIDE.data.storage, C.native).to(C.dot)
+        else:
+            return widen(tile) if tl.float32 == C.dot else tile
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
-def gemm_kernel(
-    x, w, x_scale, w_scale, bias, out, scratch, M, N, K, split_bits, x_row, x_k, w_row, w_k,
-    x_scale_row, x_scale_k, w_scale_row, w_scale_k, bias_stride, out_row, out_column,
-    XS: tl.constexpr, WS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, DOT: tl.constexpr,
-    CONVERTS_FP8: tl.constexpr, MAY_SPLIT: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    PART_SIZE: tl.constexpr = XS.rows * WS.rows
+@triton.jit
+def first_scales(arguments, group, first, end, SIDE: tl.constexpr):
+    """Rows past the end borrow the last row's scales, and are never stored."""
+    if SIDE.scale is None:
+        return first
+    else:
+        rows = first if SIDE.shares_scale else tl.minimum(first + tl.arange(0, SIDE.rows), end - 1)
+        return row_places(arguments, group, rows, SIDE.scale)
+
+
+@triton.jit
+def step_scale(arguments, places, k, AXIS: tl.constexpr, SIDE: tl.constexpr):
+    if SIDE.scale is None:
+        return tl.full((), 1.0, tl.float32)
+    else:
+        scale = tl.load(places + column_offsets(arguments, k // SIDE.scale.column_block, SIDE.scale))
+        return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)
+
+
+@triton.jit
+def accumulate(acc, x_tile, x_scale, arguments, frame, w_scales, W: tl.constexpr, C: tl.constexpr):
+    w_tile = operand_tile(arguments, frame, W, C).T
+    if C.promotes:  # as `acc + dot`, this would be rewritten to accumulate inside the instruction
+        scale = x_scale * step_scale(arguments, w_scales, frame[3], 0, W)
+        return tl.fma(tl.dot(x_tile, w_tile, input_precision="ieee"), scale, acc)
+    else:
+        return tl.dot(x_tile, w_tile, acc, input_precision="ieee")
+
+
+@triton.jit
+def frame_of(job, N, C: tl.constexpr):
+    group, row, end, column = job
+    rows, columns = row.to(tl.int64) + tl.arange(0, C.x.rows), column.to(tl.int64) + tl.arange(0, C.w.rows)
+    return group, rows[:, None], columns[None, :], column, end, N
+
+
+@triton.jit
+def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
+    """A tile's accumulators."""
+    group, row, end, column = job
+    m = row.to(tl.int64) + tl.arange(0, C.x.rows)[:, None]
+    n = column.to(tl.int64) + tl.arange(0, C.w.rows)[:, None]
+    x_scales = first_scales(arguments, group, row.to(tl.int64), end, C.x)
+    w_scales = first_scales(arguments, group, column.to(tl.int64), N, C.w)
+    acc = tl.zeros((C.x.rows, C.w.rows), tl.float32)
+    if C.second_w is not None:
+        second, second_scales = acc, first_scales(arguments, group, column.to(tl.int64), N, C.second_w)
+    # num_stages on the loop, not on the launch, also pipelines the loads of the scales.
+    for step in tl.range(first, last, num_stages=C.stages):
+        k = tl.cast(step, K.dtype) * C.step
+        depths = k + tl.arange(0, C.step)[None, :]
+        x_tile = operand_tile(arguments, (group, m, depths, k, end, K), C.x, C)
+        x_scale, frame = step_scale(arguments, x_scales, k, 1, C.x), (group, n, depths, k, N, K)
+        acc = accumulate(acc, x_tile, x_scale, arguments, frame, w_scales, C.w, C)
+        if C.second_w is not None:
+            second = accumulate(second, x_tile, x_scale, arguments, frame, second_scales, C.second_w, C)
+    return (acc,) if C.second_w is None else (acc, second)
+
+
+@triton.jit
+def dense(arguments, scratch, M, N, K, split_bits, C: tl.constexpr):
+    PART_SIZE: tl.constexpr = C.x.rows * C.w.rows * (1 if C.second_w is None else 2)
     item = tl.program_id(0)
     tile = item >> split_bits
-    # Sizes may come within a tile of 2^31, so nothing is added to them in 32 bits.
-    i, j = tile_position(tile, ((M - 1) // XS.rows + 1).to(tl.int32), tl.cast((N - 1) // WS.rows + 1, tl.int32))
-    first, last = split_steps(item, split_bits, tl.cast((K - 1) // STEP + 1, tl.int32))
-    await_producer(PDL)
-    if MAY_SPLIT:
-        counter = open_counter(scratch, tile, tl.num_programs(0), split_bits, PART_SIZE)
-    m0, n0 = i.to(tl.int64) * XS.rows, j.to(tl.int64) * WS.rows
-    m, n = m0 + tl.arange(0, XS.rows), n0 + tl.arange(0, WS.rows)
-    k = tl.arange(0, STEP)
-    k0 = first.to(tl.int64) * STEP
-    x += m[:, None] * x_row + (k0 + k)[None, :] * x_k
-    w += n[None, :] * w_row + (k0 + k)[:, None] * w_k
-    if x_scale is not None:
-        x_scale = scale_pointers(x_scale, m0 if XS.shares_scale else m, M, x_scale_row, XS.rows_per_scale)
-    if w_scale is not None:
-        w_scale = scale_pointers(w_scale, n0 if WS.shares_scale else n, N, w_scale_row, WS.rows_per_scale)
-
-    acc = tl.zeros((XS.rows, WS.rows), tl.float32)
-    # num_stages on the loop, not on the launch, also pipelines the loads of the scales.
-    for step in tl.range(first, last, num_stages=STAGES):
-        inside = k < tl.minimum(K - tl.cast(step, tl.int64) * STEP, STEP).to(tl.int32)
-        x_tile = load_tile(x, (m < M)[:, None] & inside[None, :], XS, DOT, CONVERTS_FP8)
-        w_tile = load_tile(w, (n < N)[None, :] & inside[:, None], WS, DOT, CONVERTS_FP8)
-        scale = tl.full((1, 1), 1.0, tl.float32)
-        if XS.steps_per_scale > 0:
-            by_row = tl.load(x_scale + tl.cast(step // XS.steps_per_scale, tl.int64) * x_scale_k)
-            scale = scale * (by_row if XS.shares_scale else by_row[:, None])
-        if WS.steps_per_scale > 0:
-            by_column = tl.load(w_scale + tl.cast(step // WS.steps_per_scale, tl.int64) * w_scale_k)
-            scale = scale * (by_column if WS.shares_scale else by_column[None, :])
-        # As `acc + dot`, this would be rewritten to accumulate inside the instruction.
-        acc = tl.fma(tl.dot(x_tile, w_tile, input_precision="ieee"), scale, acc)
-        x += STEP * tl.cast(x_k, tl.int64)
-        w += STEP * tl.cast(w_k, tl.int64)
-
-    mask = (m < M)[:, None] & (n < N)[None, :]
-    if MAY_SPLIT and split_bits > 0:
-        within = tl.arange(0, XS.rows)[:, None] * WS.rows + tl.arange(0, WS.rows)[None, :]
+    i, j = tile_position(tile, tile_count(M, C.x.rows), tile_count(N, C.w.rows))
+    job = (tile * 0, i.to(tl.int64) * C.x.rows, M, j.to(tl.int64) * C.w.rows)
+    first, last = split_steps(item, split_bits, tile_count(K, C.step))
+    if C.may_split:
+        counter = tile_counter(scratch, tile, tl.num_programs(0), split_bits, PART_SIZE)
+    accumulators, finished = multiply(arguments, job, first, last, N, K, C), tile >= 0
+    if C.may_split and split_bits > 0:
+        within = tl.arange(0, C.x.rows)[:, None] * C.w.rows + tl.arange(0, C.w.rows)[None, :]
         parts = scratch + (tile << split_bits) * PART_SIZE + within
-        if not is_last(acc, parts, counter, item, split_bits, PART_SIZE):
-            return
-        acc = add_parts(acc, parts, item, split_bits, PART_SIZE)
-    scale = tl.full((1, 1), 1.0, tl.float32)  # one factor, since a huge scale may meet a tiny one
-    if x_scale is not None and XS.steps_per_scale == 0:
-        scale = scale * (tl.load(x_scale) if XS.shares_scale else tl.load(x_scale)[:, None])
-    if w_scale is not None and WS.steps_per_scale == 0:
-        scale = scale * (tl.load(w_scale) if WS.shares_scale else tl.load(w_scale)[None, :])
-    acc *= scale
-    if bias is not None:
-        acc += widen(tl.load(bias + n * bias_stride, n < N))[None, :]
-    tl.store(out + m[:, None] * out_row + n[None, :] * out_column, narrow(acc, out.dtype.element_ty), mask)
+        finished, accumulators = join_parts(accumulators, parts, counter, item, split_bits, PART_SIZE)
+    if finished:
+        run(accumulators, arguments, frame_of(job, N, C), C.epilogue)
 
 
-def plan_gemm(problem: Gemm, target: Target) -> Plan:
-    x, w = matrix(*problem.x), matrix(*problem.w)
-    dot = _dot_dtype(problem, target)
-    x_rows, w_rows, warps = _tile(x.rows, dot)
-    step = math.gcd(128 // dot.itemsize, *(side.k_block for side in (x, w) if side.scaled_along_k))
-    stage_bytes = (x_rows + w_rows) * (step * dot.itemsize + 4)
-    stages = min(target.shared_memory // stage_bytes, 2 if target.vendor == "hip" else 6 if x_rows == 16 else 4)
-    tiles = triton.cdiv(x.rows, x_rows) * triton.cdiv(w.rows, w_rows)
-    may_split = x_rows < 128 and target.vendor != "hip"  # the hand-over of parts is tested on NVIDIA's memory model
-    splits = _splits(tiles, x.depth, target) if may_split else 1
-    scratch = split_k.scratch_layout(tiles, splits, x_rows * w_rows)
-    arguments = common_arguments(problem, x, w, splits, scratch) | {
-        "K": x.depth,
-        "MAY_SPLIT": may_split,
-        "STEP": step,
-        "STAGES": stages,
-        "DOT": _TRITON_TYPES.get(dot),
-        "CONVERTS_FP8": target.converts_fp8,
-    }
-    for name, slot, operand, side, rows in (("x", X, problem.x, x, x_rows), ("w", W, problem.w, w, w_rows)):
-        element = operand.format.element if operand.format else None
-        encoded = element is not None and dot.itemsize > 1
-        arguments |= {
-            name: Pointer(slot, as_bytes(operand.data) if encoded else operand.data),
-            f"{name}_row": side.row_stride,
-            f"{name}_k": side.k_stride,
-            f"{name.upper()}S": Side(
-                rows, element, encoded, shares_scale(side, rows), rows_per_scale(side), _steps_per_scale(side, step)
-            ),
-        }
-    launch = Launch(gemm_kernel, tiles * splits, arguments, pdl_mode(target), num_warps=warps, num_stages=stages)
-    sizes = {"m": x_rows, "n": w_rows, "k": step, "splits": splits, "stages": stages}
-    instruction = "FP8" if dot.itemsize == 1 else str(dot).removeprefix("torch.")
-    return gemm_plan("portable", "gemm", sizes, f"{x.rows} rows, multiplied in {instruction}", launch, scratch)
+@triton.jit
+def grouped(arguments, groups, M, N, K, C: tl.constexpr):
+    tile = tl.program_id(0)
+    cursor, live = (tile * 0, tile * 0, tile * 0), tile >= 0
+    while live:
+        job, cursor, _ = find_job(tile, cursor, groups, (M, N), tl.arange(0, WINDOW), C.x.rows, C.w.rows, C.masked)
+        live = job[1] < job[2]
+        if job[0] < groups[2]:
+            accumulators = multiply(arguments, job, 0, tile_count(K, C.step), N, K, C)
+            run(accumulators, arguments, frame_of(job, N, C), C.epilogue)
+        elif C.rest is not None and live:
+            run((), arguments, frame_of((groups[2] - 1, job[1], job[2], job[3]), N, C), C.rest)
+        tile += tl.num_programs(0)
 
 
-def _dot_dtype(problem: Gemm, target: Target) -> torch.dtype:
-    """The type that the matrix instruction takes. It holds both operands exactly."""
-    plain = [operand.data.dtype for operand in (problem.x, problem.w) if operand.format is None]
-    if not plain:
-        # For AMD, Triton 3.6 cannot compile a product of e4m3 and e5m2.
-        mixed = problem.x.data.dtype != problem.w.data.dtype and target.vendor == "hip"
-        return problem.x.data.dtype if target.multiplies_fp8 and not mixed else torch.float16
-    return torch.float32 if plain[0] == torch.bfloat16 and not target.multiplies_bf16 else plain[0]
-
-
-def _tile(rows: int, dot: torch.dtype) -> tuple[int, int, int]:
-    """The rows of x and of w in a tile, and its warps."""
-    if rows <= 16:
-        return 16, 64, 4
-    return (64, 64, 4) if rows <= 256 or dot == torch.float32 else (128, 128, 8)
-
-
-def _splits(tiles: int, depth: int, target: Target) -> int:
-    """Enough to give every processor a program, while each still has 1024 of K."""
-    return 1 << max(1, min(target.processors // tiles, depth // 1024, split_k.MAX_SPLITS)).bit_length() - 1
-
-
-def _steps_per_scale(side: Matrix, step: int) -> int:
-    return side.k_block // step if side.scaled_along_k else 0
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "N", "K"])
+def gemm_kernel(
+    pointers, strides, numbers, scratch, sizes, sizes_stride, count, M, N, K, split_bits,
+    C: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_producer(PDL)
+    if sizes is None:
+        dense((pointers, strides, numbers), scratch, M, N, K, split_bits, C)
+    else:
+        grouped((pointers, strides, numbers), (sizes, sizes_stride, count), M, N, K, C)

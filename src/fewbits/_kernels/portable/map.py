@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.shared.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
-from fewbits._kernels.shared.evaluator import Step, elementwise
+from fewbits._kernels.shared.evaluator import Step, elementwise, larger, run_time_number
 from fewbits._kernels.shared.launch import Constants
 from fewbits._kernels.shared.pdl import await_producer
 
@@ -151,11 +151,6 @@ def inside(tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def larger(a, b):
-    return tl.maximum(a, b, tl.PropagateNan.ALL)
-
-
-@triton.jit
 def block_max(values, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
     """As integers, the bits of magnitudes order like the numbers, with NaN above infinity."""
     real = inside(tile, ROWS, COLUMNS)
@@ -172,7 +167,7 @@ def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
     if S.op == "load":
         return load(pointers, strides, tile, S.detail, ROWS, COLUMNS, NATIVE)
     elif S.op == "number":
-        return tl.cast(numbers[S.detail], tl.int64).to(tl.float64, bitcast=True)
+        return run_time_number(numbers[S.detail])
     elif S.op == "store":
         store(a, pointers, strides, tile, S.detail, ROWS, COLUMNS, NATIVE)
         return a

@@ -3,13 +3,12 @@
 import math
 from typing import NamedTuple
 
-import torch
 from triton import cdiv, next_power_of_2
 
 from fewbits._kernels.portable.map import Reach, Span, Steps, map_kernel
 from fewbits._kernels.problems import Access, Map, Plan
 from fewbits._kernels.shared import evaluator
-from fewbits._kernels.shared.launch import Launch, Number, Pointer
+from fewbits._kernels.shared.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 from fewbits._program import PACKED
@@ -18,8 +17,6 @@ TILE_SIZE = 4096  # elements
 MAX_BLOCK_SIZE = 32768  # the most that a program's registers hold
 WIDTH = 512  # columns of a tile with many small blocks, which leaves 8 rows to fill a sector of scales
 LEAST_WIDTH = 32  # so that a row of a tile is at least a sector
-# Types that some target, or Triton, cannot load are read as integers.
-_POINTER_TYPES = dict.fromkeys(("e4m3", "e5m2", "uint8", "bool", *PACKED), torch.uint8) | {"uint16": torch.uint16}
 
 
 class _Extent(NamedTuple):
@@ -89,8 +86,7 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     for slot, tensor in enumerate(problem.tensors):
         if tensor is not None:
             reaches[slot] = _reach(problem, tensor, down, across, len(pointers))
-            dtype = _POINTER_TYPES.get(tensor.storage, tensor.layout.dtype)
-            pointers.append(Pointer(slot, tensor.layout._replace(dtype=dtype)))
+            pointers.append(stored_pointer(slot, tensor))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
             strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
     steps = tuple(

@@ -55,9 +55,19 @@ def options(target: Target) -> dict[str, bool]:
 @triton.jit
 def constant(BITS: tl.constexpr, DTYPE: tl.constexpr):
     if DTYPE.is_floating():
-        return tl.full((), BITS, tl.int32 if tl.float32 == DTYPE else tl.int64).to(DTYPE, bitcast=True)
-    else:
-        return tl.full((), BITS, DTYPE)
+        return tl.cast(BITS, tl.int32 if tl.float32 == DTYPE else tl.int64).to(DTYPE, bitcast=True)
+    else:  # Gluon lacks Triton's `full`, and the interpreter cannot broadcast a bool that a cast has made
+        return tl.full((), BITS, DTYPE) if INTERPRETED else tl.cast(BITS, DTYPE)
+
+
+@triton.jit
+def run_time_number(bits):
+    return tl.cast(bits, tl.int64).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 import triton
 
-from fewbits._kernels.problems import Strided
+from fewbits._kernels.problems import Access, Strided
 from fewbits._kernels.shared.ptx import Fault, pdl_faults
+from fewbits._program import PACKED
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
+# Types that some target, or Triton, cannot load are read as integers.
+_POINTER_TYPES = dict.fromkeys(("e4m3", "e5m2", "uint8", "bool", *PACKED), torch.uint8) | {"uint16": torch.uint16}
 
 
 class _Thread(threading.local):
@@ -47,13 +50,13 @@ class Pointer:
         return self.layout.span * self.dtype.itemsize
 
 
-def pointer(slot: int, layout: Strided | None) -> Pointer | None:
-    return None if layout is None else Pointer(slot, layout)
+def stored_pointer(slot: int, access: Access) -> Pointer:
+    """A pointer of the type that `codecs` takes for a tensor's storage."""
+    return Pointer(slot, access.layout._replace(dtype=_POINTER_TYPES.get(access.storage, access.layout.dtype)))
 
 
-def as_bytes(layout: Strided) -> Strided:
-    """FP8 data as uint8, which every target can load and store."""
-    return layout._replace(dtype=torch.uint8)
+class Opaque(tuple[int, ...]):
+    """Integers that the kernel gets as a tuple of int64, and that it is never compiled again for."""
 
 
 class Constants:
@@ -95,7 +98,7 @@ class Launch:
         self._descriptors = [(i, value) for i, value in placed if hasattr(value, "block_shape")]
         self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
         self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
-        self._template = [0 if isinstance(value, Pointer) else value for value in self.arguments]
+        self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in self.arguments]
         self._loaded: tuple[Any, ...] | None = None
 
     def compile(self) -> Any:
@@ -103,7 +106,7 @@ class Launch:
 
         It is launched early only if its PTX shows that it waits before it touches memory.
         """
-        arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) else v for v in self.arguments]
+        arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) or type(v) is Opaque else v for v in self.arguments]
         warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
         if self.pdl != "off":
             compiled = warmup(launch_pdl=True)
@@ -151,7 +154,7 @@ class Launch:
                 return given[value.slot].detach().view(value.dtype) if value.layout.span else torch.empty(0)
             if isinstance(value, Number):
                 return _bits(given[value.slot])
-            return tuple(map(filled, value)) if type(value) is tuple else value
+            return tuple(map(filled, value)) if type(value) in (tuple, Opaque) else value
 
         self.kernel[(self.programs,)](*map(filled, self.arguments))
 

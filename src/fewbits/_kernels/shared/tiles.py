@@ -1,16 +1,27 @@
-"""Where a GEMM program finds its tile, its steps along K and its scales."""
+"""Where a GEMM program finds its tile and its steps along K.
+
+A job is a tile's group, its first row, the end of its group's rows and its first column. One whose first row is not
+before that end is no job. One whose group is the count of groups is a tile of the rows that are in no group.
+"""
 
 import triton
 import triton.language as tl
 
 BAND = tl.constexpr(8)  # row tiles visited together, so that their operands stay in L2
+WINDOW = tl.constexpr(128)  # groups searched at once
+
+
+@triton.jit
+def tile_count(size, TILE: tl.constexpr):
+    """Sizes may come within a tile of 2^31, so nothing is added to them."""
+    return (size // TILE + (size % TILE > 0)).to(tl.int32)
 
 
 @triton.jit
 def tile_position(tile, row_tiles, column_tiles):
     """The row and column of a tile, counted in tiles."""
     band = tile // column_tiles // BAND
-    height = tl.minimum(row_tiles - band * BAND, BAND)
+    height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)
     within = tile - band * BAND * column_tiles
     return band * BAND + within % height, within // height
 
@@ -23,6 +34,49 @@ def split_steps(item, split_bits, steps):
 
 
 @triton.jit
-def scale_pointers(scale, rows, row_count, row_stride, ROWS_PER_SCALE: tl.constexpr):
-    """Where the rows' first scales are. Rows past the end borrow the last row's, and are never stored."""
-    return scale + (tl.minimum(rows, row_count - 1) // ROWS_PER_SCALE).to(tl.int64) * row_stride
+def greater(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def clamped_sizes(sizes, stride, groups, count, rows):
+    given = tl.load(sizes + groups.to(tl.int64) * stride, (groups >= 0) & (groups < count), other=0)
+    return tl.minimum(tl.maximum(given, 0), rows).to(tl.int32)
+
+
+@triton.jit
+def find_job(tile, cursor, groups, shape, lanes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr):
+    """The job of a grouped product's tile, the cursor for any later one, and the tiles up to the end of its group.
+
+    Tiles are numbered group after group, and then through the rows that are in no group. The cursor is the first
+    group of a window, the row tiles before it and the row where it starts. `lanes` is the range of `WINDOW`.
+    """
+    sizes, stride, count = groups
+    rows, columns = shape
+    first, before, floor = cursor
+    column_tiles = tile_count(columns, COLUMNS)
+    row_tile = tile // column_tiles
+    group, start, end, skipped = count, floor, floor, before
+    while (group == count) & (first < count):
+        ends = clamped_sizes(sizes, stride, first + lanes, count, rows)
+        if MASKED:
+            starts = ends * 0
+        else:
+            earlier = clamped_sizes(sizes, stride, first + lanes - 1, count, rows)
+            starts = tl.associative_scan(tl.maximum(earlier, floor), 0, greater)
+            ends = tl.maximum(starts, ends)
+        tiles = tile_count(ends - starts, ROWS)
+        after = before + tl.cumsum(tiles, 0)
+        found = (after - tiles <= row_tile) & (row_tile < after)
+        group = tl.min(tl.where(found, first + lanes, count), 0)
+        if group < count:
+            start, end = tl.max(tl.where(found, starts, 0), 0), tl.max(tl.where(found, ends, 0), 0)
+            skipped = tl.max(tl.where(found, after - tiles, 0), 0)
+        else:
+            first, before, floor = first + WINDOW, tl.max(after, 0), tl.max(ends, 0)
+    if group == count:
+        start, end, skipped = floor, floor if MASKED else rows, before
+    row_tiles = tile_count(end - start, ROWS)
+    i, j = tile_position(tile - skipped * column_tiles, row_tiles, column_tiles)
+    job = (group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
+    return job, (first, before, floor), (skipped + row_tiles) * column_tiles

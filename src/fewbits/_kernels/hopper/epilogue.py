@@ -1,0 +1,80 @@
+"""Running the epilogue on a warpgroup's accumulators.
+
+It is computed in the accumulators' layout, where a thread has two neighbouring columns. Whole tiles of narrow
+elements are loaded and stored in runs of 16 bytes instead, and change layout within each warp.
+"""
+
+from fewbits._kernels.hopper.config import SLAB
+from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
+from fewbits._kernels.shared.routines import fetch, put, run_with
+
+
+@constexpr_function
+def runs_layout(columns: int, run: int):
+    """Each warp keeps the 16 rows that it has in the accumulator."""
+    lanes = max(min(columns // run, 8), 2)
+    return gl.BlockedLayout([lanes // 2, run], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@constexpr_function
+def result_layout(columns: int, swapped: bool):
+    """wgmma's, as [rows of x, rows of w]. Under its own name a tile of one column would keep a copy in every register."""
+    registers = [[0, 1], [8, 0]] + [[0, 1 << bit] for bit in range(3, columns.bit_length() - 1)]
+    bases = registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    order = -1 if swapped else 1
+    return gl.DistributedLinearLayout(
+        *[[each[::order] for each in level] for level in bases], [], [64, columns][::order]
+    )
+
+
+@jit
+def make_frame(group, row, end, column, N, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+    rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+    columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return group, rows[:, None], columns[None, :], column, end, N, row
+
+
+@jit
+def in_runs(frame, COLUMNS: gl.constexpr, T: gl.constexpr):
+    """The same tile's frame for wide accesses, or for the bytes of 4-bit data."""
+    group, _, _, column, end, N, row = frame
+    if T.packed:
+        column, N = column // 2, N - N // 2
+    return make_frame(group, row, end, column, N, SLAB, COLUMNS, runs_layout(COLUMNS, T.run))
+
+
+@jit
+def fetch_tile(arguments, frame, T: gl.constexpr):
+    if T.wide and not T.packed and frame[1].shape[0] == SLAB:
+        return fetch(arguments, in_runs(frame, frame[2].shape[1], T), T)
+    else:
+        return fetch(arguments, frame, T)
+
+
+@jit
+def arrange(tile, frame):
+    return gl.convert_layout(tile, frame[1].type.layout) if len(tile.shape) > 0 else tile
+
+
+@jit
+def put_tile(stored, arguments, frame, T: gl.constexpr):
+    if T.packed or (T.wide and frame[1].shape[0] == SLAB):
+        runs = in_runs(frame, frame[2].shape[1] // (2 if T.packed else 1), T)
+        put(arrange(stored, runs), arguments, runs, T)
+    else:
+        put(stored, arguments, frame, T)
+
+
+@jit
+def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
+    """Runs a routine on each box of a warpgroup's columns."""
+    group, row, end, column = job
+    LAYOUT: gl.constexpr = result_layout(accumulators[0].shape[1], C.swapped)
+    results = ()
+    for box in gl.static_range(len(accumulators)):
+        results += (gl.convert_layout(accumulators[box].T if C.swapped else accumulators[box], LAYOUT, True),)  # type: ignore[assignment]
+    for box in gl.static_range(C.tile_columns // C.w.rows):
+        first = (column // C.w.rows + box) * C.w.rows  # which tells Triton that it is a multiple
+        if box == 0 or first < N:
+            frame = make_frame(group, row, end, first, N, C.x.rows, C.w.rows, LAYOUT)
+            run_with(results[box:], arguments, frame, P, fetch_tile, arrange, put_tile)

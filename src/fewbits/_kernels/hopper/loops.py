@@ -1,0 +1,211 @@
+"""The main loops of the Hopper GEMM. Each takes a warpgroup through one tile, and returns its accumulators.
+
+`ring` is the tiles of x and of w, their staged scales, and the barriers that say that a stage is full and empty.
+A `place` in it is a stage and a phase.
+"""
+
+from fewbits._kernels.hopper.config import SLAB
+from fewbits._kernels.hopper.gluon import gl, jit, mbarrier, reinterpret, warpgroup_mma, warpgroup_mma_wait
+
+
+@jit
+def advance(place, C: gl.constexpr):
+    stage, phase = place
+    wraps = stage == C.stages - 1
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@jit
+def await_stage(ring, place):
+    mbarrier.wait(ring[4].index(place[0]), place[1])
+
+
+@jit
+def release(ring, stage, ready=True):
+    mbarrier.arrive(ring[5].index(stage), pred=ready)
+
+
+@jit
+def zeros(COLUMNS: gl.constexpr, C: gl.constexpr):
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, C.step // 4])
+    return gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
+
+
+@jit
+def zero_accumulators(C: gl.constexpr):
+    return (zeros(C.x.rows if C.swapped else C.w.rows, C),) * C.w.boxes
+
+
+@jit
+def staged_scales(staged, index, AXIS: gl.constexpr, MMA: gl.constexpr, SIDE: gl.constexpr):
+    """A box's scales, with `AXIS` added so that they broadcast against its product."""
+    if SIDE.scales == 0:
+        return gl.full((1, 1), 1.0, gl.float32, MMA)
+    else:
+        return gl.expand_dims(staged.index(index).load(gl.SliceLayout(AXIS, MMA)), AXIS)
+
+
+@jit
+def step_scales(ring, stage, GROUP: gl.constexpr, MMA: gl.constexpr, C: gl.constexpr):
+    """What each of a stage's products is to be multiplied by."""
+    X_AXIS: gl.constexpr = 0 if C.swapped else 1
+    x, scales = staged_scales(ring[2], stage * C.x.boxes + GROUP, X_AXIS, MMA, C.x), ()
+    for box in gl.static_range(C.w.boxes):
+        scales += (x * staged_scales(ring[3], stage * C.w.boxes + box, 1 - X_AXIS, MMA, C.w),)  # type: ignore[assignment]
+    return scales
+
+
+@jit
+def start_product(
+    ring, stage, acc, BOX: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr, ADDS: gl.constexpr = False
+):
+    x, w = ring[0].index(stage * C.x.boxes + GROUP), ring[1].index(stage * C.w.boxes + BOX)
+    if C.swapped:
+        return warpgroup_mma(w, x.permute((1, 0)), acc, use_acc=ADDS, is_async=True)
+    else:
+        return warpgroup_mma(x, w.permute((1, 0)), acc, use_acc=ADDS, is_async=True)
+
+
+@jit
+def promote(partial, scale, acc):
+    # As plain arithmetic this is moved past the next wgmma and spills. Impure assembly stays where it is.
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
+    )
+
+
+@jit
+def named_barrier(INSTRUCTION: gl.constexpr):
+    gl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def await_turn(GROUP: gl.constexpr):
+    """Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free."""
+    named_barrier("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
+
+
+@jit
+def pass_turn(GROUP: gl.constexpr):
+    named_barrier("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
+
+
+@jit
+def product_in_turn(ring, stage, registers, BOX: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+    await_turn(GROUP)
+    pending = start_product(ring, stage, registers, BOX, GROUP, C)
+    pass_turn(GROUP)
+    return warpgroup_mma_wait(0, deps=[pending])
+
+
+@jit
+def by_turns(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
+    """FP8 in the largest tile. The warpgroups start their products by turns, so one scales while the other multiplies.
+
+    The registers hold just one partial product, which is why it is passed on.
+    """
+    left, right = zero_accumulators(C)
+    partial = left
+    for _ in range(steps):
+        await_stage(ring, place)
+        left_scale, right_scale = step_scales(ring, place[0], GROUP, gl.constexpr(left.type.layout), C)
+        partial = product_in_turn(ring, place[0], partial, 0, GROUP, C)
+        left = promote(partial, left_scale, left)
+        partial = product_in_turn(ring, place[0], partial, 1, GROUP, C)
+        release(ring, place[0])
+        right = promote(partial, right_scale, right)
+        place = advance(place, C)
+    return (left, right), place
+
+
+@jit
+def several_steps(ring, accumulators, place, STEPS: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+    """All the products are started before the first is awaited, to hide wgmma's latency."""
+    BOXES: gl.constexpr = C.w.boxes
+    stages, started = (), ()
+    for _ in gl.static_range(STEPS):
+        await_stage(ring, place)
+        for box in gl.static_range(BOXES):
+            started += (start_product(ring, place[0], gl.zeros_like(accumulators[0]), box, GROUP, C),)  # type: ignore[assignment]
+        stages += (place[0],)  # type: ignore[assignment]
+        place = advance(place, C)
+    for i in gl.static_range(STEPS):
+        scales, sums = step_scales(ring, stages[i], GROUP, gl.constexpr(accumulators[0].type.layout), C), ()
+        for box in gl.static_range(BOXES):
+            partial = warpgroup_mma_wait((STEPS - i) * BOXES - box - 1, deps=[started[i * BOXES + box]])
+            if box == BOXES - 1:
+                release(ring, stages[i])
+            sums += (promote(partial, scales[box], accumulators[box]),)  # type: ignore[assignment]
+        accumulators = sums
+    return accumulators, place
+
+
+@jit
+def overlapped(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
+    """FP8 in any other tile."""
+    accumulators = zero_accumulators(C)
+    for _ in range(steps // C.overlap):
+        accumulators, place = several_steps(ring, accumulators, place, C.overlap, GROUP, C)
+    if C.overlap > 1:
+        for _ in range(steps % C.overlap):
+            accumulators, place = several_steps(ring, accumulators, place, 1, GROUP, C)
+    return accumulators, place
+
+
+@jit
+def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
+    """16-bit floats, whose sums stay inside the instruction. A stage is released once the next one has started."""
+    JOINED: gl.constexpr = C.w.boxes == 2 and not C.swapped  # one wide product reads x once
+    pending = (zeros(2 * C.w.rows, C),) if JOINED else zero_accumulators(C)
+    previous = place[0]
+    for step in range(steps):
+        await_stage(ring, place)
+        if JOINED:
+            w = reinterpret(ring[1], ring[1].dtype, [C.stages, 2 * C.w.rows, C.step], ring[1].layout).index(place[0])
+            x = ring[0].index(place[0] * C.x.boxes + GROUP)
+            pending = (warpgroup_mma(x, w.permute((1, 0)), pending[0], is_async=True),)
+        else:
+            started = ()
+            for box in gl.static_range(C.w.boxes):
+                started += (start_product(ring, place[0], pending[box], box, GROUP, C, True),)  # type: ignore[assignment]
+            pending = started
+        pending = await_products(pending, len(pending))
+        release(ring, previous, step > 0)
+        previous, place = place[0], advance(place, C)
+    accumulators = await_products(pending, 0)
+    release(ring, previous)
+    if JOINED:
+        MMA: gl.constexpr = zeros(C.w.rows, C).type.layout
+        left, right = gl.split(accumulators[0].reshape(SLAB, 2, C.w.rows).permute(0, 2, 1))
+        accumulators = (gl.convert_layout(left, MMA, True), gl.convert_layout(right, MMA, True))
+    return accumulators, place
+
+
+@jit
+def await_products(pending, LEFT_RUNNING: gl.constexpr):
+    awaited = warpgroup_mma_wait(LEFT_RUNNING, deps=pending)
+    return (awaited,) if len(pending) == 1 else awaited
+
+
+@jit
+def idle(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
+    """What a warpgroup with no rows still owes the others."""
+    for _ in range(steps):
+        await_stage(ring, place)
+        if C.loop == "by_turns":
+            for _box in gl.static_range(2):
+                await_turn(GROUP)
+                pass_turn(GROUP)
+        release(ring, place[0])
+        place = advance(place, C)
+    return place
+
+
+@jit
+def main_loop(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
+    if C.loop == "by_turns":
+        return by_turns(ring, steps, place, GROUP, C)
+    elif C.loop == "overlapped":
+        return overlapped(ring, steps, place, GROUP, C)
+    else:
+        return direct(ring, steps, place, GROUP, C)
