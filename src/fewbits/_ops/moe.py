@@ -139,7 +139,7 @@ def as_pair(fused: Any) -> tuple[Any, Any]:
     grids = [fused.scale, fused.zero_point, fused.global_scale]
     if 1 < block < rows and rows // 2 % block:
         # A block straddles the halves, so every scale is repeated over blocks that are small enough not to.
-        unit = math.gcd(block, operator.index(rows // 2))
+        unit = math.gcd(operator.index(block), operator.index(rows // 2))  # `index` makes Dynamo fix a symbolic size
         grids = [_repeated(grid, block // unit, rows // unit) if _has_rows(grid) else grid for grid in grids]
         format = with_blocks(format, (outer, unit, across))
     halves = [part.chunk(2, 1) if _has_rows(part) else (part, part) for part in (fused.data, *grids)]
