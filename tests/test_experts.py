@@ -1,0 +1,300 @@
+"""`fewbits.nn.Experts`, and converting the experts of transformers' models."""
+
+import copy
+import io
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import transformers
+from layer_cases import assert_tracks
+from tensors import assert_same_bits, operand
+from torch import nn
+from transformers.integrations.moe import use_experts_implementation
+
+import fewbits as fb
+from fewbits import _reference
+from fewbits._formats import as_format
+from fewbits.nn._experts import quantize_experts
+from fewbits.nn._layer import QuantizedLayer
+
+pytestmark = pytest.mark.filterwarnings("error:some layers stay")
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.15,
+}
+MODELS = {
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
+    "mixtral": {"num_local_experts": 4},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 96,
+        "first_k_dense_replace": 0,
+        "n_group": 1,
+        "topk_group": 1,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    },
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
+    "granitemoe": {"num_local_experts": 4},
+}
+
+
+@torch.no_grad()
+def small_model(kind, device="cpu"):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind])
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_()
+    return model.to(device).eval()
+
+
+def experts_of(model):
+    return next(module for name, module in model.named_modules() if name.endswith(".experts"))
+
+
+def tokens(count=9, device="cpu", size=1.0):
+    logits, index = torch.randn(count, 4, device=device).topk(2)
+    return size * torch.randn(count, 64, device=device), index, logits.softmax(-1)
+
+
+def custom(gate=None, **layout):
+    """An expert module with transformers' interface, whose weights e4m3 holds exactly in any block."""
+
+    @use_experts_implementation(**layout)
+    class Custom(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = 4, nn.GELU()
+            first = "gate_up_proj" if layout.get("has_gate", True) else "up_proj"
+            for name, shape in ((first, (4, 96 * (1 + layout.get("has_gate", True)), 64)), ("down_proj", (4, 64, 96))):
+                weight = torch.randint(-1, 2, shape) * 0.21875
+                setattr(self, name, nn.Parameter(weight.mT.contiguous() if layout.get("is_transposed") else weight))
+                if layout.get("has_bias"):
+                    setattr(self, f"{name}_bias", nn.Parameter(torch.randn(shape[:2])))
+
+    if gate is not None:
+        Custom._apply_gate = gate
+    config = transformers.PreTrainedConfig()
+    config._experts_implementation = "batched_mm"
+    return Custom(config)
+
+
+def assert_same_function(layer, original, given):
+    """The weights are the same, so only float32 rounding parts them: some hundred steps of 2^-24 of the largest value."""
+    expected = original(*given)
+    torch.testing.assert_close(layer(*given), expected, rtol=0, atol=2.0**-16 * expected.abs().max().item())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_models_experts_compute_what_they_did(kind, real_device):
+    model = small_model(kind, real_device)
+    experts = experts_of(model)
+    for weight in (experts.gate_up_proj, experts.down_proj):
+        weight.copy_(weight.sign() * 0.21875)
+    original, before = copy.deepcopy(experts), [weakref.ref(each) for each in experts.parameters()]
+    del weight
+    fb.convert(model, "fp8_weights")
+    assert type(experts) is fb.nn.Experts and experts is experts_of(model) and not experts.training
+    assert not any(each() is not None for each in before)
+    assert experts.activation == "silu" or kind == "gpt_oss"
+    assert_same_function(experts, original, tokens(device=real_device, size=4))  # large enough to meet the clamps
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_converted_model_follows_the_original(kind, real_device):
+    model, ids = small_model(kind, real_device), torch.randint(64, (2, 12), device=real_device)
+    expected = model(ids).logits
+    # With the attention as it was, the one router makes the same choices.
+    fb.convert(model, fb.Recipe("fp8_128x128", "fp8_1x128", skip=(*fb.Recipe.skip, "self_attn")))
+    assert_tracks(model(ids).logits, expected)
+    assert fb.convert(model).generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (2, 14)
+
+
+def up_first(self, both):
+    return both[:, :96].clamp(-1, 1) * torch.tanh(both[..., 96:])
+
+
+def interleaved(self, both):
+    return F.mish(both[..., 1::2]) - both[..., ::2]
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("gate", "layout"),
+    [
+        (None, {"has_bias": True}),
+        (None, {"has_gate": False, "is_transposed": True, "has_bias": True}),
+        (up_first, {}),
+        (interleaved, {"has_bias": True}),  # the flag is wrong, and `_apply_gate` is what counts
+    ],
+)
+def test_any_layout_and_elementwise_gate_is_followed(gate, layout):
+    original = custom(gate, **layout)
+    assert_same_function(fb.nn.Experts.from_float(original, "fp8_weights"), original, tokens())
+
+
+def with_scale(module):
+    module.scale = nn.Buffer(torch.ones(()))
+    return module
+
+
+def subclassed(module):
+    module.__class__ = type("Doubled", (type(module),), {"forward": lambda self, *given: None})
+    return module
+
+
+def tied(module):
+    other = custom()
+    other.down_proj = module.down_proj
+    return nn.Sequential(module, other)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: custom(lambda self, x: x[..., :96] * x[..., 96:].softmax(-1)), "fuse cannot trace softmax"),
+        (lambda: custom(lambda self, x: x[..., :96] * x[..., ::2]), "either in halves or interleaved"),
+        (lambda: custom(lambda self, x: x[..., 1:97]), "neither the gate nor up"),
+        (lambda: custom(lambda self, x: x.view(-1, 96, 2).prod(-1)), "uses view of its argument"),
+        (lambda: custom(lambda self, x: F.glu(x)), "cannot be fused"),
+        (lambda: custom(lambda self, x: x[..., :96] * torch.arange(96.0)), "no tensors of its own"),
+        (lambda: custom(has_post_expert_norm=True), "normalises each expert's result"),
+        (lambda: with_scale(custom()), "holds gate_up_proj, down_proj, scale"),
+        (lambda: subclassed(custom()), "Doubled has a forward of its own"),
+        (lambda: tied(custom()), "tied"),
+    ],
+)
+def test_experts_that_cannot_be_reproduced_stay_and_are_reported(make, reason):
+    model = nn.ModuleDict({"experts": make(), "other": nn.Linear(8, 8)})
+    with pytest.warns(UserWarning, match=f"stay unquantized: experts.*{reason}"):
+        fb.convert(model)
+    assert not any(isinstance(module, fb.nn.Experts) for module in model.modules())
+    if reason != "tied":
+        with pytest.raises(ValueError, match=f"experts cannot be converted: .*{reason}"):
+            fb.nn.Experts.from_float(model.experts)
+
+
+def test_convert_checks_experts_before_it_changes_anything():
+    model = nn.ModuleDict({"other": nn.Linear(8, 8), "experts": custom()})
+    model.experts.down_proj.data[3, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="down_proj of layer 'experts' holds NaN"):
+        fb.convert(model)
+    assert type(model.other) is nn.Linear
+
+
+@torch.no_grad()
+def test_hooks_hold_and_a_second_conversion_must_agree():
+    model, seen = nn.ModuleDict({"experts": custom()}), []
+    model.experts.register_forward_hook(lambda module, given, result: seen.append(result.shape))
+    fb.convert(fb.convert(model, "fp8_tensor"), "fp8_tensor").experts(*tokens())
+    assert seen == [(9, 64)]
+    with pytest.raises(ValueError, match="layer 'experts' already has"):
+        fb.convert(model, "fp8")
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128", "nvfp4"])
+def test_each_expert_is_quantized_as_if_alone(format):
+    weight = torch.randn(3, 40, 48) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
+    stacked = fb.dequantize(quantize_experts(weight, as_format(format)))
+    assert_same_bits(stacked, torch.stack([fb.dequantize(fb.quantize(matrix, format)) for matrix in weight]))
+
+
+def new_layer(device="cpu", **options):
+    gate_up, down = (operand(4, *shape, kind="fp8_128x128", device=device) for shape in ((192, 64), (64, 96)))
+    formats = {"input_format": "fp8_1x128", "hidden_format": "fp8_1x128"}
+    return fb.nn.Experts(gate_up, down, down_bias=torch.randn(4, 64, device=device), **formats | options)
+
+
+def test_the_layer_is_moe_with_batch_axes_and_autocast(real_device):
+    layer, (x, index, weights) = new_layer(real_device, limit=2.0), tokens(6, real_device)
+    options = {"input_format": "fp8_1x128", "hidden_format": "fp8_1x128", "limit": 2.0, "down_bias": layer.down_bias}
+
+    def expected(dtype):
+        return fb.moe(x, layer.gate_up, layer.down, index, weights, **options, to=dtype)
+
+    batched = [each.unflatten(0, (2, 3)) for each in (x, index, weights)]
+    assert_same_bits(layer(*batched), expected(torch.float32).view(2, 3, 64))
+    with torch.autocast(real_device.type, torch.bfloat16):
+        assert_same_bits(layer(x, index, weights), expected(torch.bfloat16))
+    assert repr(layer) == (
+        "Experts(num_experts=4, hidden_size=64, intermediate_size=96, bias=True, weight=fp8_128x128, "
+        "input_format=fp8_1x128, hidden_format=fp8_1x128, activation=silu, limit=2.0)"
+    )
+
+
+@torch.no_grad()
+def test_a_converted_layer_compiles_whole(real_device):
+    layer = fb.nn.Experts.from_float(experts_of(small_model("gpt_oss", real_device)))
+    torch._dynamo.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for count in (3, 17):
+        given = tokens(count, real_device)
+        assert_same_bits(compiled(*given), layer(*given))
+
+
+@torch.no_grad()
+def test_a_saved_model_loads_into_one_converted_on_the_meta_device():
+    model, given = fb.convert(small_model("gpt_oss")), tokens()
+    state = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
+    with torch.device("meta"):
+        empty = fb.convert(small_model("gpt_oss", "meta"))
+    empty.load_state_dict(state, assign=True)
+    pickled = io.BytesIO()
+    torch.save(experts_of(model), pickled)
+    for twin in (experts_of(empty), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
+        assert_same_bits(twin(*given), experts_of(model)(*given))
+    with pytest.raises(RuntimeError, match="gate_up_proj' is not a QTensor's state"):
+        experts_of(model).load_state_dict(experts_of(small_model("gpt_oss")).state_dict(), strict=False)
+
+
+class Holder(QuantizedLayer):
+    def __init__(self, **weights):
+        super().__init__()
+        self._hold(**weights)
+
+
+@pytest.mark.parametrize(
+    "format",
+    ["mxfp8", "nvfp4", "int8_row", fb.Format("uint4", (1, 32), zero_point=True), fb.Format("uint16", None)],
+    ids=str,
+)
+def test_a_layer_holds_moves_saves_and_loads_every_part(format, real_device):
+    def new():
+        return {name: quantize_experts(torch.randn(2, 3, 33), as_format(format)) for name in ("first", "second")}
+
+    weights = new()
+    layer = Holder(**copy.deepcopy(weights)).half().type(torch.bfloat16).to(real_device)
+    loaded = Holder(**new() | {"second": _reference.quantize(torch.randn(2, 3, 33), weights["second"].format)})
+    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(layer.state_dict())))
+    for name, weight in weights.items():
+        assert layer._weight(name).device == real_device
+        assert_same_bits(layer._weight(name), weight)
+        assert_same_bits(loaded._weight(name), weight)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: fb.nn.Experts(torch.ones(1, 4, 2), torch.ones(1, 2, 2)), TypeError, "use Experts.from_float"),
+        (lambda: fb.nn.Experts.from_float(nn.Linear(2, 2)), TypeError, "experts is a Linear"),
+        (lambda: new_layer(gate_up_bias=torch.ones(4, 96)), ValueError, r"gate_up_bias has shape \(4, 96\)"),
+        (lambda: new_layer(activation=fb.fuse(lambda g, u, s: g * s, torch.ones(96))), ValueError, "with tensors"),
+        (lambda: new_layer(hidden_format=fb.Format("e4m3", (1, 24))), ValueError, "24"),
+    ],
+)
+def test_bad_arguments_are_named(build, error, message):
+    with pytest.raises(error, match=message):
+        build()
