@@ -10,7 +10,13 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.parametrize(
     ("page", "name"),
-    [("README.md", "y"), ("docs/interface.md", "y"), ("docs/formats.md", "c"), ("docs/fusion.md", "own")],
+    [
+        ("README.md", "y"),
+        ("docs/interface.md", "y"),
+        ("docs/formats.md", "c"),
+        ("docs/fusion.md", "own"),
+        ("docs/experts.md", "y"),
+    ],
 )
 def test_the_first_example_runs(page, name):
     names = {}

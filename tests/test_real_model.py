@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib import resources
 
 import pytest
@@ -22,15 +23,16 @@ import fewbits as fb
 from fewbits import _reference
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROJECTIONS = [f"self_attn.{name}_proj" for name in "qkvo"] + [f"mlp.{name}_proj" for name in ("gate", "up", "down")]
 LAYERS = [f"model.layers.{block}.{projection}" for block in (2, 28) for projection in PROJECTIONS]
 SAVED_LAYERS = os.environ.get("FEWBITS_TEST_LAYERS")
 
 
-def model_and_tokens():
+def model_and_tokens(name=MODEL):
     prose = (resources.files("fewbits._cli") / "prose.txt").read_text(encoding="utf-8").strip()
-    tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(prose, return_tensors="pt").input_ids
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), tokens
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(prose, return_tensors="pt").input_ids
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokens
 
 
 @torch.no_grad()
@@ -76,25 +78,57 @@ def rounded_to_fp8(matrix, block_rows):
     return values.view_as(padded)[:rows, :columns]
 
 
-@pytest.mark.hub
-@torch.no_grad()
-def test_compare_agrees_with_a_simulation_in_plain_torch():
-    command = [sys.executable, "-m", "fewbits", "compare", MODEL, "--device", "cpu", "--json"]
+def simulated_experts(experts, x, index, weights):
+    total, x = torch.zeros_like(x), rounded_to_fp8(x, 1)
+    for expert in index.unique():
+        token, choice = torch.where(index == expert)
+        gate, up = (x[token] @ rounded_to_fp8(half, 128).T for half in experts.gate_up_proj[expert].chunk(2))
+        rows = rounded_to_fp8(F.silu(gate) * up, 1) @ rounded_to_fp8(experts.down_proj[expert], 128).T
+        total[token] += rows * weights[token, choice, None]
+    return total
+
+
+def compared_and_simulated(name):
+    """The command's report, once its figures are found to be those of a simulation."""
+    command = [sys.executable, "-m", "fewbits", "compare", name, "--device", "cpu", "--json"]
     report = json.loads(subprocess.check_output(command))
 
-    model, tokens = model_and_tokens()
-    p = model(tokens).logits[0, :-1].log_softmax(-1)
+    model, tokens = model_and_tokens(name)
+
+    def predictions():
+        return torch.cat([model(window).logits[0, :-1] for window in tokens.split(1024, 1)]).log_softmax(-1)
+
+    p = predictions()
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(rounded_to_fp8(layer.weight, 128))
             layer.register_forward_pre_hook(lambda _, x: rounded_to_fp8(x[0][0], 1)[None])
-    q = model(tokens).logits[0, :-1].log_softmax(-1)
+        elif hasattr(layer, "gate_up_proj"):
+            layer.forward = partial(simulated_experts, layer)
+    q = predictions()
     simulated = F.kl_div(q, p, reduction="batchmean", log_target=True).item()
-    print(f"KL divergence: {report['kl_divergence']:.4f} measured, {simulated:.4f} simulated")
+    print(f"KL divergence: {report['kl_divergence']:.4f} measured, {simulated:.4f} simulated\n{report}")
 
-    assert (report["backend"], report["converted_layers"], report["tokens"]) == ("cpu", 210, len(p))
+    targets = torch.cat([window[0, 1:] for window in tokens.split(1024, 1)])
+    assert (report["backend"], report["tokens"]) == ("cpu", len(p))
     assert report["kl_divergence"] == pytest.approx(simulated, rel=0.2)
-    assert report["original"]["perplexity"] == pytest.approx(F.nll_loss(p, tokens[0, 1:]).exp().item(), rel=1e-3)
+    assert report["original"]["perplexity"] == pytest.approx(F.nll_loss(p, targets).exp().item(), rel=1e-3)
+    return report
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not os.environ.get("FEWBITS_TEST_MIXTURE"), reason="takes minutes; set FEWBITS_TEST_MIXTURE=1")
+@torch.no_grad()
+def test_a_mixture_of_experts_agrees_with_a_simulation_in_plain_torch():
+    report = compared_and_simulated(MIXTURE)
+    assert (report["converted_layers"], report["expert_layers"], report["warnings"]) == (120, 24, [])
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_compare_agrees_with_a_simulation_in_plain_torch():
+    report = compared_and_simulated(MODEL)
+    assert report["converted_layers"] == 210
 
     # The sample is coherent if the untouched model finds it likelier than the prose, and it is no loop.
     model, _ = model_and_tokens()
