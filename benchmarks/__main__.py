@@ -8,10 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import casts, chain, cpu, dense
+from benchmarks import casts, chain, cpu, dense, epilogues, grouped
 
 SUITES = {
-    "cuda": {"dense": dense.measure, "host": dense.measure_host, "casts": casts.measure, "chain": chain.measure},
+    "cuda": {
+        "dense": dense.measure,
+        "host": dense.measure_host,
+        "casts": casts.measure,
+        "chain": chain.measure,
+        "grouped": grouped.measure_fp8,
+        "grouped_bf16": grouped.measure_bf16,
+        "epilogues": epilogues.measure,
+    },
     "cpu": {"cpu": cpu.measure},
 }
 PACKAGES = ("torch", "triton", "numba", "sgl-deep-gemm", "deep-gemm")

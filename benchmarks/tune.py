@@ -12,15 +12,16 @@ import fewbits as fb
 from benchmarks.dense import checked, operand_sets
 from benchmarks.timing import race_graphs
 from fewbits._kernels.hopper import cost, plan
-from fewbits._kernels.problems import Gemm, Operand, Plan, strided
+from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared.target import target_of
+from tests.offline import problem_of
 
 ROWS = [1, 16, 24, 48, 64, 80, 128, 160, 256, 384, 512, 1024]
 WEIGHTS = [(4096, 7168), (7168, 2048), (2112, 7168), (24576, 1536), (12288, 4096), (1024, 8192), (1536, 576)]
 
 
 def run(chosen: Plan, x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
-    chosen.run(x.data, x.scale, w.data, w.scale, None, out)
+    chosen.run(x.data, x.scale, None, None, w.data, w.scale, None, None, None, None, out)
     return out
 
 
@@ -32,11 +33,13 @@ def main() -> None:
     for (N, K), M in itertools.product(WEIGHTS, ROWS):
         sets = operand_sets(M, N, K)[:32]
         x, w, out = sets[0]
-        problem = Gemm(*(Operand(strided(q.data), strided(q.scale), q.format) for q in (x, w)), None, strided(out))
+        problem = problem_of(fb.gemm, x, w, out=out)
         choices = {f"{c.tile.x_rows}x{c.tile.w_rows}/{c.splits}": c for c in plan.choices(problem, target)[:8]}
         calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
         times = race_graphs(calls, rounds=3, rest=0.001)
-        estimates = {name: cost.estimate(M, N, K, target.processors, c) / 1e3 for name, c in choices.items()}
+        estimates = {
+            name: cost.estimate(cost.Work(0, M, N, K, target.processors), c) / 1e3 for name, c in choices.items()
+        }
         results.append({"shape": (M, N, K), "times": times, "estimates": estimates})
         chosen, best = next(iter(times)), min(times, key=times.__getitem__)
         print(f"{M, N, K}: {chosen} takes {times[chosen]} us, {times[chosen] / times[best]:.2f} times {best}")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy
@@ -14,6 +15,7 @@ if not HAS_GPU:
 
 import fewbits as fb  # noqa: E402
 
+FIRST_SEED = int(os.environ.get("FEWBITS_TEST_SEED", "0"))
 IS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability()[0] == 9
 BACKENDS = [
     "cpu",
@@ -71,9 +73,24 @@ def compiler():
         yield lambda function, *args: pool.submit(function, *args).result()
 
 
+def seed(value):
+    torch.manual_seed(value)
+    random.seed(value)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
-    torch.manual_seed(int(os.environ.get("FEWBITS_TEST_SEED", "0")))
+    seed(FIRST_SEED)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Runs a test again on further seeds, in the process that has already compiled its kernels."""
+    result = yield
+    for repeat in range(1, int(os.environ.get("FEWBITS_TEST_REPEATS", "1"))):
+        seed(FIRST_SEED + repeat)
+        item.runtest()
+    return result
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,7 @@ import fewbits as fb
 from fewbits import _reference
 
 
-def assert_product(result, x, w, bias=None):
+def assert_product(result, x, w, bias=None, narrow=None):
     """Asserts that every element is within its own error bound, and NaN exactly where it should be.
 
     The bound is half a unit in the result's last place, plus the error of accumulation, which is
@@ -16,14 +16,15 @@ def assert_product(result, x, w, bias=None):
       tensor cores truncate, and a few more for the scales.
     - NVIDIA's FP8 instructions align the 32 products of a step to the largest and keep 13 bits of each,
       so within a run of 128 each is off by less than 2^-13 of the largest term or running sum. These errors
-      have mixed signs, and 2^-10 of S covers them. One wrong product in 128 is about 2^-7 of S.
+      have mixed signs, and 2^-10 of S covers them. One wrong product in 128 is about 2^-7 of S. `narrow` says
+      that the operands are FP8, where they are given decoded.
     """
     left, right = _reference.exact(x), _reference.exact(w)
     expected, size = left @ right.mT, left.abs() @ right.abs().mT
     if bias is not None:
         expected, size = expected + bias.double(), size + bias.double().abs()
-    narrow = result.is_cuda and isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor)
-    accumulation = 2.0**-10 if narrow else (4 * left.shape[-1] ** 0.5 + 4) * 2.0**-24
+    narrow = isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor) if narrow is None else narrow
+    accumulation = 2.0**-10 if narrow and result.is_cuda else (4 * left.shape[-1] ** 0.5 + 4) * 2.0**-24
     info = torch.finfo(result.dtype)
     bound = accumulation * size + (expected.abs() + accumulation * size + info.smallest_normal) * info.eps / 2
     assert result.shape == expected.shape

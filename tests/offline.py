@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 import triton
+from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
 import fewbits as fb
@@ -57,7 +58,10 @@ def machine_code(compiled):
 def main_loops(code):
     """The innermost loops that hold a wgmma, in sm90 machine code."""
     lines = {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", code)}
-    jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"@\S+ BRA .*0x(\w+)", text)]
+    jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"\bBRA .*0x(\w+)", text)]
+    # The slow paths of waits lie after the last exit, and jump back without forming a loop.
+    end = max(place for place, text in lines.items() if "EXIT" in text)
+    jumps = [jump for jump in jumps if jump[1] < end]
     products = [place for place, text in lines.items() if "GMMA" in text]
     loops = {min((j for j in jumps if j[0] <= at <= j[1]), key=lambda j: j[1] - j[0]) for at in products}
     inner = [(first, last) for first, last in loops if not any(first < other[0] < last for other in loops)]
@@ -66,7 +70,16 @@ def main_loops(code):
 
 def operand(shape, kind):
     """`kind` is a format, or the dtype of a plain tensor. Its memory is never touched."""
-    return torch.empty(shape, dtype=kind) if isinstance(kind, torch.dtype) else fb.QTensor.empty(shape, kind)
+    if isinstance(kind, torch.dtype):
+        return _unbacked(torch.empty(shape, dtype=kind, device="meta"))
+    return tree_map(_unbacked, fb.QTensor.empty(shape, kind, device="meta"))
+
+
+def _unbacked(like):
+    """A CPU tensor of any size, with no memory."""
+    with torch.no_grad():
+        nowhere = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), like.nbytes)
+        return torch.empty(0, dtype=like.dtype).set_(nowhere, 0, like.shape, like.stride())
 
 
 def problem_of(operation, *args, **kwargs):
@@ -81,9 +94,14 @@ def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.b
     return problem_of(fb.gemm, operand((m, k), x), operand((n, k), w), bias=operand((n,), to) if bias else None, to=to)
 
 
+def afresh():
+    """A context in which no call has been planned before."""
+    return fb.options(processors=next(_fresh))
+
+
 def _explain_afresh(operation, *args, **kwargs):
     call = partial(operation, *args, **kwargs)
-    with fb.options(processors=next(_fresh)):  # the option makes this call one that has not been planned before
+    with afresh():
         fb.explain(call.func, *call.args, **call.keywords)
 
 

@@ -50,6 +50,13 @@ def relaid(tensor, layout):
     return view
 
 
+def in_layout(q, data="contiguous", scale="contiguous"):
+    if isinstance(q, torch.Tensor):
+        return relaid(q, data)
+    parts = {"zero_point": q.zero_point, "global_scale": q.global_scale, "shape": q.shape}
+    return fb.QTensor(relaid(q.data, data), relaid(q.scale, scale), q.format, **parts)
+
+
 LAYOUTS = ["contiguous", "transposed", "padded", "misaligned", "stepped"]
 
 

@@ -3,12 +3,13 @@
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from offline import TARGETS, compile_for, gemm_problem, machine_code, main_loops, plan_of
+from offline import TARGETS, compile_for, gemm_problem, machine_code, main_loops, operand, plan_of, problem_of
+from product_cases import BF16, FP8
 
 import fewbits as fb
 from fewbits._formats import PRESETS
@@ -55,19 +56,61 @@ def spills(code):
     return len(re.findall(r"\bSTL\b|scratch_store", code))
 
 
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: f"{tile.x_rows}x{tile.w_rows}")
-@pytest.mark.parametrize(
-    "formats", [("fp8_1x128", "fp8_128x128", True), ("fp8_row", "fp8_tensor", False, torch.float32)], ids=str
-)
-def test_hopper_gemm(compiler, tile, formats):
-    problem = gemm_problem(tile.x_rows, 4096, 7168, *formats)
-    (code,) = compiler(built, "sm90", hopper.plan_gemm, problem, Choice(tile, 1))
-    assert "QGMMA" in code and "UTMALDG" in code and "USETMAXREG" in code
+def gated(gate, up):
+    return F.silu(gate) * up
+
+
+def product_for(tile, kinds, layout="dense", to=torch.bfloat16):
+    """A product that the tile suits: of a pair of weights, where it has two narrow boxes or the result is quantized."""
+    groups = () if layout == "dense" else (8,)
+    x, w = (
+        operand((*groups * (layout == "counts"), tile.x_rows, 7168), kinds[0]),
+        operand((*groups, 4096, 7168), kinds[1]),
+    )
+    arguments = {"w": w, "bias": operand((4096,), torch.float32)}
+    if tile.w_boxes == 2 and (tile.w_box == 64 or isinstance(to, str)):
+        arguments = {"w": (w, w), "epilogue": fb.fuse(gated)}
+    if groups:
+        return problem_of(fb.grouped_gemm, x, **arguments, **{layout: operand(groups, torch.int32)}, to=to)
+    return problem_of(fb.gemm, x, **arguments, to=to)
+
+
+HOPPER_CASES = [
+    *[(tile, FP8, "dense", torch.bfloat16) for tile in TILES],
+    *[(tile, ("fp8_row", "fp8_tensor"), "dense", torch.float32) for tile in (TILES[0], TILES[-1])],
+    *[(tile, BF16, "dense", torch.bfloat16) for tile in (TILES[1], TILES[-2])],
+    (TILES[-1], FP8, "offs", torch.bfloat16),
+    (TILES[-1], FP8, "offs", "fp8_1x128"),
+    (TILES[-1], BF16, "counts", "mxfp4"),
+]
+
+
+@pytest.mark.parametrize("case", HOPPER_CASES, ids=lambda case: f"{case[0][:3]}{case[1:]}")
+def test_hopper_gemm(compiler, case):
+    (code,) = compiler(built, "sm90", hopper.plan_gemm, product_for(*case), Choice(case[0], 1))
+    assert ("HGMMA" if case[1] == BF16 else "QGMMA") in code and "UTMALDG" in code and "USETMAXREG" in code
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
     events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
-    releases = [i for i, event in enumerate(events) if event.startswith("SYNCS")]
-    assert releases and all(events[i - 1] == "BAR.SYNC" for i in releases)
+    after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
+    assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
+
+
+@pytest.mark.parametrize("case", HOPPER_CASES[-3:], ids=lambda case: str(case[1:]))
+@pytest.mark.parametrize("name", ["sm120", "gfx1201"])
+def test_portable_grouped_gemm(compiler, name, case):
+    problem = product_for(case[0]._replace(x_rows=4096), *case[1:])
+    (code,) = compiler(built, name, portable.plan_gemm, problem)
+    assert re.search("MMA|v_wmma", code)
+
+
+@pytest.mark.parametrize("name", ["sm90", "sm120", "gfx1201"])
+def test_portable_gemm_of_fused_operands(compiler, name):
+    a, codes = operand((4096, 2048), torch.float16), operand((8, 768, 2048), torch.int8)
+    w = fb.fuse(lambda codes, scale: codes * scale, codes, operand((8, 768, 1), torch.float16))
+    problem = problem_of(fb.grouped_gemm, fb.fuse(lambda a, b: (a + b) / 2, a, a), w, operand((8,), torch.int32))
+    (code,) = compiler(built, name, portable.plan_gemm, problem)
+    assert re.search("MMA|v_wmma", code)
 
 
 @pytest.mark.parametrize("rows", [16, 128, 4096])

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from gemm_check import assert_product
-from tensors import FLOATS, LAYOUTS, PRESETS, assert_same_bits, operand, poisoned, relaid, varied
+from tensors import FLOATS, LAYOUTS, PRESETS, assert_same_bits, in_layout, operand, poisoned, relaid, varied
 
 import fewbits as fb
 
@@ -19,12 +19,6 @@ def check(x, w, bias=None, dtype=torch.float32, layout="contiguous"):
     assert fb.gemm(x, w, bias=bias, out=out) is out
     assert_product(out, x, w, bias)
     return out
-
-
-def in_layout(q, data="contiguous", scale="contiguous"):
-    if isinstance(q, torch.Tensor):
-        return relaid(q, data)
-    return fb.QTensor(relaid(q.data, data), relaid(q.scale, scale), q.format)
 
 
 @pytest.mark.parametrize("m", [1, 2, 16, 17, 33, 64, 65, 129, 300])

@@ -2,35 +2,53 @@
 
 import itertools
 from dataclasses import replace
+from functools import cache, partial
+from unittest import mock
 
 import pytest
 import torch
 from conftest import IS_HOPPER
 from gemm_check import assert_product
-from offline import TARGETS, gemm_problem, plan_of
+from offline import TARGETS, afresh, gemm_problem, plan_of
+from product_cases import BF16, EPILOGUES, FP8, Case, Rows
 from tensors import PRESETS, assert_same_bits, assert_same_values, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.plan import choices
-from fewbits._kernels.problems import Gemm, Operand, strided
 from fewbits._kernels.shared.target import target_of
+from fewbits._ops import backends
 from fewbits._ops.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 
-def problem_of(x, w, bias, out):
-    return Gemm(*(Operand(strided(q.data), strided(q.scale), q.format) for q in (x, w)), strided(bias), strided(out))
+def for_every_plan(plans_for, run):
+    """Calls `run` once for each plan of the product that it computes, with that plan in place of the chosen one."""
+    plans, done = [], 0
+
+    def plan(problem, site):
+        plans[:] = plans or plans_for(problem)
+        return plans[done]
+
+    while done < max(len(plans), 1):
+        with mock.patch.object(backends, "plan_gemm", plan), afresh():
+            run()
+        done += 1
 
 
-def run_and_check(plan_for, x, w, dtype=torch.bfloat16):
+@cache
+def hopper_plans(problem):
+    card = target_of(torch.device("cuda", 0))
+    # With three processors each program takes many tiles.
+    return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]
+
+
+def run_and_check(plans_for, x, w, dtype=torch.bfloat16):
     bias, out = varied(len(w), device=x.device), poisoned(len(x), len(w), device=x.device, dtype=dtype)
-    for plan in plan_for(problem_of(x, w, bias, out)):
-        plan.run(x.data, x.scale, w.data, w.scale, bias, out.fill_(torch.nan))
-        assert_product(out, x, w, bias)
+    for_every_plan(plans_for, lambda: assert_product(fb.gemm(x, w, bias=bias, out=out.fill_(torch.nan)), x, w, bias))
 
 
 @pytest.mark.parametrize(("x", "w"), list(itertools.product(PRESETS, PRESETS)))
@@ -68,9 +86,39 @@ def test_processors_limits_the_programs():
 def test_every_hopper_plan(shape, x, w, dtype):
     m, n, k = shape
     x, w = operand(m, k, kind=x, device="cuda"), operand(n, k, kind=w, device="cuda")
-    card = target_of(x.device)
-    for target in (card, card.limited_to(3)):  # with three processors each program takes many tiles
-        run_and_check(lambda p, t=target: [hopper.plan_gemm(p, t, choice) for choice in choices(p, t)], x, w, dtype)
+    run_and_check(hopper_plans, x, w, dtype)
+
+
+SIZES = [3, 2, 0, 64, 65, 129, 300]
+ROWS = [Rows("dense", [3]), Rows("dense", [203]), Rows("offs", SIZES, 70), Rows("counts", SIZES, 1)]
+
+
+@on_hopper
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("kinds", [FP8, BF16], ids=["fp8", "bf16"])
+@pytest.mark.parametrize("rows", ROWS, ids=lambda rows: f"{rows.layout}{rows.shape}")
+def test_every_hopper_plan_with_every_epilogue(rows, kinds, name):
+    case = Case(rows, 352, 400, EPILOGUES[name], "cuda", kinds)
+    for_every_plan(hopper_plans, lambda: case.check(case.run()))
+
+
+@on_hopper
+@pytest.mark.parametrize("n", [96, 128, 160])
+def test_every_hopper_plan_where_a_tile_runs_over_n_and_k(n):
+    case = Case(Rows("offs", [3, 2]), n, 160, EPILOGUES["none"]._replace(out_layout="padded"), "cuda")
+    for_every_plan(hopper_plans, lambda: case.check(case.run()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.parametrize("expected", [16, 64, 300])
+@pytest.mark.parametrize("layout", ["dense", "offs", "counts"])
+def test_every_portable_plan_with_every_epilogue(layout, expected, name):
+    rows = Rows(layout, [expected - 3] if layout == "dense" else [expected - 3, 0, 1], 2)
+    rows.multiply = partial(rows.multiply, **{} if layout == "dense" else {"expected_rows": expected})
+    with fb.options(backend="portable", processors=2 if rows.groups else None):
+        case = Case(rows, 352, 2192, EPILOGUES[name], "cuda")
+        case.check(case.run())
 
 
 @pytest.mark.gpu

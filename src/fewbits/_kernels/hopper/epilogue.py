@@ -18,7 +18,7 @@ def runs_layout(columns: int, run: int):
 
 @constexpr_function
 def result_layout(columns: int, swapped: bool):
-    """wgmma's, as [rows of x, rows of w]. Under its own name a tile of one column would keep a copy in every register."""
+    """wgmma's, as [rows of x, rows of w]. Under its own name, a single column is copied into every register."""
     registers = [[0, 1], [8, 0]] + [[0, 1 << bit] for bit in range(3, columns.bit_length() - 1)]
     bases = registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
     order = -1 if swapped else 1
