@@ -1,140 +1,169 @@
-"""The product for a few rows: weights stream from memory and are decoded in registers.
+"""The product for a few rows at a time: weights stream from memory, and are decoded in registers where they can be.
 
-Every thread decodes all of x into its scratch memory, then takes dot products along K, with a lane for each
-K modulo the vector's length. The weights must be contiguous along K.
+A task decodes its rows of x into scratch memory, then takes their dot products with CHUNK rows of w at a time.
+Weights that are fused or strided are first decoded into the cache. The order of each sum depends on w alone.
 """
 
-from functools import cache
 from typing import Any, NamedTuple
 
-from fewbits._kernels.cpu import operands
-from fewbits._kernels.cpu.codecs import CODECS, is_finite
-from fewbits._kernels.cpu.host import LANES
-from fewbits._kernels.cpu.launch import JOB_SIZE, claim, join, kernel, read_job
-from fewbits._kernels.cpu.operands import (
-    RESULT_AT,
-    TILES_AT,
-    W_AT,
-    Side,
-    Variant,
-    read_matrix,
-    read_result,
-    read_tensors,
-)
-from fewbits._kernels.cpu.runs import WIDTH, Step, end_of_whole_steps, packed, partial_steps
-from fewbits._kernels.cpu.vectors import F32, Value, Variable, emitted, loop, reader
+from fewbits._kernels.cpu.codecs import is_finite
+from fewbits._kernels.cpu.gemm_dots import NIBBLE_STEP, Dot, woven
+from fewbits._kernels.cpu.gemm_routines import TILE_COLUMNS, run
+from fewbits._kernels.cpu.gemm_tasks import Task
+from fewbits._kernels.cpu.launch import size_of
+from fewbits._kernels.cpu.runs import WIDTH, clear
+from fewbits._kernels.cpu.vectors import F32, I64, Value, Variable, invoke, loop, only_if, provided, read
 
-COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
-TASK_WEIGHTS = 1 << 17
+CHUNK = WIDTH
 
 
-class Tiles(NamedTuple):
-    rows: int  # of x, filled up to whole tiles
-    columns: int  # of a task
-    pitch: int  # bytes between the rows of x in scratch memory; the rows of sums follow them
-    scratch: int
+class Weight(NamedTuple):
+    decode: Any
+    scales: Any  # the routine for its scales and zero points, or 0
+    shares_scales: int  # whether all the rows of a chunk have the same
+    direct: int  # whether dot products read its data where it is
+    data: int = 0  # its place among the call's arguments
+    group_stride: int = 0  # in bytes
+    row_stride: int = 0
+    bits: int = 0
 
 
-def tile_rows(rows: int) -> int:
-    """The height of the fewest equal tiles that cover the rows."""
-    return -(-rows // -(-rows // max(COLUMNS)))
+class Stream(NamedTuple):
+    depth: int
+    slice: int  # the part of K for which x is decoded at once
+    step: int  # of `dot`
+    piece: int  # the elements along K for each column of scales
+    period: int  # those in a block of both x and w, for integers
+    x: Any
+    x_scales: Any
+    w: Any  # the fields of each `Weight`
+    weights: int
+    finish: Any
+    dot: Any  # for `direct` weights
+    decoded_dot: Any
+    buffers: Any
 
 
-def tiles_for(rows: int, depth: int) -> Tiles:
-    rows += -rows % tile_rows(rows)
-    columns = WIDTH * min(max(TASK_WEIGHTS // (WIDTH * max(depth, 1)), 1), 16)
-    pitch = 4 * (depth + -depth % WIDTH + WIDTH)
-    return Tiles(rows, columns, pitch, rows * (pitch + 4 * columns))
+class Buffer(NamedTuple):
+    start: Any  # as an offset in scratch memory, or as an address
+    pitch: Any
+    size: Any
 
 
-def _sums(side: Side, w: Any, tensors: Any, column: Value, inputs: list[Value], fast: Value) -> list[list[Value]]:
-    """A tile's dot products. The fast way scales each block's sum, not each weight, and so may overflow."""
-    codec = CODECS[side.dtype]
-    starts = [operands.locate(w, tensors.w, tensors.w_scale, column + index) for index in range(COLUMNS[len(inputs)])]
-
-    def accumulators() -> list[list[Variable]]:
-        return [[Variable(column.constant(0, F32, LANES)) for _ in inputs] for _ in starts]
-
-    def add(sums: list[Variable], weights: Value, k: Value) -> None:
-        for total, row in zip(sums, inputs, strict=True):
-            for left, right in zip(packed(row).load(Step(k)).split(LANES), weights.split(LANES), strict=True):
-                total.value = total.value.plus_product(left, right)
-
-    def scale(address: Value) -> Value:
-        return address.load(F32) if side.scaled else column.constant(1, F32)
-
-    totals, offset = accumulators(), Variable(column.like(0))
-    middle = end_of_whole_steps(column.like(0), w.depth, fast)  # a step never spans two blocks
-    with loop(0, middle, w.k_block) as first:
-        partials = accumulators()
-        with loop(first, middle.min(first + w.k_block), WIDTH) as k:
-            # One sweep over the next tile's rows: a prefetch for each row would crowd one set of the cache.
-            for line in range(0, WIDTH * len(starts) * codec.size, 64):
-                (starts[-1][0] + w.row_stride + k * (len(starts) * codec.size) + line).prefetch()
-            for (elements, _), sums in zip(starts, partials, strict=True):
-                add(sums, codec.widen(packed(elements, codec).codes(Step(k))), k)
-        for (_, scales), sums, parts in zip(starts, totals, partials, strict=True):
-            for total, part in zip(sums, parts, strict=True):
-                total.value = total.value.plus_product(part.value, scale(scales + offset.value) * codec.gain)
-        offset.value += w.scale_k
-    for step in partial_steps(middle, w.depth):
-        for (elements, scales), sums in zip(starts, totals, strict=True):
-            weights = packed(elements, codec).load(step) * scale(scales + step.start // w.k_block * w.scale_k)
-            add(sums, step.masked(weights), step.start)  # an infinite scale turns the filling into NaN
-    return [[total.value.reduce(Value.__add__) for total in sums] for sums in totals]
+class Buffers(NamedTuple):
+    x: Any
+    x_scales: Any
+    w: Any
+    scales: Any
+    zero_points: Any
+    first_try: Any
+    second_try: Any
+    sums: Any  # each w has as many rows as x
+    carried: Any
 
 
-def _dot(
-    side: Side, rows: int, w: Any, tensors: Any, column: Value, x: Value, pitch: Value, to: Value, to_pitch: Value
-) -> None:
-    """Writes a tile's sums. Those that the fast way leaves infinite or NaN are taken again the slow way."""
-    attempts = Variable(x.like(2))
-    with loop(0, attempts) as attempt:
-        fast, settled = attempt.equals(0), attempt.equals(attempt)
-        for index, sums in enumerate(_sums(side, w, tensors, column, [x + pitch * row for row in range(rows)], fast)):
-            for row, total in enumerate(sums):
-                at = to + to_pitch * row + 4 * index
-                kept = fast.select(total, at.load(F32))
-                at.store(is_finite(kept).select(kept, total))
-                settled &= is_finite(kept)
-        attempts.value = settled.select(1, attempts.value)
+class _Slice:
+    """Emits a task's work on one slice of K."""
+
+    def __init__(self, task: Any, stream: Any, buffers: Buffers, k: Value) -> None:
+        self.task, self.stream, self.buffers, self.k = task, stream, buffers, k
+        self.depth = (stream.depth - k).min(stream.slice)
+        self.pieces = k // stream.piece, (self.depth - 1) // stream.piece + 1
+
+    def decode_x(self, exact: bool) -> None:
+        task, (x, x_scales, *_) = self.task, self.buffers
+        run(self.stream.x, task, (task.row, task.rows), (self.k, self.depth), x.start, x.pitch)
+        self._arrange(x, task.rows, self.depth, 2 if exact else 4)
+        if exact:
+            run(self.stream.x_scales, task, (task.row, task.rows), self.pieces, x_scales.start, x_scales.pitch)
+
+    def dot(self, w: Any, column: Value, count: Value, sums: Value, pitch: Value) -> Dot:
+        """Decodes a chunk's scales, and describes its product with the data where it is."""
+        task, buffers, scales = self.task, self.buffers, self.buffers.scales
+        shared = w.shares_scales > 0
+        with provided(w.scales > 0):
+            gap = buffers.zero_points.start - scales.start
+            run(w.scales, task, (column, shared.select(1, count)), self.pieces, scales.start, scales.pitch, gap)
+        data = (task.arguments + w.data * 8).load(I64) + task.group * w.group_stride + column * w.row_stride
+        matrices = buffers.x.start, buffers.x.pitch, data + (self.k * w.bits >> 3), w.row_stride, sums, pitch
+        parameters = scales.start, shared.select(0, scales.pitch), buffers.zero_points.start
+        return Dot(task.rows, count, self.depth & -self.stream.step, *matrices, self.stream.piece, *parameters)
+
+    def add_integers(self, w: Any, column: Value, count: Value, sums: Value, carried: Value) -> None:
+        stream, buffers, direct = self.stream, self.buffers, w.direct > 0
+        with only_if(~direct):
+            run(w.decode, self.task, (column, count), (self.k, self.depth), buffers.w.start, buffers.w.pitch)
+        dot, end = self.dot(w, column, count, sums, buffers.sums.pitch), self.k + self.depth
+        dot = dot._replace(
+            depth=self._whole(self.depth),
+            w=direct.select(dot.w, buffers.w.start),
+            w_pitch=direct.select(dot.w_pitch, buffers.w.pitch),
+            x_scales=buffers.x_scales.start,
+            x_scales_pitch=buffers.x_scales.pitch,
+            carried=carried,
+            closes=(end.equals(stream.depth) | (end % stream.period).equals(0)).cast("zext", I64),
+        )
+        invoke(stream.dot, dot)
+
+    def add_floats(self, w: Any, column: Value, count: Value, sums: Value) -> None:
+        """Sums that the direct way leaves infinite or NaN are taken again, from weights that are already scaled."""
+        rows, first, second = self.task.rows, self.buffers.first_try, self.buffers.second_try
+        done = (w.direct > 0).select(self.depth & -self.stream.step, self.depth.like(0))
+        clear(first.start, rows * first.pitch)
+        with provided(done > 0):
+            invoke(self.stream.dot, self.dot(w, column, count, first.start, first.pitch))
+        self._add_decoded(w, column, count, done, first)
+        finite = Variable(is_finite(rows.constant(0, F32, CHUNK)))
+        with loop(0, rows) as row:
+            finite.value &= is_finite((first.start + row * first.pitch).load(F32, CHUNK))
+        with only_if((done > 0) & ~finite.value.reduce(Value.__and__)):
+            clear(second.start, rows * second.pitch)
+            self._add_decoded(w, column, count, done.like(0), second)
+            with loop(0, rows * first.pitch, first.pitch) as offset:
+                tried, again = ((each.start + offset).load(F32, CHUNK) for each in (first, second))
+                (first.start + offset).store(is_finite(tried).select(tried, again))
+        with loop(0, rows) as row:
+            at = sums + row * self.buffers.sums.pitch
+            at.store(at.load(F32, CHUNK) + (first.start + row * first.pitch).load(F32, CHUNK))
+
+    def _add_decoded(self, w: Any, column: Value, count: Value, start: Value, sums: Buffer) -> None:
+        x, decoded = self.buffers.x, self.buffers.w
+        with loop(start, self.depth, TILE_COLUMNS) as k:
+            depth = (self.depth - k).min(TILE_COLUMNS)
+            run(w.decode, self.task, (column, count), (self.k + k, depth), decoded.start, decoded.pitch)
+            self._arrange(decoded, count, depth, 4)
+            matrices = x.start + k * 4, x.pitch, decoded.start, decoded.pitch, sums.start, sums.pitch
+            whole = self._whole(depth)
+            invoke(self.stream.decoded_dot, Dot(self.task.rows, count, whole, *matrices, whole))
+
+    def _whole(self, depth: Value) -> Value:
+        return depth + self.stream.step - 1 & -self.stream.step
+
+    def _arrange(self, buffer: Buffer, rows: Value, depth: Value, size: int) -> None:
+        """Fills decoded rows up to whole steps with zeros, and puts them in the order in which 4-bit data is read."""
+        with loop(0, rows) as row:
+            start = buffer.start + row * buffer.pitch
+            clear(start + depth * size, (self._whole(depth) - depth) * size)
+            with provided(self.stream.step.equals(NIBBLE_STEP)), loop(start, start + depth * 4, 4 * NIBBLE_STEP) as at:
+                at.store(woven(at.load(F32, NIBBLE_STEP)))
 
 
-def _clear_last_step(row: Value, depth: Value) -> None:
-    """Makes a row of x safe to read in whole steps."""
-    (row + depth * 4).store(row.constant(0, F32, WIDTH))
-
-
-_read_tiles, _pad = reader(Tiles), emitted(_clear_last_step)
-
-
-@cache
-def build(variant: Variant, rows: int) -> Any:
-    decode, finish = emitted(operands.decode, variant.x), emitted(operands.finish, variant)
-    dot, columns = emitted(_dot, variant.w, rows), COLUMNS[rows]
-
-    @kernel
-    def stream(address: int) -> None:
-        job, worker = read_job(address), join(address)
-        if worker >= job.workers:
-            return
-        tensors, x, w = read_tensors(address + JOB_SIZE), read_matrix(job.layout), read_matrix(job.layout + W_AT)
-        result, tiles = read_result(job.layout + RESULT_AT), _read_tiles(job.layout + TILES_AT)
-        inputs = job.scratch + worker * tiles.scratch
-        sums, sums_pitch = inputs + tiles.rows * tiles.pitch, 4 * tiles.columns
-        decode(x, tensors.x, tensors.x_scale, 0, tiles.rows, 0, x.depth, inputs, tiles.pitch)
-        for row in range(tiles.rows):
-            _pad(inputs + row * tiles.pitch, x.depth)
-        while True:
-            first = claim(address) * tiles.columns
-            if first >= w.rows:
-                return
-            count = min(tiles.columns, w.rows - first)
-            for column in range(0, count, columns):
-                for row in range(0, tiles.rows, rows):
-                    to = sums + row * sums_pitch + 4 * column
-                    dot(w, tensors, first + column, inputs + row * tiles.pitch, tiles.pitch, to, sums_pitch)
-            for row in range(x.rows):
-                finish(tensors, result, sums + row * sums_pitch, row, first, count)
-
-    return stream
+def multiply(exact: bool, address: Value) -> None:
+    task = read(Task, address)
+    stream = read(Stream, task.record)
+    offsets = [read(Buffer, stream.buffers + i * size_of(Buffer)) for i in range(len(Buffers._fields))]
+    buffers = Buffers(*[each._replace(start=task.scratch + each.start) for each in offsets])
+    sums, carried, gap = buffers.sums, buffers.carried, buffers.sums.size // stream.weights
+    clear(sums.start, sums.size + carried.size)
+    with loop(0, stream.depth, stream.slice) as k:
+        part = _Slice(task, stream, buffers, k)
+        with provided((task.fresh > 0) | (stream.slice < stream.depth)):
+            part.decode_x(exact)
+        with loop(0, stream.weights) as weight, loop(0, task.columns, CHUNK) as column:
+            chunk = read(Weight, stream.w + weight * size_of(Weight)), task.column + column
+            count, to = (task.columns - column).min(CHUNK), sums.start + weight * gap + column * 4
+            if exact:
+                part.add_integers(*chunk, count, to, carried.start + weight * gap * 2 + column * 32)
+            else:
+                part.add_floats(*chunk, count, to)
+    run(stream.finish, task, (task.row, task.rows), (task.column, task.columns), sums.start, sums.pitch, gap)

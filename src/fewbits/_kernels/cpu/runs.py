@@ -1,12 +1,13 @@
 """Evenly spaced elements in memory, read and written a vector at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.codecs import FLOAT32, Codec
 from fewbits._kernels.cpu.vectors import I32, Value, Variable, loop, only_if, stack, vector, when
 
 WIDTH = 16  # elements in a step
+SQUARE = 8  # the side of what `transpose` moves at once
 
 
 class Step(NamedTuple):
@@ -81,8 +82,26 @@ def packed(address: Value, codec: Codec = FLOAT32) -> Run:
     return Run(codec, address, address.like(codec.size))
 
 
-def end_of_whole_steps(start: Value, stop: Value, fast: Value) -> Value:
-    return fast.select(start + (stop - start & -WIDTH), start)
+def transpose(codec: Codec, source: tuple[Value, Any], to: tuple[Value, Any], rows: Value, columns: Value) -> None:
+    """Each side is an address and the bytes between its rows. The rows and columns are rounded up to whole squares."""
+    with loop(0, rows, SQUARE) as row, loop(0, columns, SQUARE) as column:
+        starts = [source[0] + (row + line) * source[1] + column * codec.size for line in range(SQUARE)]
+        lines = [start.load(codec.storage, SQUARE) for start in starts]
+        for bit in (4, 2, 1):
+            # Exchanges one bit of the line's number with the same bit of the lane's.
+            low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
+            lines = [
+                lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
+                for line in range(SQUARE)
+            ]
+        for line, values in enumerate(lines):
+            (to[0] + (column + line) * to[1] + row * codec.size).store(values)
+
+
+def clear(address: Value, size: Value) -> None:
+    """Zeroes `size` bytes of scratch memory, rounded up to a step of float32."""
+    with loop(0, size, 4 * WIDTH) as offset:
+        (address + offset).store(address.constant(0, I32, WIDTH))
 
 
 def partial_steps(start: Value, stop: Value) -> Iterator[Step]:
@@ -96,7 +115,7 @@ def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
 
     `fast` must imply that every run which the body touches is contiguous.
     """
-    middle = end_of_whole_steps(stop.like(start), stop, fast)
+    middle = fast.select((stop - start & -WIDTH) + start, stop.like(start))
     with loop(start, middle, WIDTH) as index:
         yield Step(index)
     with only_if(middle < stop):  # being rare, it leaves the registers to the first loop
