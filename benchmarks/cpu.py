@@ -11,11 +11,28 @@ import torch.nn.functional as F
 import fewbits as fb
 from benchmarks.casts import eager_1x128
 from benchmarks.dense import checked, operand_sets, ours
-from benchmarks.timing import race_on_host, sets_for
+from benchmarks.timing import Calls, race_on_host, sets_for
 from fewbits import _reference
+from tests.gemm_check import assert_product
 from tests.tensors import assert_same_bits
 
 SIZE = 4096
+# The formats of w, and of x where it is quantized too.
+PAIRINGS: list[tuple[Any, str]] = [
+    ("fp8_tensor", "fp8_tensor"),
+    ("fp8_row", "fp8_row"),
+    ("fp8_128x128", "fp8_1x128"),
+    (fb.Format("e5m2", (1, 128)), "fp8_1x128"),
+    ("mxfp8", "mxfp8"),
+    ("mxfp4", "mxfp4"),
+    ("nvfp4", "nvfp4"),
+    ("int8_row", "int8_row"),
+    (fb.Format("int8", (1, 32)), "int8_row"),
+    (fb.Format("uint8", (1, 128), zero_point=True), "int8_row"),
+    ("int4_1x128", "int8_row"),
+    (fb.Format("uint4", (1, 128), zero_point=True), "int8_row"),
+    (fb.Format("uint4", (1, 32), zero_point=True), "int8_row"),
+]
 
 
 def integers(element: str) -> Iterator[dict[str, Any]]:
@@ -45,6 +62,45 @@ def integers(element: str) -> Iterator[dict[str, Any]]:
     yield {"name": f"quantize f32 to {element}, beside `quantized_decomposed`", "shape": (SIZE, SIZE), "times": times}
 
 
+def products(x: Any, weights: list[fb.QTensor]) -> Calls:
+    assert_product(fb.gemm(x, weights[0]), x, weights[0])
+    return [partial(fb.gemm, x, w) for w in weights]
+
+
+def copies_of(values: torch.Tensor, format: Any) -> list[fb.QTensor]:
+    return [fb.quantize(values, format) for _ in range(sets_for(fb.quantize(values, format).nbytes, "cpu"))]
+
+
+def one_row() -> Iterator[dict[str, Any]]:
+    x, values = torch.randn(1, SIZE).bfloat16(), torch.randn(SIZE, SIZE)
+    plain = [partial(F.linear, x, values.bfloat16()) for _ in range(sets_for(2 * SIZE * SIZE, "cpu"))]
+    for format, x_format in PAIRINGS:
+        weights = copies_of(values, format)
+        for name, inputs in (("bf16", x), (x_format, fb.quantize(x, x_format))):
+            times = race_on_host({"fewbits": products(inputs, weights), "PyTorch": plain}, rounds=9)
+            yield {"name": f"GEMM of {name} by {format}, beside bfloat16", "shape": (1, SIZE, SIZE), "times": times}
+
+
+def many_integers(rows: int = 512) -> dict[str, Any]:
+    x, w = torch.randn(rows, SIZE), torch.randn(SIZE, SIZE)
+    exact = products(fb.quantize(x, "int8_row"), [fb.quantize(w, "int8_row")])
+    times = race_on_host({"fewbits": exact, "PyTorch": [partial(F.linear, x, w)]}, rounds=7)
+    return {"name": "GEMM of int8_row by int8_row, beside float32", "shape": (rows, SIZE, SIZE), "times": times}
+
+
+def one_row_each(groups: int = 32, size: int = 1024) -> dict[str, Any]:
+    x, values = torch.randn(groups, size).bfloat16(), torch.randn(groups, size, size)
+    weights, offs = copies_of(values, "fp8_128x128"), torch.arange(1, groups + 1, dtype=torch.int32)
+    for group, row in enumerate(fb.grouped_gemm(x, weights[0], offs)):
+        assert_product(row, x[group], weights[0][group])
+    calls = {
+        "fewbits": [partial(fb.grouped_gemm, x, w, offs) for w in weights],
+        "PyTorch": [partial(torch._grouped_mm, x, values.bfloat16().mT, offs) for _ in range(3)],
+    }
+    name = f"{groups} groups of one row by fp8_128x128, beside bfloat16 `_grouped_mm`"
+    return {"name": name, "shape": (groups, size, size), "times": race_on_host(calls, rounds=9)}
+
+
 def measure() -> Iterator[dict[str, Any]]:
     for element in ("int8", "uint16"):
         yield from integers(element)
@@ -61,3 +117,7 @@ def measure() -> Iterator[dict[str, Any]]:
         plain = [partial(F.linear, fb.dequantize(x, dtype), fb.dequantize(w, dtype)) for x, w, _ in sets]
         times = race_on_host({"fewbits": checked(ours, sets), "PyTorch": plain}, rounds=7)
         yield {"name": f"GEMM, beside {str(dtype).removeprefix('torch.')}", "shape": (rows, SIZE, SIZE), "times": times}
+
+    yield many_integers()
+    yield one_row_each()
+    yield from one_row()

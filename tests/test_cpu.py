@@ -333,6 +333,16 @@ def test_no_byte_past_4_bit_data_is_touched(length):
     assert torch.equal(fb.dequantize(q, out=x), _reference.dequantize(expected))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@pytest.mark.parametrize("format", ["nvfp4", "int8_row"])
+def test_a_product_reads_no_byte_past_4_bit_or_integer_data(format):
+    for depth in (48, 64, 131):
+        q = fb.quantize(torch.randn(13, depth), format)
+        parts = [before_a_guard_page(part) for part in (q.data, q.scale)]
+        w = fb.QTensor(*parts, format, global_scale=q.global_scale, shape=q.shape)
+        check_gemm(fb.quantize(torch.randn(1, depth), "int8_row"), w)
+
+
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="other processors have the instructions")
 def test_a_processor_without_fma_or_float16_instructions_is_right():
     files = __file__, __file__.replace("test_cpu.py", "test_cpu_map.py")

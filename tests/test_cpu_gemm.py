@@ -20,6 +20,7 @@ FORMATS = [
     "mxfp4",
     "nvfp4",
     "int8_row",
+    fb.Format("int4", (2, 96), zero_point=True),
     "int4_1x128",
     fb.Format("e5m2", (16, 48)),
     fb.Format("e2m1", (1, 16), scale="e4m3", divide_global=True),
@@ -59,7 +60,21 @@ def test_each_format_in_each_kernel(format):
 def test_weights_with_gaps_along_k(format, rows):
     x, q = torch.randn(rows, 600), fb.quantize(torch.randn(21, 600), format)
     w = fb.QTensor(q.data.T.contiguous().T, q.scale, format)
-    assert_product(fb.gemm(x, w, out=poisoned(rows, 21)), x, q)
+    assert_product(fb.gemm(x.T.contiguous().T, w, out=poisoned(rows, 21)), x, q)
+
+
+def test_nan_reaches_its_own_sums_with_4_bit_weights():
+    x, w = torch.randn(3, 1100), fb.quantize(torch.randn(21, 1100), "int4_1x128")
+    expected = fb.gemm(x, w)
+    x[1, 70], w.scale[4, 2] = torch.nan, torch.nan
+    expected[1], expected[:, 4] = torch.nan, torch.nan
+    torch.testing.assert_close(fb.gemm(x, w), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_4_bit_sums_that_overflow_before_they_are_scaled():
+    x, w = small(3, 1100), fb.quantize(small(21, 1100), "int4_1x128")
+    w.scale.fill_(2.0**-120)
+    assert torch.equal(fb.gemm(x * 2.0**125, w), x @ (fb.dequantize(w) * 2.0**125).T)
 
 
 @pytest.mark.parametrize("rows", [1, 19])

@@ -19,7 +19,7 @@ from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.cpu.runs import WIDTH
 from fewbits._kernels.cpu.vectors import I64, Value, invoke, loop, read
 from fewbits._kernels.problems import Access, Gemm
-from fewbits._program import PACKED, Node, Program, flatten, rebuild
+from fewbits._program import PACKED, Instruction, Node, Program, flatten, rebuild, tensors_of
 
 TILE_ROWS, TILE_COLUMNS = 16, 512
 
@@ -77,10 +77,11 @@ def decoding(problem: Gemm, values: Sequence[Node], storage: str, unit: int, pie
 
     A column stands for `piece` elements along K, which must share their place in every tensor that is loaded.
     """
-    tensors = [
-        each and each._replace(blocks=(*each.blocks[:2], -(-each.blocks[2] // piece))) for each in problem.tensors
-    ]
     program = flatten(Node("store", value.type, (value,), ~place) for place, value in enumerate(values))
+    tensors = list(problem.tensors)
+    for place in tensors_of(program, ["load"]):
+        groups, rows, block = problem.access(place).blocks
+        tensors[place] = problem.access(place)._replace(blocks=(groups, rows, -(-block // piece)))
     return _routine(problem, tensors, program, [storage] * len(values), -(-problem.depth // piece), unit)
 
 
@@ -97,14 +98,13 @@ def _routine(
     places = list(dict.fromkeys(used))
     slots = {place: slot for slot, place in enumerate([~i for i in range(len(buffers))] + places)}
     first_number = min((step.constant for step in program if step.op == "number"), default=0)
-    program = tuple(
-        replace(step, constant=slots[step.constant])
-        if step.op in ("load", "store")
-        else replace(step, constant=step.constant - first_number)
-        if step.op == "number"
-        else step
-        for step in program
-    )
+
+    def renumbered(step: Instruction) -> Instruction:
+        if step.op == "number":
+            return replace(step, constant=step.constant - first_number)
+        return replace(step, constant=slots[step.constant]) if step.op in ("load", "store") else step
+
+    program = tuple(map(renumbered, program))
     tensors: dict[int, Access] = {slots[place]: accesses[place] for place in places}
     operands = [Operand(storage, Level.ELEMENT, False) for storage in buffers]
     operands += [_operand(tensor, size, unit) for tensor in tensors.values()]

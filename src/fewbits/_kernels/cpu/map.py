@@ -62,7 +62,13 @@ def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value
 
 
 def evaluate_tile(
-    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: dict[int, Value], in_squares: bool = False
+    variant: Variant,
+    walk: Any,
+    tile: Tile,
+    buffers: list[Value],
+    scratch: Value,
+    once: dict[int, Value],
+    in_squares: bool = False,
 ) -> None:
     places = len(buffers) - len(variant.tensors)
     with _made_contiguous(variant, tile, buffers[places:], scratch, in_squares) as contiguous:
@@ -72,7 +78,9 @@ def evaluate_tile(
 
 
 @contextmanager
-def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch: Value, in_squares: bool) -> Iterator[Tile]:
+def _made_contiguous(
+    variant: Variant, tile: Tile, buffers: list[Value], scratch: Value, in_squares: bool
+) -> Iterator[Tile]:
     """The tile, in which each strided tensor is replaced by a copy in its buffer. The others have none."""
     corners, loads, stores = dict(tile.corners), variant.dense("load"), variant.dense("store")
     codecs = {slot: STORED[variant.tensors[slot].storage] for slot in loads + stores}
