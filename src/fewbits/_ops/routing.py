@@ -146,6 +146,8 @@ def _plan_combine(site: Site, inputs: list[Any], outputs: list[Strided], constan
     shape = (places.shape[0], rows.shape[1])
     if not places.span:
         return NOTHING_TO_DO
+    for each in (rows, places):  # contiguous, as the operators before this one made them
+        assert each.span == each.shape[0] * each.shape[1] and 1 in (each.strides[1], each.shape[1])
     wiring = Wiring([_contiguous(*shape, torch.float32), None, None], outputs).over(shape)
     sums: Any = wiring.tensor()
     return routing_plans.plan_combine(
