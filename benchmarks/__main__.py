@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import casts, chain, cpu, dense, epilogues, grouped
+from benchmarks import casts, chain, cpu, dense, epilogues, experts, grouped
 
 SUITES = {
     "cuda": {
@@ -19,6 +19,7 @@ SUITES = {
         "grouped": grouped.measure_fp8,
         "grouped_bf16": grouped.measure_bf16,
         "epilogues": epilogues.measure,
+        "experts": experts.measure,
     },
     "cpu": {"cpu": cpu.measure},
 }

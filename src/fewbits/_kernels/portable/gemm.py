@@ -28,7 +28,7 @@ class Side(Constants):
 
     rows: int
     data: Reach | None
-    value: Routine | None  # of a `fuse`
+    routine: Routine | None  # of a `fuse`
     scale: Reach | None  # if it varies along K
     shares_scale: bool
 
@@ -55,7 +55,7 @@ class Config(Constants):
 def operand_tile(arguments, frame, SIDE: tl.constexpr, C: tl.constexpr):
     if SIDE.data is None:
         inside = (frame[1] < frame[4]) & (frame[2] < frame[5])
-        return narrow(tl.where(inside, run((), arguments, frame, SIDE.value), 0.0), C.dot)
+        return narrow(tl.where(inside, run((), arguments, frame, SIDE.routine), 0.0), C.dot)
     else:
         places, mask = locate(arguments, frame, SIDE.data)
         places, mask = tl.broadcast(places, mask & (frame[1] < frame[4]) & (frame[2] >= 0))
