@@ -91,7 +91,7 @@ def custom(gate=None, **layout):
 
 
 def assert_same_function(layer, original, given):
-    """The weights are the same, so only float32 rounding parts them: some hundred steps of 2^-24 of the largest value."""
+    """With the same weights, only rounding parts them: some hundred steps of 2^-24 of the largest value."""
     expected = original(*given)
     torch.testing.assert_close(layer(*given), expected, rtol=0, atol=2.0**-16 * expected.abs().max().item())
 

@@ -21,7 +21,7 @@ class Dispatch(NamedTuple):
     written.
     """
 
-    index: Strided  # [tokens, choices]
+    choices: Strided  # the index, [tokens, choices]
     experts: int
     rows: Map  # over [tokens, columns]. It stores as if to contiguous tensors with a row for each token
     targets: dict[int, Strided]  # the tensors that it really stores to, with a row for each pair

@@ -35,29 +35,33 @@ class Explanation:
 
 class _Recorder(threading.local):
     plans: list[Plan] | None = None
+    alone = False  # whether no later step takes the result, so that it needs no memory
 
 
 recorder = _Recorder()
-_operations: list[Callable[..., Any]] = []
+Summary = Callable[[list[Plan]], Plan]
+_operations: dict[Callable[..., Any], Summary | None] = {}
 
 
-def explainable(*operations: Callable[..., Any]) -> None:
-    _operations.extend(operations)
+def explainable(*operations: Callable[..., Any], summary: Summary | None = None) -> None:
+    """An operation of several steps has a `summary`, which makes one plan of theirs."""
+    _operations.update(dict.fromkeys(operations, summary))
 
 
 def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernel `operation(*args, **kwargs)` would run, without compiling or running it."""
-    if operation not in _operations:
+    if operation not in list(_operations):  # it may be unhashable
         names = ", ".join(f"fewbits.{known.__name__}" for known in _operations)
         raise TypeError(f"operation is {operation!r}; it must be one of {names}")
     plans: list[Plan] = []
-    recorder.plans = plans
+    summary = _operations[operation]
+    recorder.plans, recorder.alone = plans, summary is None
     try:
         with torch.no_grad():
             operation(*args, **kwargs)
     finally:
-        recorder.plans = None
+        recorder.plans, recorder.alone = None, False
     if not plans:
         raise ValueError("the tensors are fake; to choose a kernel they must be on a real device")
-    plan = plans[-1]
+    plan = summary(plans) if summary else plans[-1]
     return Explanation(plan.backend, plan.kernel, dict(plan.tiles), plan.reason, plan.workspace)

@@ -13,7 +13,7 @@ from fewbits._fusion import Fused
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import MOST_CHOICES, MOST_EXPERTS
 from fewbits._ops import sinks
-from fewbits._ops.explain import explainable, recorder
+from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
 from fewbits._ops.routing import combine, dispatch
@@ -75,16 +75,12 @@ def moe(
         gate_up, gate_up_bias = as_pair(gate_up), gate_up_bias if gate_up_bias is None else as_pair(gate_up_bias)
 
     # Each of these kernels is followed by one of ours, unless a compiler orders them.
-    compiling = torch.compiler.is_compiling()
-    with options(pdl=None if compiling or "pdl=off" in state.text else "eager"):
+    with options(pdl=None if torch.compiler.is_compiling() or "pdl=off" in state.text else "eager"):
         rows, places, offs = dispatch(x, index, experts, first)
         # One name for all three, so that each is freed as soon as it has been read.
         rows = grouped_gemm(rows, gate_up, offs, bias=gate_up_bias, epilogue=epilogue, to=hidden or dtype)
         rows = grouped_gemm(rows, down, offs, bias=down_bias, to=to if isinstance(to, torch.dtype) else dtype)
-    result = combine(rows, places, weights, to, out)  # type: ignore[arg-type]
-    if not compiling and recorder.plans:
-        recorder.plans.append(_summary(recorder.plans))
-    return result
+    return combine(rows, places, weights, to, out)  # type: ignore[arg-type]
 
 
 def gate_epilogue(activation: str | Fused, limit: float | None, alpha: float, up_offset: float) -> Fused:
@@ -198,4 +194,4 @@ def _summary(plans: list[Plan]) -> Plan:
     return replace(plans[first], kernel=kernels or "none", workspace=max(plan.workspace for plan in plans))
 
 
-explainable(moe)
+explainable(moe, summary=_summary)

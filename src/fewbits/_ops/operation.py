@@ -76,7 +76,7 @@ class Operation:
                 self._prepared.clear()
             prepared = self._prepared[key] = self._prepare(inputs, constants, settings, out)
         plan, device, outputs, overlaps = prepared
-        if recorder.plans is not None and overlaps is None:
+        if recorder.alone and overlaps is None:
             device = torch.device("meta")  # a plan is explained without the memory for its result
         if overlaps is None:
             out = [

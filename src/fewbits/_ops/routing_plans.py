@@ -26,7 +26,7 @@ def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
         from fewbits._kernels.portable import routing_plan
 
         return routing_plan.plan_dispatch(problem, backends._configured(site))
-    inner, slots, tokens = backends.plan_map(problem.rows, site), len(problem.rows.tensors), problem.index.shape[0]
+    inner, slots, tokens = backends.plan_map(problem.rows, site), len(problem.rows.tensors), problem.choices.shape[0]
 
     def run(*given: Any) -> None:
         arguments, (places, offs) = list(given), given[slots - 2 : slots]

@@ -34,7 +34,7 @@ def moe(
 
     token, choice = torch.where((index >= 0) & (index < len(down)))
     expert = index[token, choice]
-    x = x if input_format is None else quantize(x, input_format)
+    x = x if input_format is None else quantize(exact(x).float(), input_format)
     hidden = glu(*project(x[token], gate_up, gate_up_bias).chunk(2, -1), **glu_options)
     rows = project(hidden if hidden_format is None else quantize(hidden, hidden_format), down, down_bias)
     return rows.new_zeros(x.shape).index_add_(0, token, rows * weights[token, choice, None])

@@ -24,7 +24,7 @@ DISPATCH_WIDTH, COMBINE_WIDTH = 2048, 1024
 
 
 def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
-    (tokens, choices), experts, slots = problem.index.shape, problem.experts, len(problem.rows.tensors)
+    (tokens, choices), experts, slots = problem.choices.shape, problem.experts, len(problem.rows.tensors)
     pairs, padded = tokens * choices, next_power_of_2(choices)
     chunk = MOST_CHOICES if CHUNK < pairs <= MOST_CHOICES else max(CHUNK, padded)
     chunks, counters = cdiv(tokens, chunk // choices), cdiv(experts, EXPERTS_AT_ONCE)
@@ -35,12 +35,12 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
         tensors[slot] = access._replace(layout=layout, blocks=(1, access.blocks[1]), strides=strides)
     arguments, tiles, options = _tiled(problem.rows._replace(tensors=tuple(tensors)), DISPATCH_WIDTH, target)
     arguments |= {
-        "index": Pointer(0, problem.index),
+        "index": Pointer(0, problem.choices),
         "places": _integers(slots - 2, pairs),
         "offs": _integers(slots - 1, experts),
         "table": _integers(slots + problem.rows.numbers, experts * chunks) if chunks > 1 else None,
-        "token_stride": problem.index.strides[0],
-        "choice_stride": problem.index.strides[1],
+        "token_stride": problem.choices.strides[0],
+        "choice_stride": problem.choices.strides[1],
         "experts": experts,
         "chunks": chunks,
         "CHOICES": choices,
