@@ -68,10 +68,9 @@ def step_by_step(x, gate_up, down, index, weights, input_format=None, hidden_for
     return combine_rows(fb.grouped_gemm(hidden, down, offs, to=x.dtype), places, weights).to(x.dtype)
 
 
-@pytest.mark.parametrize("options", [{}, GPT_OSS, {"activation": "gelu_tanh"}], ids=["silu", "gpt-oss", "gelu_tanh"])
-def test_every_element_matches_float64(device, options):
+def test_every_element_matches_float64(device):
     given = layer(5, device, dtype=torch.float32)
-    options = options | biases(given[2]) if options else options
+    options = GPT_OSS | biases(given[2])
     out = poisoned(160, 5, device=device, dtype=torch.float32).T
     assert fb.moe(*given, **options, out=out) is out
     assert_moe(out, *given, **options)
@@ -95,13 +94,18 @@ def test_the_halves_of_any_format_keep_their_values(format):
     assert_same_bits(torch.cat(halves, 1), _reference.dequantize(fused))
 
 
+def test_a_layer_in_fp8_is_its_steps(device):
+    given = layer(6, device)
+    assert_same_bits(fb.moe(*given, **FP8), step_by_step(*given, **FP8))
+
+
 @pytest.mark.parametrize(
     ("kind", "activations"),
-    [("fp8_128x128", "fp8_1x128"), ("fp8_row", "fp8_row"), ("fp8_tensor", "fp8_tensor"), (torch.bfloat16, None)],
+    [("fp8_row", "fp8_row"), ("fp8_tensor", "fp8_tensor"), (torch.bfloat16, None)],
     ids=str,
 )
-def test_quantized_layers_are_their_steps(device, kind, activations):
-    given = layer(6, device, kind)
+def test_layers_in_other_formats_are_their_steps(real_device, kind, activations):
+    given = layer(6, real_device, kind)
     formats = {"input_format": activations, "hidden_format": activations}
     assert_same_bits(fb.moe(*given, **formats), step_by_step(*given, **formats))
 

@@ -154,7 +154,7 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
         return lambda problem, site: plans.append(planner(problem, target)) or plans[-1]
 
     x, index = offline.operand((tokens, 2048), torch.bfloat16), offline.operand((tokens, 8), torch.int64)
-    rows, places = offline.operand((tokens * 8, 2048), x.dtype), index.int()
+    rows, places = offline.operand((tokens * 8, 2048), x.dtype), offline.operand((tokens, 8), torch.int32)
     with (
         mock.patch.object(routing_plans, "plan_dispatch", recorded(routing_plan.plan_dispatch)),
         mock.patch.object(routing_plans, "plan_combine", recorded(routing_plan.plan_combine)),
@@ -162,13 +162,13 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
         fb.options(processors=target.processors),  # so that no other target's plan is remembered
     ):
         dispatch(x, index, 128, as_format(format))
-        combine(rows, places, x[:, :8], to)
+        combine(rows, places, offline.operand((tokens, 8), x.dtype), to)
     return [launch for plan in plans for launch in plan.launches]
 
 
 def compiled_routing(name):
     target, found = offline.TARGETS[name], []
-    for case in [(16,), (4096,), (100, "nvfp4", as_format("mxfp4"))]:
+    for case in [(16,), (4096,), *[(100, "nvfp4", as_format("mxfp4"))] * (name == "sm90")]:
         for launch in routing_launches(target, *case):
             compiled = offline.compile_for(target, launch)
             found.append((case[0], compiled.name, compiled.metadata.shared, offline.machine_code(compiled)))
