@@ -263,6 +263,8 @@ def test_a_graph_follows_new_routing(tokens):
         ({"weights": torch.ones(4, 3)}, ValueError, r"weights has shape \(4, 3\)"),
         ({"down_bias": torch.ones(160)}, ValueError, r"down_bias has shape \(160,\)"),
         ({"hidden_format": "fp7"}, ValueError, "hidden_format is 'fp7'"),
+        ({"hidden_format": fb.Format("e4m3", (1, 24))}, ValueError, "hidden_format is e4m3"),
+        ({"gate_up": (torch.ones(3, 128, 160), torch.ones(3, 128, 160).half())}, TypeError, r"like gate_up\[0\]"),
         ({"activation": "swish"}, ValueError, "activation is 'swish'"),
         ({"activation": fb.fuse(lambda g, u: g * u), "limit": 1}, ValueError, "activation is a fuse; limit"),
         ({"activation": fb.fuse(lambda g, u, r: g * r, torch.ones(8, 128))}, ValueError, r"shape \(8, 128\)"),

@@ -16,6 +16,7 @@ from fewbits._ops import sinks
 from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
+from fewbits._ops.pairing import check_multipliable
 from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source, natural_dtype
@@ -64,13 +65,13 @@ def moe(
         out: Where to write the result. It implies `to` and keeps its strides. It may overlap `x`.
     """
     epilogue = gate_epilogue(activation, limit, alpha, up_offset)
-    experts, columns, _ = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
+    experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
     _check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
-    first, hidden = _as_sink("input_format", input_format), _as_sink("hidden_format", hidden_format)
+    first, hidden = _as_sink("input_format", input_format, columns), _as_sink("hidden_format", hidden_format, inner)
     if epilogue.accumulators == 2:
         gate_up, gate_up_bias = as_pair(gate_up), gate_up_bias if gate_up_bias is None else as_pair(gate_up_bias)
 
@@ -121,6 +122,10 @@ def check_experts(gate_up: Any, down: Any, gate_up_bias: Any, down_bias: Any, pr
         check(name, value)
         check_shape(name, value.shape, expected)
         check_device(name, value.device, "down", down.device)
+    if isinstance(gate_up, tuple | list):
+        gate, up = [each.format if isinstance(each, QTensor) else each.dtype for each in gate_up]
+        if type(gate) is not type(up) or gate != up:
+            raise TypeError(f"gate_up[1] is {up}; it must be {gate}, like gate_up[0]")
     return experts, columns, inner
 
 
@@ -157,7 +162,9 @@ def _repeated(grid: Any, times: int, count: int) -> torch.Tensor:
 def _check_weight(name: str, weight: Any) -> None:
     if isinstance(weight, torch.Tensor):
         check_floats(name, weight)
-    elif not isinstance(weight, QTensor):
+    elif isinstance(weight, QTensor):
+        check_multipliable(name, weight.format, weight.shape[-1] if weight.ndim else None)
+    else:
         raise TypeError(f"{name} is a {type(weight).__name__}; it must be a tensor or a QTensor")
 
 
@@ -183,8 +190,12 @@ def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch
     check_device("weights", weights.device, "down", device)
 
 
-def _as_sink(name: str, format: Any) -> Format | Calibrated | None:
-    return format if format is None or isinstance(format, Calibrated) else as_format(format, name)
+def _as_sink(name: str, to: Any, depth: int) -> Format | Calibrated | None:
+    if to is None:
+        return None
+    format = to.format if isinstance(to, Calibrated) else as_format(to, name)
+    check_multipliable(name, format, depth)
+    return to if isinstance(to, Calibrated) else format
 
 
 def _summary(plans: list[Plan]) -> Plan:
