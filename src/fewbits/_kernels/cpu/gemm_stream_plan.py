@@ -42,7 +42,8 @@ def stream_kernel(problem: Gemm, finish: Routine, rows: int) -> Kernel:
     x, w = _decoding(problem, way, problem.x, "int16"), [_weight(problem, way, each) for each in problem.w]
     x_scales = _scales(problem, problem.x, way.piece) if way.exact else 0
     decoded_dot = deferred(gemm_dots.integers) if way.exact else deferred(gemm_dots.floats, "f32", False, False)
-    dot = _direct_dot(problem, way) if not way.exact and any(each.direct for each in w) else decoded_dot
+    direct = [operand for operand, each in zip(problem.w, w, strict=True) if each.direct]
+    dot = _direct_dot(problem, way, direct[0]) if direct and not way.exact else decoded_dot
 
     depth = min(way.slice, problem.depth + -problem.depth % way.step)
     size = 2 if way.exact else 4
@@ -107,8 +108,7 @@ def _scales(problem: Gemm, operand: Operand, piece: int) -> Routine:
     return decoding(problem, values, "f32", 1, piece)
 
 
-def _direct_dot(problem: Gemm, way: _Way) -> Any:
-    w = problem.w[0]
+def _direct_dot(problem: Gemm, way: _Way, w: Operand) -> Any:
     storage, shifted = problem.access(w.data).storage, w.zero_point is not None
     if storage in PACKED:
         return deferred(gemm_dots.nibbles, storage, min(way.piece, NIBBLE_STEP), shifted)
