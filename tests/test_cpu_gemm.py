@@ -111,7 +111,7 @@ def test_int8_scales_apply_to_each_block_s_sum(x_block, w_block, depth):
     assert (error <= largest * 3 * 2.0**-24 * -(-depth // 32000)).all()
 
 
-SIZES = [[0, 1, 0, 8, 9, 3, 140, 0], [0, 0, 0], [1] * 40, [2, 0, 1] * 340]
+SIZES = [[0, 1, 0, 8, 9, 3, 140, 0], [0, 0, 0], [1] * 40, [2, 0, 1, 0, 0, 0, 0, 0] * 128]
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=len)

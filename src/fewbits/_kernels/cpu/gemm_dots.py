@@ -35,7 +35,12 @@ class Dot(NamedTuple):
     scales: Any = 0
     scales_pitch: Any = 0
     zero_points: Any = 0  # in float32, laid out like the scales
-    # Of integers alone:
+    # Of `nibbles` alone, cache lines to fetch for the next call: the first of each kind, their stride and the last.
+    next_scales: Any = 0
+    next_zero_points: Any = 0
+    next_stride: Any = 0
+    next_last: Any = 0
+    # Of `integers` alone:
     x_scales: Any = 0
     x_scales_pitch: Any = 0
     carried: Any = 0  # the sums so far of a block that spans several calls, in twice the room of `sums`
@@ -72,6 +77,7 @@ def nibbles(storage: str, span: int, shifted: bool, address: Value) -> None:
     `span` is the piece if that is less than NIBBLE_STEP, and otherwise NIBBLE_STEP, which must divide the piece.
     """
     dot, pieces = read(Dot, address), NIBBLE_STEP // span
+    fetched = Variable(address.like(0))
 
     def parameter(at: Value) -> Value:
         return at.load(F32, pieces).shuffle([lane * _NIBBLES // span for lane in range(WIDTH)])
@@ -82,6 +88,9 @@ def nibbles(storage: str, span: int, shifted: bool, address: Value) -> None:
         left = Variable(dot.piece)
         with loop(0, dot.depth, NIBBLE_STEP) as k:
             _prefetch(dot, starts, k, NIBBLE_STEP, 4)
+            for line in (dot.next_scales, dot.next_zero_points)[: 1 + shifted]:
+                (line + fetched.value).prefetch()
+            fetched.value = dot.next_last.min(fetched.value + dot.next_stride)
             for start, column, sums in zip(starts, columns, totals, strict=True):
                 place = column * dot.scales_pitch + offset.value
                 zero_points = parameter(dot.zero_points + place) if shifted else None

@@ -26,6 +26,13 @@ class Weight(NamedTuple):
     group_stride: int = 0  # in bytes
     row_stride: int = 0
     bits: int = 0
+    # To prefetch the scales and zero points, which are taken to be laid out alike. It is only a hint.
+    scale: int = 0  # its place among the call's arguments
+    zero_point: int = 0
+    scale_group_stride: int = 0
+    scale_row_stride: int = 0
+    line_stride: int = 0  # between the cache lines of a chunk's
+    last_line: int = 0
 
 
 class Stream(NamedTuple):
@@ -84,10 +91,15 @@ class _Slice:
         with provided(w.scales > 0):
             gap = buffers.zero_points.start - scales.start
             run(w.scales, task, (column, shared.select(1, count)), self.pieces, scales.start, scales.pitch, gap)
-        data = (task.arguments + w.data * 8).load(I64) + task.group * w.group_stride + column * w.row_stride
+        data = self._tensor(w.data) + task.group * w.group_stride + column * w.row_stride
         matrices = buffers.x.start, buffers.x.pitch, data + (self.k * w.bits >> 3), w.row_stride, sums, pitch
         parameters = scales.start, shared.select(0, scales.pitch), buffers.zero_points.start
-        return Dot(task.rows, count, self.depth & -self.stream.step, *matrices, self.stream.piece, *parameters)
+        ahead = task.group * w.scale_group_stride + (column + CHUNK) * w.scale_row_stride
+        lines = self._tensor(w.scale) + ahead, self._tensor(w.zero_point) + ahead, w.line_stride, w.last_line
+        return Dot(task.rows, count, self.depth & -self.stream.step, *matrices, self.stream.piece, *parameters, *lines)
+
+    def _tensor(self, place: Value) -> Value:
+        return (self.task.arguments + place * 8).load(I64)
 
     def add_integers(self, w: Any, column: Value, count: Value, sums: Value, carried: Value) -> None:
         stream, buffers, direct = self.stream, self.buffers, w.direct > 0

@@ -92,7 +92,17 @@ def _weight(problem: Gemm, way: _Way, w: Operand) -> Weight:
     if w.data is None or (data := problem.access(w.data)).strides[2] != 1 or (way.exact and problem.depth % WIDTH):
         return Weight(decode, scales if way.exact else 0, shares, direct=False)
     bits = 4 if data.storage in PACKED else 8 * STORED[data.storage].size
-    return Weight(decode, scales, shares, True, w.data, reach(data, 0).stride, reach(data, 1).stride, bits)
+    strides = reach(data, 0).stride, reach(data, 1).stride
+    return Weight(decode, scales, shares, True, w.data, *strides, bits, *_scale_lines(problem, w))
+
+
+def _scale_lines(problem: Gemm, w: Operand) -> tuple[int, ...]:
+    """The last fields of a `Weight`. Small blocks with zero points would otherwise wait for memory."""
+    if w.scale is None or (scale := problem.access(w.scale)).blocks[1] > 1:
+        return ()
+    group, row, along = (reach(scale, axis).stride for axis in range(3))
+    stride, last = (along, along * ((problem.depth - 1) // scale.blocks[2])) if row < along else (64, CHUNK * row)
+    return w.scale, w.scale if w.zero_point is None else w.zero_point, group, row, stride, last
 
 
 def _scales(problem: Gemm, operand: Operand, piece: int) -> Routine:
