@@ -170,7 +170,7 @@ def test_fused_operands_with_blocks_of_any_size(rows):
 @pytest.mark.parametrize("format", [None, "fp8_128x128", "nvfp4"])
 def test_batch_invariance(format, monkeypatch):
     plan = cpu.plan_gemm
-    monkeypatch.setattr(cpu, "plan_gemm", lambda problem, *_: plan(problem, batch_invariant=True))
+    monkeypatch.setattr(cpu, "plan_gemm", lambda problem, *_, **__: plan(problem, batch_invariant=True))
     x, values = torch.randn(257, 1003), torch.randn(3, 41, 1003)
     x[5, 7] = torch.inf
     w = values if format is None else fb.quantize(values, format)
