@@ -111,7 +111,7 @@ def test_int8_scales_apply_to_each_block_s_sum(x_block, w_block, depth):
     assert (error <= largest * 3 * 2.0**-24 * -(-depth // 32000)).all()
 
 
-SIZES = [[0, 1, 0, 8, 9, 3, 140, 0], [0, 0, 0], [1] * 40, [2, 0, 1] * 340]
+SIZES = [[0, 1, 0, 8, 9, 3, 140, 0], [0, 0, 0], [1] * 40, [2, 0, 1, 0, 0, 0, 0, 0] * 128]
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=len)
@@ -170,7 +170,7 @@ def test_fused_operands_with_blocks_of_any_size(rows):
 @pytest.mark.parametrize("format", [None, "fp8_128x128", "nvfp4"])
 def test_batch_invariance(format, monkeypatch):
     plan = cpu.plan_gemm
-    monkeypatch.setattr(cpu, "plan_gemm", lambda problem, *_: plan(problem, batch_invariant=True))
+    monkeypatch.setattr(cpu, "plan_gemm", lambda problem, *_, **__: plan(problem, batch_invariant=True))
     x, values = torch.randn(257, 1003), torch.randn(3, 41, 1003)
     x[5, 7] = torch.inf
     w = values if format is None else fb.quantize(values, format)

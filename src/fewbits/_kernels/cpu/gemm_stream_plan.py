@@ -42,7 +42,8 @@ def stream_kernel(problem: Gemm, finish: Routine, rows: int) -> Kernel:
     x, w = _decoding(problem, way, problem.x, "int16"), [_weight(problem, way, each) for each in problem.w]
     x_scales = _scales(problem, problem.x, way.piece) if way.exact else 0
     decoded_dot = deferred(gemm_dots.integers) if way.exact else deferred(gemm_dots.floats, "f32", False, False)
-    dot = _direct_dot(problem, way) if not way.exact and any(each.direct for each in w) else decoded_dot
+    direct = [operand for operand, each in zip(problem.w, w, strict=True) if each.direct]
+    dot = _direct_dot(problem, way, direct[0]) if direct and not way.exact else decoded_dot
 
     depth = min(way.slice, problem.depth + -problem.depth % way.step)
     size = 2 if way.exact else 4
@@ -91,7 +92,17 @@ def _weight(problem: Gemm, way: _Way, w: Operand) -> Weight:
     if w.data is None or (data := problem.access(w.data)).strides[2] != 1 or (way.exact and problem.depth % WIDTH):
         return Weight(decode, scales if way.exact else 0, shares, direct=False)
     bits = 4 if data.storage in PACKED else 8 * STORED[data.storage].size
-    return Weight(decode, scales, shares, True, w.data, reach(data, 0).stride, reach(data, 1).stride, bits)
+    strides = reach(data, 0).stride, reach(data, 1).stride
+    return Weight(decode, scales, shares, True, w.data, *strides, bits, *_scale_lines(problem, w))
+
+
+def _scale_lines(problem: Gemm, w: Operand) -> tuple[int, ...]:
+    """The last fields of a `Weight`. Small blocks with zero points would otherwise wait for memory."""
+    if w.scale is None or (scale := problem.access(w.scale)).blocks[1] > 1:
+        return ()
+    group, row, along = (reach(scale, axis).stride for axis in range(3))
+    stride, last = (along, along * ((problem.depth - 1) // scale.blocks[2])) if row < along else (64, CHUNK * row)
+    return w.scale, w.scale if w.zero_point is None else w.zero_point, group, row, stride, last
 
 
 def _scales(problem: Gemm, operand: Operand, piece: int) -> Routine:
@@ -107,8 +118,7 @@ def _scales(problem: Gemm, operand: Operand, piece: int) -> Routine:
     return decoding(problem, values, "f32", 1, piece)
 
 
-def _direct_dot(problem: Gemm, way: _Way) -> Any:
-    w = problem.w[0]
+def _direct_dot(problem: Gemm, way: _Way, w: Operand) -> Any:
     storage, shifted = problem.access(w.data).storage, w.zero_point is not None
     if storage in PACKED:
         return deferred(gemm_dots.nibbles, storage, min(way.piece, NIBBLE_STEP), shifted)
