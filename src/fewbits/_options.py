@@ -12,6 +12,7 @@ PDL_MODES = ("safe", "eager", "off")
 class Settings(NamedTuple):
     backend: str | None = None
     pdl: str = "safe"
+    batch_invariant: bool = False
     processors: int | None = None
 
     @staticmethod
@@ -19,7 +20,9 @@ class Settings(NamedTuple):
         # A nested context appends its pairs, so the last of a name wins.
         pairs = dict(pair.split("=") for pair in text.split())
         processors = int(pairs["processors"]) if "processors" in pairs else None
-        return Settings(pairs.get("backend"), pairs.get("pdl", "safe"), processors)
+        return Settings(
+            pairs.get("backend"), pairs.get("pdl", "safe"), pairs.get("batch_invariant") == "True", processors
+        )
 
 
 class _State(threading.local):
@@ -44,11 +47,19 @@ class options:
         pdl: Programmatic dependent launch, on GPUs that have it. With "safe", the default, our kernels may start
             before their predecessor ends, and let a successor do so only where it is known to be ours. "eager"
             lets every successor start early, so each must wait as ours do. "off" does neither.
+        batch_invariant: Whether a row's bits must not depend on the rows beside it. Products then never split K, and
+            a computed scale that spans rows is refused.
         processors: The most multiprocessors that a GEMM on the Hopper backend occupies, which leaves
             the others to kernels on other streams.
     """
 
-    def __init__(self, backend: str | None = None, pdl: str | None = None, *, processors: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: str | None = None,
+        pdl: str | None = None,
+        batch_invariant: bool | None = None,
+        processors: int | None = None,
+    ) -> None:
         self._text = ""
         if backend is not None:
             check_choice("backend", backend, BACKENDS)
@@ -56,6 +67,10 @@ class options:
         if pdl is not None:
             check_choice("pdl", pdl, PDL_MODES)
             self._text += f"pdl={pdl} "
+        if batch_invariant is not None:
+            if not isinstance(batch_invariant, bool):
+                raise TypeError(f"batch_invariant is {batch_invariant!r}; it must be True or False")
+            self._text += f"batch_invariant={batch_invariant} "
         if processors is not None:
             if type(processors) is not int or processors < 1:
                 raise ValueError(f"processors is {processors!r}; it must be a positive integer")

@@ -72,7 +72,7 @@ def plan_gemm(problem: Gemm, site: Site) -> Plan:
     if backend == "cpu":
         from fewbits._kernels import cpu
 
-        return cpu.plan_gemm(problem)
+        return cpu.plan_gemm(problem, site.settings.batch_invariant)
     return plan_gemm_for(problem, _configured(site), backend)
 
 
@@ -89,7 +89,8 @@ def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
 
 
 def _configured(site: Site) -> "Target":
-    return replace(_target(site.device).limited_to(site.settings.processors), pdl=site.settings.pdl)
+    _, pdl, batch_invariant, processors = site.settings
+    return replace(_target(site.device).limited_to(processors), pdl=pdl, batch_invariant=batch_invariant)
 
 
 def _target(device: torch.device) -> "Target":

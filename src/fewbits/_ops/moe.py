@@ -16,7 +16,7 @@ from fewbits._ops import sinks
 from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
-from fewbits._ops.pairing import check_multipliable
+from fewbits._ops.pairing import check_pairing
 from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source, natural_dtype
@@ -71,7 +71,10 @@ def moe(
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
-    first, hidden = _as_sink("input_format", input_format, columns), _as_sink("hidden_format", hidden_format, inner)
+    first = _as_sink(
+        ("input_format", "gate_up"), input_format, gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
+    )
+    hidden = _as_sink(("hidden_format", "down"), hidden_format, down)
     if epilogue.accumulators == 2:
         gate_up, gate_up_bias = as_pair(gate_up), gate_up_bias if gate_up_bias is None else as_pair(gate_up_bias)
 
@@ -162,9 +165,7 @@ def _repeated(grid: Any, times: int, count: int) -> torch.Tensor:
 def _check_weight(name: str, weight: Any) -> None:
     if isinstance(weight, torch.Tensor):
         check_floats(name, weight)
-    elif isinstance(weight, QTensor):
-        check_multipliable(name, weight.format, weight.shape[-1] if weight.ndim else None)
-    else:
+    elif not isinstance(weight, QTensor):
         raise TypeError(f"{name} is a {type(weight).__name__}; it must be a tensor or a QTensor")
 
 
@@ -190,11 +191,9 @@ def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch
     check_device("weights", weights.device, "down", device)
 
 
-def _as_sink(name: str, to: Any, depth: int) -> Format | Calibrated | None:
-    if to is None:
-        return None
-    format = to.format if isinstance(to, Calibrated) else as_format(to, name)
-    check_multipliable(name, format, depth)
+def _as_sink(names: tuple[str, str], to: Any, weight: Any) -> Format | Calibrated | None:
+    format = None if to is None else to.format if isinstance(to, Calibrated) else as_format(to, names[0])
+    check_pairing(format, weight.format if isinstance(weight, QTensor) else None, weight.shape[-1], names)
     return to if isinstance(to, Calibrated) else format
 
 

@@ -1,20 +1,53 @@
-"""Which formats a product takes."""
+"""Which pairs of formats a product takes."""
 
-from fewbits._formats import WHOLE, Format
+from fewbits._formats import ELEMENTS, WHOLE, Format, with_blocks
 
-K_BLOCK_UNIT = 32  # the depth of one FP8 matrix instruction
+K_BLOCK_UNIT = 16  # the least depth of a matrix instruction
 
 
-def check_multipliable(name: str, format: Format, depth: int | None = None) -> None:
-    """Refuses a format that the kernels cannot multiply, at a given K or, without one, at every K."""
-    if format.element not in ("e4m3", "e5m2") or format.scale not in ("f32", "pow2"):
+def check_pairing(
+    x: Format | None, w: Format | None, depth: int | None = None, names: tuple[str, str] = ("x", "w")
+) -> None:
+    """Refuses formats that the kernels cannot multiply, at a given K or, without one, at every K. None is plain."""
+    faults = [fault for name, each in zip(names, (x, w), strict=True) if each and (fault := _fault(name, each, depth))]
+    if not faults and not _nest(_k_block(x, depth), _k_block(w, depth)):
+        faults = ["their blocks along K do not nest, so one must be a multiple of the other"]
+    if faults:
+        near_w = w and _nearest(w, WHOLE, depth)
+        near_x = x and _nearest(x, _k_block(near_w, depth), depth)
         raise ValueError(
-            f"{name} is {format}; gemm needs FP8 elements with float32 scales. To convert a QTensor, "
-            "pass it to quantize with a format such as fp8_1x128"
+            f"{names[0]} is {x or 'unquantized'} and {names[1]} is {w or 'unquantized'}, which cannot be multiplied: "
+            f"{faults[0]}. The nearest pairing that can is {near_x or 'unquantized'} with {near_w or 'unquantized'}; "
+            "quantize converts a QTensor"
         )
-    block = format.block[-1] if format.block else WHOLE if format.block is None else 1
-    if block != WHOLE and block % K_BLOCK_UNIT and (depth is None or block < depth):
-        raise ValueError(
-            f"{name} is {format}, with blocks of {block} along K; they must be whole rows or a multiple of "
-            f"{K_BLOCK_UNIT}. Quantize {name} with its blocks along the last axis"
-        )
+
+
+def _fault(name: str, format: Format, depth: int | None) -> str | None:
+    if ELEMENTS[format.element].bits > 8:
+        return f"the elements of {name} must have 8 bits or fewer"
+    if (block := _k_block(format, depth)) != WHOLE and block % K_BLOCK_UNIT:
+        return f"{name} has blocks of {block} along K, which must be whole rows or a multiple of {K_BLOCK_UNIT}"
+    return None
+
+
+def _k_block(format: Format | None, depth: int | None) -> int:
+    block = WHOLE if format is None or format.block is None else format.block[-1] if format.block else 1
+    return WHOLE if depth is not None and block >= depth else block
+
+
+def _nest(a: int, b: int) -> bool:
+    return WHOLE in (a, b) or a % b == 0 or b % a == 0
+
+
+def _nearest(format: Format, other_block: int, depth: int | None) -> Format:
+    if ELEMENTS[format.element].bits > 8:
+        format = Format("int8", format.block, zero_point=format.zero_point)
+    block = _k_block(format, depth)
+    if block == WHOLE:
+        return format
+    unit = K_BLOCK_UNIT if other_block == WHOLE else other_block
+    sizes = [block // unit * unit or unit, -(-block // unit) * unit]
+    sizes += [
+        size for size in range(K_BLOCK_UNIT, min(unit, 2 * block + K_BLOCK_UNIT), K_BLOCK_UNIT) if unit % size == 0
+    ]
+    return with_blocks(format, (*(format.block or ())[:-1], min(sizes, key=lambda size: abs(size - block))))

@@ -13,6 +13,7 @@ from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
 from fewbits._ops.sources import ABSENT, flatten_source, natural_dtype, source_shape, tensor_names
 from fewbits._ops.wiring import Wiring
+from fewbits._options import Settings
 from fewbits._program import Node, constant
 
 # Takes the operands' values, a supply of the run-time numbers, the length of a row and the variant. It returns
@@ -88,12 +89,13 @@ class Producer:
         return outputs + [torch.empty(shapes[0], dtype=getattr(torch, dtype), device=device) for dtype in sides]
 
     def _plan(self, site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
-        problem = self._problem(inputs, outputs, constants)
+        problem = self._problem(inputs, outputs, constants, site.settings)
         return backends.plan_map(problem, site) if problem.program else NOTHING_TO_DO
 
-    def _problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Map:
+    def _problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants, settings: Settings) -> Map:
         operands, sink, variant, _ = self._parse(constants)
         shape = source_shape(operands[0][1], iter(inputs))
+        sinks.check_invariant(sink, shape, settings)
         wiring = Wiring(inputs, outputs).over(shape)
         values = [None if word == ABSENT else wiring.source(name, word)[0] for name, word in operands]
         value, *sides = self._formula(values, wiring.number, wiring.shape[-1], variant)

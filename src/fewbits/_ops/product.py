@@ -19,7 +19,7 @@ from fewbits._ops import backends, sinks
 from fewbits._ops.backends import Site
 from fewbits._ops.batches import plan_folded
 from fewbits._ops.library import Constants
-from fewbits._ops.pairing import check_multipliable
+from fewbits._ops.pairing import check_pairing
 from fewbits._ops.sources import ABSENT, PARTS, TENSOR_WORD, lone_format, part_shapes, source_shape, tensor_names
 from fewbits._ops.wiring import Wiring
 from fewbits._program import STORAGES, Node, Program, accumulator, constant, flatten, load, rebuild, store
@@ -113,9 +113,7 @@ def _check_operands(call: _Call, x: Shape, weights: list[Shape]) -> None:
             f"{first.name} has dtype torch.{first.dtype}; where neither operand is quantized it must have "
             f"torch.{call.x.dtype}, like x"
         )
-    for side in (call.x, first):
-        if format := lone_format(side.word):
-            check_multipliable(side.name, format, w[-1])
+    check_pairing(lone_format(call.x.word), lone_format(first.word), w[-1], ("x", first.name))
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
@@ -138,6 +136,8 @@ def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Const
             products[i] += added
     sizes, wiring.next_input = wiring.next_input, wiring.next_input + 1
     values = products if call.epilogue == ABSENT else wiring.source("epilogue", call.epilogue, products)
+    for word in call.sinks:
+        sinks.check_invariant(word, shape, site.settings)
     stores, block, later = _wire_sinks(wiring, call.sinks, shape, values)
     plans = [backends.plan_map(each, site) for each in later if each.program]
     if 0 not in shape:
@@ -159,6 +159,8 @@ def _operand(wiring: Wiring, side: _Side, depth: int) -> Operand:
         return Operand(flatten([constant(0, "f32")]), torch.float32)
     if format := lone_format(side.word):
         parts = [first + i if wiring.accesses[first + i] else None for i in range(len(PARTS))]
+        if (outer := wiring.accesses[first + PARTS.index("global_scale")]) and outer.blocks[-1] < depth:
+            raise ValueError(f"{side.name} has several global scales along K; it must have at most one for each row")
         return Operand(flatten([value]), None, format, *parts)
     dtype = getattr(torch, side.dtype)
     if side.word == TENSOR_WORD:

@@ -14,6 +14,7 @@ from fewbits._checks import FLOATS, check_shape, output_dtype
 from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, axis_blocks, block_sizes, canonical, has_global_scale
 from fewbits._ops.sources import PARTS
 from fewbits._ops.wiring import Wiring
+from fewbits._options import Settings
 from fewbits._program import Node
 from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, fit_parameter, is_odd, part_names
 
@@ -133,7 +134,15 @@ def block_in_row(word: str, shape: Sequence[int]) -> int | None:
     format = as_format(text)
     if has_global_scale(format) and kinds[2] == COMPUTED:
         return None
-    *leading, columns = axis_blocks(format, len(shape))
-    if kinds[0] != COMPUTED:
+    if kinds[0] != COMPUTED or not shape:
         return 0
+    *leading, columns = axis_blocks(format, len(shape))
     return None if set(leading) - {1} else shape[-1] if columns == WHOLE else min(columns, shape[-1])
+
+
+def check_invariant(word: str, shape: Sequence[int], settings: Settings) -> None:
+    if settings.batch_invariant and block_in_row(word, shape) is None:
+        raise ValueError(
+            f"{as_format(word.split('|')[0])} computes a scale from several rows; with batch_invariant=True the format "
+            "must have scales for each row, or a Calibrated must give those that span rows"
+        )

@@ -8,9 +8,12 @@ from fewbits._formats import ELEMENTS, Format, has_global_scale
 from fewbits._program import Node
 from fewbits._qtensor import check_given
 from fewbits._rules import floats, integers, two_levels
+from fewbits._rules.floats import block_factor
+from fewbits._rules.integers import steps
 from fewbits._rules.parts import Given, Parts
+from fewbits._rules.two_levels import global_factor
 
-__all__ = ["Given", "Parts", "dequantized", "quantized"]
+__all__ = ["Given", "Parts", "block_factor", "dequantized", "global_factor", "quantized", "steps"]
 
 
 def quantized(x: Node, format: Format, given: Given) -> Parts:

@@ -30,7 +30,12 @@ def quantized(x: Node, format: Format, given: Given) -> Parts:
 
 
 def dequantized(parts: Parts, format: Format) -> Node:
-    return parts.data * (_power(parts.scale) if format.scale == "e8m0" else parts.scale)
+    return parts.data * block_factor(parts.scale, format)
+
+
+def block_factor(scale: Node, format: Format) -> Node:
+    """What a loaded scale stands for, in any format."""
+    return _power(scale) if format.scale == "e8m0" else scale.to("f32")
 
 
 def _as_transformer_engine(x: Node, format: Format) -> Parts:

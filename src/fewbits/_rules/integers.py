@@ -45,14 +45,21 @@ def dequantized(parts: Parts, format: Format) -> Node:
     if scale.type == "f64" and _promotes(format):
         return ((data.to("f64") if zero is None else data.to("f64") - zero.to("f64")) * scale).to("f32")
     if ELEMENTS[format.element].bits <= 16:
-        steps = (data + _MAGIC_BITS).bitcast() - (_MAGIC if zero is None else zero.to("f32") + _MAGIC)
-    elif zero is None:
-        steps = data.to("f32")
+        return steps(data, zero) * scale.to("f32")
+    if zero is None:
+        wide = data.to("f32")
     elif format.arithmetic == "hifi" or (format.arithmetic == "executorch" and format.block is None):
-        steps = data.to("f32") - zero.to("f32")
+        wide = data.to("f32") - zero.to("f32")
     else:
-        steps = (data.to("f64") - zero.to("f64")).to("f32")
-    return steps * scale.to("f32")
+        wide = (data.to("f64") - zero.to("f64")).to("f32")
+    return wide * scale.to("f32")
+
+
+def steps(data: Node, zero: Node | None) -> Node:
+    """An element of 16 bits or fewer, less its zero point, as f32. A floating one is that already."""
+    if data.type == "f32":
+        return data
+    return (data + _MAGIC_BITS).bitcast() - (_MAGIC if zero is None else zero.to("f32") + _MAGIC)
 
 
 def _promotes(format: Format) -> bool:

@@ -30,6 +30,13 @@ def dequantized(parts: Parts, format: Format) -> Node:
     return parts.data * (scale * (1 / _SPAN) if format.arithmetic == "transformer_engine" else scale)
 
 
+def global_factor(global_scale: Node, format: Format) -> Node:
+    """What a global scale multiplies by, for a product that applies it apart from the blocks' scales."""
+    if format.divide_global:
+        return 1.0 / global_scale
+    return global_scale * (1 / _SPAN) if format.arithmetic == "transformer_engine" else global_scale
+
+
 def _computed_global(x: Node, format: Format) -> Node:
     amax = Node("tensor_max", "f32", (where(abs(x) < math.inf, x, 0.0),))
     if format.divide_global:

@@ -13,7 +13,7 @@ from fewbits._ops.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
 from fewbits.nn._layer import QuantizedLayer, as_parameter, result_dtype
-from fewbits.nn._recipes import Recipe, as_recipe, check_pairing
+from fewbits.nn._recipes import Recipe, as_recipe, check_formats
 
 
 class Experts(QuantizedLayer):
@@ -71,7 +71,7 @@ class Experts(QuantizedLayer):
                     f"{name} is a {type(weight).__name__}; it must be a QTensor. "
                     "To quantize the experts of a transformers model, use Experts.from_float"
                 )
-            check_pairing(weight.format, self.hidden_format if name == "down" else self.input_format)
+            check_formats(weight.format, self.hidden_format if name == "down" else self.input_format)
         self._hold(**weights, down=down)
         self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
         self.register_parameter("down_bias", as_parameter(down_bias))

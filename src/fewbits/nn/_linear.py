@@ -8,7 +8,7 @@ from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import QuantizedLayer, as_parameter, check_quantizable, result_dtype
-from fewbits.nn._recipes import Recipe, as_recipe, check_pairing
+from fewbits.nn._recipes import Recipe, as_recipe, check_formats
 
 
 class Linear(QuantizedLayer):
@@ -43,7 +43,7 @@ class Linear(QuantizedLayer):
             check_device("bias", bias.device, "weight", weight.device)
         self.register_parameter("bias", as_parameter(bias))
         activation = None if activation is None else as_format(activation, "activation")
-        check_pairing(weight.format, activation)
+        check_formats(weight.format, activation)
         self._configure(weight, activation)
 
     @classmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits._checks import check_choice
 from fewbits._formats import Format, as_format
-from fewbits._ops.pairing import check_multipliable
+from fewbits._ops.pairing import check_pairing
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
 ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -47,7 +47,7 @@ class Recipe:
         object.__setattr__(self, "weight", as_format(weight, "weight"))
         object.__setattr__(self, "activation", None if activation is None else as_format(activation, "activation"))
         object.__setattr__(self, "skip", tuple(patterns))
-        check_pairing(self.weight, self.activation)
+        check_formats(self.weight, self.activation)
 
 
 def as_recipe(recipe: Any) -> Recipe:
@@ -69,8 +69,6 @@ def describe(weight: Format, activation: Format | None) -> str:
     return f"{weight} weights, {activation or 'unquantized'} activations"
 
 
-def check_pairing(weight: Format, activation: Format | None) -> None:
+def check_formats(weight: Format, activation: Format | None) -> None:
     """The first forward pass would be too late to refuse a format, since the original weights are gone by then."""
-    check_multipliable("weight", weight)
-    if activation is not None:
-        check_multipliable("activation", activation)
+    check_pairing(activation, weight, names=("activation", "weight"))

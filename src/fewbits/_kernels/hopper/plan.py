@@ -10,14 +10,8 @@ from fewbits._kernels.hopper.gemm import gemm_kernel
 from fewbits._kernels.hopper.gluon import TensorDescriptor, gl
 from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
 from fewbits._kernels.shared import evaluator, split_k
-from fewbits._kernels.shared.gemm import (
-    Arguments,
-    gemm_plan,
-    most_tiles,
-    scaled_along_k,
-    shares_scale,
-    with_outer_scales,
-)
+from fewbits._kernels.shared.factors import factored, scaled_along_k
+from fewbits._kernels.shared.gemm import Arguments, gemm_plan, most_tiles, shares_scale
 from fewbits._kernels.shared.launch import Launch, Pointer
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
@@ -74,7 +68,7 @@ def _suits(problem: Gemm, tile: Tile) -> bool:
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Plan:
     tile, splits = choice or choices(problem, target)[0]
-    problem = with_outer_scales(problem)
+    problem = factored(problem, None)
     groups, pair, arguments = problem.groups, len(problem.w) == 2, Arguments(problem, target)
     x = _side(problem, arguments, (problem.x,), tile.x_box, tile.x_boxes)
     w = _side(problem, arguments, problem.w, tile.w_box, tile.w_boxes)

@@ -8,14 +8,8 @@ import triton.language as tl
 from fewbits._kernels.portable.gemm import Config, Side, gemm_kernel
 from fewbits._kernels.problems import Gemm, Operand, Plan
 from fewbits._kernels.shared import evaluator, split_k
-from fewbits._kernels.shared.gemm import (
-    Arguments,
-    gemm_plan,
-    most_tiles,
-    scaled_along_k,
-    shares_scale,
-    with_outer_scales,
-)
+from fewbits._kernels.shared.factors import factored, scaled_along_k
+from fewbits._kernels.shared.gemm import Arguments, gemm_plan, most_tiles, shares_scale
 from fewbits._kernels.shared.launch import Launch
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
@@ -30,7 +24,7 @@ _TRITON_TYPES = {
 
 
 def plan_gemm(problem: Gemm, target: Target) -> Plan:
-    problem = with_outer_scales(problem)
+    problem = factored(problem, None)
     operands, groups = (problem.x, *problem.w), problem.groups
     rows = groups.expected_rows if groups else problem.shape[1]
     dot = _dot_dtype(problem, target)

@@ -5,20 +5,16 @@ from typing import Any
 import torch
 from triton import cdiv
 
-from fewbits._kernels.problems import Access, Gemm, Operand, Plan, Strided
+from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
 from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.shared.routines import Reach, Routine
 from fewbits._kernels.shared.target import Target
-from fewbits._program import PACKED, Node, Program, flatten, load, rebuild
+from fewbits._program import PACKED, Program
 
 # The row count must never cause a compilation.
 UNSPECIALIZED = ["M", "count", "split_bits", "sizes_stride"]
 Shape = tuple[int, int, int]
-
-
-def scaled_along_k(problem: Gemm, operand: Operand) -> bool:
-    return operand.scale is not None and problem.access(operand.scale).blocks[2] < problem.depth
 
 
 def shares_scale(problem: Gemm, operand: Operand, tile_rows: int) -> bool:
@@ -26,34 +22,6 @@ def shares_scale(problem: Gemm, operand: Operand, tile_rows: int) -> bool:
     is_x, block = operand is problem.x, problem.access(operand.scale).blocks[1]
     anywhere = is_x and problem.groups is not None and not problem.groups.masked  # where a tile may start
     return (block % tile_rows == 0 and not anywhere) or 1 < block == problem.shape[1 if is_x else 2]
-
-
-def with_outer_scales(problem: Gemm) -> Gemm:
-    """The problem whose epilogue first applies the scales that are the same all along K."""
-    tensors = list(problem.tensors)
-
-    def outer(operand: Operand) -> list[Node]:
-        if operand.scale is None or scaled_along_k(problem, operand):
-            return []
-        access = problem.access(operand.scale)
-        (groups, rows, _), (group_stride, stride, _) = access.blocks, access.strides
-        if operand is problem.x:
-            tensors[operand.scale] = access._replace(blocks=(groups, rows, problem.shape[2]))
-        else:
-            flat = access.layout._replace(shape=(access.layout.span,), strides=(1,))  # like a bias, it has no rows
-            tensors[operand.scale] = Access(
-                flat, access.storage, (groups, problem.shape[1], rows), (group_stride, 0, stride)
-            )
-        return [load(operand.scale, access.storage)]
-
-    def scaled(node: Node) -> Node:
-        if node.op != "accumulator" or not (scales := outer(problem.x) + outer(problem.w[node.constant])):
-            return node
-        return node * (scales[0] * scales[1] if scales[1:] else scales[0])  # a huge scale may meet a tiny one
-
-    epilogue = flatten(node for node in rebuild(problem.epilogue, scaled) if node.op == "store")
-    x, *w = (each if scaled_along_k(problem, each) else each._replace(scale=None) for each in (problem.x, *problem.w))
-    return problem._replace(x=x, w=tuple(w), tensors=tuple(tensors), epilogue=epilogue)
 
 
 def most_tiles(problem: Gemm, rows: int, columns: int) -> int:

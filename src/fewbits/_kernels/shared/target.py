@@ -17,6 +17,7 @@ class Target:
     processors: int
     shared_memory: int  # the most bytes that one program may have
     pdl: str = "safe"  # the mode of programmatic dependent launch that the user asks for
+    batch_invariant: bool = False  # whether the user asks that a row's bits do not depend on the rows beside it
 
     def _at_least(self, capability: int) -> bool:
         return isinstance(self.arch, int) and self.arch >= capability
