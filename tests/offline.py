@@ -21,7 +21,10 @@ TARGETS = {
     "sm80": Target("cuda", 80, 32, 108, 166_912),
     "sm89": Target("cuda", 89, 32, 128, 101_376),
     "sm90": Target("cuda", 90, 32, 132, 232_448),
+    "sm100": Target("cuda", 100, 32, 148, 232_448),
     "sm120": Target("cuda", 120, 32, 170, 101_376),
+    "gfx942": Target("hip", "gfx942", 64, 304, 65_536),
+    "gfx950": Target("hip", "gfx950", 64, 256, 163_840),
     "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
 }
 _fresh = itertools.count(1000)

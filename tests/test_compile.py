@@ -114,7 +114,7 @@ def test_portable_gemm_of_fused_operands(compiler, name):
 
 
 @pytest.mark.parametrize("rows", [16, 128, 4096])
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
 def test_portable_gemm(compiler, name, rows):
     (code,) = compiler(built, name, portable.plan_gemm, gemm_problem(rows, 4096, 7168, bias=True))
     # wgmma needs 64 rows, and sm90 has no other FP8 instruction.
