@@ -6,6 +6,16 @@ import fewbits as fb
 from fewbits import _reference
 
 
+def multiplies_in_fp8(x, w):
+    """Whether a GPU's FP8 instructions take these operands."""
+    if not (isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor) and x.device.type == "cuda"):
+        return False
+    from fewbits._kernels import portable
+    from fewbits._kernels.shared.target import target_of
+
+    return portable.instruction(x.format, w.format, target_of(x.device), x.shape[-1]).name == "FP8"
+
+
 def assert_product(result, x, w, bias=None, narrow=None):
     """Asserts that every element is within its own error bound, and NaN exactly where it should be.
 
@@ -17,13 +27,13 @@ def assert_product(result, x, w, bias=None, narrow=None):
     - NVIDIA's FP8 instructions align the 32 products of a step to the largest and keep 13 bits of each,
       so within a run of 128 each is off by less than 2^-13 of the largest term or running sum. These errors
       have mixed signs, and 2^-10 of S covers them. One wrong product in 128 is about 2^-7 of S. `narrow` says
-      that the operands are FP8, where they are given decoded.
+      whether those instructions multiplied, where the operands are given decoded or the plan is another target's.
     """
     left, right = _reference.exact(x), _reference.exact(w)
     expected, size = left @ right.mT, left.abs() @ right.abs().mT
     if bias is not None:
         expected, size = expected + bias.double(), size + bias.double().abs()
-    narrow = isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor) if narrow is None else narrow
+    narrow = multiplies_in_fp8(x, w) if narrow is None else narrow
     accumulation = 2.0**-10 if narrow and result.is_cuda else (4 * left.shape[-1] ** 0.5 + 4) * 2.0**-24
     info = torch.finfo(result.dtype)
     bound = accumulation * size + (expected.abs() + accumulation * size + info.smallest_normal) * info.eps / 2
@@ -36,3 +46,12 @@ def assert_product(result, x, w, bias=None, narrow=None):
             f"{int((excess > 1).sum())} of {excess.numel()} elements are out of bounds; at {place} the result is "
             f"{result[place].item()} for {expected[place].item()}, {excess.max().item():.3g} times the bound"
         )
+
+
+def assert_grouped(result, rows, x, w, narrow=None):
+    """The same for each group of `rows`. The rows that are in none are zero, or with counts were left as NaN."""
+    owners, narrow = rows.owners(x.device), multiplies_in_fp8(x, w) if narrow is None else narrow
+    left, right = _reference.exact(x), _reference.exact(w)
+    for group in range(len(rows.sizes)):
+        assert_product(result[owners == group], left[owners == group], right[group], narrow=narrow)
+    assert (result[owners < 0] == 0).all() if rows.layout == "offs" else result[owners < 0].isnan().all()

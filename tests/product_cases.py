@@ -15,6 +15,21 @@ from fewbits import _reference
 from fewbits._formats import as_format, scale_shape
 
 FP8, BF16 = ("fp8_1x128", "fp8_128x128"), (torch.bfloat16, torch.bfloat16)
+# Pairings of x and w, each of which is multiplied or decoded in its own way on some target.
+FAMILIES = {
+    "fp8": FP8,
+    "fp8 rows": ("e5m2[1,-1]", "fp8_row"),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "mxfp4": ("mxfp4", "mxfp4"),
+    "mxfp8 by mxfp4": ("mxfp8", "mxfp4"),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "int8": ("int8_row", "int8_row"),
+    "fp8 weights": (torch.bfloat16, "fp8_128x128"),
+    "int8 weights": (torch.float16, "int8_row"),
+    "int4 weights": (torch.float16, "uint4[1,128]:zero_point=True"),
+    "mxfp4 weights": (torch.bfloat16, "mxfp4"),
+    "nvfp4 weights": (torch.bfloat16, "nvfp4"),
+}
 
 
 def whole_numbers(*shape, kind, device):

@@ -5,12 +5,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from gemm_check import assert_product
+from gemm_check import assert_grouped
 from product_cases import BF16, EPILOGUES, FP8, Case, Rows, whole_numbers
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
-from fewbits import _reference
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
@@ -23,11 +22,7 @@ def integers(values, device):
 def check(rows, x, w, out=None):
     out = poisoned(*rows.shape, w.shape[1], device=x.device) if out is None else out
     assert rows.multiply(x, w, out=out) is out
-    owners, narrow = rows.owners(x.device), isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor)
-    left, right = _reference.exact(x), _reference.exact(w)
-    for group in range(len(rows.sizes)):
-        assert_product(out[owners == group], left[owners == group], right[group], narrow=narrow)
-    assert (out[owners < 0] == 0).all() if rows.layout == "offs" else out[owners < 0].isnan().all()
+    assert_grouped(out, rows, x, w)
 
 
 def operands(rows, n, k, device, kinds=FP8):

@@ -147,7 +147,10 @@ def decode_pairs(stored, STORAGE: tl.constexpr):
 @triton.jit
 def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The values of a loaded tile of any storage that is not packed."""
-    if STORAGE == "e4m3" or STORAGE == "e5m2":
+    if STORAGE == "e4m3" and not NATIVE:  # half the instructions of the way through float16
+        values = from_bits(stored.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000) * 2.0**120
+        return tl.where(tl.abs(values) > 448.0, float("nan"), values)
+    elif STORAGE == "e4m3" or STORAGE == "e5m2":
         return decode_fp8(stored, STORAGE, NATIVE).to(tl.float32)
     elif STORAGE == "bf16" and NATIVE:  # two instructions for a pair, where Triton takes three
         return tl.inline_asm_elementwise(

@@ -4,6 +4,7 @@ A kernel that calls these must be compiled with `options`, or the compiler would
 """
 
 import math
+import operator
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,11 @@ class Step(Constants):
     def itself(self) -> Any:
         """The step in a form that a kernel can pass on, which one taken from a tuple is not."""
         return self if INTERPRETED else tl.constexpr(self)
+
+    @property
+    def literal(self) -> float:
+        """What the bits of an f32 constant stand for."""
+        return struct.unpack("f", struct.pack("i", operator.index(self.detail)))[0]
 
 
 def step(instruction: Instruction, detail: Any = None) -> Step:

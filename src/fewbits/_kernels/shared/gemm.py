@@ -71,6 +71,8 @@ class Arguments:
             length = 1 if groups and rows == self._problem.shape[1] else rows
             dense_axis, others = 0, access.strides[::2]
         aligned = dense_axis >= 0 and access.layout.aligned and not any(each % run for each in (*others, length))
+        row_bytes = (*access.strides[:2], cdiv(columns, block or columns))
+        in_words = run == 16 and access.strides[2] == 1 and not any(each % 4 for each in row_bytes)
         return Reach(
             place=len(self._pointers),
             storage=access.storage,
@@ -80,6 +82,7 @@ class Arguments:
             packed=packed,
             dense_axis=dense_axis,
             run=run if aligned else 1,
+            in_words=in_words and access.layout.aligned and block > 2,
         )
 
     def routine(self, program: Program, shape: Shape) -> Routine:

@@ -5,7 +5,7 @@ rows as a column, its columns as a row, the first of those, and the ends of the 
 only the axes along which it varies, so what belongs to a row or a block is computed once.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import triton
 import triton.language as tl
@@ -29,6 +29,7 @@ class Reach(Constants):
     packed: bool
     dense_axis: int  # 0 if neighbouring rows are neighbours in memory, 1 if columns are, and otherwise -1
     run: int  # the stored elements along that axis that are aligned and all inside or all outside: 16 bytes, or 1
+    in_words: bool = False  # whether each row is whole, aligned 32-bit words of bytes
 
     @property
     def wide(self) -> bool:
@@ -44,6 +45,18 @@ class Routine(Constants):
     count: int
     block: int  # the columns that `block_max` covers
     native: bool  # see `codecs`
+
+
+def with_literals(routine: Routine) -> Routine:
+    """The same routine with f32 constants that are not made from bits, at the cost of a zero's sign and a NaN's bits.
+
+    Triton decodes an operand in the instruction's own layout only if it comes from loads and literals alone.
+    """
+    steps = [
+        replace(each, op="literal") if each.op == "constant" and each.dtype == tl.float32 else each
+        for each in routine.steps
+    ]
+    return replace(routine, steps=tuple(steps))
 
 
 @triton.jit
@@ -139,12 +152,17 @@ def compute(a, b, c, inputs, arguments, frame, S: tl.constexpr, P: tl.constexpr,
         return accumulators[S.detail]
     elif S.op == "number":
         return run_time_number(arguments[2][S.detail])
+    elif S.op == "literal":
+        return tl.full((), S.literal, tl.float32)
     elif S.op == "store":
         return encoded(a, arguments, frame, S.detail, P.native)
     elif S.op == "block_max":
         return block_max(a, frame, P, ARRANGE)
     elif S.op != "load":
         return elementwise(a, b, c, S, P.native)
+    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == frame[2].shape[1]:
+        even, odd = decode_pairs(fetched, S.detail.storage)
+        return tl.join(even, odd).reshape(fetched.shape[0], frame[2].shape[1])
     elif S.detail.packed:
         even, odd = decode_pairs(ARRANGE(fetched, frame), S.detail.storage)
         return tl.where(frame[2] % 2 == 0, even, odd)
@@ -158,11 +176,16 @@ def as_it_is(tile, frame):
 
 
 @triton.jit
+def in_bytes(frame, WIDTH: tl.constexpr):
+    """The same tile's frame for the bytes of 4-bit data."""
+    first = frame[3] // 2
+    return frame[0], frame[1], first + tl.arange(0, WIDTH)[None, :], first, frame[4], frame[5] - frame[5] // 2
+
+
+@triton.jit
 def put_in_frame(stored, arguments, frame, T: tl.constexpr):
     if T.packed:
-        first = frame[3] // 2
-        columns = first + tl.arange(0, stored.shape[1])[None, :]
-        put(stored, arguments, (frame[0], frame[1], columns, first, frame[4], frame[5] - frame[5] // 2), T)
+        put(stored, arguments, in_bytes(frame, stored.shape[1]), T)
     else:
         put(stored, arguments, frame, T)
 

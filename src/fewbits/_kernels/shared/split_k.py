@@ -51,7 +51,7 @@ def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constex
 @triton.jit
 def add_parts(own, first_part, split, split_bits, PART_SIZE: tl.constexpr):
     """(part 0 + part 1) + part 2 and so on. The first two commute, so neither is read back by its owner."""
-    total = tl.where(split < 2, own, 0.0)
+    total = tl.where(split < 2, own, 0)
     for i in range(1 << split_bits):
         if (i != split) | (split >= 2):
             total += tl.load(first_part + i * PART_SIZE, cache_modifier=".cg")

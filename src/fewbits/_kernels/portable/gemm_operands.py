@@ -1,0 +1,126 @@
+"""Loading one step of an operand, and decoding it in registers.
+
+Frames are those of `routines`, with K for the columns. Every place in memory is loaded once, and is 0 outside its
+tensor.
+"""
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.shared.codecs import INTERPRETED, decode, narrow, widen
+from fewbits._kernels.shared.routines import (
+    STRIDES,
+    as_it_is,
+    column_offsets,
+    in_bytes,
+    locate,
+    row_places,
+    run,
+    run_with,
+)
+
+
+@triton.jit
+def repeated(tile, WIDTH: tl.constexpr):
+    """Each column several times over. A single one is left to broadcast."""
+    if tile.shape[1] == 1 or tile.shape[1] == WIDTH:
+        return tile
+    else:
+        copies = tl.broadcast_to(tile[:, :, None], (tile.shape[0], tile.shape[1], WIDTH // tile.shape[1]))
+        return copies.reshape(tile.shape[0], WIDTH)
+
+
+@triton.jit
+def fetch_blocks(arguments, frame, T: tl.constexpr):
+    """A column for each of the blocks that a step holds."""
+    group, rows, columns, first, row_end, end = frame
+    COUNT: tl.constexpr = columns.shape[1] // T.column_block
+    places, mask = row_places(arguments, group, rows, T), rows < row_end if T.row_block != 0 else first < end
+    if T.in_words:  # a load of less than four bytes cannot be asynchronous
+        words = first // (4 * T.column_block) + tl.arange(0, (COUNT + 3) // 4)[None, :]
+        places = places.to(tl.pointer_type(tl.int32)) + words
+        stored = tl.load(places, mask & (words * (4 * T.column_block) < end), other=0)
+        if COUNT == 2:
+            stored >>= first // T.column_block % 4 * 8
+            codes = tl.join(stored, stored >> 8)
+        else:
+            codes = tl.join(tl.join(stored, stored >> 16), tl.join(stored >> 8, stored >> 24))
+        return codes.reshape(stored.shape[0], COUNT).to(tl.uint8)
+    else:
+        blocks = first // T.column_block + tl.arange(0, COUNT)[None, :]
+        places += column_offsets(arguments, blocks, T)
+        return tl.load(places, mask & (blocks * T.column_block < end), other=0)
+
+
+@triton.jit
+def fetch_step(arguments, frame, T: tl.constexpr):
+    """A tile as it is stored, which for 4-bit data is half as wide."""
+    WIDTH: tl.constexpr = frame[2].shape[1]
+    if T.packed and T.column_block == 2:
+        places, mask = locate(arguments, in_bytes(frame, WIDTH // 2), T, True)
+        return tl.load(places, mask, other=0)
+    elif not T.packed and T.column_block > 1 and T.column_block < WIDTH and WIDTH % T.column_block == 0:
+        return repeated(fetch_blocks(arguments, frame, T), WIDTH)
+    else:
+        places, mask = locate(arguments, frame, T)
+        return tl.load(places, mask, other=0)
+
+
+@triton.jit
+def stored_tile(arguments, frame, first, SIDE: tl.constexpr):
+    T: tl.constexpr = SIDE.data
+    inner = in_bytes(frame, frame[2].shape[1] // 2) if T.packed else frame
+    if SIDE.clamps and T.wide:
+        top = tl.minimum(first, frame[4] - 1)
+        below = tl.minimum(tl.arange(0, SIDE.rows)[:, None], tl.minimum(frame[4] - 1 - top, SIDE.rows).to(tl.int32))
+        offsets = below * tl.cast(arguments[1][STRIDES * T.place + 1], tl.int32) + tl.arange(0, inner[2].shape[1])
+        places = row_places(arguments, frame[0], top, T) + inner[3] + offsets.to(tl.uint32)
+        places, mask = tl.multiple_of(places, [1, 16]), inner[2] < inner[5] // T.run * T.run
+    else:
+        places, mask = locate(arguments, inner, T, T.packed)
+        mask &= (frame[1] < frame[4]) & (inner[2] >= 0)
+    places, mask = tl.broadcast(places, mask)
+    if T.storage == "e4m3" or T.storage == "e5m2":  # a cast of the loaded tile would take it through registers
+        places = places.to(tl.pointer_type(tl.float8e4nv if T.storage == "e4m3" else tl.float8e5))
+    tile = tl.load(places, mask, other=0.0)
+    if SIDE.trims:
+        tile = tl.where(inner[2] < frame[5] // 2, tile, tile & 0xF)
+    return tile
+
+
+@triton.jit
+def operand_tile(arguments, frame, first, SIDE: tl.constexpr, C: tl.constexpr):
+    """A step's rows, as the instruction takes them."""
+    if SIDE.data is None:
+        values = run_with((), arguments, frame, SIDE.routine, fetch_step, as_it_is, None)
+        inside = (frame[1] < frame[4]) & (frame[2] < frame[5])
+        tile = narrow(tl.where(inside, values, 0.0) if SIDE.trims else tl.broadcast(values, inside)[0], C.dot)
+    else:
+        tile = stored_tile(arguments, frame, first, SIDE)
+    return widen(tile) if INTERPRETED and tile.dtype == tl.bfloat16 else tile  # the interpreter cannot multiply those
+
+
+@triton.jit
+def first_scales(arguments, group, first, end, SIDE: tl.constexpr):
+    """Rows past the end borrow the last row's scales, and are never stored."""
+    if SIDE.scale is None:
+        return first
+    else:
+        rows = tl.minimum(first if SIDE.shares_scale else first + tl.arange(0, SIDE.rows), end - 1)
+        return row_places(arguments, group, rows, SIDE.scale)
+
+
+@triton.jit
+def step_scales(arguments, frame, places, AXIS: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
+    """What a block-scaled instruction takes, or else what multiplies the step's product, with `AXIS` added."""
+    if C.block_scaled:
+        scales = fetch_blocks(arguments, frame, SIDE.scale)
+        scales = tl.broadcast_to(scales, (SIDE.rows, scales.shape[1]))
+        return scales.to(tl.float8e4nv, bitcast=True) if SIDE.scale.storage == "e4m3" else scales
+    elif SIDE.scale is None:
+        return tl.full((), 1.0, tl.float32)
+    else:
+        scale = tl.load(places + column_offsets(arguments, frame[3] // SIDE.scale.column_block, SIDE.scale))
+        if SIDE.factor is not None:
+            scale = run((decode(scale, SIDE.scale.storage, False),), arguments, frame, SIDE.factor)
+        return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)
