@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import casts, chain, cpu, dense, epilogues, experts, grouped
+from benchmarks import casts, chain, cpu, dense, epilogues, experts, formats, grouped
 
 SUITES = {
     "cuda": {
@@ -20,6 +20,8 @@ SUITES = {
         "grouped_bf16": grouped.measure_bf16,
         "epilogues": epilogues.measure,
         "experts": experts.measure,
+        "weights": formats.measure_few_rows,
+        "formats": formats.measure_many_rows,
     },
     "cpu": {"cpu": cpu.measure},
 }

@@ -38,7 +38,7 @@ def main() -> None:
         calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
         times = race_graphs(calls, rounds=3, rest=0.001)
         estimates = {
-            name: cost.estimate(cost.Work(0, M, N, K, target.processors), c) / 1e3 for name, c in choices.items()
+            name: cost.estimate(plan.work_of(problem, target.processors), c) / 1e3 for name, c in choices.items()
         }
         results.append({"shape": (M, N, K), "times": times, "estimates": estimates})
         chosen, best = next(iter(times)), min(times, key=times.__getitem__)

@@ -65,7 +65,7 @@ def moe(
         out: Where to write the result. It implies `to` and keeps its strides. It may overlap `x`.
     """
     epilogue = gate_epilogue(activation, limit, alpha, up_offset)
-    experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
+    experts, columns, _ = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
     _check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
     to = sinks.resolve("to", to, out, dtype)

@@ -1,7 +1,8 @@
 """The cost model that chooses the Hopper GEMM's tile and split.
 
 Times are nanoseconds, fitted on an H100. A step is 128 bytes of K, which takes the tensor cores as long in FP8 as in
-16 bits. `python -m benchmarks.tune` shows how far the choice is from the best.
+16 bits, or 128 elements where the weights are decoded.
+`python -m benchmarks.tune` shows how far the choice is from the best.
 """
 
 from typing import NamedTuple
@@ -24,14 +25,7 @@ class Tile(NamedTuple):
     stages: int  # at most: more loads in flight than hide the latency make memory slower
     step_ns: int  # for one step along K, with every processor busy
     finish_ns: int  # to write the result
-
-    @property
-    def x_box(self) -> int:
-        return min(self.x_rows, 64)
-
-    @property
-    def x_boxes(self) -> int:
-        return self.x_rows // self.x_box
+    decodes: bool = False
 
     @property
     def w_rows(self) -> int:
@@ -40,15 +34,18 @@ class Tile(NamedTuple):
     @property
     def swapped(self) -> bool:
         """Whether w takes the 64-row side of the matrix instruction."""
-        return self.x_rows < 64
+        return self.decodes or self.x_rows < 64
+
+    @property
+    def warpgroups(self) -> int:
+        return (self.w_box if self.swapped else self.x_rows) // 64
 
     @property
     def largest(self) -> bool:
-        """Whether the accumulators leave no registers to add up splits."""
-        return self.w_rows == 256
+        """Whether its two boxes serve one weight as well as a pair, and leave no registers to add up splits."""
+        return self.w_rows == 256 and not self.decodes
 
 
-# Two boxes of 64 serve a pair of weights alone.
 TILES = (
     Tile(16, 64, 1, 10, 115, 200),
     Tile(16, 64, 2, 6, 200, 250),
@@ -59,13 +56,24 @@ TILES = (
     Tile(128, 128, 1, 6, 385, 800),
     Tile(128, 128, 2, 4, 700, 1400),
 )
+DECODING_TILES = (
+    Tile(16, 64, 1, 10, 200, 200, True),
+    Tile(16, 128, 1, 8, 300, 250, True),
+    Tile(16, 128, 2, 5, 550, 300, True),
+    Tile(32, 128, 1, 6, 330, 300, True),
+    Tile(64, 128, 1, 6, 420, 500, True),
+    Tile(64, 128, 2, 5, 780, 700, True),
+    Tile(128, 128, 1, 5, 700, 800, True),
+)
 
 
 class Work(NamedTuple):
     groups: int  # 0 for a dense product
     rows: int  # of a typical group
     columns: int  # of all the weights
-    depth: int  # in bytes
+    steps: int
+    row_bytes: int  # of a weight
+    decodes: bool
     processors: int
 
 
@@ -74,19 +82,20 @@ class Choice(NamedTuple):
     splits: int
 
 
-def choices(work: Work) -> list[Choice]:
-    """K is split only to occupy idle processors, so the workspace is at most one tile for each.
-
-    Any group may turn out to be large, so a grouped product takes none of the small tiles.
-    """
+def tiles(work: Work) -> list[Tile]:
+    """Any group may turn out to be large, so a grouped product takes only tiles with two warpgroups."""
     if work.groups:
-        return [Choice(tile, 1) for tile in TILES if tile.x_rows == 128]
+        return [tile for tile in (DECODING_TILES if work.decodes else TILES) if tile.warpgroups == 2]
+    return list(DECODING_TILES) if work.decodes else [t for t in TILES if t.x_rows >= work.rows or not t.swapped]
+
+
+def choices(work: Work) -> list[Choice]:
+    """K is split only to occupy idle processors, so the workspace is at most one tile for each."""
     return [
         Choice(tile, 1 << bits)
-        for tile in TILES
-        if tile.x_rows >= work.rows or not tile.swapped
-        for bits in range(1 if tile.largest else MAX_SPLITS.bit_length())
-        if bits == 0 or (tile_count(work, tile) << bits <= work.processors and 1 << bits <= cdiv(work.depth, STEP))
+        for tile in tiles(work)
+        for bits in range(1 if tile.largest or work.groups else MAX_SPLITS.bit_length())
+        if bits == 0 or (tile_count(work, tile) << bits <= work.processors and 1 << bits + work.decodes <= work.steps)
     ]
 
 
@@ -96,15 +105,15 @@ def tile_count(work: Work, tile: Tile) -> int:
 
 def estimate(work: Work, choice: Choice) -> float:
     """The time beyond the launch."""
-    (tile, splits), (groups, M, N, K, processors) = choice, work
-    half = tile.x_boxes == 2 and tile.x_box >= M
-    loaded = tile.x_box if half else tile.x_rows
-    padding = 0 if groups else max(loaded - M, 0)
+    (tile, splits), (groups, M, N, steps, row_bytes, decodes, processors) = choice, work
+    half = not tile.swapped and tile.x_rows == 128 and M <= 64
+    loaded = 64 if half else tile.x_rows
+    padding = 0 if groups or decodes else max(loaded - M, 0)
     loading = padding * PADDING_ROW_NS + (loaded + tile.w_rows - padding) * REAL_ROW_NS
     step = max(tile.step_ns * (HALF_TILE if half else 1), loading)
     waves = cdiv(tile_count(work, tile) * splits, processors)
-    compute = waves * (cdiv(cdiv(K, STEP), splits) * step + tile.finish_ns)
-    memory = max(groups, 1) * ((M + N) * K + 2 * M * N) / BYTES_PER_NS + tile.finish_ns
+    compute = waves * (cdiv(steps, splits) * step + tile.finish_ns)
+    memory = max(groups, 1) * ((M + N) * row_bytes + 2 * M * N) / BYTES_PER_NS + tile.finish_ns
     # A ticket costs two trips to L2, and the last program reads the other parts one after another.
     joining = 0 if splits == 1 else 1200 + splits * tile.x_rows * tile.w_rows / 8
     # The two never overlap perfectly, and least when they are alike.

@@ -8,6 +8,8 @@ from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.shared.routines import fetch, put, run_with
 
+IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+
 
 @constexpr_function
 def runs_layout(columns: int, run: int):
@@ -40,12 +42,12 @@ def in_runs(frame, COLUMNS: gl.constexpr, T: gl.constexpr):
     group, _, _, column, end, N, row = frame
     if T.packed:
         column, N = column // 2, N - N // 2
-    return make_frame(group, row, end, column, N, SLAB, COLUMNS, runs_layout(COLUMNS, T.run))
+    return make_frame(group, row, end, column, N, frame[1].shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
 
 
 @jit
 def fetch_tile(arguments, frame, T: gl.constexpr):
-    if T.wide and not T.packed and frame[1].shape[0] == SLAB:
+    if T.wide and not T.packed and frame[1].shape[0] >= SLAB:
         return fetch(arguments, in_runs(frame, frame[2].shape[1], T), T)
     else:
         return fetch(arguments, frame, T)
@@ -58,7 +60,7 @@ def arrange(tile, frame):
 
 @jit
 def put_tile(stored, arguments, frame, T: gl.constexpr):
-    if T.packed or (T.wide and frame[1].shape[0] == SLAB):
+    if T.packed or (T.wide and frame[1].shape[0] >= SLAB):
         runs = in_runs(frame, frame[2].shape[1] // (2 if T.packed else 1), T)
         put(arrange(stored, runs), arguments, runs, T)
     else:
@@ -69,12 +71,14 @@ def put_tile(stored, arguments, frame, T: gl.constexpr):
 def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
     """Runs a routine on each box of a warpgroup's columns."""
     group, row, end, column = job
-    LAYOUT: gl.constexpr = result_layout(accumulators[0].shape[1], C.swapped)
+    WIDTH: gl.constexpr = SLAB if C.swapped else C.w.rows
+    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else result_layout(accumulators[0].shape[1], C.swapped)
     results = ()
     for box in gl.static_range(len(accumulators)):
-        results += (gl.convert_layout(accumulators[box].T if C.swapped else accumulators[box], LAYOUT, True),)  # type: ignore[assignment]
-    for box in gl.static_range(C.tile_columns // C.w.rows):
-        first = (column // C.w.rows + box) * C.w.rows  # which tells Triton that it is a multiple
+        sums = accumulators[box].to(gl.float32)
+        results += (gl.convert_layout(sums.T if C.swapped else sums, LAYOUT, not C.regroups),)  # type: ignore[assignment]
+    for box in gl.static_range(1 if C.pair else len(results)):
+        first = (column // WIDTH + box) * WIDTH  # which tells Triton that it is a multiple
         if box == 0 or first < N:
-            frame = make_frame(group, row, end, first, N, C.x.rows, C.w.rows, LAYOUT)
+            frame = make_frame(group, row, end, first, N, C.x.rows, WIDTH, LAYOUT)
             run_with(results[box:], arguments, frame, P, fetch_tile, arrange, put_tile)

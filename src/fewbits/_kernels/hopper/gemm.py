@@ -1,4 +1,4 @@
-"""The product, dense or grouped, of FP8 with scales or of 16-bit floats.
+"""The product, dense or grouped, on sm90.
 
 Programs are persistent. One warp fills a ring of shared-memory stages with operand tiles by TMA, and another
 adds their scales by cp.async, which takes any strides. One or two warpgroups multiply, each its own 64 rows of x
@@ -6,13 +6,15 @@ by one or two boxes of w. In FP8 each step along K is a fresh wgmma whose result
 because the instruction's own accumulator is narrower than that.
 
 wgmma takes 64 rows of its first operand, and 8 to 256 rows of its second. With few rows of x the operands swap, so
-that the tensor cores do not work on padding.
+that the tensor cores do not work on padding. They also swap where w is decoded, since only the first operand can
+come from registers.
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
 takes from the next group reaches only results that are not stored.
 """
 
 from fewbits._kernels.hopper.config import SLAB
+from fewbits._kernels.hopper.decoded import decoded
 from fewbits._kernels.hopper.epilogue import finish
 from fewbits._kernels.hopper.gluon import (
     arrive_when_loaded,
@@ -24,7 +26,8 @@ from fewbits._kernels.hopper.gluon import (
     tma_load,
 )
 from fewbits._kernels.hopper.jobs import FIELDS, dense_item, draw_job, receive_job
-from fewbits._kernels.hopper.loops import advance, idle, main_loop, pass_turn, zero_accumulators
+from fewbits._kernels.hopper.loops import alone, by_turns, direct, overlapped, pass_turn
+from fewbits._kernels.hopper.ring import advance, idle, zero_accumulators
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import column_offsets, row_places
@@ -35,7 +38,8 @@ from fewbits._kernels.shared.tiles import split_steps
 @jit
 def steps_of(turn, job, work, C: gl.constexpr):
     """The range of a job's steps, which is empty if it has no product."""
-    first, last = (0, work[2]) if C.grouped else split_steps(dense_item(turn), work[3], work[2])
+    steps = gl.cdiv(work[2], C.step)
+    first, last = (0, steps) if C.grouped else split_steps(dense_item(turn), work[3], steps)
     return first, gl.where((job[1] < job[2]) & (job[0] < work[0][2]), last, first)
 
 
@@ -52,19 +56,20 @@ def load_tiles(descriptors, group_rows, ring, work, mailbox, C: gl.constexpr):
         first, last = steps_of(turn, job, work, C)
         x_row, w_row = group * group_rows[0] + row, group * group_rows[1] + column
         second_row = group * group_rows[2] + column + (0 if C.pair else C.w.rows)
-        two_x = (row + C.x.rows < end) & (C.x.boxes == 2)
+        two_x = ((row + C.x.rows < end) | C.swapped) & (C.x.boxes == 2)
         two_w = (column + C.tile_columns - C.w.rows < work[1][1]) & (C.w.boxes == 2)
         for step in range(first, last):
-            stage, k = place[0], step * C.step
+            stage, k, x_k = place[0], step * C.w.step, step * C.step
             mbarrier.wait(empty.index(stage), place[1])
             done = full.index(stage)
             expect_boxes(done, two_x, two_w, C)
             tma_load(w, [w_row, k], done, w_tiles.index(stage * C.w.boxes))
             if C.w.boxes == 2:
                 tma_load(second_w if C.pair else w, [second_row, k], done, w_tiles.index(2 * stage + 1), two_w)
-            tma_load(x, [x_row, k], done, x_tiles.index(stage * C.x.boxes))
+            tma_load(x, [x_row, x_k], done, x_tiles.index(stage * C.x.boxes))
             if C.x.boxes == 2:
-                tma_load(x, [x_row + C.x.rows, k], done, x_tiles.index(2 * stage + 1), two_x)
+                second_x = [x_row, x_k + C.x.step] if C.swapped else [x_row + C.x.rows, x_k]
+                tma_load(x, second_x, done, x_tiles.index(2 * stage + 1), two_x)
             place = advance(place, C)
         live, turn = row < end, turn + 1
 
@@ -75,7 +80,7 @@ def expect_boxes(barrier, two_x, two_w, C: gl.constexpr):
     for x in gl.static_range(C.x.boxes):
         for w in gl.static_range(C.w.boxes):
             these = (two_x == (x == 1)) & (two_w == (w == 1))
-            mbarrier.expect(barrier, ((x + 1) * C.x.rows + (w + 1) * C.w.rows) * 128, these)
+            mbarrier.expect(barrier, (x + 1) * C.x.nbytes + (w + 1) * C.w.nbytes, these)
 
 
 @jit
@@ -122,14 +127,30 @@ def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
 
 
 @jit
+def main_loop(arguments, ring, steps, place, job, work, GROUP: gl.constexpr, C: gl.constexpr):
+    first, last = steps
+    if C.loop == "decoded":
+        accumulators, place = decoded(arguments, ring, job, (work[1][1], work[2]), first, last, place, GROUP, C)
+    elif C.loop == "direct":
+        accumulators, place = direct(ring, last - first, place, GROUP, C)
+    elif C.loop == "overlapped":
+        accumulators, place = overlapped(ring, last - first, place, GROUP, C)
+    elif GROUP == 0 and job[1] + SLAB >= job[2]:
+        accumulators, place = alone(ring, last - first, place, C)
+    else:
+        accumulators, place = by_turns(ring, last - first, place, GROUP, C)
+    return accumulators, place
+
+
+@jit
 def split_tile(arguments, ring, steps, place, turn, job, work, GROUP: gl.constexpr, C: gl.constexpr):
     """A warpgroup's share of a tile whose K may be split among programs."""
     COLUMNS: gl.constexpr = C.x.rows if C.swapped else C.w.rows
     PART_SIZE: gl.constexpr = SLAB * COLUMNS * C.w.boxes
     split_bits, items, scratch = work[3:]
-    slab = (dense_item(turn) >> split_bits) * C.x.boxes + GROUP
-    counter = tile_counter(scratch, slab, items * C.x.boxes, split_bits, PART_SIZE)
-    accumulators, place = main_loop(ring, steps, place, GROUP, C)
+    slab = (dense_item(turn) >> split_bits) * C.warpgroups + GROUP
+    counter = tile_counter(scratch, slab, items * C.warpgroups, split_bits, PART_SIZE)
+    accumulators, place = main_loop(arguments, ring, steps, place, job, work, GROUP, C)
     finished = split_bits == 0
     if not finished:
         # Parts are laid out as the registers are, so that each warp's accesses are contiguous.
@@ -153,19 +174,21 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
         pass_turn(GROUP)
     while live:
         job = receive_job(turn, work, mailbox, C, GROUP == 0)
-        first, last = steps_of(turn, job, work, C)
-        group, row, end, column = job[0], job[1] + GROUP * SLAB, job[2], job[3]
-        if row >= end:
+        steps = steps_of(turn, job, work, C)
+        group, row, end, column = job
+        live = row < end
+        row, column = (row, column + GROUP * SLAB) if C.swapped else (row + GROUP * SLAB, column)
+        if (row >= end) | (column >= N):
             if GROUP == 1:
-                place = idle(ring, last - first, place, GROUP, C)
+                place = idle(ring, steps[1] - steps[0], place, C)
         elif C.rest is not None and group == count:
             finish(zero_accumulators(C), arguments, (count - 1, row, end, column), N, C.rest, C)
         elif C.may_split:
-            place = split_tile(arguments, ring, last - first, place, turn, (group, row, end, column), work, GROUP, C)
+            place = split_tile(arguments, ring, steps, place, turn, (group, row, end, column), work, GROUP, C)
         else:
-            accumulators, place = main_loop(ring, last - first, place, GROUP, C)
+            accumulators, place = main_loop(arguments, ring, steps, place, (group, row, end, column), work, GROUP, C)
             finish(accumulators, arguments, (group, row, end, column), N, C.epilogue, C)
-        live, turn = job[1] < end, turn + 1
+        turn += 1
 
 
 @jit
@@ -176,32 +199,32 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     return each
 
 
-@jit(do_not_specialize=[*UNSPECIALIZED, "N", "items", "steps", "x_group", "w_group", "second_group"])
+@jit(do_not_specialize=[*UNSPECIALIZED, "N", "K", "items", "x_group", "w_group", "second_group"])
 def gemm_kernel(
     x, w, second_w, x_group, w_group, second_group, pointers, strides, numbers, scratch, sizes, sizes_stride,
-    count, M, N, items, steps, split_bits, C: gl.constexpr,
+    count, M, N, K, items, split_bits, C: gl.constexpr,
 ):  # fmt: skip
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     SCALED: gl.constexpr = 1 if C.x.scales + C.w.scales > 0 else 0
     ring = (
-        gl.allocate_shared_memory(x.dtype, [C.stages * C.x.boxes, C.x.rows, C.step], x.layout),
-        gl.allocate_shared_memory(w.dtype, [C.stages * C.w.boxes, C.w.rows, C.step], w.layout),
+        gl.allocate_shared_memory(x.dtype, [C.stages * C.x.boxes, C.x.rows, C.x.step], x.layout),
+        gl.allocate_shared_memory(w.dtype, [C.stages * C.w.boxes, C.w.rows, C.w.step], w.layout),
         gl.allocate_shared_memory(gl.float32, [C.stages * C.x.boxes, max(C.x.scales, 1)], FLAT),
         gl.allocate_shared_memory(gl.float32, [C.stages * C.w.boxes, max(C.w.scales, 1)], FLAT),
         barriers(C.stages, 1 + 32 * SCALED),  # the TMA thread, and every lane that loads scales
-        barriers(C.stages, C.x.boxes),
+        barriers(C.stages, C.warpgroups),
     )
     if C.grouped:
         letter = gl.allocate_shared_memory(gl.int32, [FIELDS], FLAT)
-        mailbox = (letter, barriers(1, 1).index(0), barriers(1, C.x.boxes + SCALED).index(0))
+        mailbox = (letter, barriers(1, 1).index(0), barriers(1, C.warpgroups + SCALED).index(0))
     else:
         mailbox = ()
     fence_async_shared()  # TMA must see the barriers initialised
 
     arguments = (pointers, strides, numbers)
-    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), steps, split_bits, items, scratch)
+    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch)
     tiles = ((x, w, second_w if C.pair else w), (x_group, w_group, second_group))
-    if C.x.boxes == 1:
+    if C.warpgroups == 1:
         gl.warp_specialize(
             [
                 (multiply, (arguments, ring, work, mailbox, 0, C)),

@@ -4,7 +4,7 @@ In a dense product every partition works that out alone. In a grouped one, tiles
 drifted apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late
 as it can. The TMA warp does that, and posts the job in a mailbox for the others.
 
-`work` is the groups, the shape, the steps along K, the bits of a work item that number its split, the most work items
+`work` is the groups, the shape, K, the bits of a work item that number its split, the most work items
 that there can be, and the scratch memory.
 """
 
@@ -25,7 +25,7 @@ def dense_job(turn, work, C: gl.constexpr):
     M, N = work[1]
     split_bits, items = work[3:5]
     tile = dense_item(turn) >> split_bits
-    if C.swapped:
+    if C.swapped and C.decoding is None:  # all of x is one tile
         row, column = tile * 0, tile * C.tile_columns
     else:
         i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns))

@@ -1,39 +1,16 @@
-"""The main loops of the Hopper GEMM. Each takes a warpgroup through one tile, and returns its accumulators.
-
-`ring` is the tiles of x and of w, their staged scales, and the barriers that say that a stage is full and empty.
-A `place` in it is a stage and a phase.
-"""
+"""The main loops for operands that wgmma takes as they are. Each gives a warpgroup's accumulators for a tile."""
 
 from fewbits._kernels.hopper.config import SLAB
-from fewbits._kernels.hopper.gluon import gl, jit, mbarrier, reinterpret, warpgroup_mma, warpgroup_mma_wait
-
-
-@jit
-def advance(place, C: gl.constexpr):
-    stage, phase = place
-    wraps = stage == C.stages - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@jit
-def await_stage(ring, place):
-    mbarrier.wait(ring[4].index(place[0]), place[1])
-
-
-@jit
-def release(ring, stage, ready=True):
-    mbarrier.arrive(ring[5].index(stage), pred=ready)
-
-
-@jit
-def zeros(COLUMNS: gl.constexpr, C: gl.constexpr):
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, C.step // 4])
-    return gl.zeros((SLAB, COLUMNS), gl.float32, MMA)
-
-
-@jit
-def zero_accumulators(C: gl.constexpr):
-    return (zeros(C.x.rows if C.swapped else C.w.rows, C),) * C.w.boxes
+from fewbits._kernels.hopper.gluon import gl, jit, reinterpret, warpgroup_mma, warpgroup_mma_wait
+from fewbits._kernels.hopper.ring import (
+    advance,
+    await_products,
+    await_stage,
+    promote,
+    release,
+    zero_accumulators,
+    zeros,
+)
 
 
 @jit
@@ -64,14 +41,6 @@ def start_product(
         return warpgroup_mma(w, x.permute((1, 0)), acc, use_acc=ADDS, is_async=True)
     else:
         return warpgroup_mma(x, w.permute((1, 0)), acc, use_acc=ADDS, is_async=True)
-
-
-@jit
-def promote(partial, scale, acc):
-    # As plain arithmetic this is moved past the next wgmma and spills. Impure assembly stays where it is.
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
-    )
 
 
 @jit
@@ -119,6 +88,35 @@ def by_turns(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @jit
+def alone(ring, steps, place, C: gl.constexpr):
+    """`by_turns` for a warpgroup whose partner has no rows. It scales one half of a box while the next multiplies."""
+    HALF: gl.constexpr = C.w.rows // 2
+    sums = (zeros(HALF, C),) * 4
+    partials = sums[:2]
+    for _ in range(steps):
+        await_stage(ring, place)
+        scales, x = step_scales(ring, place[0], 0, gl.constexpr(sums[0].type.layout), C), ring[0].index(2 * place[0])
+        started = ()
+        for i in gl.static_range(6):
+            if i >= 2:
+                partial = warpgroup_mma_wait(0 if i == 5 else 1, deps=[started[i - 2]])
+                if i == 5:
+                    release(ring, place[0])
+                sums, partials = sums[1:] + (promote(partial, scales[i // 2 - 1], sums[0]),), (partial, partials[0])  # noqa: RUF005
+            if i < 4:
+                w = ring[1].index(2 * place[0] + i // 2).slice(i % 2 * HALF, HALF).permute((1, 0))
+                started += (warpgroup_mma(x, w, partials[1 if i == 1 else 0], use_acc=False, is_async=True),)  # type: ignore[assignment]
+        place, partials = advance(place, C), (partials[1], partials[0])
+    return (side_by_side(sums[0], sums[1], C), side_by_side(sums[2], sums[3], C)), place
+
+
+@jit
+def side_by_side(left, right, C: gl.constexpr):
+    whole = gl.join(left, right).permute(0, 2, 1).reshape(SLAB, C.w.rows)
+    return gl.convert_layout(whole, zeros(C.w.rows, C).type.layout, True)
+
+
+@jit
 def several_steps(ring, accumulators, place, STEPS: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
     """All the products are started before the first is awaited, to hide wgmma's latency."""
     BOXES: gl.constexpr = C.w.boxes
@@ -154,8 +152,9 @@ def overlapped(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
 
 @jit
 def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
-    """16-bit floats, whose sums stay inside the instruction. A stage is released once the next one has started."""
-    JOINED: gl.constexpr = C.w.boxes == 2 and not C.swapped  # one wide product reads x once
+    """16-bit floats and int8, whose sums stay in the instruction. A stage is released once the next has started."""
+    # One wide product reads x once. Triton has none of 256 columns for integers.
+    JOINED: gl.constexpr = C.w.boxes == 2 and not C.swapped and C.accumulator == gl.float32
     pending = (zeros(2 * C.w.rows, C),) if JOINED else zero_accumulators(C)
     previous = place[0]
     for step in range(steps):
@@ -179,33 +178,3 @@ def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
         left, right = gl.split(accumulators[0].reshape(SLAB, 2, C.w.rows).permute(0, 2, 1))
         accumulators = (gl.convert_layout(left, MMA, True), gl.convert_layout(right, MMA, True))
     return accumulators, place
-
-
-@jit
-def await_products(pending, LEFT_RUNNING: gl.constexpr):
-    awaited = warpgroup_mma_wait(LEFT_RUNNING, deps=pending)
-    return (awaited,) if len(pending) == 1 else awaited
-
-
-@jit
-def idle(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
-    """What a warpgroup with no rows still owes the others."""
-    for _ in range(steps):
-        await_stage(ring, place)
-        if C.loop == "by_turns":
-            for _box in gl.static_range(2):
-                await_turn(GROUP)
-                pass_turn(GROUP)
-        release(ring, place[0])
-        place = advance(place, C)
-    return place
-
-
-@jit
-def main_loop(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
-    if C.loop == "by_turns":
-        return by_turns(ring, steps, place, GROUP, C)
-    elif C.loop == "overlapped":
-        return overlapped(ring, steps, place, GROUP, C)
-    else:
-        return direct(ring, steps, place, GROUP, C)

@@ -169,6 +169,15 @@ def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
+def decode_scale(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+    """What loaded scales multiply by. Those stored as uint8 are e8m0."""
+    if STORAGE == "uint8":
+        return from_bits(tl.where(stored == 255, NAN_BITS, tl.maximum(stored.to(tl.int32) << 23, 1 << 22)))
+    else:
+        return decode(stored, STORAGE, NATIVE).to(tl.float32)
+
+
+@triton.jit
 def encode(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
     """The tile to store through pointers to `DTYPE`, for any storage that is not packed."""
     if STORAGE == "e4m3" or STORAGE == "e5m2":

@@ -33,6 +33,7 @@ def tile_counter(scratch, tile, parts, split_bits, PART_SIZE: tl.constexpr):
 def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constexpr):
     """Whether this program is the last of its tile, and if so the tile's accumulators."""
     SIZE: tl.constexpr = PART_SIZE // len(own)
+    first_part = first_part.to(tl.pointer_type(own[0].dtype))
     top = (1 << split_bits) - 1
     split = item & top
     for i in tl.static_range(len(own)):
@@ -51,7 +52,7 @@ def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constex
 @triton.jit
 def add_parts(own, first_part, split, split_bits, PART_SIZE: tl.constexpr):
     """(part 0 + part 1) + part 2 and so on. The first two commute, so neither is read back by its owner."""
-    total = tl.where(split < 2, own, 0.0)
+    total = tl.where(split < 2, own, 0)
     for i in range(1 << split_bits):
         if (i != split) | (split >= 2):
             total += tl.load(first_part + i * PART_SIZE, cache_modifier=".cg")
