@@ -62,6 +62,8 @@ class Config(Constants):
     accumulator: Any
     depth: int  # of one instruction
     overlap: int  # the steps that the loop "overlapped" has in flight
+    takes_turns: bool
+    scale_warp: bool  # whether it has anything to do
     may_split: bool
     grouped: bool
     masked: bool

@@ -13,6 +13,8 @@ from fewbits._kernels.shared.factors import joins_elements, scaled_along_k
 from fewbits._kernels.shared.gemm import Arguments, shares_scale
 from fewbits._program import PACKED, tensors_of
 
+TURNS = 64
+
 
 class Boxes(NamedTuple):
     """The sizes in a `Side`."""
@@ -113,6 +115,9 @@ def configure(
         depth=16 if decodes else step // 4,
         # A second step in flight takes the registers of a second box, or of 128 columns of scales.
         overlap=1 if w.scales == 128 or (pair and not tile.swapped) else 2,
+        takes_turns=loop == "by_turns" or (loop == "decoded" and tile.warpgroups == 2 and tile.x_rows >= TURNS),
+        scale_warp=any(each.scale is not None for each in (problem.x, *problem.w))
+        or (bool(decodes) and len(tensors_of(problem.w[0].value)) > 1),
         may_split=not (groups or tile.largest),
         grouped=groups is not None,
         masked=bool(groups and groups.masked),

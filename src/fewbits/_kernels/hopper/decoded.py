@@ -7,8 +7,17 @@ them. So a thread takes a quarter of a span as it lies, and x arrives with each 
 
 from fewbits._kernels.hopper.config import SLAB, SPAN
 from fewbits._kernels.hopper.decoders import decode_words
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, reinterpret, warpgroup_mma
-from fewbits._kernels.hopper.ring import advance, await_products, await_stage, promote, release, zero_accumulators
+from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, prefetch, reinterpret, warpgroup_mma
+from fewbits._kernels.hopper.ring import (
+    advance,
+    await_products,
+    await_stage,
+    await_turn,
+    pass_turn,
+    promote,
+    release,
+    zero_accumulators,
+)
 from fewbits._kernels.shared.codecs import decode_scale
 from fewbits._kernels.shared.routines import column_offsets, row_places
 
@@ -33,7 +42,9 @@ def parameter_places(arguments, where, k, T: gl.constexpr):
     group, rows, K = where
     places = row_places(arguments, group, rows, T) + rows * 0
     return (
-        places + column_offsets(arguments, gl.minimum(k, K - 1) // T.column_block, T) if T.column_block > 0 else places
+        places + column_offsets(arguments, gl.minimum(gl.cast(k, gl.uint32), K - 1) // T.column_block, T)
+        if T.column_block > 0
+        else places
     )
 
 
@@ -46,15 +57,27 @@ def load_parameter(arguments, where, k, T: gl.constexpr):
 
 
 @jit
-def prefetch_parameter(arguments, where, k, T: gl.constexpr):
+def prefetch_parameter(arguments, where, step, fresh, T: gl.constexpr, C: gl.constexpr):
     if T is not None:
-        places = parameter_places(arguments, where, k, T)
-        gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], gl.int32, False, 1)
+        for span in gl.static_range(C.x.boxes):
+            k = step * C.step + span * SPAN
+            places, earlier = parameter_places(arguments, where, k, T), parameter_places(arguments, where, k - SPAN, T)
+            prefetch(places, fresh | (places.to(gl.int64) >> 5 != earlier.to(gl.int64) >> 5))
+
+
+@jit
+def prefetch_parameters(arguments, group, column, shape, step, fresh, C: gl.constexpr):
+    """The warp that has no scales to stage brings each new sector of these to L2, as the weights are loaded."""
+    rows = column + gl.arange(0, C.w.rows, gl.BlockedLayout([1], [32], [1], [0]))
+    where = (group, gl.minimum(rows, shape[0] - 1), shape[1])
+    for box in gl.static_range(C.w.boxes):
+        prefetch_parameter(arguments, where, step, fresh, C.decoding.weights[box].scale, C)
+        prefetch_parameter(arguments, where, step, fresh, C.decoding.weights[box].zero_point, C)
 
 
 @jit
 def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C: gl.constexpr):
-    """A step's scale and zero point for each span and weight. Those of the next steps start their way to L2."""
+    """A step's scale and zero point for each span and weight."""
     D: gl.constexpr = C.decoding
     WORDS: gl.constexpr = SPAN * D.bits // 32
     PIECES: gl.constexpr = in_pieces(gl.zeros((SLAB, WORDS), gl.uint32, words_layout(WORDS)), D).type.layout
@@ -63,7 +86,7 @@ def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C:
     piece = gl.arange(0, D.pieces, gl.SliceLayout(0, gl.SliceLayout(2, PIECES)))[None, :][:, :, None]
     by_piece = (group, gl.minimum(column + rows, N - 1), K)
     by_row = (group, gl.minimum(column + gl.arange(0, SLAB, gl.SliceLayout(1, MMA)), N - 1), K)
-    loaded, ahead = (), (step + 1) * C.step + piece * 4 // D.pieces * SPAN
+    loaded = ()
     for i in gl.static_range(C.x.boxes * C.w.boxes):
         k = step * C.step + i // C.w.boxes * SPAN
         if D.joins:
@@ -71,9 +94,6 @@ def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C:
         else:
             scale = load_parameter(arguments, by_row, k, D.weights[i % C.w.boxes].scale)
         loaded += ((scale, load_parameter(arguments, by_piece, k, D.weights[i % C.w.boxes].zero_point)),)  # type: ignore[assignment]
-    for box in gl.static_range(C.w.boxes):
-        prefetch_parameter(arguments, by_piece, ahead, D.weights[box].scale)
-        prefetch_parameter(arguments, by_piece, ahead, D.weights[box].zero_point)
     return loaded
 
 
@@ -104,11 +124,15 @@ def decoded(arguments, ring, job, shape, first, last, place, GROUP: gl.constexpr
         for i in gl.static_range(C.x.boxes * BOXES):
             w = decoded_span(ring, place[0] * BOXES + i % BOXES, parameters[i], i // BOXES, GROUP, MMA, C)
             x = ring[0].index(place[0] * C.x.boxes + i // BOXES).permute((1, 0))
+            if C.takes_turns and i == 0:
+                await_turn(GROUP)
             if C.decoding.promotes:
                 product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
             else:
                 product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
             started += (product,)  # type: ignore[assignment]
+        if C.takes_turns:
+            pass_turn(GROUP)
         finished = await_products(started if C.decoding.promotes else started[len(started) - BOXES :], 0)
         release(ring, place[0])
         if C.decoding.promotes:

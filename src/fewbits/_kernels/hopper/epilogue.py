@@ -5,9 +5,10 @@ elements are loaded and stored in runs of 16 bytes instead, and change layout wi
 """
 
 from fewbits._kernels.hopper.config import SLAB
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
-from fewbits._kernels.shared.routines import fetch, put, run_with
+from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, prefetch
+from fewbits._kernels.shared.routines import fetch, put, row_places, run_with
 
+LONG = gl.constexpr(12)  # steps from which one copy of a routine serves both boxes, to spare the instruction cache
 IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -70,15 +71,50 @@ def put_tile(stored, arguments, frame, T: gl.constexpr):
 @jit
 def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
     """Runs a routine on each box of a warpgroup's columns."""
-    group, row, end, column = job
+    column = job[3]
     WIDTH: gl.constexpr = SLAB if C.swapped else C.w.rows
     LAYOUT: gl.constexpr = IN_ROWS if C.regroups else result_layout(accumulators[0].shape[1], C.swapped)
     results = ()
     for box in gl.static_range(len(accumulators)):
         sums = accumulators[box].to(gl.float32)
         results += (gl.convert_layout(sums.T if C.swapped else sums, LAYOUT, not C.regroups),)  # type: ignore[assignment]
-    for box in gl.static_range(1 if C.pair else len(results)):
-        first = (column // WIDTH + box) * WIDTH  # which tells Triton that it is a multiple
-        if box == 0 or first < N:
-            frame = make_frame(group, row, end, first, N, C.x.rows, WIDTH, LAYOUT)
-            run_with(results[box:], arguments, frame, P, fetch_tile, arrange, put_tile)
+    first = column // WIDTH
+    if C.pair or len(results) == 1:
+        if not C.swapped or column < N:
+            finish_box(results, arguments, job, first, N, P, C)
+    elif P.count < LONG:
+        finish_box(results[:1], arguments, job, first, N, P, C)
+        if column + WIDTH < N:
+            finish_box(results[1:], arguments, job, first + 1, N, P, C)
+    else:
+        result = results[0]
+        for box in range(first, gl.minimum(first + 2, gl.cdiv(N, WIDTH))):
+            finish_box((result,), arguments, job, box, N, P, C)
+            result = results[1]
+
+
+@jit
+def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr):
+    WIDTH: gl.constexpr = results[0].shape[1]
+    frame = make_frame(job[0], job[1], job[2], box * WIDTH, N, C.x.rows, WIDTH, gl.constexpr(results[0].type.layout))
+    run_with(results, arguments, frame, P, fetch_tile, arrange, put_tile)
+
+
+@jit
+def prefetch_tensors(arguments, job, N, P: gl.constexpr, C: gl.constexpr):
+    """Before the main loop. Programs end their tiles together, and would then all wait for the same device memory."""
+    for i in gl.static_range(P.count):
+        if P.steps[i].op == "load":
+            prefetch_tensor(arguments, job, N, P.steps[i].detail, C)
+
+
+@jit
+def prefetch_tensor(arguments, job, N, T: gl.constexpr, C: gl.constexpr):
+    if T.dense_axis == 1 and not T.packed:
+        group, row, end, column = job
+        SECTOR: gl.constexpr = 32 * 8 // arguments[0][T.place].dtype.element_ty.primitive_bitwidth
+        SECTORS: gl.constexpr = (SLAB if C.swapped else C.tile_columns) // SECTOR
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+        rows = gl.minimum(row + gl.arange(0, C.x.rows, gl.SliceLayout(1, LAYOUT))[:, None], end - 1)
+        columns = column + gl.arange(0, SECTORS, gl.SliceLayout(0, LAYOUT))[None, :] * SECTOR
+        prefetch(row_places(arguments, group, rows, T) + columns, columns < N)

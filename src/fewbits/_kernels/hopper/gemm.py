@@ -14,8 +14,8 @@ takes from the next group reaches only results that are not stored.
 """
 
 from fewbits._kernels.hopper.config import SLAB
-from fewbits._kernels.hopper.decoded import decoded
-from fewbits._kernels.hopper.epilogue import finish
+from fewbits._kernels.hopper.decoded import decoded, prefetch_parameters
+from fewbits._kernels.hopper.epilogue import finish, prefetch_tensors
 from fewbits._kernels.hopper.gluon import (
     arrive_when_loaded,
     async_load,
@@ -26,8 +26,8 @@ from fewbits._kernels.hopper.gluon import (
     tma_load,
 )
 from fewbits._kernels.hopper.jobs import FIELDS, dense_item, draw_job, receive_job
-from fewbits._kernels.hopper.loops import alone, by_turns, direct, overlapped, pass_turn
-from fewbits._kernels.hopper.ring import advance, idle, zero_accumulators
+from fewbits._kernels.hopper.loops import alone, by_turns, direct, overlapped
+from fewbits._kernels.hopper.ring import advance, idle, pass_turn, zero_accumulators
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import column_offsets, row_places
@@ -104,7 +104,7 @@ def stage_scales(staged, stage, arguments, places, k, SIDE: gl.constexpr):
 
 @jit
 def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
-    if C.x.scales + C.w.scales > 0:
+    if C.scale_warp:
         _, _, x_staged, w_staged, full, empty = ring
         turn = gl.to_tensor(0)
         place, live = (turn, turn + 1), turn == 0
@@ -121,6 +121,8 @@ def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
                 mbarrier.wait(empty.index(place[0]), place[1])
                 stage_scales(x_staged, place[0], arguments, x, step * C.step, C.x)
                 stage_scales(w_staged, place[0], arguments, w, step * C.step, C.w)
+                if C.decoding is not None:
+                    prefetch_parameters(arguments, group, column, (work[1][1], work[2]), step, step == first, C)
                 arrive_when_loaded(full.index(place[0]), increment_count=False)
                 place = advance(place, C)
             live, turn = row < end, turn + 1
@@ -129,6 +131,7 @@ def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
 @jit
 def main_loop(arguments, ring, steps, place, job, work, GROUP: gl.constexpr, C: gl.constexpr):
     first, last = steps
+    prefetch_tensors(arguments, job, work[1][1], C.epilogue, C)
     if C.loop == "decoded":
         accumulators, place = decoded(arguments, ring, job, (work[1][1], work[2]), first, last, place, GROUP, C)
     elif C.loop == "direct":
@@ -170,7 +173,7 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
     turn = gl.to_tensor(0)
     place, live = (turn, turn), turn == 0
     await_producer(C.pdl)
-    if C.loop == "by_turns" and GROUP == 1:
+    if C.takes_turns and GROUP == 1:
         pass_turn(GROUP)
     while live:
         job = receive_job(turn, work, mailbox, C, GROUP == 0)
@@ -178,7 +181,7 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
         group, row, end, column = job
         live = row < end
         row, column = (row, column + GROUP * SLAB) if C.swapped else (row + GROUP * SLAB, column)
-        if (row >= end) | (column >= N):
+        if row >= end:
             if GROUP == 1:
                 place = idle(ring, steps[1] - steps[0], place, C)
         elif C.rest is not None and group == count:
@@ -205,7 +208,7 @@ def gemm_kernel(
     count, M, N, K, items, split_bits, C: gl.constexpr,
 ):  # fmt: skip
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    SCALED: gl.constexpr = 1 if C.x.scales + C.w.scales > 0 else 0
+    SCALED: gl.constexpr = 1 if C.scale_warp else 0
     ring = (
         gl.allocate_shared_memory(x.dtype, [C.stages * C.x.boxes, C.x.rows, C.x.step], x.layout),
         gl.allocate_shared_memory(w.dtype, [C.stages * C.w.boxes, C.w.rows, C.w.step], w.layout),

@@ -6,6 +6,8 @@ from fewbits._kernels.hopper.ring import (
     advance,
     await_products,
     await_stage,
+    await_turn,
+    pass_turn,
     promote,
     release,
     zero_accumulators,
@@ -44,22 +46,6 @@ def start_product(
 
 
 @jit
-def named_barrier(INSTRUCTION: gl.constexpr):
-    gl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@jit
-def await_turn(GROUP: gl.constexpr):
-    """Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free."""
-    named_barrier("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
-
-
-@jit
-def pass_turn(GROUP: gl.constexpr):
-    named_barrier("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
-
-
-@jit
 def product_in_turn(ring, stage, registers, BOX: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
     await_turn(GROUP)
     pending = start_product(ring, stage, registers, BOX, GROUP, C)
@@ -69,10 +55,7 @@ def product_in_turn(ring, stage, registers, BOX: gl.constexpr, GROUP: gl.constex
 
 @jit
 def by_turns(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
-    """FP8 in the largest tile. The warpgroups start their products by turns, so one scales while the other multiplies.
-
-    The registers hold just one partial product, which is why it is passed on.
-    """
+    """FP8 in the largest tile. The registers hold just one partial product, which is why it is passed on."""
     left, right = zero_accumulators(C)
     partial = left
     for _ in range(steps):
@@ -151,12 +134,17 @@ def overlapped(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @jit
+def stage_before(place, C: gl.constexpr):
+    """Not kept in a variable: Triton 3.6 takes one whose first new value is its old one for a constant of the loop."""
+    return gl.where(place[0] == 0, C.stages, place[0]) - 1
+
+
+@jit
 def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
     """16-bit floats and int8, whose sums stay in the instruction. A stage is released once the next has started."""
     # One wide product reads x once. Triton has none of 256 columns for integers.
     JOINED: gl.constexpr = C.w.boxes == 2 and not C.swapped and C.accumulator == gl.float32
     pending = (zeros(2 * C.w.rows, C),) if JOINED else zero_accumulators(C)
-    previous = place[0]
     for step in range(steps):
         await_stage(ring, place)
         if JOINED:
@@ -169,10 +157,10 @@ def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
                 started += (start_product(ring, place[0], pending[box], box, GROUP, C, True),)  # type: ignore[assignment]
             pending = started
         pending = await_products(pending, len(pending))
-        release(ring, previous, step > 0)
-        previous, place = place[0], advance(place, C)
+        release(ring, stage_before(place, C), step > 0)
+        place = advance(place, C)
     accumulators = await_products(pending, 0)
-    release(ring, previous)
+    release(ring, stage_before(place, C))
     if JOINED:
         MMA: gl.constexpr = zeros(C.w.rows, C).type.layout
         left, right = gl.split(accumulators[0].reshape(SLAB, 2, C.w.rows).permute(0, 2, 1))

@@ -57,3 +57,22 @@ def promote(partial, scale, acc):
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
     )
+
+
+@jit
+def named_barrier(INSTRUCTION: gl.constexpr):
+    gl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def await_turn(GROUP: gl.constexpr):
+    """Warpgroups that start their products by turns do not both scale, or both decode, at the same time.
+
+    Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free.
+    """
+    named_barrier("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
+
+
+@jit
+def pass_turn(GROUP: gl.constexpr):
+    named_barrier("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
