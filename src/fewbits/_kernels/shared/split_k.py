@@ -33,6 +33,7 @@ def tile_counter(scratch, tile, parts, split_bits, PART_SIZE: tl.constexpr):
 def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constexpr):
     """Whether this program is the last of its tile, and if so the tile's accumulators."""
     SIZE: tl.constexpr = PART_SIZE // len(own)
+    first_part = first_part.to(tl.pointer_type(own[0].dtype))
     top = (1 << split_bits) - 1
     split = item & top
     for i in tl.static_range(len(own)):
