@@ -49,25 +49,65 @@ def compile_for(target, launch):
     return launch.compile()
 
 
-def machine_code(compiled):
-    if "amdgcn" in compiled.asm:
-        return compiled.asm["amdgcn"]
+def checked_kernels(target, plan):
+    """Each kernel in a plan, once it is known to fit the target and to launch safely."""
+    kernels = [compile_for(target, launch) for launch in plan.launches]
+    for launch, compiled in zip(plan.launches, kernels, strict=True):
+        assert compiled.metadata.shared <= target.shared_memory
+        assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512
+        ptx = compiled.asm.get("ptx", "")
+        if target.vendor == "cuda" and target.arch >= 90:
+            fb.testing.check_pdl(compiled)
+            assert compiled.metadata.launch_pdl
+            # By default a kernel releases only a later pass of its own operation.
+            assert ("launch_dependents" in ptx) == (launch is not plan.launches[-1] or launch.pdl == "release")
+        else:
+            assert "griddepcontrol" not in ptx and not getattr(compiled.metadata, "launch_pdl", False)
+    return kernels
+
+
+def _dump(compiled, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def machine_code(compiled):
+    return compiled.asm["amdgcn"] if "amdgcn" in compiled.asm else _dump(compiled, "-sass")
+
+
+def spills(code):
+    return len(re.findall(r"\bSTL\b|scratch_store", code))
+
+
+def spills_in_main_loops(compiled):
+    """Reloads count too. A kernel without a stack has none, which is much quicker to learn than its machine code."""
+    if "cubin" in compiled.asm and re.search(r"STACK:0\b", _dump(compiled, "-res-usage")):
+        return 0
+    loops = main_loops(machine_code(compiled))
+    assert loops
+    return sum(len(re.findall(r"\b(?:STL|LDL)\b|scratch_(?:store|load)", loop)) for loop in loops)
 
 
 def main_loops(code):
-    """The innermost loops that hold a wgmma, in sm90 machine code."""
-    lines = {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", code)}
-    jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"\bBRA .*0x(\w+)", text)]
-    # The slow paths of waits lie after the last exit, and jump back without forming a loop.
-    end = max(place for place, text in lines.items() if "EXIT" in text)
-    jumps = [jump for jump in jumps if jump[1] < end]
-    products = [place for place, text in lines.items() if "GMMA" in text]
-    loops = {min((j for j in jumps if j[0] <= at <= j[1]), key=lambda j: j[1] - j[0]) for at in products}
-    inner = [(first, last) for first, last in loops if not any(first < other[0] < last for other in loops)]
+    """The innermost loops that hold a matrix instruction."""
+    if "s_endpgm" in code:
+        lines = dict(enumerate(code.splitlines()))
+        labels = {text.split(":")[0]: place for place, text in lines.items() if text.startswith(".LBB")}
+        jumps = [
+            (labels[to], place) for place, text in lines.items() for to in re.findall(r"s_c?branch\w* (\S+)", text)
+        ]
+    else:
+        lines = {int(place, 16): text for place, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", code)}
+        jumps = [(int(to, 16), place) for place, text in lines.items() for to in re.findall(r"\bBRA\b.*0x(\w+)", text)]
+        # The slow paths of waits lie after the last exit, and jump back without forming a loop.
+        end = max(place for place, text in lines.items() if "EXIT" in text)
+        jumps = [jump for jump in jumps if jump[1] < end]
+    products = [place for place, text in lines.items() if re.search(r"[A-Z]MMA\b|v_mfma|v_wmma", text)]
+    around = ([jump for jump in jumps if jump[0] <= at <= jump[1]] for at in products)
+    loops = {min(each, key=lambda jump: jump[1] - jump[0]) for each in around if each}
+    inner = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] <= loop[1] for other in loops - {loop})]
     return ["\n".join(text for place, text in lines.items() if first <= place <= last) for first, last in inner]
 
 

@@ -8,7 +8,18 @@ from itertools import pairwise, product
 import pytest
 import torch
 import torch.nn.functional as F
-from offline import TARGETS, compile_for, gemm_problem, machine_code, main_loops, operand, plan_of, problem_of
+from offline import (
+    TARGETS,
+    checked_kernels,
+    compile_for,
+    gemm_problem,
+    machine_code,
+    main_loops,
+    operand,
+    plan_of,
+    problem_of,
+    spills,
+)
 from product_cases import BF16, FP8
 
 import fewbits as fb
@@ -18,42 +29,14 @@ from fewbits._kernels.hopper.cost import TILES, Choice
 from fewbits._ops.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
-MATRIX_INSTRUCTIONS = {
-    "sm80": "HMMA",
-    "sm89": "QMMA",
-    "sm90": "QGMMA",
-    "sm120": "QMMA",
-    "gfx1201": "v_wmma_f32_16x16x16_fp8",
-}
 
 
 def checked_code(name, plan):
-    """The machine code of each kernel in a plan, once it is known to fit the target and to launch safely."""
-    codes, target = [], TARGETS[name]
-    for launch in plan.launches:
-        compiled = compile_for(target, launch)
-        assert compiled.metadata.shared <= target.shared_memory
-        if name in ("sm90", "sm120"):
-            fb.testing.check_pdl(compiled)
-            assert compiled.metadata.launch_pdl
-            # By default a kernel releases only a later pass of its own operation.
-            assert ("launch_dependents" in compiled.asm["ptx"]) == (
-                launch is not plan.launches[-1] or launch.pdl == "release"
-            )
-        else:
-            assert "griddepcontrol" not in compiled.asm.get("ptx", "") and not getattr(
-                compiled.metadata, "launch_pdl", False
-            )
-        codes.append(machine_code(compiled))
-    return codes
+    return [machine_code(compiled) for compiled in checked_kernels(TARGETS[name], plan)]
 
 
 def built(name, planner, problem, *choice, pdl="safe"):
     return checked_code(name, planner(problem, replace(TARGETS[name], pdl=pdl), *choice))
-
-
-def spills(code):
-    return len(re.findall(r"\bSTL\b|scratch_store", code))
 
 
 def gated(gate, up):
@@ -94,37 +77,6 @@ def test_hopper_gemm(compiler, case):
     events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
     after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
     assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
-
-
-@pytest.mark.parametrize("case", HOPPER_CASES[-3:], ids=lambda case: str(case[1:]))
-@pytest.mark.parametrize("name", ["sm120", "gfx1201"])
-def test_portable_grouped_gemm(compiler, name, case):
-    problem = product_for(case[0]._replace(x_rows=4096), *case[1:])
-    (code,) = compiler(built, name, portable.plan_gemm, problem)
-    assert re.search("MMA|v_wmma", code)
-
-
-@pytest.mark.parametrize("name", ["sm90", "sm120", "gfx1201"])
-def test_portable_gemm_of_fused_operands(compiler, name):
-    a, codes = operand((4096, 2048), torch.float16), operand((8, 768, 2048), torch.int8)
-    w = fb.fuse(lambda codes, scale: codes * scale, codes, operand((8, 768, 1), torch.float16))
-    problem = problem_of(fb.grouped_gemm, fb.fuse(lambda a, b: (a + b) / 2, a, a), w, operand((8,), torch.int32))
-    (code,) = compiler(built, name, portable.plan_gemm, problem)
-    assert re.search("MMA|v_wmma", code)
-
-
-@pytest.mark.parametrize("rows", [16, 128, 4096])
-@pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
-def test_portable_gemm(compiler, name, rows):
-    (code,) = compiler(built, name, portable.plan_gemm, gemm_problem(rows, 4096, 7168, bias=True))
-    # wgmma needs 64 rows, and sm90 has no other FP8 instruction.
-    assert ("HMMA" if (name, rows) == ("sm90", 16) else MATRIX_INSTRUCTIONS[name]) in code
-
-
-@pytest.mark.parametrize("x", [torch.bfloat16, torch.float32, "e5m2[1,32]"], ids=str)
-@pytest.mark.parametrize("name", ["sm90", "sm120", "gfx1201"])
-def test_portable_gemm_of_other_operands(compiler, name, x):
-    assert len(compiler(built, name, portable.plan_gemm, gemm_problem(1001, 1001, 1001, x, "fp8_row"))) == 1
 
 
 def eager_gemms():

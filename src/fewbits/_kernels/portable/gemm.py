@@ -20,6 +20,16 @@ from fewbits._kernels.shared.tiles import WINDOW, find_job, split_steps, tile_co
 
 
 @triton.jit
+def promote(partial, scale, acc, C: tl.constexpr):
+    if C.native and C.boxes > 1:  # plain arithmetic is moved past the next box's product, and spills
+        return tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], tl.float32, False, 1
+        )
+    else:
+        return tl.fma(partial, scale, acc)
+
+
+@triton.jit
 def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C: tl.constexpr):
     """Adds one step. Each operand is its tile and its scales."""
     a, a_scales = first
@@ -31,7 +41,7 @@ def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C:
     elif C.sums == tl.int64:
         return acc + tl.dot(a, b.T).to(tl.int64)
     else:  # as `acc + dot`, this would be rewritten to accumulate inside the instruction
-        return tl.fma(tl.dot(a, b.T, input_precision="ieee").to(tl.float32), a_scales * b_scales, acc)
+        return promote(tl.dot(a, b.T, input_precision="ieee").to(tl.float32), a_scales * b_scales, acc, C)
 
 
 @triton.jit
@@ -97,7 +107,7 @@ def dense(arguments, scratch, M, N, K, split_bits, C: tl.constexpr):
     if C.may_split and split_bits > 0:
         SHAPE: tl.constexpr = accumulators[0].shape
         within = tl.arange(0, SHAPE[0])[:, None] * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :]
-        parts = scratch.to(tl.pointer_type(C.sums)) + (tile << split_bits) * PART_SIZE + within
+        parts = scratch + (tile << split_bits) * PART_SIZE + within
         finished, accumulators = join_parts(accumulators, parts, counter, item, split_bits, PART_SIZE)
     if finished:
         finish(accumulators, arguments, job, N, C.epilogue, C)

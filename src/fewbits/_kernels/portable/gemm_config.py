@@ -17,7 +17,6 @@ class Side(Constants):
     clamps: bool  # whether rows past the end read the last one again, which takes fewer registers than masks
     trims: bool  # whether what lies past K has to be cleared, since loading zeros there is not enough
     scale: Reach | None  # if the instruction applies it, or it multiplies each step's product
-    factor: Routine | None  # from a step's scale to f32, if it is of another type
     shares_scale: bool
 
 

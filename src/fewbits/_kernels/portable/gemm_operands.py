@@ -7,7 +7,7 @@ tensor.
 import triton
 import triton.language as tl
 
-from fewbits._kernels.shared.codecs import INTERPRETED, decode, narrow, widen
+from fewbits._kernels.shared.codecs import INTERPRETED, decode_scale, narrow, widen
 from fewbits._kernels.shared.routines import (
     STRIDES,
     as_it_is,
@@ -15,7 +15,6 @@ from fewbits._kernels.shared.routines import (
     in_bytes,
     locate,
     row_places,
-    run,
     run_with,
 )
 
@@ -121,6 +120,5 @@ def step_scales(arguments, frame, places, AXIS: tl.constexpr, SIDE: tl.constexpr
         return tl.full((), 1.0, tl.float32)
     else:
         scale = tl.load(places + column_offsets(arguments, frame[3] // SIDE.scale.column_block, SIDE.scale))
-        if SIDE.factor is not None:
-            scale = run((decode(scale, SIDE.scale.storage, False),), arguments, frame, SIDE.factor)
+        scale = decode_scale(scale, SIDE.scale.storage, False)
         return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)

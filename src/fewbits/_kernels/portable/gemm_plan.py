@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fewbits import _rules
 from fewbits._formats import ELEMENTS, Format
 from fewbits._kernels.portable.gemm import gemm_kernel
 from fewbits._kernels.portable.gemm_config import Config, Side
@@ -19,7 +18,7 @@ from fewbits._kernels.shared.launch import Launch
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.routines import with_literals
 from fewbits._kernels.shared.target import Target
-from fewbits._program import VALUE_TYPES, Node, flatten, tensors_of
+from fewbits._program import tensors_of
 
 FEW_ROWS, SOME_ROWS = 16, 256  # the most that the two smaller tiles are chosen for
 INT32_DEPTH = 1 << 17  # from this K on, a sum of products of int8 can overflow int32
@@ -104,23 +103,17 @@ def _side(problem: Gemm, arguments: Arguments, chosen: MatrixInstruction, operan
     shape, stored, format = arguments.shape_of(operand), _is_stored(operand, chosen), operand.format
     half_byte = format is not None and ELEMENTS[format.element].packed and problem.depth % 2 == 1
     shifted = operand.zero_point is not None and problem.depth % 128 != 0
-    scale, factor, shares = None, None, False
-    if operand.scale is not None and format is not None:
-        scale, storage = arguments.reach(operand.scale, shape), problem.access(operand.scale).storage
-        shares = shares_scale(problem, operand, rows)
-        if storage != "f32":
-            loaded = Node("accumulator", VALUE_TYPES[storage], (), 0)
-            factor = arguments.routine(flatten([_rules.block_factor(loaded, format)]), shape)
     routine = None if stored else arguments.routine(operand.value, shape)
     return Side(
         rows=rows,
         data=arguments.reach(operand.data, shape) if stored else None,
         routine=with_literals(routine) if routine and format else routine,
-        clamps=stored and tile.w_rows > 64 and problem.access(operand.data).strides[1] * rows < 1 << 30,
+        clamps=stored
+        and tile.x_rows * tile.w_rows > 64 * 64
+        and problem.access(operand.data).strides[1] * rows < 1 << 30,
         trims=operand.data is None or half_byte or shifted,
-        scale=scale,
-        factor=factor,
-        shares_scale=shares,
+        scale=None if operand.scale is None else arguments.reach(operand.scale, shape),
+        shares_scale=operand.scale is not None and shares_scale(problem, operand, rows),
     )
 
 
