@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 import torch
 from conftest import IS_HOPPER
-from gemm_check import assert_product
+from gemm_check import assert_grouped, assert_product
 from offline import TARGETS, afresh, gemm_problem, plan_of
-from product_cases import BF16, EPILOGUES, FP8, Case, Rows
+from product_cases import BF16, EPILOGUES, FAMILIES, FP8, Case, Rows
 from tensors import PRESETS, assert_same_bits, assert_same_values, operand, poisoned, varied
 
 import fewbits as fb
@@ -68,6 +68,17 @@ def test_the_workspace_is_small_at_any_size(backend, target):
         assert plan_gemm_for(gemm_problem(*shape), TARGETS[target], backend).workspace <= 16 << 20
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_batch_invariant_plans_sum_in_one_order(name):
+    target = replace(TARGETS[name], batch_invariant=True)
+    for kinds in (BF16, *FAMILIES.values()):
+        plans = [portable.plan_gemm(gemm_problem(m, 256, 7168, *kinds), target) for m in (1, 17, 257)]
+        orders = {
+            (each.tiles["splits"], each.tiles["k"], bool(each.launches[0].arguments[-2].swapped)) for each in plans
+        }
+        assert len(orders) == 1 and orders.pop()[0] == 1 and min(each.tiles["m"] for each in plans) >= 64
+
+
 def test_processors_limits_the_programs():
     plan = hopper.plan_gemm(gemm_problem(4096, 4096, 4096), TARGETS["sm90"].limited_to(100))
     assert plan.tiles["programs"] == 100
@@ -121,15 +132,46 @@ def test_every_portable_plan_with_every_epilogue(layout, expected, name):
         case.check(case.run())
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["sm80", "sm120", "gfx1201"])
-def test_the_plans_of_other_targets_on_this_card(name):
+def on_this_card(name):
     target, card = replace(TARGETS[name], vendor="cuda"), target_of(torch.device("cuda", 0))
     if card.shared_memory < target.shared_memory or not card.converts_fp8:
         pytest.skip("this card has less than that target")
-    w = operand(272, 2192, kind="fp8_128x128", device="cuda")
-    for m in (5, 100, 300):
-        run_and_check(lambda p: [portable.plan_gemm(p, target)], operand(m, 2192, kind="fp8_1x128", device="cuda"), w)
+    return target
+
+
+def other_plans():
+    """Each family on each target, and so each tile with a third of the families. The first has all of them."""
+    for (i, name), (j, family) in itertools.product(enumerate(("sm80", "sm120", "gfx1201")), enumerate(FAMILIES)):
+        for turn in range(3 if j == 0 else 1):
+            yield name, family, (5, 100, 300)[(i + j + turn) % 3], "offs" if (i + j) % 4 == 3 else "dense"
+    yield from [("sm120", "mxfp4", 300, "dense"), ("sm100", "mxfp8 by mxfp4", 5, "dense")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "family", "m", "layout"), list(other_plans()))
+def test_the_plans_of_other_targets_on_this_card(name, family, m, layout):
+    """Where the card has no block-scaled instruction, Triton emulates it for MX."""
+    target, kinds, card = on_this_card(name), FAMILIES[family], target_of(torch.device("cuda", 0))
+    instruction = portable.instruction(*kinds, target).name
+    if instruction == "block-scaled" and family == "nvfp4" and "e4m3" not in card.block_scales:
+        pytest.skip("Triton 3.6 cannot emulate NVFP4")
+    rows, k = Rows(layout, [m] if layout == "dense" else [2 * m - 1, 1]), 2304 if m == 5 else 2208
+    x, w = (
+        operand(*rows.shape, k, kind=kinds[0], device="cuda"),
+        operand(*rows.groups, 272, k, kind=kinds[1], device="cuda"),
+    )
+
+    def run():
+        out = rows.multiply(x, w, out=poisoned(*rows.shape, 272, device="cuda", dtype=torch.float32))
+        assert_grouped(out, rows, x, w if rows.groups else w[None], narrow=instruction == "FP8")
+
+    for_every_plan(lambda problem: [portable.plan_gemm(problem, target)], run)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sm80", "sm120", "gfx1201"])
+def test_the_casts_of_other_targets_on_this_card(name):
+    target = on_this_card(name)
     x = torch.arange(-32768, 32768, dtype=torch.int16, device="cuda").view(torch.bfloat16).view(512, 128)
     for format in ("fp8_1x128", "mxfp4"):
         q, out = fb.QTensor.empty(x.shape, format, device="cuda"), torch.empty_like(x)
