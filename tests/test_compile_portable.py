@@ -39,7 +39,8 @@ INSTRUCTIONS = {
     "sm80": MMA_SYNC,
     "sm89": MMA_SYNC,
     "sm90": _warp_level("wgmma.mma_async"),
-    "sm100": {"FP8": r"tcgen05\.mma\S*f8f6f4", "int8": r"tcgen05\.mma\S*::i8", "block-scaled": r"tcgen05\S*block_scale"}
+    "sm100": {"FP8": r"tcgen05\.mma\S*f8f6f4", "block-scaled": r"tcgen05\S*block_scale"}
+    | {"int8": r"tcgen05\.mma\S*::i8|" + MMA_SYNC["int8"]}  # Triton 3.6 has only the older one
     | dict.fromkeys(("float16", "bfloat16"), r"tcgen05\.mma\S*::f16"),
     "sm120": MMA_SYNC,
     "gfx942": MFMA,
