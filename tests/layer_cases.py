@@ -1,7 +1,6 @@
 """Models and comparisons for the tests of layers."""
 
 import pytest
-import torch
 from gemm_check import assert_product
 from torch import nn
 
@@ -12,24 +11,28 @@ RECIPES = {
     "fp8": ("fp8_128x128", "fp8_1x128"),
     "fp8_row": ("fp8_row", "fp8_row"),
     "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "mxfp4": ("mxfp4", "mxfp4"),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "int8": ("int8_row", "int8_row"),
     "fp8_weights": ("fp8_128x128", None),
+    "int8_weights": ("int8_row", None),
+    "int4_weights": ("int4_1x128", None),
+    "mxfp4_weights": ("mxfp4", None),
+    "nvfp4_weights": ("nvfp4", None),
 }
 
 pytestmark = pytest.mark.filterwarnings("error:some layers stay", "error:the pattern")
 
+AFFINE = fb.Recipe(fb.Format("uint4", (1, 32), zero_point=True), fb.Format("uint8", (1, -1), zero_point=True))
 
-def mlp(device="cpu"):
-    return nn.Sequential(nn.Linear(160, 144), nn.ReLU(), nn.Linear(144, 48, bias=False)).to(device)
+
+def mlp(device="cpu", inner=144):
+    return nn.Sequential(nn.Linear(160, inner), nn.ReLU(), nn.Linear(inner, 48, bias=False)).to(device)
 
 
 def converted_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, fb.nn.Linear)]
-
-
-def assert_same_bits(a, b):
-    assert (a.format, a.data.dtype, a.scale.dtype) == (b.format, b.data.dtype, b.scale.dtype)
-    assert torch.equal(a.data.view(torch.uint8).cpu(), b.data.view(torch.uint8).cpu())
-    assert torch.equal(a.scale.cpu(), b.scale.cpu())
 
 
 def assert_layer(layer, x, result):

@@ -1,12 +1,17 @@
 """The command line, on the built-in block and on a tiny model."""
 
+import getpass
 import json
 import os
 import shutil
 import subprocess
 import sys
+import warnings
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import offline
 import pytest
 import safetensors.torch
 import tokenizers
@@ -15,7 +20,10 @@ import torch.nn.functional as F
 import transformers
 
 import fewbits as fb
-from fewbits._cli import fidelity, main
+from fewbits._cli import conformance, fidelity, main
+from fewbits._cli.checks import CHECKS
+from fewbits._ops import backends
+from fewbits._ops.explain import _operations
 
 # The tokenizer has one token for each byte.
 TEXT = "[bold red]Café[/]\x1b[2J :smile:\nThe ferry crossed the river twice a day,\nand nobody was ever in a hurry."
@@ -100,6 +108,79 @@ def test_info_names_the_versions_and_the_backend(fewbits, report, real_device):
     assert ("cuda:0" in out) == torch.cuda.is_available()
 
 
+def test_every_operation_passes_its_check(fewbits, real_device):
+    state = torch.get_rng_state()
+    status, out, err = fewbits("info", "--check", "--device", real_device)
+    assert not status and out.endswith(f"All {len(CHECKS)} checks passed\n"), out
+    assert out.isascii() and torch.__version__ in out and "architecture" in out and "reference" not in out
+    assert err.splitlines()[-1] == f"[{len(CHECKS)}/{len(CHECKS)}] moe, fp8"
+    assert ("mma" in out or "mfma" in out) == (real_device.type == "cuda")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert {check.call(*check.operands()).func for check in CHECKS.values()} == set(_operations)
+
+
+@pytest.fixture
+def planted(monkeypatch):
+    """Keeps two checks, and has a fault called in place of each CPU kernel of the first."""
+
+    def plant(name, fault):
+        planner = "plan_gemm" if "gemm" in name or "moe" in name else "plan_map"
+        sound = getattr(backends, planner)
+
+        def plan(problem, site):
+            found = sound(problem, site)
+            return replace(found, run=partial(fault, found.run)) if found.backend == "cpu" else found
+
+        other = "glu" if planner == "plan_gemm" else "gemm, int8"
+        monkeypatch.setattr(conformance, "CHECKS", {each: CHECKS[each] for each in (name, other)})
+        monkeypatch.setattr(backends, planner, plan)
+
+    with offline.afresh():
+        yield plant
+
+
+def one_wrong_element(run, *arguments):
+    """The greatest element of the first output moves: by one code, or by a tenth."""
+    before = [each.clone() if isinstance(each, torch.Tensor) else None for each in arguments]
+    run(*arguments)
+    pairs = [(a, b) for a, b in zip(arguments, before, strict=True) if b is not None]
+    output = next(a for a, b in pairs if not torch.equal(*(t.flatten().view(torch.uint8) for t in (a, b))))
+    if output.itemsize == 1:
+        output.view(torch.uint8)[3, 5] ^= 1
+    else:
+        output.view(-1)[output.nan_to_num().argmax()] *= 1.1
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in ("quantize to nvfp4", "moe, fp8")])
+def test_a_check_notices_one_wrong_element(fewbits, planted, name):
+    planted(name, one_wrong_element)
+    status, out, _ = fewbits("info", "--check", "--device", "cpu", "--json")
+    first, second = json.loads(out)["checks"]
+    assert (status, first["passed"], second["passed"]) == (1, False, True)
+    assert "1 of " in first["outcome"] and first["kernel"].startswith("cpu ")
+
+
+@pytest.mark.parametrize("name", ["quantize to nvfp4", "moe, fp8", "grouped_gemm with offs, bf16"])
+def test_a_check_notices_a_kernel_that_writes_nothing(fewbits, planted, name):
+    planted(name, lambda run, *arguments: None)
+    status, out, _ = fewbits("info", "--check", "--device", "cpu")
+    assert status == 1 and f"FAIL  {name}" in out and out.endswith("1 of 2 checks FAILED\n")
+
+
+def test_a_check_that_raises_stops_no_other_and_names_no_path_or_user(fewbits, planted, monkeypatch):
+    def crash(run, *arguments):
+        warnings.warn("slow in /home/Ada Byron/x.py", RuntimeWarning, stacklevel=1)
+        raise OSError(f"ada cannot open '/opt/work/a.so' or C:\\work\\b.dll\n\x1b[2J{'x ' * 900}the cause is 1/2")
+
+    monkeypatch.setenv("HOME", "/home/Ada Byron")
+    monkeypatch.setattr(getpass, "getuser", lambda: "ada")
+    planted("glu", crash)
+    status, out, _ = fewbits("info", "--check", "--device", "cpu")
+    assert status == 1 and "pass  gemm, int8" in out and len(out) < 1500
+    assert r"OSError: <user> cannot open '<path>' or <path> \x1b[2J" in out
+    assert "the cause is 1/2\n        cpu map(" in out and "slow in <path>\n" in out
+
+
 def test_the_offline_comparison_runs_without_transformers(real_device):
     code = "import runpy, sys; sys.modules['transformers'] = None; runpy.run_module('fewbits', run_name='__main__')"
     command = [sys.executable, "-c", code, "compare", "--json", "--device", str(real_device)]
@@ -121,14 +202,14 @@ def test_the_offline_comparison_runs_without_transformers(real_device):
 
 
 def test_the_offline_table_shows_kernel_error_size_and_speed(fewbits):
-    status, out, _ = fewbits("compare", "--recipe", "fp8_weights", "--device", "cpu")
+    status, out, _ = fewbits("compare", "--recipe", "nvfp4", "--device", "cpu")
     assert not status
-    assert all(part in out for part in ("kernel", "relative error", "50.3 MB to 12.6 MB", "speed", "fp8_weights"))
+    assert all(part in out for part in ("kernel", "relative error", "50.3 MB to 7.1 MB", "speed", "nvfp4"))
     assert all(part in out for part in ("16 experts, top 4", "dispatch", "combine"))
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", "fp8_weights"])
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4", "int4_weights"])
 def test_the_figures_are_those_of_the_two_models(report, folder, text, real_device, recipe):
     result = report("compare", folder, "--text", text, "--recipe", recipe, "--device", real_device)
     dtype = torch.float32 if real_device.type == "cpu" else torch.bfloat16

@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from layer_cases import RECIPES, assert_same_bits, assert_tracks, converted_names, mlp
+from layer_cases import RECIPES, assert_tracks, converted_names, mlp
+from tensors import assert_same_bits
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -195,6 +196,16 @@ def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         seen.append((len(weight), sum(alive() is not None for alive in weights)))
         return fb.quantize(weight, format)
 
-    monkeypatch.setattr("fewbits.nn._convert.quantize", watched)
+    monkeypatch.setattr("fewbits.nn._convert.quantize_weight", watched)
     fb.convert(model)
     assert seen == [(64, 3), (32, 2), (16, 1)]
+
+
+@torch.no_grad()
+def test_batch_invariance_restricts_activations_and_not_weights(real_device):
+    x = torch.randn(257, 160, device=real_device)
+    with fb.options(batch_invariant=True):
+        model = fb.convert(mlp(real_device))
+        assert torch.equal(model(x[100:101]), model(x)[100:101])
+        with pytest.raises(ValueError, match="nvfp4 computes a scale from several rows"):
+            fb.convert(mlp(real_device), "nvfp4")(x)

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import itertools
+import pickle
 import weakref
 
 import pytest
@@ -9,16 +11,14 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
-from layer_cases import assert_tracks
+from layer_cases import AFFINE, RECIPES, assert_tracks
 from tensors import assert_same_bits, operand
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._formats import as_format
-from fewbits.nn._experts import quantize_experts
-from fewbits.nn._layer import QuantizedLayer
+from fewbits.nn._recipes import as_recipe
 
 pytestmark = pytest.mark.filterwarnings("error:some layers stay")
 
@@ -205,13 +205,6 @@ def test_hooks_hold_and_a_second_conversion_must_agree():
         fb.convert(model, "fp8")
 
 
-@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128", "nvfp4"])
-def test_each_expert_is_quantized_as_if_alone(format):
-    weight = torch.randn(3, 40, 48) * torch.tensor([1e-3, 1, 1e3])[:, None, None]
-    stacked = fb.dequantize(quantize_experts(weight, as_format(format)))
-    assert_same_bits(stacked, torch.stack([fb.dequantize(fb.quantize(matrix, format)) for matrix in weight]))
-
-
 def new_layer(device="cpu", **options):
     gate_up, down = (operand(4, *shape, kind="fp8_128x128", device=device) for shape in ((192, 64), (64, 96)))
     formats = {"input_format": "fp8_1x128", "hidden_format": "fp8_1x128"}
@@ -260,29 +253,50 @@ def test_a_saved_model_loads_into_one_converted_on_the_meta_device():
         experts_of(model).load_state_dict(experts_of(small_model("gpt_oss")).state_dict(), strict=False)
 
 
-class Holder(QuantizedLayer):
-    def __init__(self, **weights):
-        super().__init__()
-        self._hold(**weights)
+@torch.no_grad()
+@pytest.mark.parametrize("recipe", [*RECIPES, AFFINE])
+def test_every_recipe_gives_each_expert_the_layers_that_it_would_have_alone(real_device, recipe):
+    original, (x, index, weights) = custom().to(real_device), tokens(9, real_device)
+    for weight in original.parameters():
+        weight.normal_().mul_(torch.tensor([0.01, 0.1, 0.3, 3.0], device=real_device)[:, None, None])
+    layer = fb.nn.Experts.from_float(original, recipe)
+    for expert, weight in itertools.product(range(4), range(3)):
+        matrix = (*original.gate_up_proj[expert].chunk(2), original.down_proj[expert])[weight]
+        alone = _reference.quantize(matrix, as_recipe(recipe).weight)
+        assert_same_bits(
+            _reference.dequantize((*layer.gate_up, layer.down)[weight][expert]), _reference.dequantize(alone)
+        )
+    formats = dict.fromkeys(("input_format", "hidden_format"), as_recipe(recipe).activation)
+    joined = torch.cat([_reference.exact(half) for half in layer.gate_up], 1)
+    expected = _reference.moe(x, joined, layer.down, index, weights, activation="gelu", **formats)
+    errors = (layer(x, index, weights) - expected).norm(dim=1) / expected.norm(dim=1)
+    # Sums in float32 part them, and now and then move one of a token's hidden values by a whole step. A GPU's narrow
+    # sums do that to about one value in 100. Another expert's scale would be off by a factor of 3 or more.
+    assert errors.median() < (0.02 if x.is_cuda and layer.input_format else 2.0**-16) and errors.max() < 0.3
 
 
-@pytest.mark.parametrize(
-    "format",
-    ["mxfp8", "nvfp4", "int8_row", fb.Format("uint4", (1, 32), zero_point=True), fb.Format("uint16", None)],
-    ids=str,
-)
-def test_a_layer_holds_moves_saves_and_loads_every_part(format, real_device):
-    def new():
-        return {name: quantize_experts(torch.randn(2, 3, 33), as_format(format)) for name in ("first", "second")}
+@torch.no_grad()
+@pytest.mark.parametrize("recipe", ["fp8_tensor", "mxfp4", "nvfp4", AFFINE])
+def test_a_layer_holds_moves_saves_loads_and_compiles_every_part(recipe, real_device):
+    def new(device="cpu"):
+        module = custom().to(device)
+        module.gate_up_proj.data, module.down_proj.data = (
+            torch.randn(4, n, k, device=device) for n, k in ((66, 64), (64, 33))
+        )
+        return fb.nn.Experts.from_float(module, recipe)
 
-    weights = new()
-    layer = Holder(**copy.deepcopy(weights)).half().type(torch.bfloat16).to(real_device)
-    loaded = Holder(**new() | {"second": _reference.quantize(torch.randn(2, 3, 33), weights["second"].format)})
-    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(layer.state_dict())))
-    for name, weight in weights.items():
-        assert layer._weight(name).device == real_device
-        assert_same_bits(layer._weight(name), weight)
-        assert_same_bits(loaded._weight(name), weight)
+    layer, given = new(), tokens(5, real_device)
+    weights = copy.deepcopy((*layer.gate_up, layer.down))
+    state = safetensors.torch.save(layer.half().type(torch.bfloat16).to(real_device).state_dict())
+    twins = [new(real_device), new("meta"), pickle.loads(pickle.dumps(layer))]
+    twins[0].load_state_dict(safetensors.torch.load(state))
+    twins[1].load_state_dict(safetensors.torch.load(state), assign=True)
+    for twin in (layer, *twins):
+        for held, weight in zip((*twin.gate_up, twin.down), weights, strict=True):
+            assert_same_bits(held, weight)
+    if recipe in ("nvfp4", AFFINE):
+        torch._dynamo.reset()
+        assert_same_bits(torch.compile(twins[0], fullgraph=True, backend="aot_eager")(*given), layer(*given))
 
 
 @pytest.mark.parametrize(
@@ -292,7 +306,7 @@ def test_a_layer_holds_moves_saves_and_loads_every_part(format, real_device):
         (lambda: fb.nn.Experts.from_float(nn.Linear(2, 2)), TypeError, "experts is a Linear"),
         (lambda: new_layer(gate_up_bias=torch.ones(4, 96)), ValueError, r"gate_up_bias has shape \(4, 96\)"),
         (lambda: new_layer(activation=fb.fuse(lambda g, u, s: g * s, torch.ones(96))), ValueError, "with tensors"),
-        (lambda: new_layer(hidden_format=fb.Format("e4m3", (1, 24))), ValueError, "24"),
+        (lambda: new_layer(hidden_format=fb.Format("e4m3", (1, 24))), ValueError, "hidden_format has blocks of 24"),
     ],
 )
 def test_bad_arguments_are_named(build, error, message):

@@ -110,6 +110,13 @@ def test_layers_in_other_formats_are_their_steps(real_device, kind, activations)
     assert_same_bits(fb.moe(*given, **formats), step_by_step(*given, **formats))
 
 
+def test_given_scales_serve_the_input_and_the_hidden_values(real_device):
+    given = layer(6, real_device, "fp8_tensor")
+    scale = torch.tensor(0.125, device=real_device)
+    formats = dict.fromkeys(FP8, fb.Calibrated("fp8_tensor", scale=scale))
+    assert_same_bits(fb.moe(*given, **formats), step_by_step(*given, **formats))
+
+
 @pytest.mark.parametrize("tokens", [16, 700])
 def test_a_larger_layer_follows_the_twin(real_device, tokens):
     given = layer(tokens, real_device, experts=16, choices=4, hidden=512, inner=256)
@@ -268,6 +275,13 @@ def test_a_graph_follows_new_routing(tokens):
         ({"activation": "swish"}, ValueError, "activation is 'swish'"),
         ({"activation": fb.fuse(lambda g, u: g * u), "limit": 1}, ValueError, "activation is a fuse; limit"),
         ({"activation": fb.fuse(lambda g, u, r: g * r, torch.ones(8, 128))}, ValueError, r"shape \(8, 128\)"),
+        ({"activation": fb.fuse(lambda g, u, r: g * r, torch.ones(2, 1, 128))}, ValueError, r"to \(3, 1, 128\)"),
+        ({"activation": fb.fuse(lambda g, u, r: g * r, torch.ones(1, device="meta"))}, ValueError, "activation is on"),
+        ({"x": torch.ones(4, 160, dtype=torch.int32)}, TypeError, "dtype of x"),
+        ({"x": fb.QTensor.empty((4, 160), fb.Format("int16", None))}, ValueError, "x is int16.* gate_up is fp8"),
+        ({"gate_up": torch.ones(3, 256, 160)}, TypeError, "gate_up has dtype torch.float32; .* torch.bfloat16"),
+        ({"down": torch.ones(3, 160, 128)}, TypeError, "down has dtype torch.float32; .* torch.bfloat16"),
+        ({"hidden_format": fb.Calibrated("fp8_row", scale=torch.ones(8))}, ValueError, "same in every row"),
         ({"out": torch.ones(4, 161)}, ValueError, r"out has shape \(4, 161\)"),
     ],
 )

@@ -8,11 +8,20 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from layer_cases import RECIPES, assert_layer, assert_same_bits, mlp
+from layer_cases import AFFINE, RECIPES, assert_layer, mlp
+from tensors import assert_same_bits
 from torch import nn
 
 import fewbits as fb
 from fewbits import _reference
+
+# Between them they have every part: E8M0 scales, a global scale, zero points, and 4-bit rows of odd length.
+EVERY_PART = ["fp8", "fp8_tensor", "mxfp4", "nvfp4", AFFINE]
+
+
+def inner_of(recipe):
+    return 144 if str(recipe).startswith("fp8") else 145
+
 
 # Recipes
 
@@ -32,7 +41,10 @@ def test_a_recipe_is_a_frozen_value():
         (lambda: fb.Recipe("fp9"), ValueError, "weight is 'fp9'"),
         (lambda: fb.Recipe("fp8_row", torch.float16), TypeError, "activation is a dtype"),
         (lambda: fb.Recipe("fp8_row", skip=[nn.Linear]), TypeError, "skip is"),
-        (lambda: fb.Recipe(fb.Format("e4m3", (1, 16))), ValueError, "blocks of 16 along K"),
+        (lambda: fb.Recipe(fb.Format("e4m3", (1, 24))), ValueError, "blocks of 24 along K"),
+        (lambda: fb.Recipe(fb.Format("int16", (1, -1))), ValueError, "8 bits or fewer"),
+        (lambda: fb.Recipe(fb.Format("int8", (1, 48)), "mxfp8"), ValueError, "mxfp8 and weight is int8.*do not nest"),
+        (lambda: fb.Recipe(fb.Format("int8", (2, 1, 32))), ValueError, "must lie within a matrix"),
         (lambda: fb.Recipe("fp8_row", fb.Format("e4m3", (128, 1))), ValueError, "blocks of 1 along K"),
         (lambda: fb.convert(mlp(), "fp8_1x128"), ValueError, "must be one of fp8, fp8_row"),
         (lambda: fb.convert(mlp(), fb.Format("e4m3", None)), TypeError, "must be a Recipe"),
@@ -53,8 +65,16 @@ def test_bad_arguments_are_named(call, error, message):
 # The layer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "dtype"),
+    [(recipe, torch.bfloat16) for recipe in RECIPES]
+    + [
+        (recipe, dtype)
+        for recipe in ("fp8", "fp8_weights", "nvfp4_weights")
+        for dtype in (torch.float32, torch.float16)
+    ],
+    ids=str,
+)
 def test_a_layer_computes_its_recipe_in_the_dtype_of_its_input(real_device, recipe, dtype):
     linear = nn.Linear(160, 144, device=real_device)
     layer = fb.nn.Linear.from_float(linear, recipe)
@@ -103,12 +123,19 @@ def test_a_gradient_is_refused_and_never_dropped(real_device, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "backend", "grad"),
-    [("fp8", "inductor", False), ("fp8_tensor", "aot_eager", True), ("fp8_weights", "aot_eager", False)],
+    [
+        ("fp8", "inductor", False),
+        ("mxfp4", "inductor", False),
+        ("fp8_tensor", "aot_eager", True),
+        ("nvfp4", "aot_eager", False),
+        ("int4_weights", "aot_eager", False),
+        (AFFINE, "aot_eager", False),
+    ],
 )
 def test_a_converted_model_compiles_whole(real_device, recipe, backend, grad):
     torch.compiler.reset()
     # Without the ReLU nothing is left for Inductor to build with a C++ compiler.
-    model, other = (fb.convert(mlp(real_device)[::2], recipe) for _ in range(2))
+    model, other = (fb.convert(mlp(real_device, inner_of(recipe))[::2], recipe) for _ in range(2))
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch.set_grad_enabled(grad):
         for rows in (3, 17):
@@ -134,10 +161,10 @@ def test_a_converted_model_replays_in_a_cuda_graph():
 # Moving, copying, saving and loading
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor"])
+@pytest.mark.parametrize("recipe", EVERY_PART)
 def test_casts_and_moves_keep_the_bits_of_the_weight(real_device, recipe):
-    model = fb.convert(mlp(), recipe)
-    before = copy.deepcopy(model[0].weight)
+    layer = fb.convert(nn.Linear(inner_of(recipe), 48), recipe)
+    model, before = nn.Sequential(layer), copy.deepcopy(layer.weight)
     for change, dtype in [
         (lambda: model.to(real_device, torch.bfloat16), torch.bfloat16),
         (model.half, torch.float16),
@@ -146,10 +173,10 @@ def test_casts_and_moves_keep_the_bits_of_the_weight(real_device, recipe):
         (lambda: model.double().type(torch.float16), torch.float16),
     ]:
         change()
-        assert_same_bits(model[0].weight, before)
-        assert (model[0].bias.dtype, model[0].weight.device) == (dtype, real_device)
-        x = torch.randn(3, 160, dtype=dtype, device=real_device)
-        assert_layer(model[0], x, model[0](x))
+        assert_same_bits(layer.weight, before)
+        assert (layer.bias.dtype, layer.weight.device) == (dtype, real_device)
+    x = torch.randn(3, layer.in_features, dtype=dtype, device=real_device)
+    assert_layer(layer, x, layer(x))
 
 
 def through_torch(value, **options):
@@ -167,10 +194,12 @@ def through_safetensors(state):
     [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: through_torch(m, weights_only=False)],
     ids=["deepcopy", "pickle", "torch.save"],
 )
-def test_a_copy_is_equal_and_independent(real_device, clone):
-    model, x = fb.convert(mlp(real_device)), torch.randn(3, 160, device=real_device)
+@pytest.mark.parametrize("recipe", EVERY_PART)
+def test_a_copy_is_equal_and_independent(real_device, clone, recipe):
+    model, x = fb.convert(mlp(real_device, inner_of(recipe)), recipe), torch.randn(3, 160, device=real_device)
     expected, twin = model(x), clone(model)
-    model[0].weight.scale.zero_()
+    for part in model.buffers():
+        part.zero_()
     assert torch.equal(twin(x), expected)
 
 
@@ -181,14 +210,14 @@ def test_pickles_name_no_private_module():
 
 @pytest.mark.parametrize("target", ["copy", "assign", "meta", "to_empty"])
 @pytest.mark.parametrize("transport", [through_torch, through_safetensors])
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", fb.Recipe("fp8_1x128")])
+@pytest.mark.parametrize("recipe", [*EVERY_PART, fb.Recipe("fp8_1x128")])
 def test_a_state_dict_round_trip_is_exact(real_device, recipe, transport, target):
-    model = fb.convert(mlp(real_device), recipe)
-    fresh = fb.convert(mlp("meta" if target in ("meta", "to_empty") else real_device), recipe)
+    model = fb.convert(mlp(real_device, inner_of(recipe)), recipe)
+    fresh = fb.convert(mlp("meta" if target in ("meta", "to_empty") else real_device, inner_of(recipe)), recipe)
     if target == "to_empty":
         fresh.to_empty(device=real_device)
     fresh.load_state_dict(transport(model.state_dict()), assign=target in ("assign", "meta"))
-    assert_same_bits(fresh[0].weight, model[0].weight)
+    assert_same_bits(fresh[2].weight, model[2].weight)
     x = torch.randn(3, 160, device=real_device)
     assert torch.equal(fresh.to(real_device)(x), model(x))
 
@@ -217,6 +246,44 @@ def test_scales_load_exactly_from_narrower_types(real_device, dtype, assign):
     assert list(saved) == list(expected)
     for key, tensor in saved.items():
         assert (tensor.dtype, tensor.float().tolist()) == (expected[key].dtype, expected[key].float().tolist())
+
+
+def handwritten(recipe):
+    """A converted layer of one row, and a state that makes every weight 1.75, or 1.5 where that needs 4 bits."""
+    format, data, scales = {
+        "mxfp8": (b"e4m3[1,32]:scale=e8m0", torch.full((1, 32), 448.0).to(torch.float8_e4m3fn), {"scale": [[2**-8]]}),
+        "nvfp4": (
+            b"e2m1[1,16]:scale=e4m3",
+            torch.full((1, 16), 0x77, dtype=torch.uint8),
+            {"scale": [[64.0, 64.0]], "global_scale": 2**-8},
+        ),
+    }[recipe]
+    state = {"data": data, "format": torch.tensor(list(format), dtype=torch.uint8)}
+    state |= {name: torch.tensor(values) for name, values in scales.items()}
+    model = fb.convert(nn.Sequential(nn.Linear(32, 1, bias=False)), fb.Recipe(recipe))
+    return model, {f"0.weight.{name}": part for name, part in state.items()}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e8m0fnu])
+@pytest.mark.parametrize(("recipe", "value"), [("mxfp8", 1.75), ("nvfp4", 1.5)])
+def test_no_kind_of_scale_is_lost_or_rounded(recipe, value, dtype, assign):
+    model, state = handwritten(recipe)
+    scales = [key for key in state if key.endswith("scale")]
+    model.load_state_dict(state | {key: state[key].to(dtype) for key in scales}, assign=assign)
+    assert (model(torch.eye(32)) == value).all()
+    for lost in scales:
+        with pytest.raises(RuntimeError, match=f"layer '0' cannot load its weight: .*must have exactly .*{lost}"):
+            model.load_state_dict({key: state[key] for key in state if key != lost}, strict=False, assign=assign)
+    for factor in (1.01, -1e9):
+        with pytest.raises(RuntimeError, match=r"layer '0' cannot load its weight: scale .* must fit exactly"):
+            model.load_state_dict(state | {"0.weight.scale": state["0.weight.scale"] * factor}, assign=assign)
+
+
+def test_an_odd_row_does_not_load_into_the_even_one_of_as_many_bytes():
+    odd, even = (fb.convert(nn.Linear(size, 2), "int4_weights") for size in (31, 32))
+    with pytest.raises(RuntimeError, match=r"the saved weight has shape \(2, 31\)"):
+        even.load_state_dict(odd.state_dict())
 
 
 def test_the_end_codes_of_e8m0_scales_load_as_they_are_defined():

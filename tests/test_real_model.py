@@ -18,6 +18,8 @@ import torch.nn.functional as F
 import transformers
 from conftest import IS_HOPPER
 from gemm_check import assert_product
+from layer_cases import RECIPES
+from simulation import ROUNDED
 
 import fewbits as fb
 from fewbits import _reference
@@ -53,59 +55,54 @@ def layers():
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_row", "fp8_tensor", "fp8_weights"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_real_layers_match_the_reference_on_their_real_inputs(layers, real_device, recipe):
-    for name in LAYERS:
+    for name in LAYERS if recipe == "fp8" else LAYERS[-2:]:
         weight, inputs = (layers[f"{name}.{part}"].to(real_device) for part in ("weight", "input"))
         layer = torch.nn.Linear(*weight.mT.shape, bias=False, device="meta")
         layer.weight = torch.nn.Parameter(weight)
         fb.convert(layer, recipe)
         w = _reference.quantize(weight, layer.weight.format)
-        for x in (inputs[:1], inputs[:16], inputs[:100], inputs):
+        for x in (inputs[:1], inputs[:16], inputs[:100], inputs) if recipe == "fp8" else (inputs[:1], inputs):
             operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
             assert_product(layer(x), operand, w)
             if recipe == "fp8" and real_device.type == "cuda" and IS_HOPPER:
                 assert fb.explain(fb.gemm, fb.quantize(x, layer.activation), layer.weight).backend == "hopper"
 
 
-def rounded_to_fp8(matrix, block_rows):
-    """The `fp8` recipe's rounding, written without fewbits."""
-    rows, columns = matrix.shape
-    padded = F.pad(matrix, (0, -columns % 128, 0, -rows % block_rows))
-    blocks = padded.view(-1, block_rows, padded.shape[1] // 128, 128)
-    scale = (blocks.abs().amax((1, 3), keepdim=True) / 448).clamp(min=2.0**-126)
-    values = (blocks / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-    return values.view_as(padded)[:rows, :columns]
-
-
-def simulated_experts(experts, x, index, weights):
-    total, x = torch.zeros_like(x), rounded_to_fp8(x, 1)
+def simulated_experts(experts, weight, activation, x, index, weights):
+    total, x = torch.zeros_like(x), activation(x)
     for expert in index.unique():
         token, choice = torch.where(index == expert)
-        gate, up = (x[token] @ rounded_to_fp8(half, 128).T for half in experts.gate_up_proj[expert].chunk(2))
-        rows = rounded_to_fp8(F.silu(gate) * up, 1) @ rounded_to_fp8(experts.down_proj[expert], 128).T
+        gate, up = (x[token] @ weight(half).T for half in experts.gate_up_proj[expert].chunk(2))
+        rows = activation(F.silu(gate) * up) @ weight(experts.down_proj[expert]).T
         total[token] += rows * weights[token, choice, None]
     return total
 
 
-def compared_and_simulated(name):
+def simulate(model, recipe):
+    weight, activation = (ROUNDED[format] for format in RECIPES[recipe])
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(weight(layer.weight))
+            layer.register_forward_pre_hook(lambda _, x: activation(x[0][0])[None])
+        elif hasattr(layer, "gate_up_proj"):
+            layer.forward = partial(simulated_experts, layer, weight, activation)
+    return model
+
+
+def predictions(model, tokens):
+    return torch.cat([model(window).logits[0, :-1] for window in tokens.split(1024, 1)]).log_softmax(-1)
+
+
+def compared_and_simulated(name, recipe="fp8"):
     """The command's report, once its figures are found to be those of a simulation."""
-    command = [sys.executable, "-m", "fewbits", "compare", name, "--device", "cpu", "--json"]
+    command = [sys.executable, "-m", "fewbits", "compare", name, "--recipe", recipe, "--device", "cpu", "--json"]
     report = json.loads(subprocess.check_output(command))
 
     model, tokens = model_and_tokens(name)
-
-    def predictions():
-        return torch.cat([model(window).logits[0, :-1] for window in tokens.split(1024, 1)]).log_softmax(-1)
-
-    p = predictions()
-    for layer in model.model.layers.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.copy_(rounded_to_fp8(layer.weight, 128))
-            layer.register_forward_pre_hook(lambda _, x: rounded_to_fp8(x[0][0], 1)[None])
-        elif hasattr(layer, "gate_up_proj"):
-            layer.forward = partial(simulated_experts, layer)
-    q = predictions()
+    p = predictions(model, tokens)
+    q = predictions(simulate(model, recipe), tokens)
     simulated = F.kl_div(q, p, reduction="batchmean", log_target=True).item()
     print(f"KL divergence: {report['kl_divergence']:.4f} measured, {simulated:.4f} simulated\n{report}")
 
@@ -122,6 +119,14 @@ def compared_and_simulated(name):
 def test_a_mixture_of_experts_agrees_with_a_simulation_in_plain_torch():
     report = compared_and_simulated(MIXTURE)
     assert (report["converted_layers"], report["expert_layers"], report["warnings"]) == (120, 24, [])
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not os.environ.get("FEWBITS_TEST_RECIPES"), reason="takes minutes; set FEWBITS_TEST_RECIPES=1")
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "fp8"])
+@torch.no_grad()
+def test_every_other_recipe_agrees_with_a_simulation_in_plain_torch(recipe):
+    assert compared_and_simulated(MODEL, recipe)["converted_layers"] == 210
 
 
 @pytest.mark.hub

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fewbits._cli import arguments, block, environment, experts, language_model, tables
+from fewbits._cli import arguments, block, conformance, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Report = dict[str, Any]
 
 
 @app.command()
@@ -62,18 +63,29 @@ def compare(
 
 
 @app.command()
-def info(device: Device = None, as_json: AsJson = False) -> None:
+def info(
+    device: Device = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Test every operation on the device. The exit status is 1 if any fails.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """Print the versions, the device and its backend."""
-    _report(lambda: environment.describe(arguments.choose_device(device)), tables.show_environment, as_json)
+    chosen = arguments.choose_device(device)
+    if not check:
+        _report(lambda: environment.describe(chosen), tables.show_environment, as_json)
+    elif _report(lambda: conformance.run_checks(chosen), tables.show_checks, as_json)["failed"]:
+        raise typer.Exit(1)
 
 
-def _report(measure: Callable[[], dict[str, Any]], show: Callable[[dict[str, Any]], None], as_json: bool) -> None:
+def _report(measure: Callable[[], Report], show: Callable[[Report], None], as_json: bool) -> Report:
     with redirect_stdout(sys.stderr):  # whatever a library prints must not spoil the JSON
         report = measure()
     if as_json:
         print(json.dumps(report, indent=2, allow_nan=False))
     else:
         show(report)
+    return report
 
 
 def main() -> None:

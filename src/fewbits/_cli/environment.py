@@ -28,6 +28,26 @@ def describe_device(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     else:
-        hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        hardware = f"{platform.machine()}, {threads} thread{'s' * (threads > 1)}"
     backend = backend_for(device, Settings.parse(state.text).backend)
     return {"device": str(device), "hardware": hardware, "backend": backend}
+
+
+def describe_limits(device: torch.device) -> dict[str, Any]:
+    """What the device's plans depend on."""
+    system = {"system": f"{platform.system()} {platform.machine()}"}
+    if device.type == "cpu":
+        from fewbits._kernels.cpu import host
+
+        return system | {"architecture": host.NAME, "vectors": torch.backends.cpu.get_cpu_capability()}
+    from fewbits._kernels.shared.target import target_of
+
+    target = target_of(device)
+    return system | {
+        "runtime": f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
+        "architecture": f"sm{target.arch}" if target.vendor == "cuda" else target.arch,
+        "processors": target.processors,
+        "warp_size": target.warp_size,
+        "shared_memory": target.shared_memory,
+    }

@@ -17,8 +17,27 @@ def printable(text: str) -> str:
 
 
 def show_environment(report: dict[str, Any]) -> None:
+    _table(_environment(report))
+
+
+def show_checks(report: dict[str, Any]) -> None:
+    """As plain text, which no terminal's width folds, so that it can be pasted."""
+    limits = [(name.replace("_", " "), str(value)) for name, value in report["limits"].items()]
+    lines = [f"{name:<15}{value}" for name, value in (*_environment(report), *limits)]
+    lines.append("")
+    width = max(len(check["name"]) for check in report["checks"])
+    for check in report["checks"]:
+        lines.append(f"{'pass' if check['passed'] else 'FAIL'}  {check['name']:<{width}}  {check['outcome']}")
+        details = [check["kernel"], ", ".join(check["instructions"]), *check["warnings"]]
+        lines += [f"        {detail}" for detail in details if detail]
+    total = len(report["checks"])
+    lines += ["", f"{report['failed']} of {total} checks FAILED" if report["failed"] else f"All {total} checks passed"]
+    print("\n".join(map(printable, lines)))
+
+
+def _environment(report: dict[str, Any]) -> list[tuple[str, str]]:
     versions = [(package, version or "not installed") for package, version in report["versions"].items()]
-    _table([*versions, ("device", _device(report)), ("backend", report["backend"])])
+    return [*versions, ("device", _device(report)), ("backend", report["backend"])]
 
 
 def show_block(report: dict[str, Any]) -> None:

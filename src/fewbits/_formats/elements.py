@@ -55,6 +55,7 @@ _STAND_INS = {
     torch.uint16: torch.int16,
     torch.bits16: torch.int16,
 }
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:

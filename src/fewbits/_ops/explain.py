@@ -50,6 +50,11 @@ def explainable(*operations: Callable[..., Any], summary: Summary | None = None)
 
 def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     """Says which kernel `operation(*args, **kwargs)` would run, without compiling or running it."""
+    plan = plan_of(operation, *args, **kwargs)
+    return Explanation(plan.backend, plan.kernel, dict(plan.tiles), plan.reason, plan.workspace)
+
+
+def plan_of(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     if operation not in list(_operations):  # it may be unhashable
         names = ", ".join(f"fewbits.{known.__name__}" for known in _operations)
         raise TypeError(f"operation is {operation!r}; it must be one of {names}")
@@ -63,5 +68,4 @@ def explain(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Explana
         recorder.plans, recorder.alone = None, False
     if not plans:
         raise ValueError("the tensors are fake; to choose a kernel they must be on a real device")
-    plan = summary(plans) if summary else plans[-1]
-    return Explanation(plan.backend, plan.kernel, dict(plan.tiles), plan.reason, plan.workspace)
+    return summary(plans) if summary else plans[-1]

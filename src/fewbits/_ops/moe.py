@@ -17,11 +17,12 @@ from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
 from fewbits._ops.pairing import check_pairing
+from fewbits._ops.product import broadcasts
 from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
-from fewbits._ops.sources import Source, natural_dtype
+from fewbits._ops.sources import PARTS, Source, natural_dtype
 from fewbits._options import options, state
-from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
+from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter, is_odd
 
 Weight = torch.Tensor | QTensor
 
@@ -71,10 +72,13 @@ def moe(
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
-    first = _as_sink(
-        ("input_format", "gate_up"), input_format, gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
-    )
-    hidden = _as_sink(("hidden_format", "down"), hidden_format, down)
+    first, hidden = _as_sink("input_format", input_format), _as_sink("hidden_format", hidden_format)
+    given = ("input_format", first) if first else ("x", x.format if isinstance(x, QTensor) else dtype)
+    _check_product(*given, "gate_up", gate_up[0] if isinstance(gate_up, tuple | list) else gate_up)
+    _check_product("hidden_format" if hidden else "x", hidden or dtype, "down", down)
+    _check_same_in_every_row(hidden, (index.numel(), inner))
+    for tensor in epilogue.tensors:
+        _check_by_expert(tensor, (experts, 1, inner), down.device)
     if epilogue.accumulators == 2:
         gate_up, gate_up_bias = as_pair(gate_up), gate_up_bias if gate_up_bias is None else as_pair(gate_up_bias)
 
@@ -96,9 +100,6 @@ def gate_epilogue(activation: str | Fused, limit: float | None, alpha: float, up
         raise TypeError(
             "activation is a fuse; its function must take the gate and up, or up alone, and return a tensor"
         )
-    for shape in [tensor.shape for tensor in activation.tensors]:
-        if len(shape) > 1 and shape[-2] != 1:
-            raise ValueError(f"activation has a tensor of shape {tuple(shape)}; it must broadcast to [E, 1, I]")
     return activation
 
 
@@ -172,6 +173,8 @@ def _check_weight(name: str, weight: Any) -> None:
 def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch.device) -> None:
     if not isinstance(x, torch.Tensor | QTensor | Fused):
         raise TypeError(f"x is a {type(x).__name__}; it must be a tensor, a QTensor or a fuse")
+    if isinstance(x, torch.Tensor):
+        check_floats("x", x)
     if len(shape := x.shape) != 2 or shape[1] != columns:
         raise ValueError(f"x has shape {tuple(shape)}; it must be [T, {columns}], where {columns} is the H of down")
     check_tensor("index", index)
@@ -191,17 +194,46 @@ def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch
     check_device("weights", weights.device, "down", device)
 
 
-def _as_sink(names: tuple[str, str], to: Any, weight: Any) -> Format | Calibrated | None:
-    format = None if to is None else to.format if isinstance(to, Calibrated) else as_format(to, names[0])
-    check_pairing(format, weight.format if isinstance(weight, QTensor) else None, weight.shape[-1], names)
-    return to if isinstance(to, Calibrated) else format
+def _as_sink(name: str, to: Any) -> Format | Calibrated | None:
+    return to if to is None or isinstance(to, Calibrated) else as_format(to, name)
+
+
+def _check_product(name: str, kind: torch.dtype | Format | Calibrated, weight_name: str, weight: Weight) -> None:
+    """What `grouped_gemm` would refuse only after the dispatch, and under its own names."""
+    format = None if isinstance(kind, torch.dtype) else kind.format if isinstance(kind, Calibrated) else kind
+    if format is None and isinstance(weight, torch.Tensor) and weight.dtype != kind:
+        raise TypeError(
+            f"{weight_name} has dtype {weight.dtype}; where neither it nor its input is quantized it must have "
+            f"{kind}, the dtype that {name} gives that input"
+        )
+    check_pairing(format, weight.format if isinstance(weight, QTensor) else None, weight.shape[-1], (name, weight_name))
+
+
+def _check_by_expert(tensor: Weight, shape: tuple[int, int, int], device: torch.device) -> None:
+    if not broadcasts(tuple(tensor.shape), shape):
+        raise ValueError(f"activation has a tensor of shape {tuple(tensor.shape)}; it must broadcast to {shape}")
+    check_device("a tensor of activation", tensor.device, "down", device)
+
+
+def _check_same_in_every_row(hidden: Format | Calibrated | None, shape: tuple[int, int]) -> None:
+    """A parameter for each row would meet another token's row, since they are sorted by expert."""
+    if isinstance(hidden, Calibrated):
+        for name in PARTS[1:]:
+            if isinstance(given := getattr(hidden, name), torch.Tensor):
+                fitted = fit_parameter(f"hidden_format.{name}", given, hidden.format, shape)
+                if fitted.ndim and fitted.shape[0] > 1:
+                    raise ValueError(
+                        f"hidden_format.{name} has shape {tuple(given.shape)}; it must be the same in every row, "
+                        "since the rows are sorted by expert"
+                    )
 
 
 def _summary(plans: list[Plan]) -> Plan:
     """The first product's plan, under the names of all the kernels."""
     first = next(i for i, plan in enumerate(plans) if plan.kernel.endswith(("dispatch", "none"))) + 1
     kernels = " + ".join(plan.kernel for plan in plans if plan.kernel != "none")
-    return replace(plans[first], kernel=kernels or "none", workspace=max(plan.workspace for plan in plans))
+    workspace, launches = max(plan.workspace for plan in plans), sum((plan.launches for plan in plans), ())
+    return replace(plans[first], kernel=kernels or "none", workspace=workspace, launches=launches)
 
 
 explainable(moe, summary=_summary)

@@ -9,7 +9,8 @@ def check_pairing(
     x: Format | None, w: Format | None, depth: int | None = None, names: tuple[str, str] = ("x", "w")
 ) -> None:
     """Refuses formats that the kernels cannot multiply, at a given K or, without one, at every K. None is plain."""
-    faults = [fault for name, each in zip(names, (x, w), strict=True) if each and (fault := _fault(name, each, depth))]
+    found = [_fault(name, each, depth) for name, each in zip(names, (x, w), strict=True) if each is not None]
+    faults = [fault for fault in found if fault]  # Dynamo cannot follow `:=` in a comprehension
     if not faults and not _nest(_k_block(x, depth), _k_block(w, depth)):
         faults = ["their blocks along K do not nest, so one must be a multiple of the other"]
     if faults:

@@ -81,7 +81,7 @@ def allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
             raise TypeError(f"{call.layout} has dtype {sizes.dtype}; it must have torch.int32 or torch.int64")
     shape = (*x[:-1], N)
     for i, each in enumerate([] if call.epilogue == ABSENT else part_shapes(call.epilogue, rest)):
-        if not _broadcasts(each, shape) and not (call.layout == "offs" and _broadcasts(each, (*groups, 1, N))):
+        if not broadcasts(each, shape) and not (call.layout == "offs" and broadcasts(each, (*groups, 1, N))):
             by_group = f", or to {(*groups, 1, N)} for a value in each group" if call.layout == "offs" else ""
             raise ValueError(f"epilogue.tensors[{i}] has shape {each}; it must broadcast to {shape}{by_group}")
     given = [list(itertools.islice(rest, len(sinks.sink_names(word)[0]))) for word in call.sinks]
@@ -116,7 +116,7 @@ def _check_operands(call: _Call, x: Shape, weights: list[Shape]) -> None:
     check_pairing(lone_format(call.x.word), lone_format(first.word), w[-1], ("x", first.name))
 
 
-def _broadcasts(shape: Shape, to: Shape) -> bool:
+def broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(a == 1 or a == b for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._formats.elements import INTEGER_OF_SIZE
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import Combine, Dispatch
 from fewbits._ops import backends
 from fewbits._ops.backends import Site
 from fewbits._reference import routing as reference
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Steps(NamedTuple):
@@ -35,7 +34,7 @@ def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
         inner.run(*arguments)
         steps.sort(given[0], places, offs)
         for slot in problem.targets:
-            bits = _BITS[given[slot].itemsize]
+            bits = INTEGER_OF_SIZE[given[slot].itemsize]
             steps.scatter(arguments[slot].view(bits), places, given[slot].view(bits))
 
     scratch = sum(tokens * layout.shape[1] * layout.dtype.itemsize for layout in problem.targets.values())

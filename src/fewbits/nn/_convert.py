@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from fewbits._ops.quantize import quantize
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
-from fewbits.nn._layer import check_quantizable, layer_called
+from fewbits.nn._layer import check_quantizable, layer_called, quantize_weight
 from fewbits.nn._linear import Linear, adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
@@ -29,7 +28,9 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
 
     Args:
         model: A module, on a real device or on the meta device.
-        recipe: A `Recipe`, or one of "fp8", "fp8_row", "fp8_tensor" and "fp8_weights".
+        recipe: A `Recipe`, or a name. "fp8", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" and "int8" quantize
+            weights and activations. "fp8_weights", "int8_weights", "int4_weights", "mxfp4_weights" and
+            "nvfp4_weights" quantize weights alone.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
@@ -56,7 +57,7 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
 
 
 def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:
-    weight = quantize(_matrix(layers[0]), recipe.weight)
+    weight = quantize_weight(_matrix(layers[0]), recipe.weight)
     for layer in layers:
         adopt(layer, weight, recipe.activation)
 

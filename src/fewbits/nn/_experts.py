@@ -9,11 +9,11 @@ from fewbits._checks import check_floats, check_shape, check_tensor
 from fewbits._formats import WHOLE, Format, as_format, has_global_scale
 from fewbits._fusion import Fused
 from fewbits._ops.moe import check_experts, gate_epilogue, moe
-from fewbits._ops.quantize import quantize
+from fewbits._ops.pairing import check_pairing
 from fewbits._qtensor import QTensor
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
-from fewbits.nn._layer import QuantizedLayer, as_parameter, result_dtype
-from fewbits.nn._recipes import Recipe, as_recipe, check_formats
+from fewbits.nn._layer import QuantizedLayer, as_parameter, quantize_weight, result_dtype
+from fewbits.nn._recipes import Recipe, as_recipe
 
 
 class Experts(QuantizedLayer):
@@ -71,7 +71,8 @@ class Experts(QuantizedLayer):
                     f"{name} is a {type(weight).__name__}; it must be a QTensor. "
                     "To quantize the experts of a transformers model, use Experts.from_float"
                 )
-            check_formats(weight.format, self.hidden_format if name == "down" else self.input_format)
+            option = "hidden_format" if name == "down" else "input_format"
+            check_pairing(getattr(self, option), weight.format, weight.shape[-1], (option, name))
         self._hold(**weights, down=down)
         self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
         self.register_parameter("down_bias", as_parameter(down_bias))
@@ -147,8 +148,8 @@ def by_expert(format: Format) -> Format:
 def quantize_experts(weight: torch.Tensor, format: Format) -> QTensor:
     """Each matrix of [E, N, K] as it would be quantized alone."""
     if has_global_scale(format):
-        return QTensor.cat([quantize(matrix, by_expert(format)) for matrix in weight.split(1)])
-    return quantize(weight, by_expert(format))
+        return QTensor.cat([quantize_weight(matrix, by_expert(format)) for matrix in weight.split(1)])
+    return quantize_weight(weight, by_expert(format))
 
 
 def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:

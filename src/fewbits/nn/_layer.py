@@ -7,12 +7,13 @@ import torch
 
 from fewbits._checks import FLOATS, check_shape
 from fewbits._formats import ELEMENTS, SCALES, Format, has_global_scale
+from fewbits._formats.elements import INTEGER_OF_SIZE
 from fewbits._ops.backends import backend_for
-from fewbits._options import Settings, state
+from fewbits._ops.quantize import quantize
+from fewbits._options import Settings, options, state
 from fewbits._qtensor import QTensor, assemble, is_odd, part_names
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_EXACT_IN_F32 = (torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
+_EXACT_IN_F32 = (*FLOATS, torch.float8_e8m0fnu)
 
 
 class QuantizedLayer(torch.nn.Module):
@@ -139,8 +140,13 @@ def check_quantizable(name: str, weight: torch.Tensor) -> None:
         raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")
 
 
+def quantize_weight(weight: torch.Tensor, format: Format) -> QTensor:
+    with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
+        return quantize(weight.detach(), format)
+
+
 def _as_bits(part: torch.Tensor) -> torch.Tensor:
-    return part.detach().view(_BITS[part.itemsize])
+    return part.detach().view(INTEGER_OF_SIZE[part.itemsize])
 
 
 def _check_keys(found: list[str], expected: list[str]) -> None:
@@ -151,7 +157,16 @@ def _check_keys(found: list[str], expected: list[str]) -> None:
 
 
 def _read(state: dict[str, Any], prefix: str, format: Format) -> QTensor:
-    scale = state[f"{prefix}scale"]
-    if isinstance(scale, torch.Tensor) and scale.dtype in _EXACT_IN_F32 and SCALES[format.scale] == torch.float32:
-        state = state | {f"{prefix}scale": scale.float()}
+    for name, dtype in (("scale", SCALES[format.scale]), ("global_scale", torch.float32)):
+        part = state.get(prefix + name)
+        if isinstance(part, torch.Tensor) and part.dtype in _EXACT_IN_F32 and part.dtype != dtype:
+            state = state | {prefix + name: _converted_exactly(name, part, dtype)}
     return QTensor.from_state_dict(state, prefix)
+
+
+def _converted_exactly(name: str, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    values = part.float()
+    result = values.to(dtype)
+    if dtype.itemsize < 4 and not part.is_meta and not ((result.float() == values) | values.isnan()).all():
+        raise ValueError(f"{name} has dtype {part.dtype}, and values that {dtype} cannot hold; they must fit exactly")
+    return result

@@ -7,7 +7,7 @@ from fewbits._formats import Format, as_format
 from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
 from fewbits._qtensor import QTensor
-from fewbits.nn._layer import QuantizedLayer, as_parameter, check_quantizable, result_dtype
+from fewbits.nn._layer import QuantizedLayer, as_parameter, check_quantizable, quantize_weight, result_dtype
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
 
 
@@ -58,9 +58,7 @@ class Linear(QuantizedLayer):
         weight, bias = linear.weight, linear.bias
         check_quantizable("linear.weight", weight)
         copied = None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls(quantize(weight.detach(), recipe.weight), copied, activation=recipe.activation).train(
-            linear.training
-        )
+        return cls(quantize_weight(weight, recipe.weight), copied, activation=recipe.activation).train(linear.training)
 
     def _configure(self, weight: QTensor, activation: Format | None) -> None:
         self.out_features, self.in_features = weight.shape

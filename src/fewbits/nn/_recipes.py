@@ -15,7 +15,15 @@ NAMED = {
     "fp8": ("fp8_128x128", "fp8_1x128"),
     "fp8_row": ("fp8_row", "fp8_row"),
     "fp8_tensor": ("fp8_tensor", "fp8_tensor"),
+    "mxfp8": ("mxfp8", "mxfp8"),
+    "mxfp4": ("mxfp4", "mxfp4"),
+    "nvfp4": ("nvfp4", "nvfp4"),
+    "int8": ("int8_row", "int8_row"),
     "fp8_weights": ("fp8_128x128", None),
+    "int8_weights": ("int8_row", None),
+    "int4_weights": ("int4_1x128", None),
+    "mxfp4_weights": ("mxfp4", None),
+    "nvfp4_weights": ("nvfp4", None),
 }
 
 
@@ -48,6 +56,9 @@ class Recipe:
         object.__setattr__(self, "activation", None if activation is None else as_format(activation, "activation"))
         object.__setattr__(self, "skip", tuple(patterns))
         check_formats(self.weight, self.activation)
+        for name, format in (("weight", self.weight), ("activation", self.activation)):
+            if format is not None and any(size != 1 for size in (format.block or ())[:-2]):
+                raise ValueError(f"{name} is {format}; its blocks must lie within a matrix")
 
 
 def as_recipe(recipe: Any) -> Recipe:

@@ -1,0 +1,136 @@
+"""The checks of `fewbits info --check`. Each costs a GPU a compilation, so one serves several purposes where it can.
+
+Sizes end inside a tile and inside a scale block, and stay within what the fastest kernels take.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import fewbits as fb
+from fewbits import _reference
+
+M, N, K, E = 200, 336, 448, 4
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+# Each is relative to the sum of the sizes of a result's terms.
+ELEMENTWISE = 32 * 2.0**-24  # 16 roundings to float32, in the kernel and again in the reference
+F32_SUM = K * 2.0**-23  # K additions in float32, each of which a matrix instruction may truncate
+NARROW_SUM = 2.0**-10  # FP8 instructions keep 13 bits of each term, over a run of at most 128 with mixed signs
+
+
+class Check(NamedTuple):
+    """A call that is to give on the device what the reference backend gives on the CPU."""
+
+    operands: Callable[[], tuple[Any, ...]]  # on the CPU, from PyTorch's generator
+    call: Callable[..., partial[Any]]  # takes the operands
+    tolerance: float = 0  # 0 asks for the same bits
+    size: Callable[..., partial[Any]] | None = None  # the sizes of the terms. By default, `call` of magnitudes
+
+
+def values(kind: torch.dtype | fb.Format | str, *shape: int) -> Any:
+    """Their size changes from row to row and along it, so that a misplaced scale shows."""
+    along = torch.rand(shape[-1] // 16 + 1).repeat_interleave(16)[: shape[-1]]
+    return _as(kind, torch.randn(shape) * 2 ** (2 * (torch.rand(*shape[:-1], 1) + along - 1)))
+
+
+def whole_numbers(kind: torch.dtype | fb.Format | str, *shape: int) -> Any:
+    """Every block has a scale of exactly 2^-6, and every instruction sums their products without error."""
+    numbers = torch.randint(-3, 4, shape).float()
+    numbers[..., ::128] = 7
+    return _as(kind, numbers)
+
+
+def _as(kind: torch.dtype | fb.Format | str, tensor: torch.Tensor) -> Any:
+    return tensor.to(kind) if isinstance(kind, torch.dtype) else _reference.quantize(tensor, kind)
+
+
+def integers(*numbers: int) -> torch.Tensor:
+    return torch.tensor(numbers, dtype=torch.int32)
+
+
+def product(x: torch.dtype | str, w: str, tolerance: float, rows: int = M) -> Check:
+    return Check(lambda: (values(x, rows, K), values(w, N, K)), partial(partial, fb.gemm, to=F32), tolerance)
+
+
+def _expert_operands() -> tuple[Any, ...]:
+    """The first product is exact, so every backend must quantize the same hidden values."""
+    gate_up, down = whole_numbers("fp8_128x128", E, 512, K), values("fp8_128x128", E, K, 256)
+    return whole_numbers(BF16, 37, K), gate_up, down, torch.randint(-1, E, (37, 2)), torch.rand(37, 2)
+
+
+def _experts(*operands: Any, activation: Any = "relu") -> partial[Any]:
+    return partial(
+        fb.moe, *operands, input_format="fp8_1x128", hidden_format="fp8_1x128", activation=activation, to=F32
+    )
+
+
+def _expert_sizes(x: Any, gate_up: Any, down: Any, *routing: Any) -> partial[Any]:
+    sizes = fb.fuse(lambda gate, up: F.relu(gate) * up.abs())
+    return _experts(x, gate_up, magnitudes(down), *routing, activation=sizes)
+
+
+def _layer_norm_sizes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> partial[Any]:
+    terms = x.abs() + x.abs().mean(-1, keepdim=True)
+    return partial(torch.addcmul, bias.abs(), terms / x.std(-1, keepdim=True), weight.abs())
+
+
+def magnitudes(operand: Any) -> torch.Tensor:
+    if isinstance(operand, torch.Tensor) and not operand.is_floating_point():
+        return operand
+    return _reference.exact(operand).abs().float()
+
+
+CHECKS = {
+    "quantize to fp8_1x128": Check(lambda: (values(BF16, M, K),), lambda x: partial(fb.quantize, x, "fp8_1x128")),
+    "quantize to nvfp4": Check(lambda: (values(F32, M, K),), lambda x: partial(fb.quantize, x, "nvfp4")),
+    "dequantize uint4 with zero points": Check(
+        lambda: (values(fb.Format("uint4", (1, 32), zero_point=True), M, K - 1),),
+        lambda q: partial(fb.dequantize, q, BF16),
+    ),
+    "glu": Check(
+        lambda: (values(BF16, M, K), values(BF16, M, K)),
+        partial(partial, fb.glu, limit=7.0, to=F32),
+        ELEMENTWISE,
+        lambda gate, up: partial(torch.mul, magnitudes(gate), magnitudes(up)),
+    ),
+    "rms_norm": Check(lambda: (values(F16, M, K), values(F16, K)), partial(partial, fb.rms_norm), ELEMENTWISE),
+    "layer_norm": Check(
+        lambda: (values(F32, M, K), values(F32, K), values(F32, K)),
+        partial(partial, fb.layer_norm),
+        ELEMENTWISE,
+        _layer_norm_sizes,
+    ),
+    "gemm, fp8 blocks": product("fp8_1x128", "fp8_128x128", NARROW_SUM),
+    "gemm, mxfp8": product("mxfp8", "mxfp8", NARROW_SUM),
+    "gemm, mxfp4": product("mxfp4", "mxfp4", NARROW_SUM),
+    "gemm, nvfp4": product("nvfp4", "nvfp4", NARROW_SUM),
+    "gemm, int8": product("int8_row", "int8_row", F32_SUM),
+    "gemm, 5 rows of bf16 by int4": product(BF16, "int4_1x128", F32_SUM, rows=5),
+    "gemm, a fused operand by fp8": Check(
+        lambda: (values(F16, M, K), values(F16, K), values("fp8_128x128", N, K)),
+        lambda a, b, w: partial(fb.gemm, fb.fuse(lambda a, b: a + b, a, b), w, to=F32),
+        F32_SUM,
+    ),
+    "gemm, fp8 rows with an epilogue": Check(
+        lambda: (values("fp8_row", M, K), values("fp8_row", N, K), values(F32, N), values(BF16, M, N)),
+        lambda x, w, bias, residual: partial(
+            fb.gemm, x, w, bias=bias, epilogue=fb.fuse(lambda sums, r: F.relu(sums) + r, residual), to=BF16
+        ),
+        NARROW_SUM,
+    ),
+    "grouped_gemm with offs, bf16": Check(
+        lambda: (values(BF16, M, K), values(BF16, E, N, K), integers(3, 3, 140, M - 9)),
+        partial(partial, fb.grouped_gemm),
+        F32_SUM,
+    ),
+    "grouped_gemm with counts, fp8": Check(
+        lambda: (values("fp8_1x128", E, 24, K), values("fp8_128x128", E, N, K), integers(24, 0, 1, 17)),
+        lambda x, w, counts: partial(fb.grouped_gemm, x, w, counts=counts, to=F32),
+        NARROW_SUM,
+    ),
+    "moe, fp8": Check(_expert_operands, _experts, NARROW_SUM, _expert_sizes),
+}
