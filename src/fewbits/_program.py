@@ -29,8 +29,9 @@ Elementwise, on operands of one type:
     bitcast             f32 to and from i32
     round_to            f32 as it would come back from the storage named by `constant`: f16, bf16 or e4m3
     exp, log, tanh, erf, sigmoid, rsqrt     of f32, within a few units in the last place, which differ by backend.
-                        A sigmoid below 2^-126 may be 0. With the `constant` "quick", exp and rsqrt may take such
-                        numbers for 0, and exp may be as far off as from rounding its argument once more
+                        A sigmoid below 2^-126 may be 0. With the `constant` "quick", rsqrt may take such a number
+                        for 0, and sigmoid may be as far off as from rounding its argument once more
+    exp2                likewise, and always quick
 
 Reductions of f32, which are the same for all the elements that they cover:
     block_max   the largest magnitude in the element's block, or a positive NaN if it holds a NaN

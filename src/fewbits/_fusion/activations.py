@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from fewbits._program import Node, apply
 
-_GELU_TAIL = (54.7721898, 3.73014928, 4.72043189, 1.22093635, 0.400044096)  # of t^5 down to t
+_GELU_TAIL = (-54.7721898, -3.73014928, -4.72043189, -1.22093635, -0.400044096)  # of t^5 down to t, negated
 
 
 def sigmoid(x: Node) -> Node:
@@ -21,12 +21,12 @@ def relu(x: Node) -> Node:
 
 
 def silu(x: Node) -> Node:
-    return x * sigmoid(x)
+    return x * _quick("sigmoid", x)
 
 
 def gelu_tanh(x: Node) -> Node:
     slope = math.sqrt(8 / math.pi)
-    return x * sigmoid(x * apply("fma", x * x, slope * 0.044715, slope))
+    return x * _quick("sigmoid", x * apply("fma", x * x, slope * 0.044715, slope))
 
 
 def gelu(x: Node) -> Node:
@@ -41,7 +41,7 @@ def gelu(x: Node) -> Node:
     polynomial = apply("fma", t, *_GELU_TAIL[:2])
     for coefficient in _GELU_TAIL[2:]:
         polynomial = apply("fma", polynomial, t, coefficient)
-    return apply("fma", size * t * polynomial, -_quick("exp", size * size * -0.5), relu(x))
+    return apply("fma", size * t * polynomial, apply("exp2", size * (size * (-0.5 / math.log(2)))), relu(x))
 
 
 def _quick(op: str, x: Node) -> Node:

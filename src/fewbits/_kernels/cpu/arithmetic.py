@@ -1,5 +1,6 @@
 """The elementwise operations of a `Program`, on vectors."""
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ TYPES = {"f32": F32, "f64": F64, "i32": I32, "i64": I64, "bool": I1}
 _OPERATIONS: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "xor")},
     **{name: getattr(functions, name) for name in ("exp", "log", "tanh", "erf", "sigmoid", "rsqrt")},
+    "exp2": lambda x: functions.exp(x * math.log(2)),
     "fma": lambda a, b, c: c.plus_product(a, b),
     "div": operator.truediv,
     "div_by_scale": operator.truediv,

@@ -68,6 +68,7 @@ class Config(Constants):
     grouped: bool
     masked: bool
     shifts_back: bool  # whether the last tile may start at any row
+    whole_boxes: bool  # whether N is a multiple of an accumulator's columns
     regroups: bool  # whether the epilogue needs neighbouring columns, which swapped operands leave in other threads
     epilogue: Routine
     rest: Routine | None

@@ -122,6 +122,7 @@ def configure(
         grouped=groups is not None,
         masked=bool(groups and groups.masked),
         shifts_back=not decodes and x.scales != 1,
+        whole_boxes=problem.shape[2] % (64 if tile.swapped else tile.w_box) == 0,
         regroups=_regroups(problem, tile),
         epilogue=arguments.routine(problem.epilogue, problem.shape),
         rest=arguments.routine(problem.rest, problem.shape) if problem.rest else None,

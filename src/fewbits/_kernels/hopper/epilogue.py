@@ -9,6 +9,8 @@ from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, prefetch
 from fewbits._kernels.shared.routines import fetch, put, row_places, run_with
 
 LONG = gl.constexpr(12)  # steps from which one copy of a routine serves both boxes, to spare the instruction cache
+# A branch that is never taken. Within one basic block the assembler moves every load down to its use.
+END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
 IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -49,7 +51,9 @@ def in_runs(frame, COLUMNS: gl.constexpr, T: gl.constexpr):
 @jit
 def fetch_tile(arguments, frame, T: gl.constexpr):
     if T.wide and not T.packed and frame[1].shape[0] >= SLAB:
-        return fetch(arguments, in_runs(frame, frame[2].shape[1], T), T)
+        tile = fetch(arguments, in_runs(frame, frame[2].shape[1], T), T)
+        gl.inline_asm_elementwise(END_BLOCK, "=r", [], gl.int32, False, 1)
+        return tile
     else:
         return fetch(arguments, frame, T)
 
@@ -96,7 +100,8 @@ def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
 @jit
 def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr):
     WIDTH: gl.constexpr = results[0].shape[1]
-    frame = make_frame(job[0], job[1], job[2], box * WIDTH, N, C.x.rows, WIDTH, gl.constexpr(results[0].type.layout))
+    end = box * WIDTH + WIDTH if C.whole_boxes else N
+    frame = make_frame(job[0], job[1], job[2], box * WIDTH, end, C.x.rows, WIDTH, gl.constexpr(results[0].type.layout))
     run_with(results, arguments, frame, P, fetch_tile, arrange, put_tile)
 
 
@@ -117,4 +122,4 @@ def prefetch_tensor(arguments, job, N, T: gl.constexpr, C: gl.constexpr):
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
         rows = gl.minimum(row + gl.arange(0, C.x.rows, gl.SliceLayout(1, LAYOUT))[:, None], end - 1)
         columns = column + gl.arange(0, SECTORS, gl.SliceLayout(0, LAYOUT))[None, :] * SECTOR
-        prefetch(row_places(arguments, group, rows, T) + columns, columns < N)
+        prefetch(row_places(arguments, group, rows, T) + columns, columns < N, T.row_block == 0)

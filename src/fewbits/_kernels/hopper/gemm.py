@@ -25,7 +25,7 @@ from fewbits._kernels.hopper.gluon import (
     mbarrier,
     tma_load,
 )
-from fewbits._kernels.hopper.jobs import FIELDS, dense_item, draw_job, receive_job
+from fewbits._kernels.hopper.jobs import FIELDS, dense_item, draw_job, ready_counter, receive_job
 from fewbits._kernels.hopper.loops import alone, by_turns, direct, overlapped
 from fewbits._kernels.hopper.ring import advance, idle, pass_turn, zero_accumulators
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
@@ -176,7 +176,7 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
     if C.takes_turns and GROUP == 1:
         pass_turn(GROUP)
     while live:
-        job = receive_job(turn, work, mailbox, C, GROUP == 0)
+        job = receive_job(turn, work, mailbox, C)
         steps = steps_of(turn, job, work, C)
         group, row, end, column = job
         live = row < end
@@ -219,7 +219,7 @@ def gemm_kernel(
     )
     if C.grouped:
         letter = gl.allocate_shared_memory(gl.int32, [FIELDS], FLAT)
-        mailbox = (letter, barriers(1, 1).index(0), barriers(1, C.warpgroups + SCALED).index(0))
+        mailbox = (letter, barriers(1, 1).index(0), barriers(1, C.warpgroups + SCALED + 1).index(0))
     else:
         mailbox = ()
     fence_async_shared()  # TMA must see the barriers initialised
@@ -233,9 +233,10 @@ def gemm_kernel(
                 (multiply, (arguments, ring, work, mailbox, 0, C)),
                 (load_tiles, (tiles[0], tiles[1], ring, work, mailbox, C)),
                 (load_scales, (arguments, ring, work, mailbox, C)),
+                (ready_counter, (work, mailbox, C)),
             ],
-            [1, 1],
-            [40, 40],
+            [1, 1, 1],
+            [40, 40, 40],
         )
     else:
         gl.warp_specialize(
@@ -244,7 +245,8 @@ def gemm_kernel(
                 (multiply, (arguments, ring, work, mailbox, 1, C)),
                 (load_tiles, (tiles[0], tiles[1], ring, work, mailbox, C)),
                 (load_scales, (arguments, ring, work, mailbox, C)),
+                (ready_counter, (work, mailbox, C)),
             ],
-            [4, 1, 1],
-            [232, 40, 40],
+            [4, 1, 1, 1],
+            [232, 40, 40, 40],
         )

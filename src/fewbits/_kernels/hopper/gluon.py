@@ -26,9 +26,10 @@ arrive_when_loaded = async_copy.mbarrier_arrive
 
 
 @jit
-def prefetch(places, wanted):
-    """Starts to bring the sectors at these addresses to L2."""
-    ASSEMBLY: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }"
+def prefetch(places, wanted, TO_L1: gl.constexpr = False):
+    """Starts to bring the sectors at these addresses to L2, or on to L1."""
+    LEVEL: gl.constexpr = "L1" if TO_L1 else "L2"
+    ASSEMBLY: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global." + LEVEL + " [$1]; }"
     gl.inline_asm_elementwise(ASSEMBLY, "=r,l,r", [places, wanted.to(gl.int32)], gl.int32, False, 1)
 
 

@@ -10,6 +10,7 @@ that there can be, and the scratch memory.
 
 from fewbits._kernels.hopper.gluon import gl, jit, mbarrier
 from fewbits._kernels.shared.counters import close_counter, open_counter, take_ticket
+from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.tiles import WINDOW, find_job, tile_position
 
 FIELDS = gl.constexpr(32)  # one for each lane, since a reduction over a whole warp gives a uniform register
@@ -66,7 +67,7 @@ def draw_job(turn, cursor, work, mailbox, C: gl.constexpr):
 
 @jit
 def receive_job(turn, work, mailbox, C: gl.constexpr, OPENS: gl.constexpr = False):
-    """Another partition's next job. One of them `OPENS` the counter, while it waits for its first operands."""
+    """Another partition's next job."""
     if C.grouped:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
         letter, posted, collected = mailbox
@@ -81,3 +82,15 @@ def receive_job(turn, work, mailbox, C: gl.constexpr, OPENS: gl.constexpr = Fals
         return job
     else:
         return dense_job(turn, work, C)
+
+
+@jit
+def ready_counter(work, mailbox, C: gl.constexpr):
+    """A spare warp opens the counter, before it collects the first job and so lets the TMA warp draw a second."""
+    if C.grouped:
+        turn = gl.to_tensor(0)
+        live = turn == 0
+        await_producer(C.pdl)
+        while live:
+            job = receive_job(turn, work, mailbox, C, True)
+            live, turn = job[1] < job[2], turn + 1

@@ -113,21 +113,20 @@ def divide_by_scale(x, scale):
 
 
 @triton.jit
-def sigmoid(x, NATIVE: tl.constexpr):
-    divisor = 1.0 + transcendental(x * -1.0, "exp")
-    if NATIVE:  # one instruction where `/` takes seven. A result below 2^-126 becomes 0
-        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
-    else:
-        return 1.0 / divisor
+def special(INSTRUCTION: tl.constexpr, x):
+    """NVIDIA's special function unit alone, without three to six instructions around it. It has no subnormals."""
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit
-def quickly(x, OP: tl.constexpr):
-    """The special function unit alone, without the library's three to six instructions around it."""
-    if OP == "exp":
-        return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x * LOG2_E], tl.float32, True, 1)
-    else:
-        return tl.inline_asm_elementwise("rsqrt.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+def exp2(x, NATIVE: tl.constexpr):
+    return special("ex2.approx.ftz.f32 $0, $1;", x) if NATIVE else tl.exp2(x)
+
+
+@triton.jit
+def sigmoid(x, QUICK: tl.constexpr, NATIVE: tl.constexpr):
+    divisor = 1.0 + (exp2(x * -LOG2_E, NATIVE) if QUICK else transcendental(x * -1.0, "exp"))
+    return special("rcp.approx.ftz.f32 $0, $1;", divisor) if NATIVE else 1.0 / divisor
 
 
 @triton.jit
@@ -211,8 +210,10 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
     elif S.op == "round_to":
         return round_to(a, S.detail, NATIVE)
     elif S.op == "sigmoid":
-        return sigmoid(a, NATIVE)
-    elif NATIVE and S.detail == "quick":
-        return quickly(a, S.op)
+        return sigmoid(a, S.detail == "quick", NATIVE)
+    elif S.op == "exp2":
+        return exp2(a, NATIVE)
+    elif S.op == "rsqrt" and S.detail == "quick" and NATIVE:
+        return special("rsqrt.approx.ftz.f32 $0, $1;", a)
     else:
         return transcendental(a, S.op)

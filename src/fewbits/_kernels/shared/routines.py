@@ -80,18 +80,24 @@ def column_offsets(arguments, columns, T: tl.constexpr):
 
 
 @triton.jit
+def within(frame, RUN: tl.constexpr = 1):
+    """Which columns are inside. Counted from the first, this folds away where the end is a fixed distance from it."""
+    return frame[2] - frame[3] < (frame[5] - frame[3]) // RUN * RUN
+
+
+@triton.jit
 def locate(arguments, frame, T: tl.constexpr, BYTES: tl.constexpr = False):
     """A tensor's pointers in a tile, and their mask. With `BYTES` the frame's columns are bytes of 4-bit data."""
-    group, rows, columns, first, row_end, end = frame[:6]
+    group, rows, columns, first, row_end = frame[:5]
     places, mask = row_places(arguments, group, rows, T), constant(1, tl.int1)
     if T.row_block != 0:
         mask &= rows < (row_end // T.run * T.run if T.dense_axis == 0 else row_end)
     if BYTES or T.column_block == 1:
-        places += column_offsets(arguments, columns, T)
-        mask &= columns < (end // T.run * T.run if T.dense_axis == 1 else end)
+        places = places + column_offsets(arguments, first, T) + column_offsets(arguments, columns - first, T)
+        mask &= within(frame, T.run if T.dense_axis == 1 else 1)
     elif tl.constexpr(T.column_block) % columns.shape[1] != 0:
         places += column_offsets(arguments, columns // T.column_block, T)
-        mask &= columns < end
+        mask &= within(frame)
     elif T.column_block > 0:
         places += column_offsets(arguments, first // T.column_block, T)
     if T.run > 1 and T.row_block != 0 and T.packed == BYTES:
@@ -111,7 +117,7 @@ def fetch(arguments, frame, T: tl.constexpr):
 def encoded(values, arguments, frame, T: tl.constexpr, NATIVE: tl.constexpr):
     """A tile as it is to be stored, which for 4-bit data is half as wide."""
     if T.packed:
-        values = tl.broadcast(tl.where(frame[2] < frame[5], values, 0), frame[1])[0]
+        values = tl.broadcast(tl.where(within(frame), values, 0), frame[1])[0]
         even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
         return encode_pairs(even, odd, T.storage, NATIVE)
     else:
@@ -133,7 +139,7 @@ def put(stored, arguments, frame, T: tl.constexpr):
 
 @triton.jit
 def block_max(values, frame, P: tl.constexpr, ARRANGE: tl.constexpr):
-    inside = tl.broadcast(tl.where(frame[2] < frame[5], values, 0.0), frame[1])[0]
+    inside = tl.broadcast(tl.where(within(frame), values, 0.0), frame[1])[0]
     ROWS: tl.constexpr = inside.shape[0]
     BLOCKS: tl.constexpr = inside.shape[1] // P.block
     blocks = inside if BLOCKS == 1 else inside.reshape(ROWS, BLOCKS, P.block)
