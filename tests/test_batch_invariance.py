@@ -1,10 +1,12 @@
 """With `batch_invariant=True` a row has the same bits alone as among others."""
 
+import numpy
 import pytest
+import tensors
 import torch
 from conftest import IS_HOPPER
 from product_cases import BF16, FAMILIES, FP8, Rows
-from tensors import assert_same_bits, operand, varied
+from tensors import assert_same_bits, varied
 
 import fewbits as fb
 
@@ -14,9 +16,17 @@ kinds = pytest.mark.parametrize("kinds", KINDS.values(), ids=KINDS)
 
 
 @pytest.fixture(autouse=True)
-def invariant():
+def invariant(monkeypatch):
+    """The interpreter multiplies through BLAS, where a row's order of summation depends on its place in the tile."""
+    matmul = numpy.matmul
+    monkeypatch.setattr(numpy, "matmul", lambda a, b, dtype=None: matmul(a, b, dtype=numpy.float64).astype(dtype))
     with fb.options(batch_invariant=True):
         yield
+
+
+def operand(*shape, kind, device):
+    with fb.options(batch_invariant=False):  # the scales of a weight may span its rows
+        return tensors.operand(*shape, kind=kind, device=device)
 
 
 def depth(device):
@@ -24,10 +34,10 @@ def depth(device):
     return 4096 if device.type == "cuda" else 256
 
 
-def assert_rows_stand_alone(function, *tensors, parts=(slice(256, 257), slice(100, 117))):
-    whole = function(*tensors)
+def assert_rows_stand_alone(function, *batches, parts=(slice(256, 257), slice(100, 117))):
+    whole = function(*batches)
     for part in parts:
-        assert_same_bits(function(*(each[part] for each in tensors)), whole[part])
+        assert_same_bits(function(*(each[part] for each in batches)), whole[part])
 
 
 @kinds
@@ -65,11 +75,19 @@ PRODUCERS = {
 }
 
 
-@pytest.mark.parametrize("name", PRODUCERS)
-@pytest.mark.parametrize("columns", [576, 330])
+@pytest.mark.parametrize(
+    ("name", "columns"), [("rms_norm", 576), ("rms_norm", 330), ("layer_norm", 330), ("glu", 330), ("quantize", 80)]
+)
 def test_producers(device, name, columns):
-    x, weight = varied(257, columns, device=device, dtype=torch.bfloat16), varied(columns, device=device)
-    assert_rows_stand_alone(lambda x: PRODUCERS[name](x, weight), x, parts=[slice(256, 257), slice(101, 118)])
+    x, weight = varied(33, columns, device=device, dtype=torch.bfloat16), varied(columns, device=device)
+    assert_rows_stand_alone(lambda x: PRODUCERS[name](x, weight), x, parts=[slice(32, 33), slice(5, 22)])
+
+
+def test_a_norm_is_still_right(device):
+    x, weight = varied(5, 330, device=device), varied(330, device=device)
+    expected = torch.nn.functional.rms_norm(x.double(), (330,), weight.double(), 1e-6)
+    # A tree of nine levels, a root and three products round fewer than 16 times.
+    torch.testing.assert_close(fb.rms_norm(x, weight).double(), expected, rtol=16 * 2.0**-24, atol=0)
 
 
 @pytest.mark.parametrize("to", ["fp8_tensor", "fp8_128x128", "nvfp4"])

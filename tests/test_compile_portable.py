@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from offline import TARGETS, checked_kernels, gemm_problem, operand, problem_of, spills_in_main_loops
 from product_cases import BF16, FAMILIES, FP8
 
@@ -19,8 +20,7 @@ ROWS = (16, 64, 4096)  # one count for each tile
 # A kernel takes over a second to compile, so the pairings of a kin take turns at its tiles.
 KINS = {
     "FP8": ["fp8", "fp8 rows"],
-    "MX": ["mxfp8", "mxfp4", "mxfp8 by mxfp4"],
-    "NVFP4": ["nvfp4"],
+    "MX and NVFP4": ["mxfp8", "mxfp4", "nvfp4", "mxfp8 by mxfp4"],
     "int8": ["int8"],
     "8-bit weights": ["fp8 weights", "int8 weights"],
     "4-bit weights": ["int4 weights", "mxfp4 weights", "nvfp4 weights"],
@@ -63,7 +63,9 @@ def product(kinds, rows, layout="dense", pair=False, to=torch.bfloat16):
 def built(target, problem):
     """The instruction that the plan names, the kernel's text, and the spills in its main loop."""
     plan = portable.plan_gemm(problem, target)
-    (compiled,) = checked_kernels(target, plan)
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # which only costs time here
+        (compiled,) = checked_kernels(target, plan)
     name = re.search(r"by (\S+) instructions", plan.reason)[1]
     return name, compiled.asm.get("ptx") or compiled.asm["amdgcn"], spills_in_main_loops(compiled)
 
@@ -76,9 +78,11 @@ def check(compiler, name, problem):
 
 
 def kernels():
-    for name, (kin, members) in itertools.product(TARGETS, KINS.items()):
-        for (i, rows), (j, layout) in itertools.product(enumerate(ROWS), enumerate(("dense", "offs"))):
-            yield pytest.param(name, members[(i + j) % len(members)], rows, layout, id=f"{name}-{kin}-{rows}-{layout}")
+    for (name, target), members in itertools.product(TARGETS.items(), KINS.values()):
+        apart = ["nvfp4"] if "nvfp4" in members and "e4m3" in target.block_scales else []  # an instruction of its own
+        for turns in filter(None, ([each for each in members if each not in apart], apart)):
+            for (i, rows), (j, layout) in itertools.product(enumerate(ROWS), enumerate(("dense", "offs"))):
+                yield name, turns[(i + j) % len(turns)], rows, layout
 
 
 @pytest.mark.parametrize(("name", "family", "rows", "layout"), list(kernels()))

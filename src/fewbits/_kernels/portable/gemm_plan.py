@@ -43,7 +43,7 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
     rows = groups.expected_rows if groups else problem.shape[1]
     sums = _sums(problem, chosen)
     tile = tile or _tile(problem, target, chosen, rows)
-    step = _step(problem, chosen, tile)
+    step = _step(problem, target, chosen, tile)
     stages, resident = _occupancy(problem, target, chosen, tile, step)
     tiles = most_tiles(problem, tile.x_rows, tile.w_rows)
     # The hand-over of parts is tested on NVIDIA's memory model.
@@ -140,18 +140,26 @@ def _tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int) -
     roomy = chosen.dtype != torch.float32 and _sums(problem, chosen) != tl.int64 and target.registers >= 1 << 16
     if (rows <= SOME_ROWS or not roomy) and not (target.batch_invariant and least > 64):
         return Tile(64, columns, columns // 16, 4 if deep else 2)
+    # A wide FP8 instruction is awaited at every step, so it takes a second program to keep it busy. On an H100 that is
+    # 1.2 to 1.3 times as fast as eight warps. Two boxes leave no registers for a scale in every column.
+    w = problem.w[0]
+    paired = chosen.name == FP8 and least > FEW_ROWS and not target.has_tensor_memory
+    if len(problem.w) == 1 and paired and (w.scale is None or shares_scale(problem, w, 128)):
+        return Tile(128, 128, 4, 3, boxes=2, resident=2)
     if len(problem.w) == 1:
         return Tile(128, 128, 8, 4 if deep else 2)
     return Tile(max(8192 // columns, least), columns, 8, 4 if deep else 2)
 
 
-def _step(problem: Gemm, chosen: MatrixInstruction, tile: Tile) -> int:
+def _step(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Tile) -> int:
     """128 bytes of the instruction's type, or more for few rows, whose time goes on reading a narrower w."""
     if chosen.name == BLOCK_SCALED:
         return 128
     step = 128 // (chosen.dtype or torch.int8).itemsize
     if chosen.dtype and tile.x_rows <= FEW_ROWS and problem.w[0].format:
         step *= 2
+    if not target.copies_asynchronously and target.warp_size == 32 and tile.x_rows > FEW_ROWS:
+        step //= 2  # the next step waits in registers, of which a narrow warp has half as many
     scales = [each.scale for each in (problem.x, *problem.w) if each.scale is not None]
     return math.gcd(step, *(problem.access(each).blocks[2] for each in scales))
 

@@ -88,6 +88,17 @@ def place_along(tile, size, SPAN: tl.constexpr, BLOCK: tl.constexpr, NESTS: tl.c
 
 
 @triton.jit
+def pairwise_sum(terms):
+    """Each row's sum in one fixed order. That of `tl.sum` follows the layout, and so the alignment of the rows."""
+    if terms.shape[2] > 1:
+        return pairwise_sum(tl.sum(terms.reshape(terms.shape[0], terms.shape[1], terms.shape[2] // 2, 2), 3))
+    elif terms.shape[1] > 1:
+        return pairwise_sum(tl.sum(terms.reshape(terms.shape[0], terms.shape[1] // 2, 2, 1), 2))
+    else:
+        return terms
+
+
+@triton.jit
 def as_rows(values):
     return values.reshape(values.shape[0] * values.shape[1], 1, 1)
 
@@ -181,7 +192,7 @@ def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
     elif S.op == "row_sum":
         terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
         # One axis at a time. Triton 3.6 adds the wrong lanes when it reduces an axis that a reshape has merged.
-        return tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
+        return pairwise_sum(terms) if S.detail else tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
     else:
         return elementwise(a, b, c, S, NATIVE)
 

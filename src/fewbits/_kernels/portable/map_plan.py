@@ -94,8 +94,11 @@ def program_arguments(problem: Map, down: _Extent, across: _Extent, target: Targ
             pointers.append(stored_pointer(slot, tensor))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
             strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
+    order = {"row_sum": target.batch_invariant}  # whether it is fixed
     steps = tuple(
-        evaluator.step(each, reaches[each.constant] if each.op in ("load", "store", "store_max") else None)
+        evaluator.step(each, reaches[each.constant])
+        if each.op in ("load", "store", "store_max")
+        else evaluator.step(each, order.get(each.op))
         for each in problem.program
     )
     return {

@@ -82,7 +82,8 @@ def column_offsets(arguments, columns, T: tl.constexpr):
 @triton.jit
 def within(frame, RUN: tl.constexpr = 1):
     """Which columns are inside. Counted from the first, this folds away where the end is a fixed distance from it."""
-    return frame[2] - frame[3] < (frame[5] - frame[3]) // RUN * RUN
+    UNIT: tl.constexpr = RUN if frame[2].shape[1] >= RUN else frame[2].shape[1]  # a narrow tile starts inside a run
+    return frame[2] - frame[3] < (frame[5] - frame[3]) // UNIT * UNIT
 
 
 @triton.jit
