@@ -41,6 +41,7 @@ class Decoding(Constants):
     dtype: Any
     scale_storage: str
     joins: bool  # whether a scale multiplies the elements, and not the product
+    lifts_scales: bool  # whether it also brings e2m1 most of the way up from bf16's subnormals
     promotes: bool
     pieces: int  # of a span, each of which lies in one block
     weights: tuple[Parameters, ...]

@@ -13,7 +13,7 @@ from fewbits._kernels.shared.factors import joins_elements, scaled_along_k
 from fewbits._kernels.shared.gemm import Arguments, shares_scale
 from fewbits._program import PACKED, tensors_of
 
-TURNS = 64
+TURN_ROWS = 64  # from which a product takes long enough for the other warpgroup to decode meanwhile
 
 
 class Boxes(NamedTuple):
@@ -73,6 +73,7 @@ def decoding(problem: Gemm, arguments: Arguments, dtype: torch.dtype) -> Decodin
         dtype=gl.bfloat16 if dtype == torch.bfloat16 else gl.float16,
         scale_storage=scale.storage,
         joins=joins,
+        lifts_scales=joins and scale.storage == "e4m3" and dtype == torch.bfloat16,
         promotes=along_k and not joins,
         pieces=8 if joins and scale.blocks[2] % 32 else 4,
         weights=tuple(
@@ -115,7 +116,7 @@ def configure(
         depth=16 if decodes else step // 4,
         # A second step in flight takes the registers of a second box, or of 128 columns of scales.
         overlap=1 if w.scales == 128 or (pair and not tile.swapped) else 2,
-        takes_turns=loop == "by_turns" or (loop == "decoded" and tile.warpgroups == 2 and tile.x_rows >= TURNS),
+        takes_turns=loop == "by_turns" or (loop == "decoded" and tile.warpgroups == 2 and tile.x_rows >= TURN_ROWS),
         scale_warp=any(each.scale is not None for each in (problem.x, *problem.w))
         or (bool(decodes) and len(tensors_of(problem.w[0].value)) > 1),
         may_split=not (groups or tile.largest),

@@ -6,8 +6,8 @@ them. So a thread takes a quarter of a span as it lies, and x arrives with each 
 """
 
 from fewbits._kernels.hopper.config import SLAB, SPAN
-from fewbits._kernels.hopper.decoders import decode_words
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, prefetch, reinterpret, warpgroup_mma
+from fewbits._kernels.hopper.decoders import LIFT, decode_words
+from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, reinterpret, warpgroup_mma
 from fewbits._kernels.hopper.ring import (
     advance,
     await_products,
@@ -20,6 +20,8 @@ from fewbits._kernels.hopper.ring import (
 )
 from fewbits._kernels.shared.codecs import decode_scale
 from fewbits._kernels.shared.routines import column_offsets, row_places
+
+PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
 @constexpr_function
@@ -62,7 +64,8 @@ def prefetch_parameter(arguments, where, step, fresh, T: gl.constexpr, C: gl.con
         for span in gl.static_range(C.x.boxes):
             k = step * C.step + span * SPAN
             places, earlier = parameter_places(arguments, where, k, T), parameter_places(arguments, where, k - SPAN, T)
-            prefetch(places, fresh | (places.to(gl.int64) >> 5 != earlier.to(gl.int64) >> 5))
+            wanted = fresh | (places.to(gl.int64) >> 5 != earlier.to(gl.int64) >> 5)
+            gl.inline_asm_elementwise(PREFETCH, "=r,l,r", [places, wanted.to(gl.int32)], gl.int32, False, 1)
 
 
 @jit
@@ -141,4 +144,7 @@ def decoded(arguments, ring, job, shape, first, last, place, GROUP: gl.constexpr
                 accumulators += (promote(finished[i], scale, accumulators[i]),)
             finished = accumulators[len(finished) :]
         accumulators, place = finished, advance(place, C)
+    if C.decoding.lifts_scales:
+        for box in gl.static_range(BOXES):
+            accumulators = accumulators[1:] + (accumulators[0] * (2.0**126 / LIFT),)  # noqa: RUF005
     return accumulators, place

@@ -7,6 +7,10 @@ A word of 8-bit elements gives its first two and then its last two. One of 4-bit
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.shared.codecs import decode_scale
 
+LIFT = gl.constexpr(2.0**118)  # the most that bf16 can hold times an e4m3 scale
+OR, XOR = gl.constexpr("lop3.b32 $0, $1, $2, $3, 0xEA;"), gl.constexpr("lop3.b32 $0, $1, $2, $3, 0x6A;")
+# Two bytes of the first word, each below the first byte of the second.
+LOW_BYTES, HIGH_BYTES = gl.constexpr("prmt.b32 $0, $1, $2, 0x4140;"), gl.constexpr("prmt.b32 $0, $1, $2, 0x4342;")
 _BF16_OF_F16 = gl.constexpr("""{ .reg .b16 l, h; .reg .b32 a, b;
     mov.b32 {l, h}, $1; cvt.f32.f16 a, l; cvt.f32.f16 b, h; prmt.b32 $0, a, b, 0x7632; }""")
 _F16_OF_E4M3 = gl.constexpr(
@@ -43,26 +47,38 @@ def masked(words, MASK: gl.constexpr, other, OPERATION: gl.constexpr):
 
 
 @jit
-def shifted(words, LEFT: gl.constexpr):
-    return words << LEFT if LEFT >= 0 else words >> -LEFT
+def from_e2m1(words, NIBBLE: gl.constexpr, D: gl.constexpr):
+    """The sign goes to the top, and the code to where the float's exponent meets its mantissa."""
+    if D.dtype == gl.bfloat16:  # one product makes both copies
+        SHIFT: gl.constexpr = NIBBLE % 2 * 4
+        bits = (words >> NIBBLE // 2 * 8 & 0xF000F << SHIFT) * (0x1040 >> SHIFT) & 0x81C081C0
+        return bits if D.lifts_scales else times(bits, twice(2.0**126, D.dtype), D.dtype)
+    else:
+        top = words << 12 - 4 * NIBBLE
+        return times(masked(top >> 3, 0x0E000E00, top & 0x80008000, OR), twice(2.0**14, D.dtype), D.dtype)
 
 
 @jit
 def from_nibbles(words, zero, D: gl.constexpr):
-    BF16: gl.constexpr = D.dtype == gl.bfloat16
-    MANTISSA: gl.constexpr = 6 if BF16 else 9  # the place of its first bit
-    BASE: gl.constexpr = (128.0 if BF16 else 1024.0) + (8 if D.element == "int4" else 0)
+    """An integer joins a number whose last place is 1."""
+    BASE: gl.constexpr = (128.0 if D.dtype == gl.bfloat16 else 1024.0) + (8 if D.element == "int4" else 0)
     pairs = ()
     for i in gl.static_range(4):
-        if D.element == "e2m1":  # the sign, and the code where the float's exponent meets its mantissa
-            sign = shifted(words, 12 - 4 * i) & 0x80008000
-            bits = masked(shifted(words, MANTISSA - 4 * i), 0x70007 << MANTISSA, sign, "lop3.b32 $0, $1, $2, $3, 0xEA;")
-            pair = times(bits, twice(2.0**126 if BF16 else 2.0**14, D.dtype), D.dtype)
-        else:  # the code joins a number whose last place is 1
-            bits = masked(words >> 4 * i, 0xF000F, twice(BASE, D.dtype), "lop3.b32 $0, $1, $2, $3, 0x6A;")
-            pair = minus(bits, twice(zero + BASE, D.dtype), D.dtype)
+        if D.element == "e2m1":
+            pair = from_e2m1(words, i, D)
+        else:
+            pair = minus(
+                masked(words >> 4 * i, 0xF000F, twice(BASE, D.dtype), XOR), twice(zero + BASE, D.dtype), D.dtype
+            )
         pairs += (pair,)  # type: ignore[assignment]
     return pairs
+
+
+@jit
+def bf16_of_int8(spread):
+    """128 plus the low seven bits, less 128, or 256 if the top bit is set."""
+    base = twice(128.0, gl.bfloat16)
+    return minus(masked(spread, 0x7F007F, base, OR), masked(spread, 0x800080, base, OR), gl.bfloat16)
 
 
 @jit
@@ -80,8 +96,8 @@ def from_bytes(words, zero, D: gl.constexpr):
         SIGNED: gl.constexpr = D.element == "int8"
         codes, exponent = words ^ 0x80808080 if SIGNED else words, gl.cast(0x64, gl.uint32)
         base = twice(zero + (1152.0 if SIGNED else 1024.0), gl.float16)
-        low = minus(binary("prmt.b32 $0, $1, $2, 0x4140;", codes, exponent), base, gl.float16)
-        high = minus(binary("prmt.b32 $0, $1, $2, 0x4342;", codes, exponent), base, gl.float16)
+        low = minus(binary(LOW_BYTES, codes, exponent), base, gl.float16)
+        high = minus(binary(HIGH_BYTES, codes, exponent), base, gl.float16)
     if D.dtype == gl.bfloat16:
         low = gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [low], gl.uint32, True, 1)
         high = gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [high], gl.uint32, True, 1)
@@ -91,10 +107,17 @@ def from_bytes(words, zero, D: gl.constexpr):
 @jit
 def decode_words(words, scale, zero, STORAGE: gl.constexpr, D: gl.constexpr):
     """The floats of each word, along two or three new last axes. `scale` is as it is stored."""
-    pairs = from_nibbles(words, zero, D) if D.bits == 4 else from_bytes(words, zero, D)
+    if D.bits == 4:
+        pairs = from_nibbles(words, zero, D)
+    elif D.element == "int8" and D.dtype == gl.bfloat16 and D.weights[0].zero_point is None:
+        pairs = (bf16_of_int8(binary(LOW_BYTES, words, words)), bf16_of_int8(binary(HIGH_BYTES, words, words)))
+    else:
+        pairs = from_bytes(words, zero, D)
+    if D.joins:
+        scale = twice(decode_scale(scale, STORAGE, True) * (LIFT if D.lifts_scales else 1.0), D.dtype)
     halves = ()
     for i in gl.static_range(len(pairs)):
-        pair = times(pairs[i], twice(decode_scale(scale, STORAGE, True), D.dtype), D.dtype) if D.joins else pairs[i]
+        pair = times(pairs[i], scale, D.dtype) if D.joins else pairs[i]
         low, high = gl.inline_asm_elementwise(
             "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.uint16, gl.uint16), True, 1
         )

@@ -5,8 +5,8 @@ elements are loaded and stored in runs of 16 bytes instead, and change layout wi
 """
 
 from fewbits._kernels.hopper.config import SLAB
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, prefetch
-from fewbits._kernels.shared.routines import fetch, put, row_places, run_with
+from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
+from fewbits._kernels.shared.routines import fetch, put, run_with
 
 LONG = gl.constexpr(12)  # steps from which one copy of a routine serves both boxes, to spare the instruction cache
 # A branch that is never taken. Within one basic block the assembler moves every load down to its use.
@@ -103,23 +103,3 @@ def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr
     end = box * WIDTH + WIDTH if C.whole_boxes else N
     frame = make_frame(job[0], job[1], job[2], box * WIDTH, end, C.x.rows, WIDTH, gl.constexpr(results[0].type.layout))
     run_with(results, arguments, frame, P, fetch_tile, arrange, put_tile)
-
-
-@jit
-def prefetch_tensors(arguments, job, N, P: gl.constexpr, C: gl.constexpr):
-    """Before the main loop. Programs end their tiles together, and would then all wait for the same device memory."""
-    for i in gl.static_range(P.count):
-        if P.steps[i].op == "load":
-            prefetch_tensor(arguments, job, N, P.steps[i].detail, C)
-
-
-@jit
-def prefetch_tensor(arguments, job, N, T: gl.constexpr, C: gl.constexpr):
-    if T.dense_axis == 1 and not T.packed:
-        group, row, end, column = job
-        SECTOR: gl.constexpr = 32 * 8 // arguments[0][T.place].dtype.element_ty.primitive_bitwidth
-        SECTORS: gl.constexpr = (SLAB if C.swapped else C.tile_columns) // SECTOR
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-        rows = gl.minimum(row + gl.arange(0, C.x.rows, gl.SliceLayout(1, LAYOUT))[:, None], end - 1)
-        columns = column + gl.arange(0, SECTORS, gl.SliceLayout(0, LAYOUT))[None, :] * SECTOR
-        prefetch(row_places(arguments, group, rows, T) + columns, columns < N, T.row_block == 0)

@@ -15,7 +15,7 @@ takes from the next group reaches only results that are not stored.
 
 from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.decoded import decoded, prefetch_parameters
-from fewbits._kernels.hopper.epilogue import finish, prefetch_tensors
+from fewbits._kernels.hopper.epilogue import finish
 from fewbits._kernels.hopper.gluon import (
     arrive_when_loaded,
     async_load,
@@ -131,7 +131,6 @@ def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
 @jit
 def main_loop(arguments, ring, steps, place, job, work, GROUP: gl.constexpr, C: gl.constexpr):
     first, last = steps
-    prefetch_tensors(arguments, job, work[1][1], C.epilogue, C)
     if C.loop == "decoded":
         accumulators, place = decoded(arguments, ring, job, (work[1][1], work[2]), first, last, place, GROUP, C)
     elif C.loop == "direct":

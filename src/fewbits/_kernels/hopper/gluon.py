@@ -24,15 +24,6 @@ async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _newest(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 arrive_when_loaded = async_copy.mbarrier_arrive
 
-
-@jit
-def prefetch(places, wanted, TO_L1: gl.constexpr = False):
-    """Starts to bring the sectors at these addresses to L2, or on to L1."""
-    LEVEL: gl.constexpr = "L1" if TO_L1 else "L2"
-    ASSEMBLY: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global." + LEVEL + " [$1]; }"
-    gl.inline_asm_elementwise(ASSEMBLY, "=r,l,r", [places, wanted.to(gl.int32)], gl.int32, False, 1)
-
-
 __all__ = [
     "TensorDescriptor",
     "arrive_when_loaded",
@@ -42,7 +33,6 @@ __all__ = [
     "gl",
     "jit",
     "mbarrier",
-    "prefetch",
     "reinterpret",
     "tma_load",
     "warpgroup_mma",
