@@ -267,6 +267,7 @@ def test_a_graph_follows_new_routing(tokens):
         ({"down": torch.ones(160, 128)}, ValueError, r"down has shape \(160, 128\); it must be \[E, H, I\]"),
         ({"index": torch.ones(4, 2)}, TypeError, "index has dtype torch.float32"),
         ({"index": torch.ones(4, 0, dtype=torch.int32)}, ValueError, r"index has shape \(4, 0\)"),
+        ({"index": torch.ones(4, 129, dtype=torch.int32)}, ValueError, "k from 1 to 128"),
         ({"weights": torch.ones(4, 3)}, ValueError, r"weights has shape \(4, 3\)"),
         ({"down_bias": torch.ones(160)}, ValueError, r"down_bias has shape \(160,\)"),
         ({"hidden_format": "fp7"}, ValueError, "hidden_format is 'fp7'"),

@@ -63,7 +63,7 @@ def test_the_sort_is_stable(device, tokens, count, experts, dtype):
 
 def test_chunks_are_joined_in_order(device, monkeypatch):
     # Small chunks and scans give the interpreter many of each in few programs.
-    for name, value in (("CHUNK", 4), ("MOST_CHOICES", 4), ("SCAN_WIDTH", 8)):
+    for name, value in (("CHUNK", 4), ("LONE_CHUNK", 4), ("SCAN_WIDTH", 8)):
         monkeypatch.setattr(routing_plan, name, value)
     x, index = varied(19, 8, device=device), choices(19, 3, 10, device)
     assert_dispatched(dispatch(x, index, 10), x, index, 10)

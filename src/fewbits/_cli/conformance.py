@@ -26,18 +26,19 @@ _LONGEST_MESSAGE = 400
 
 def run_checks(device: torch.device) -> dict[str, Any]:
     # This comes first, since a fault in a kernel can leave the GPU unable to answer.
-    report = environment.describe(device) | {"limits": environment.describe_limits(device), "checks": []}
+    report = environment.describe(device) | {"limits": environment.describe_limits(device)}
+    entries = []
     for number, (name, check) in enumerate(CHECKS.items(), 1):
         print(f"[{number}/{len(CHECKS)}] {name}", file=sys.stderr, flush=True)
-        entry = {"name": name, "passed": False, "kernel": None, "instructions": []}
+        entry: dict[str, Any] = {"name": name, "passed": False, "kernel": None, "instructions": []}
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", RuntimeWarning)
             try:
                 _run(check, device, entry)
             except Exception as error:
                 entry |= {"passed": False, "outcome": _anonymous(f"{type(error).__name__}: {error}")}
-        report["checks"].append(entry | {"warnings": sorted({_anonymous(str(each.message)) for each in caught})})
-    return report | {"failed": sum(not entry["passed"] for entry in report["checks"])}
+        entries.append(entry | {"warnings": sorted({_anonymous(str(each.message)) for each in caught})})
+    return report | {"checks": entries, "failed": sum(not entry["passed"] for entry in entries)}
 
 
 @torch.no_grad()
@@ -48,19 +49,22 @@ def _run(check: Check, device: torch.device, entry: dict[str, Any]) -> None:
         operands = check.operands()
         blank = tree_map(_poisoned, check.call(*operands)())
         expected = check.call(*operands)(out=tree_map(torch.clone, blank))
-        size = check.tolerance and (check.size(*operands) if check.size else check.call(*map(magnitudes, operands)))()
+        bound = _bound(check, operands) if check.tolerance else None
     operands, out = tree_map(lambda tensor: tensor.to(device), (operands, blank))
     call = partial(check.call(*operands), out=out)
     plan = plan_of(call.func, *call.args, **call.keywords)
     entry["kernel"] = f"{plan.backend} {plan.kernel}({', '.join(f'{k}={v}' for k, v in plan.tiles.items())})"
     result = tree_map(torch.Tensor.cpu, call())
-    if check.tolerance:
-        entry["passed"], entry["outcome"] = _compare_values(result, expected, check.tolerance * size.double())
-    else:
-        entry["passed"], entry["outcome"] = _compare_bits(result, expected)
+    verdict = _compare_bits(result, expected) if bound is None else _compare_values(result, expected, bound)
+    entry["passed"], entry["outcome"] = verdict
     if device.type == "cuda":
         with torch.cuda.device(device):
             entry["instructions"] = matrix_instructions(plan)
+
+
+def _bound(check: Check, operands: tuple[Any, ...]) -> torch.Tensor:
+    sizes = check.size(*operands) if check.size else check.call(*map(magnitudes, operands))
+    return check.tolerance * sizes().double()
 
 
 def matrix_instructions(plan: Plan) -> list[str]:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fewbits._kernels.problems import Map, Strided
 
-MOST_EXPERTS = 1 << 20  # so that an expert and a position among `MOST_CHOICES` pairs fit one int32
-MOST_CHOICES = 1024
+MOST_EXPERTS = 1 << 20  # so that an expert and a position among 1024 pairs fit one int32
+MOST_CHOICES = 128  # GPU kernels are unrolled over them, and with this many take most of a minute to compile
 LONGEST_BLOCK = 16384  # the most columns that a maximum in one of these programs covers
 
 

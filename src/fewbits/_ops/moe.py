@@ -66,15 +66,16 @@ def moe(
         out: Where to write the result. It implies `to` and keeps its strides. It may overlap `x`.
     """
     epilogue = gate_epilogue(activation, limit, alpha, up_offset)
-    experts, columns, _ = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
+    experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
     _check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
     first, hidden = _as_sink("input_format", input_format), _as_sink("hidden_format", hidden_format)
-    given = ("input_format", first) if first else ("x", x.format if isinstance(x, QTensor) else dtype)
-    _check_product(*given, "gate_up", gate_up[0] if isinstance(gate_up, tuple | list) else gate_up)
+    own = x.format if isinstance(x, QTensor) else dtype
+    gate = gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
+    _check_product("input_format" if first else "x", first or own, "gate_up", gate)
     _check_product("hidden_format" if hidden else "x", hidden or dtype, "down", down)
     _check_same_in_every_row(hidden, (index.numel(), inner))
     for tensor in epilogue.tensors:

@@ -53,7 +53,7 @@ def _combine(rows: numpy.ndarray, places: numpy.ndarray, weights: numpy.ndarray,
 
 
 def sort_pairs(index: torch.Tensor, places: torch.Tensor, offs: torch.Tensor) -> None:
-    _sort(index.contiguous().numpy().ravel(), places.numpy().ravel(), offs.numpy())
+    _sort(index.long().contiguous().numpy().ravel(), places.numpy().ravel(), offs.numpy())
 
 
 def scatter_rows(rows: torch.Tensor, places: torch.Tensor, target: torch.Tensor) -> None:

@@ -8,14 +8,15 @@ from triton import cdiv, next_power_of_2
 from fewbits._kernels.portable.map_plan import program_arguments, row_tile
 from fewbits._kernels.portable.routing import combine_kernel, count_kernel, dispatch_kernel, scan_kernel
 from fewbits._kernels.problems import Map, Plan, Strided
-from fewbits._kernels.routes import MOST_CHOICES, Combine, Dispatch
+from fewbits._kernels.routes import Combine, Dispatch
 from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.launch import Launch, Pointer
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 from fewbits._program import accumulator, flatten, rebuild
 
-CHUNK = 256  # pairs. Up to `MOST_CHOICES` are one chunk all the same, which saves two launches
+CHUNK = 256  # pairs
+LONE_CHUNK = 1024  # up to this many are one chunk all the same, which saves two launches
 EXPERTS_AT_ONCE = 8  # of a program that counts
 SCAN_WIDTH = 128  # chunks
 THREADS = 128
@@ -26,7 +27,7 @@ DISPATCH_WIDTH, COMBINE_WIDTH = 2048, 1024
 def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
     (tokens, choices), experts, slots = problem.choices.shape, problem.experts, len(problem.rows.tensors)
     pairs, padded = tokens * choices, next_power_of_2(choices)
-    chunk = MOST_CHOICES if CHUNK < pairs <= MOST_CHOICES else max(CHUNK, padded)
+    chunk = LONE_CHUNK if CHUNK < pairs <= LONE_CHUNK else CHUNK
     chunks, counters = cdiv(tokens, chunk // choices), cdiv(experts, EXPERTS_AT_ONCE)
     tensors = list(problem.rows.tensors)
     for slot, layout in problem.targets.items():
