@@ -145,6 +145,6 @@ def decoded(arguments, ring, job, shape, first, last, place, GROUP: gl.constexpr
             finished = accumulators[len(finished) :]
         accumulators, place = finished, advance(place, C)
     if C.decoding.lifts_scales:
-        for box in gl.static_range(BOXES):
+        for _ in gl.static_range(BOXES):
             accumulators = accumulators[1:] + (accumulators[0] * (2.0**126 / LIFT),)  # noqa: RUF005
     return accumulators, place
