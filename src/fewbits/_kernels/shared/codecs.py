@@ -85,15 +85,14 @@ def encode_fp8(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 
 @triton.jit
 def decode_fp8(codes, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
-    """Codes to float16, which holds every one exactly."""
+    """Codes to float32."""
     if STORAGE == "e5m2":
-        return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+        return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     elif NATIVE:
-        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-    else:
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7).to(tl.uint16, bitcast=True) & 0xBF80
-        bits = tl.where(codes & 0x7F == NAN_CODE, 0x7E00, bits).to(tl.uint16)
-        return bits.to(tl.float16, bitcast=True) * 256.0
+        return codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:  # the sign, and the code where a float32's bits are
+        values = from_bits(codes.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000) * 2.0**120
+        return tl.where(tl.abs(values) > 448.0, float("nan"), values)
 
 
 @triton.jit
@@ -147,11 +146,8 @@ def decode_pairs(stored, STORAGE: tl.constexpr):
 @triton.jit
 def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The values of a loaded tile of any storage that is not packed."""
-    if STORAGE == "e4m3" and not NATIVE:  # half the instructions of the way through float16
-        values = from_bits(stored.to(tl.int8, bitcast=True).to(tl.int32) << 20 & -0x78100000) * 2.0**120
-        return tl.where(tl.abs(values) > 448.0, float("nan"), values)
-    elif STORAGE == "e4m3" or STORAGE == "e5m2":
-        return decode_fp8(stored, STORAGE, NATIVE).to(tl.float32)
+    if STORAGE == "e4m3" or STORAGE == "e5m2":
+        return decode_fp8(stored, STORAGE, NATIVE)
     elif STORAGE == "bf16" and NATIVE:  # two instructions for a pair, where Triton takes three
         return tl.inline_asm_elementwise(
             "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }",
