@@ -168,9 +168,9 @@ def test_integer_sums_are_exact(device, m, k):
 
 
 @contextlib.contextmanager
-def planned_for(name):
+def planned_for(target):
     """Runs the plans of another target in Triton's interpreter."""
-    target = replace(TARGETS[name], vendor="interpreter", processors=4)
+    target = replace(target, vendor="interpreter", processors=4)
     with mock.patch.object(backends, "plan_gemm", lambda problem, _: portable.plan_gemm(problem, target)), afresh():
         yield target
 
@@ -191,10 +191,17 @@ def interprets(instruction, kinds):
     ("name", "shape"), [("sm100", (3, 40, 512)), ("sm90", (260, 40, 128)), ("sm120", (20, 40, 101))]
 )
 def test_the_plans_of_other_targets_in_the_interpreter(name, shape, kinds):
-    with planned_for(name) as target:
+    with planned_for(TARGETS[name]) as target:
         if not interprets(portable.instruction(*kinds, target), kinds):
             pytest.skip("the interpreter lacks this instruction")
         check(*map(spoiled if name == "sm120" else in_layout, operands(*shape, kinds, "cpu")))
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(HAS_GPU, reason="needs Triton's interpreter")
+def test_integer_sums_are_exact_without_an_integer_instruction():
+    with planned_for(replace(TARGETS["sm80"], arch=75)):
+        test_integer_sums_are_exact("cpu", 2, 4096)
 
 
 @pytest.mark.parametrize(

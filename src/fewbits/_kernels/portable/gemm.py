@@ -11,7 +11,7 @@ A dense product has a program for each split of each tile. A grouped one has per
 import triton
 import triton.language as tl
 
-from fewbits._kernels.portable.gemm_operands import first_scales, operand_tile, step_scales
+from fewbits._kernels.portable.gemm_operands import block_scales, operand_tile, step_scale
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import run
@@ -31,24 +31,30 @@ def promote(partial, scale, acc, C: tl.constexpr):
 
 @triton.jit
 def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C: tl.constexpr):
-    """Adds one step. Each operand is its tile and its scales."""
+    """Adds one step. Each operand is what `load_step` gives."""
     a, a_scales = first
     b, b_scales = second
     if C.block_scaled:
         return tl.dot_scaled(a, a_scales, FIRST.data.storage, b.T, b_scales, SECOND.data.storage, acc)
     elif not C.promotes:
         return tl.dot(a, b.T, acc, input_precision="ieee", out_dtype=C.sums)
-    elif C.sums == tl.int64:
-        return acc + tl.dot(a, b.T).to(tl.int64)
+    elif C.sums != tl.float32:
+        return acc + tl.dot(a, b.T).to(C.sums)
     else:  # as `acc + dot`, this would be rewritten to accumulate inside the instruction
         return promote(tl.dot(a, b.T, input_precision="ieee").to(tl.float32), a_scales * b_scales, acc, C)
 
 
 @triton.jit
-def load_step(arguments, group, first, end, k, K, AXIS: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
+def load_step(
+    arguments, group, first, end, k, K, AXIS: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr, USE: tl.constexpr = 0
+):
+    """An operand's tile and its scales."""
     frame = (group, first + tl.arange(0, SIDE.rows)[:, None], k + tl.arange(0, C.step)[None, :], k, end, K)
-    places = first_scales(arguments, group, first, end, SIDE)
-    return operand_tile(arguments, frame, first, SIDE, C), step_scales(arguments, frame, places, AXIS, SIDE, C)
+    tile = operand_tile(arguments, frame, first, SIDE, C)
+    if C.block_scaled:
+        return tile, block_scales(arguments, frame, USE, SIDE)
+    else:
+        return tile, step_scale(arguments, frame, first, AXIS, SIDE)
 
 
 @triton.jit
@@ -70,6 +76,8 @@ def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
         for box in tl.static_range(C.boxes):
             x = load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C)
             for i in tl.static_range(WEIGHTS):
+                if C.block_scaled and i > 0:
+                    x = x[0], load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C, i)[1]
                 if C.swapped:
                     sums += (accumulate(accumulators[box * WEIGHTS + i], weights[i], x, C.w, C.x, C),)  # type: ignore[assignment]
                 else:

@@ -47,9 +47,13 @@ def instruction(x: Kind | str, w: Kind | str, target: Target, depth: int | None 
     if math.gcd(*blocks) % _LEAST_DEPTH == 0:
         if elements <= {"e4m3", "e5m2"} and (target.mixes_fp8 if mixed else target.multiplies_fp8):
             return MatrixInstruction(FP8, "e8m0" not in scales)
-        if elements == {"int8"} and not any(each.zero_point for each in formats):
-            return MatrixInstruction(INT8, target.multiplies_int8)  # without one, Triton still adds up integers
+        if all(map(is_symmetric_int8, formats)) and target.multiplies_int8:
+            return MatrixInstruction(INT8, True)
     return _floating(torch.bfloat16 if "e8m0" in scales else torch.float16, target, native=False)
+
+
+def is_symmetric_int8(format: Format | None) -> bool:
+    return format is not None and format.element == "int8" and not format.zero_point
 
 
 def _floating(dtype: torch.dtype, target: Target, native: bool) -> MatrixInstruction:

@@ -30,7 +30,7 @@ def repeated(tile, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def fetch_blocks(arguments, frame, T: tl.constexpr):
+def fetch_blocks(arguments, frame, T: tl.constexpr, OUTSIDE: tl.constexpr = 0):
     """A column for each of the blocks that a step holds."""
     group, rows, columns, first, row_end, end = frame
     COUNT: tl.constexpr = columns.shape[1] // T.column_block
@@ -38,7 +38,7 @@ def fetch_blocks(arguments, frame, T: tl.constexpr):
     if T.in_words:  # a load of less than four bytes cannot be asynchronous
         words = first // (4 * T.column_block) + tl.arange(0, (COUNT + 3) // 4)[None, :]
         places = places.to(tl.pointer_type(tl.int32)) + words
-        stored = tl.load(places, mask & (words * (4 * T.column_block) < end), other=0)
+        stored = tl.load(places, mask & (words * (4 * T.column_block) < end), other=OUTSIDE)
         if COUNT == 2:
             stored >>= first // T.column_block % 4 * 8
             codes = tl.join(stored, stored >> 8)
@@ -48,7 +48,7 @@ def fetch_blocks(arguments, frame, T: tl.constexpr):
     else:
         blocks = first // T.column_block + tl.arange(0, COUNT)[None, :]
         places += column_offsets(arguments, blocks, T)
-        return tl.load(places, mask & (blocks * T.column_block < end), other=0)
+        return tl.load(places, mask & (blocks * T.column_block < end), other=OUTSIDE)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def stored_tile(arguments, frame, first, SIDE: tl.constexpr):
 
 @triton.jit
 def operand_tile(arguments, frame, first, SIDE: tl.constexpr, C: tl.constexpr):
-    """A step's rows, as the instruction takes them."""
+    """A step's rows from `first` on, as the instruction takes them."""
     if SIDE.data is None:
         values = run_with((), arguments, frame, SIDE.routine, fetch_step, as_it_is, None)
         inside = (frame[1] < frame[4]) & (frame[2] < frame[5])
@@ -100,25 +100,25 @@ def operand_tile(arguments, frame, first, SIDE: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def first_scales(arguments, group, first, end, SIDE: tl.constexpr):
-    """Rows past the end borrow the last row's scales, and are never stored."""
-    if SIDE.scale is None:
-        return first
-    else:
-        rows = tl.minimum(first if SIDE.shares_scale else first + tl.arange(0, SIDE.rows), end - 1)
-        return row_places(arguments, group, rows, SIDE.scale)
+def block_scales(arguments, frame, USE: tl.constexpr, SIDE: tl.constexpr):
+    """What a block-scaled instruction takes.
+
+    Triton 3.6 cannot give one tile of scales to two instructions of sm100. Each `USE` therefore has a load of its own,
+    told apart by the tiny scale that it gives to the zeros outside the tensor.
+    """
+    scales = fetch_blocks(arguments, frame, SIDE.scale, USE)
+    scales = tl.broadcast_to(scales, (SIDE.rows, scales.shape[1]))
+    return scales.to(tl.float8e4nv, bitcast=True) if SIDE.scale.storage == "e4m3" else scales
 
 
 @triton.jit
-def step_scales(arguments, frame, places, AXIS: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr):
-    """What a block-scaled instruction takes, or else what multiplies the step's product, with `AXIS` added."""
-    if C.block_scaled:
-        scales = fetch_blocks(arguments, frame, SIDE.scale)
-        scales = tl.broadcast_to(scales, (SIDE.rows, scales.shape[1]))
-        return scales.to(tl.float8e4nv, bitcast=True) if SIDE.scale.storage == "e4m3" else scales
-    elif SIDE.scale is None:
+def step_scale(arguments, frame, first, AXIS: tl.constexpr, SIDE: tl.constexpr):
+    """What multiplies the step's product, with `AXIS` added. Rows past the end borrow the last row's."""
+    if SIDE.scale is None:
         return tl.full((), 1.0, tl.float32)
     else:
+        rows = tl.minimum(first if SIDE.shares_scale else first + tl.arange(0, SIDE.rows), frame[4] - 1)
+        places = row_places(arguments, frame[0], rows, SIDE.scale)
         scale = tl.load(places + column_offsets(arguments, frame[3] // SIDE.scale.column_block, SIDE.scale))
         scale = decode_scale(scale, SIDE.scale.storage, False)
         return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)

@@ -6,7 +6,7 @@ import triton.language as tl
 from fewbits._formats import ELEMENTS, Format
 from fewbits._kernels.portable.gemm import gemm_kernel
 from fewbits._kernels.portable.gemm_config import Config, Side
-from fewbits._kernels.portable.gemm_instructions import BLOCK_SCALED, FP8, MatrixInstruction, instruction
+from fewbits._kernels.portable.gemm_instructions import BLOCK_SCALED, FP8, INT8, MatrixInstruction, instruction
 from fewbits._kernels.portable.gemm_tiles import (
     LONGEST_STEP,
     SOME_ROWS,
@@ -35,7 +35,8 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
     problem = factored(problem, chosen.dtype)
     operands, groups = (problem.x, *problem.w), problem.groups
     rows = groups.expected_rows if groups else problem.shape[1]
-    sums = sums_of(problem, chosen)
+    sums = sums_of(problem)
+    own_sums = tl.int32 if chosen.name == INT8 else tl.float32  # the instruction's
     tile = tile or choose_tile(problem, target, chosen, rows)
     step = step_of(problem, target, chosen, tile)
     stages, resident = occupancy(problem, target, chosen, tile, step)
@@ -57,7 +58,7 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
         dot=_TRITON_TYPES[chosen.dtype],
         sums=sums,
         block_scaled=chosen.name == BLOCK_SCALED,
-        promotes=chosen.name == FP8 or sums == tl.int64 or any(each.scale is not None for each in operands),
+        promotes=chosen.name == FP8 or sums != own_sums or any(each.scale is not None for each in operands),
         swapped=swaps(problem, target, chosen, tile.x_rows // tile.boxes),
         native=target.converts_fp8,
         may_split=may_split,

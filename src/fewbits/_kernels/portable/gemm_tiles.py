@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from fewbits._kernels.portable.gemm_instructions import BLOCK_SCALED, FP8, INT8, MatrixInstruction
+from fewbits._kernels.portable.gemm_instructions import BLOCK_SCALED, FP8, MatrixInstruction, is_symmetric_int8
 from fewbits._kernels.problems import Gemm, Operand
 from fewbits._kernels.shared.gemm import shares_scale
 from fewbits._kernels.shared.target import Target
@@ -35,9 +35,9 @@ def is_stored(operand: Operand, chosen: MatrixInstruction) -> bool:
     return operand.data is not None and operand.dtype == chosen.dtype
 
 
-def sums_of(problem: Gemm, chosen: MatrixInstruction) -> tl.dtype:
-    """The type of the accumulators."""
-    if chosen.name != INT8 or problem.x.scale is not None or problem.w[0].scale is not None:
+def sums_of(problem: Gemm) -> tl.dtype:
+    """The type of the accumulators. Without an instruction for int8, the product of one step is exact in fp32."""
+    if not all(is_symmetric_int8(each.format) and each.scale is None for each in (problem.x, *problem.w)):
         return tl.float32
     return tl.int32 if problem.depth < INT32_DEPTH else tl.int64
 
@@ -48,8 +48,10 @@ def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: 
     columns, stages = max(64, problem.block, least), 4 if target.copies_asynchronously else 2
     if rows <= FEW_ROWS and not target.batch_invariant:
         return Tile(FEW_ROWS, columns, 4, 6 if target.copies_asynchronously else 2)
-    wide = chosen.dtype == torch.float32 or sums_of(problem, chosen) == tl.int64
+    wide = chosen.dtype == torch.float32 or sums_of(problem) == tl.int64
     small = rows <= SOME_ROWS or wide or target.registers < LARGE_TILE_REGISTERS
+    if len(problem.w) > 1 and columns > 64 and _is_cramped(target):
+        return Tile(64, columns, 16, stages)
     if small and not (target.batch_invariant and least > 64):
         return Tile(64, columns, columns // 16, stages)
     if len(problem.w) > 1:
@@ -79,8 +81,8 @@ def step_of(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Tile
     step = LONGEST_STEP // (chosen.dtype or torch.int8).itemsize
     if chosen.dtype and tile.x_rows <= FEW_ROWS and problem.w[0].format:
         step *= 2
-    if not target.copies_asynchronously and target.warp_size == 32 and tile.x_rows > FEW_ROWS:
-        step //= 2  # the next step waits in registers, of which a narrow warp has half as many
+    if _is_cramped(target) and tile.x_rows > FEW_ROWS:
+        step //= 2
     scales = [each.scale for each in (problem.x, *problem.w) if each.scale is not None]
     return math.gcd(step, *(problem.access(each).blocks[2] for each in scales))
 
@@ -100,6 +102,11 @@ def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Ti
     stages = max(min((target.shared_memory // tile.resident - decoded) // stage, tile.stages), 1)
     threads = tile.warps * target.warp_size
     return stages, max(min(target.shared_memory // (stages * stage + decoded), RESIDENT_THREADS // threads), 1)
+
+
+def _is_cramped(target: Target) -> bool:
+    """Whether the next step waits in registers, and warps are narrow, so that each thread has more of it."""
+    return not target.copies_asynchronously and target.warp_size == 32
 
 
 def _least_rows(target: Target, chosen: MatrixInstruction) -> int:

@@ -49,7 +49,7 @@ class Target:
 
     @property
     def multiplies_int8(self) -> bool:
-        return self._at_least(80) or self._is_amd("908", "90a", "942", "950", "11", "120")
+        return self._at_least(80) or self.arch == "cpu" or self._is_amd("908", "90a", "942", "950", "11", "120")
 
     @property
     def block_scales(self) -> tuple[str, ...]:
