@@ -81,9 +81,13 @@ def spills(code):
     return len(re.findall(r"\bSTL\b|scratch_store", code))
 
 
+def has_no_stack(compiled):
+    return "cubin" in compiled.asm and bool(re.search(r"STACK:0\b", _dump(compiled, "-res-usage")))
+
+
 def spills_in_main_loops(compiled):
     """Reloads count too. A kernel without a stack has none, which is much quicker to learn than its machine code."""
-    if "cubin" in compiled.asm and re.search(r"STACK:0\b", _dump(compiled, "-res-usage")):
+    if has_no_stack(compiled):
         return 0
     loops = main_loops(machine_code(compiled))
     assert loops

@@ -167,21 +167,21 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
 
 
 def compiled_routing(name):
-    target, found = offline.TARGETS[name], []
+    """The kernels for 16 tokens. Disassembling takes longer than compiling, so it is done only where it must be."""
+    target, names = offline.TARGETS[name], []
     for case in [(16,), (4096,), *[(100, "nvfp4", as_format("mxfp4"))] * (name == "sm90")]:
         for launch in routing_launches(target, *case):
             compiled = offline.compile_for(target, launch)
-            found.append((case[0], compiled.name, compiled.metadata.shared, offline.machine_code(compiled)))
-    return found
+            assert compiled.metadata.shared <= target.shared_memory
+            assert offline.has_no_stack(compiled) or not offline.spills(offline.machine_code(compiled)), compiled.name
+            wide = {"dispatch_kernel": "STG.E.128", "combine_kernel": "LDG.E.128"}.get(compiled.name)
+            if name == "sm90" and wide and case[0] != 100:
+                assert offline.machine_code(compiled).count(wide) == 8, compiled.name
+            names += [compiled.name] * (case == (16,))
+    return names
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["sm90", "sm120", "gfx1201"])
 def test_routing_compiles_without_spills(compiler, name):
-    found = compiler(compiled_routing, name)
-    assert [kernel for tokens, kernel, _, _ in found if tokens == 16] == ["dispatch_kernel", "combine_kernel"]
-    for tokens, kernel, shared, code in found:
-        assert shared <= offline.TARGETS[name].shared_memory
-        assert "STL" not in code and "scratch_store" not in code, kernel
-        if name == "sm90" and tokens != 100 and kernel in ("dispatch_kernel", "combine_kernel"):
-            assert code.count("STG.E.128" if kernel == "dispatch_kernel" else "LDG.E.128") == 8, kernel
+    assert compiler(compiled_routing, name) == ["dispatch_kernel", "combine_kernel"]
