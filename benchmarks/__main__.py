@@ -14,6 +14,7 @@ SUITES = {
     "cuda": {
         "dense": dense.measure,
         "host": dense.measure_host,
+        "invariance": dense.measure_invariance,
         "casts": casts.measure,
         "chain": chain.measure,
         "grouped": grouped.measure_fp8,

@@ -53,6 +53,11 @@ def portable(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
         return fb.gemm(x, w, out=out)
 
 
+def invariant(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
+    with fb.options(batch_invariant=True):
+        return fb.gemm(x, w, out=out)
+
+
 def cublaslt(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
     return torch._scaled_mm(x.data, w.data.t(), x.scale, w.scale.t(), out_dtype=out.dtype)
 
@@ -87,6 +92,12 @@ def measure() -> Iterator[dict[str, Any]]:
         ]
         plan = fb.explain(fb.gemm, *sets[0][:2])
         yield {"shape": shape, "times": race_graphs(calls), "tiles": plan.tiles, "workspace": plan.workspace}
+
+
+def measure_invariance() -> Iterator[dict[str, Any]]:
+    for shape in [(16, 1024, 8192), (16, 4096, 7168), (128, 1024, 8192), (128, 4096, 7168), (4096, 4096, 7168)]:
+        sets, runs = operand_sets(*shape), {"default": ours, "batch-invariant": invariant}
+        yield {"shape": shape, "times": race_graphs({name: checked(run, sets) for name, run in runs.items()})}
 
 
 def measure_host() -> Iterator[dict[str, Any]]:

@@ -13,10 +13,17 @@ ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/dense.svg"
 Row = dict[str, Any]
 
-# For each suite: the contender that ratios are taken against, and the contender that is ours.
+# For each suite: how the names start of the contenders that a ratio takes the best of, and the contender that is ours.
 RATIOS = {
     "dense": ("DeepGEMM", "fewbits"),
     "host": ("DeepGEMM", "fewbits"),
+    "invariance": ("default", "batch-invariant"),
+    "grouped": ("DeepGEMM", "fewbits"),
+    "grouped_bf16": ("torch._grouped_mm", "fewbits"),
+    "epilogues": ("plain", "GELU"),
+    "experts": ("DeepGEMM", "fewbits"),
+    "weights": ("bf16 cuBLAS", "fewbits"),
+    "formats": ("PyTorch", "fewbits"),
     "casts": ("copy limit", "fewbits"),
     "chain": ("off", "eager"),
     "cpu": ("PyTorch", "fewbits"),
@@ -32,10 +39,16 @@ def table(suite: str, rows: list[Row], source: str) -> str:
     peer, ours = RATIOS[suite]
     names = list(dict.fromkeys(name for row in rows for name in row["times"]))
     lines = [["", *names, f"{peer} / {ours}"], ["---", *["--:"] * (len(names) + 1)]]
+
+    def add(title: str, figures: dict[str, float]) -> None:
+        cells = [f"{figures[name]:.{1 if figures[name] < 1000 else 0}f}" if name in figures else "" for name in names]
+        peers = [figure for name, figure in figures.items() if name.startswith(peer)]
+        lines.append([title, *cells, f"**{min(peers) / figures[ours]:.2f}**" if peers else ""])
+
     for row in rows:
-        times = row["times"]
-        cells = [f"{times[name]:.{1 if times[name] < 1000 else 0}f}" if name in times else "" for name in names]
-        lines.append([label(row), *cells, f"**{times[peer] / times[ours]:.2f}**" if peer in times else ""])
+        add(label(row), row["times"])
+        if "peak_bytes" in row:
+            add("its peak memory, in MB", {name: size / 1e6 for name, size in row["peak_bytes"].items()})
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\nMicroseconds. {source}."
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
@@ -139,6 +140,16 @@ def problem_of(operation, *args, **kwargs):
 
 def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.bfloat16):
     return problem_of(fb.gemm, operand((m, k), x), operand((n, k), w), bias=operand((n,), to) if bias else None, to=to)
+
+
+def product_problem(kinds, rows, layout="dense", pair=False, to=torch.bfloat16):
+    groups = () if layout == "dense" else (8,)
+    x = operand((8, rows, 7168) if layout == "counts" else (rows * (8 if groups else 1), 7168), kinds[0])
+    w = operand((*groups, 4096, 7168), kinds[1])
+    arguments = {"w": (w, w), "epilogue": fb.fuse(lambda gate, up: F.silu(gate) * up)} if pair else {"w": w}
+    if groups:
+        return problem_of(fb.grouped_gemm, x, **arguments, **{layout: operand(groups, torch.int32)}, to=to)
+    return problem_of(fb.gemm, x, **arguments, to=to)
 
 
 def afresh():

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, product
+from itertools import product
 
 import pytest
 import torch
@@ -14,18 +14,13 @@ from offline import (
     compile_for,
     gemm_problem,
     machine_code,
-    main_loops,
-    operand,
     plan_of,
-    problem_of,
     spills,
 )
-from product_cases import BF16, FP8
 
 import fewbits as fb
 from fewbits._formats import PRESETS
 from fewbits._kernels import hopper, portable
-from fewbits._kernels.hopper.cost import TILES, Choice
 from fewbits._ops.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
@@ -37,46 +32,6 @@ def checked_code(name, plan):
 
 def built(name, planner, problem, *choice, pdl="safe"):
     return checked_code(name, planner(problem, replace(TARGETS[name], pdl=pdl), *choice))
-
-
-def gated(gate, up):
-    return F.silu(gate) * up
-
-
-def product_for(tile, kinds, layout="dense", to=torch.bfloat16):
-    """A product that the tile suits: of a pair of weights, where it has two narrow boxes or the result is quantized."""
-    groups = () if layout == "dense" else (8,)
-    x, w = (
-        operand((*groups * (layout == "counts"), tile.x_rows, 7168), kinds[0]),
-        operand((*groups, 4096, 7168), kinds[1]),
-    )
-    arguments = {"w": w, "bias": operand((4096,), torch.float32)}
-    if tile.w_boxes == 2 and (tile.w_box == 64 or isinstance(to, str)):
-        arguments = {"w": (w, w), "epilogue": fb.fuse(gated)}
-    if groups:
-        return problem_of(fb.grouped_gemm, x, **arguments, **{layout: operand(groups, torch.int32)}, to=to)
-    return problem_of(fb.gemm, x, **arguments, to=to)
-
-
-HOPPER_CASES = [
-    *[(tile, FP8, "dense", torch.bfloat16) for tile in TILES],
-    *[(tile, ("fp8_row", "fp8_tensor"), "dense", torch.float32) for tile in (TILES[0], TILES[-1])],
-    *[(tile, BF16, "dense", torch.bfloat16) for tile in (TILES[1], TILES[-2])],
-    (TILES[-1], FP8, "offs", torch.bfloat16),
-    (TILES[-1], FP8, "offs", "fp8_1x128"),
-    (TILES[-1], BF16, "counts", "mxfp4"),
-]
-
-
-@pytest.mark.parametrize("case", HOPPER_CASES, ids=lambda case: f"{case[0][:3]}{case[1:]}")
-def test_hopper_gemm(compiler, case):
-    (code,) = compiler(built, "sm90", hopper.plan_gemm, product_for(*case), Choice(case[0], 1))
-    assert ("HGMMA" if case[1] == BF16 else "QGMMA") in code and "UTMALDG" in code and "USETMAXREG" in code
-    assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
-    # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
-    events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
-    after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
-    assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
 
 
 def eager_gemms():

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
     [
         ("README.md", "y"),
         ("docs/interface.md", "y"),
+        ("docs/products.md", "y"),
         ("docs/formats.md", "c"),
         ("docs/fusion.md", "own"),
         ("docs/experts.md", "y"),

@@ -1,6 +1,7 @@
 """What plans promise, checked without running them; and every Hopper plan, run."""
 
 import itertools
+import random
 from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
@@ -42,6 +43,8 @@ def for_every_plan(plans_for, run):
 @cache
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
+    if hopper.obstacle(problem):  # as for decoded weights with blocks of 128 columns
+        return [plan_gemm_for(problem, card, "hopper")]
     # With three processors each program takes many tiles.
     return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]
 
@@ -101,16 +104,34 @@ def test_every_hopper_plan(shape, x, w, dtype):
 
 
 SIZES = [3, 2, 0, 64, 65, 129, 300]
-ROWS = [Rows("dense", [3]), Rows("dense", [203]), Rows("offs", SIZES, 70), Rows("counts", SIZES, 1)]
+LOOPS = [FP8, BF16, (torch.bfloat16, "e2m1[1,128]")]
+
+
+def layout_for(epilogue, turn):
+    """The layouts differ only in how a tile is found, so they take turns."""
+    return ("offs", "counts")[(list(EPILOGUES).index(epilogue) + turn) % 2]
 
 
 @on_hopper
 @pytest.mark.parametrize("name", EPILOGUES)
-@pytest.mark.parametrize("kinds", [FP8, BF16], ids=["fp8", "bf16"])
-@pytest.mark.parametrize("rows", ROWS, ids=lambda rows: f"{rows.layout}{rows.shape}")
-def test_every_hopper_plan_with_every_epilogue(rows, kinds, name):
-    case = Case(rows, 352, 400, EPILOGUES[name], "cuda", kinds)
-    for_every_plan(hopper_plans, lambda: case.check(case.run()))
+@pytest.mark.parametrize("kinds", LOOPS, ids=["fp8", "bf16", "decoded"])
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+def test_every_hopper_plan_with_every_epilogue(grouped, kinds, name):
+    in_groups = Rows(layout_for(name, LOOPS.index(kinds)), SIZES, 70)
+    for rows in [in_groups] if grouped else [Rows("dense", [3]), Rows("dense", [203])]:
+        case = Case(rows, 352, 416, EPILOGUES[name], "cuda", kinds)
+        for_every_plan(hopper_plans, lambda case=case: case.check(case.run()))
+
+
+@on_hopper
+@pytest.mark.parametrize("kinds", [FP8, BF16, FAMILIES["int8"], FAMILIES["mxfp4 weights"]], ids=str)
+def test_a_long_product_goes_round_the_ring_many_times(kinds):
+    rows = Rows("offs", [random.randrange(400) for _ in range(40)], 3)
+    x, w = (
+        operand(*rows.shape, 2208, kind=kinds[0], device="cuda"),
+        operand(40, 1024, 2208, kind=kinds[1], device="cuda"),
+    )
+    assert_grouped(rows.multiply(x, w, out=poisoned(*rows.shape, 1024, device="cuda")), rows, x, w)
 
 
 @on_hopper
@@ -123,8 +144,9 @@ def test_every_hopper_plan_where_a_tile_runs_over_n_and_k(n):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("expected", [16, 64, 300])
-@pytest.mark.parametrize("layout", ["dense", "offs", "counts"])
-def test_every_portable_plan_with_every_epilogue(layout, expected, name):
+@pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+def test_every_portable_plan_with_every_epilogue(grouped, expected, name):
+    layout = layout_for(name, expected == 64) if grouped else "dense"
     rows = Rows(layout, [expected - 3] if layout == "dense" else [expected - 3, 0, 1], 2)
     rows.multiply = partial(rows.multiply, **{} if layout == "dense" else {"expected_rows": expected})
     with fb.options(backend="portable", processors=2 if rows.groups else None):
