@@ -89,7 +89,7 @@ def step_of(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Tile
 
 def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Tile, step: int) -> tuple[int, int]:
     """The stages that shared memory holds, and how many programs then fit on a processor."""
-    stage, decoded = 0, 0
+    stage, decoded = 1, 0  # an operand may have no tensors
     for i, operand in enumerate((problem.x, *problem.w)):
         rows = tile.w_rows if i else tile.x_rows
         for slot in tensors_of(operand.value) + ([] if operand.scale is None else [operand.scale]):
