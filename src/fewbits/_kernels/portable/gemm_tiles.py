@@ -54,14 +54,15 @@ def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: 
         return Tile(64, columns, 16, stages)
     if small and not (target.batch_invariant and least > 64):
         return Tile(64, columns, columns // 16, stages)
+    warps = 16 if chosen.name == FP8 and _is_cramped(target) else 8  # a step's product doubles the accumulators
     if len(problem.w) > 1:
-        return Tile(max(8192 // columns, least), columns, 8, stages)
+        return Tile(max(8192 // columns, least), columns, warps, stages)
     # A warpgroup's FP8 instruction is awaited at every step, so it takes a second program to keep it busy. On an H100
     # that is 1.2 to 1.3 times as fast. Two boxes leave no registers for a scale in every column.
     awaited = chosen.name == FP8 and least > FEW_ROWS and not target.has_tensor_memory
     if awaited and (w.scale is None or shares_scale(problem, w, 128)):
         return Tile(128, 128, 4, 3, boxes=2, resident=2)
-    return Tile(128, 128, 8, stages)
+    return Tile(128, 128, warps, stages)
 
 
 def swaps(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int) -> bool:
