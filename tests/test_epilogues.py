@@ -89,6 +89,15 @@ def test_an_epilogues_tensors_broadcast_over_batch_axes(device, shape):
     assert_same_bits(result, _reference.quantize((x.float() @ w.float().T + 0.0) * factor, result.format))
 
 
+def test_out_may_be_a_view_of_a_qtensor(device):
+    x, w = (whole_numbers(rows, 32, kind=torch.bfloat16, device=device) for rows in (5, 32))
+    values = varied(9, 96, device=device)
+    whole = fb.quantize(values, "mxfp4")
+    fb.gemm(x, w, out=whole[3:8, 32:64])
+    values[3:8, 32:64] = x.float() @ w.float().T + 0.0
+    assert_same_bits(whole, fb.quantize(values, "mxfp4"))
+
+
 def test_a_module_is_an_epilogue(device):
     x, w = (whole_numbers(rows, 32, kind=torch.float32, device=device) for rows in (3, 20))
     assert torch.equal(fb.gemm(x, w, epilogue=fb.fuse(torch.nn.ReLU())), (x @ w.T).relu())
@@ -141,6 +150,14 @@ def test_a_fused_operand_is_rounded_and_ends_at_k(device):
     assert_product(fb.gemm(left, right, to=torch.float32), *rounded)
     fp8 = operand(20, 70, kind="e4m3[1,32]", device=device)
     assert_product(fb.gemm(left, fp8, to=torch.float32), rounded[0], fp8)
+
+
+def test_fused_operands_broadcast_and_may_give_integers(device):
+    rows = Rows("offs", [2, 0, 3], 1)
+    column, row = (torch.randint(-4, 5, shape, dtype=torch.int8, device=device) for shape in ((6, 1), (48,)))
+    shared, gain = (whole_numbers(*shape, kind=torch.float32, device=device) for shape in ((20, 48), (3, 1, 1)))
+    result = rows.multiply(fb.fuse(lambda a, b: a * b, column, row), fb.fuse(lambda a, b: a * b, shared, gain))
+    assert torch.equal(result, F.pad(rows.exact((column * row).float(), shared * gain)[:-1].float(), (0, 0, 0, 1)))
 
 
 def test_a_pair_of_fused_weights(device):

@@ -1,5 +1,8 @@
 """Bad arguments raise before any launch, and the message names the argument and what it must be."""
 
+import itertools
+import re
+
 import pytest
 import torch
 from torch.utils import _pytree
@@ -106,18 +109,19 @@ CASES = [
     (ValueError, "state has no 'w.scale'", lambda: fb.QTensor.from_state_dict({"w.data": X, "w.format": X}, "w.")),
     (ValueError, r"x has shape \(4, 128\); its last axis must be 256", lambda: fb.gemm(QX[:, :128], QW)),
     (ValueError, "it must be a matrix", lambda: fb.gemm(QX, QW[None])),
-    (TypeError, "w is a tuple", lambda: fb.gemm(QX, (QW.data, QW.scale))),
+    (ValueError, r"w has shape \(256,\); it must be a matrix", lambda: fb.gemm(QX, QW[0], out=QA)),
+    (TypeError, r"dtype of w\[0\] is torch.float8_e4m3fn", lambda: fb.gemm(QX, (QW.data, QW.scale))),
     (TypeError, "dtype of w is torch.float8_e4m3fn", lambda: fb.gemm(QX, QW.data)),
     (TypeError, "neither operand is quantized", lambda: fb.gemm(X, X.half())),
-    (ValueError, "w is on meta; it must be on cpu", lambda: fb.gemm(QX, QW.to("meta"))),
+    (ValueError, "w.data is on meta; it must be on cpu", lambda: fb.gemm(QX, QW.to("meta"))),
     (ValueError, r"bias has shape \(256,\); it must have shape \(200,\)", lambda: fb.gemm(QX, QW, bias=X[0])),
     (TypeError, "to is torch.int32", lambda: fb.gemm(QX, QW, to=torch.int32)),
     (ValueError, r"out has shape \(4, 256\)", lambda: fb.gemm(QX, QW, out=X)),
     (ValueError, "out overlaps x", lambda: fb.gemm(BUFFER[:4], QW, out=BUFFER[3:7, :200])),
     (ValueError, "must have 8 bits or fewer", lambda: fb.gemm(QX, fb.QTensor.empty((8, 256), "int16[1,-1]"))),
     (ValueError, "along K do not nest", lambda: fb.gemm(QX, fb.QTensor.empty((8, 256), "int8[1,48]"))),
-    (ValueError, "weight is int8_row", lambda: fb.nn.Linear(fb.QTensor.empty((8, 256), "int8_row"))),
-    (ValueError, "activation is nvfp4", lambda: fb.Recipe("fp8_row", "nvfp4")),
+    (ValueError, "must have 8 bits", lambda: fb.nn.Linear(fb.QTensor.empty((8, 256), "int16[1,-1]"))),
+    (ValueError, "activation is mxfp4 and weight is", lambda: fb.Recipe("int8[1,48]", "mxfp4")),
     (ValueError, "blocks of 1 along K", lambda: fb.gemm(QX, fb.QTensor.empty((256, 8), "fp8_1x128").mT)),
     (ValueError, "backend is 'cuda'; it must be one of hopper", lambda: fb.options(backend="cuda")),
     (ValueError, "processors is 0", lambda: fb.options(processors=0)),
@@ -175,3 +179,25 @@ def test_parts_that_a_pytree_map_has_changed_are_refused():
 def test_a_block_for_channels_does_not_become_one_for_the_tensor():
     with pytest.raises(ValueError, match="3 axes, too few for the block"):
         fb.quantize(torch.ones(3, 4, 5), fb.Format("int8", (1, -1, -1, -1)))
+
+
+@pytest.mark.parametrize("depth", [20, 100, 384])
+def test_the_pairing_that_an_error_suggests_is_accepted(depth):
+    def multiply(*kinds):
+        x, w = (
+            torch.empty(2, depth, device="meta")
+            if kind == "unquantized"
+            else fb.QTensor.empty((2, depth), kind, device="meta")
+            for kind in kinds
+        )
+        assert fb.gemm(x, w).shape == (2, 2)
+
+    kinds = ["unquantized", "nvfp4", "mxfp8", "int8[1,48]", "int4[1,24]", "e4m3[-1,1]", "e5m2[2,90]", "uint16[1,80]"]
+    refused = 0
+    for pair in itertools.product(kinds, kinds):
+        try:
+            multiply(*pair)
+        except ValueError as error:
+            refused += 1
+            multiply(*re.search(r"pairing that can is (\S+) with (\S+);", str(error)).groups())
+    assert refused >= 28  # every pair with the 16-bit format, or with blocks of 1 along K

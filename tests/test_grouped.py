@@ -213,6 +213,28 @@ def test_under_torch_compile(real_device):
         assert result.scale.stride() == expected.scale.stride()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_empty_group_keeps_the_scale_that_out_was_given(real_device, compiled):
+    def layer(x, w, counts, out):
+        return fb.grouped_gemm(x, w, counts=counts, to=fb.Calibrated(out.format, scale=out.scale), out=out)
+
+    x, w = torch.ones(2, 4, 32, device=real_device), torch.ones(2, 16, 32, device=real_device)
+    scale = 1 + torch.rand(2, 1, 1, device=real_device)
+    out = fb.QTensor(poisoned(2, 4, 16, device=real_device, dtype=torch.float8_e4m3fn), scale.clone(), "e4m3[-1,-1]")
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    run(x, w, integers([0, 4], real_device), out)
+    assert_same_bits(out.scale, scale)
+    assert_same_bits(out.data[1], fb.quantize(x @ w.mT, out.format, scale=scale).data[1])
+
+
+def test_a_given_global_scale_is_stored_when_the_first_group_is_empty(device):
+    rows = Rows("counts", [0, 3])
+    x, w = operands(rows, 32, 32, device, BF16)
+    out = fb.QTensor.empty((*rows.shape, 32), "nvfp4", device=device)
+    out.global_scale.fill_(torch.nan)
+    assert rows.multiply(x, w, to=fb.Calibrated("nvfp4", global_scale=0.5), out=out).global_scale.item() == 0.5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", [None, "portable"])
 def test_graphs_replay_with_other_groups_on_two_streams(backend):

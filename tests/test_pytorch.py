@@ -10,7 +10,9 @@ import pytest
 import torch
 from gemm_check import assert_product
 from tensors import PRESETS, OperatorCalls, assert_same_bits, operand, poisoned, varied
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 import fewbits as fb
 
@@ -32,6 +34,17 @@ def linear(x, w, bias=None):
     return fb.gemm(fb.quantize(x, "fp8_1x128"), w, bias=bias)
 
 
+def experts(x, w, offs, gain):
+    """A fused operand, and an epilogue with a captured tensor, a number and two results."""
+    epilogue = fb.fuse(lambda acc: (acc * gain, acc + 0.5))
+    return fb.grouped_gemm(fb.fuse(lambda x: x * 2, x), w, offs, epilogue=epilogue, to=("fp8_1x128", None))
+
+
+def expert_arguments(rows, device):
+    x, w = varied(rows, 128, device=device, dtype=torch.bfloat16), operand(2, 256, 128, kind="nvfp4", device=device)
+    return x, w, torch.tensor([1, rows - 1], dtype=torch.int32, device=device), varied(2, 1, 256, device=device)
+
+
 def test_importing_loads_nothing_heavy():
     check = "import sys, fewbits; print(sorted({'triton', 'numba', 'transformers'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "[]"
@@ -50,6 +63,37 @@ def test_opcheck(real_device, format):
     assert len(calls) == 5
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_opcheck_of_groups_and_epilogues(real_device):
+    arguments = expert_arguments(5, real_device)
+    with OperatorCalls() as calls:
+        experts(*arguments)
+    ((operator, arguments),) = calls
+    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def test_inductor_compiles_fuses_with_dynamic_rows(real_device):
+    compiled = torch.compile(experts, fullgraph=True, dynamic=True)
+    for rows in (3, 17):
+        arguments = expert_arguments(rows, real_device)
+        with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
+            results, expected = compiled(*arguments), experts(*arguments)
+        for result, twin in zip(results, expected, strict=True):
+            assert_same_bits(result, twin)
+        assert results[0].scale.stride() == expected[0].scale.stride()
+
+
+def test_fake_and_meta_groups_give_the_real_layouts():
+    def layouts(arguments):
+        q, plain = experts(*arguments)
+        return [(each.shape, each.stride(), each.dtype) for each in (q.data, q.scale, plain)]
+
+    arguments = expert_arguments(5, "cpu")
+    expected = layouts(arguments)
+    assert layouts([each.to("meta") for each in arguments]) == expected
+    with FakeTensorMode() as mode:
+        assert layouts(_pytree.tree_map(mode.from_tensor, arguments)) == expected
 
 
 def test_compiles_whole_with_dynamic_rows(real_device):
@@ -144,14 +188,19 @@ def test_a_lazily_negated_view_is_negative():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("through", ["quantize", "x", "bias", "out"])
+@pytest.mark.parametrize("through", ["quantize", "x", "bias", "out", "epilogue", "captured", "fused w", "given scale"])
 def test_a_gradient_raises_rather_than_vanishing(through, compiled):
     w, leaf = operand(128, 128, kind="fp8_128x128", device="cpu"), torch.ones(128, requires_grad=True)
+    x, offs = torch.ones(2, 128), torch.tensor([2])
     function = {
         "quantize": lambda leaf: fb.dequantize(fb.quantize(leaf, "fp8_row")),
         "x": lambda leaf: fb.gemm(leaf, w),
         "bias": lambda leaf: fb.gemm(torch.ones(128), w, bias=leaf),
         "out": lambda leaf: fb.gemm(leaf, w, out=torch.empty(128)),
+        "epilogue": lambda leaf: fb.gemm(x, w, epilogue=fb.fuse(lambda acc, d: acc + d, leaf)),
+        "captured": lambda leaf: fb.gemm(x, w, epilogue=fb.fuse(lambda acc: (acc, acc + leaf)))[1],
+        "fused w": lambda leaf: fb.grouped_gemm(x, fb.fuse(lambda w, d: w * d, w[None], leaf), offs),
+        "given scale": lambda leaf: fb.dequantize(fb.gemm(x, w, to=fb.Calibrated("int8[-1,1]", scale=leaf))),
     }[through]
     result = (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(leaf)
     assert_same_bits(result.detach(), function(leaf.detach()))
@@ -199,6 +248,21 @@ def test_side_streams(gpu):
     torch.cuda.synchronize()
     for (_, repeats), twin in zip(results, expected, strict=True):
         assert_same_bits(torch.stack(repeats), twin.expand(50, -1, -1))
+
+
+def test_groups_on_side_streams(gpu):
+    x, w = operand(40, 256, kind="fp8_1x128", device=gpu), operand(2, 256, 256, kind="fp8_128x128", device=gpu)
+    ends = [torch.tensor(each, dtype=torch.int32, device=gpu) for each in ([3, 40], [30, 33])]
+    expected, results = [fb.grouped_gemm(x, w, offs, to="fp8_tensor") for offs in ends], []  # several launches each
+    torch.cuda.synchronize()
+    for offs in ends:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = torch.zeros_like(offs)
+            torch.cuda._sleep(20_000_000)
+            results.append(fb.grouped_gemm(x, w, late.copy_(offs), to="fp8_tensor"))
+    torch.cuda.synchronize()
+    for result, twin in zip(results, expected, strict=True):
+        assert_same_bits(result, twin)
 
 
 def test_graphs_from_one_stream_replay_at_once(gpu):

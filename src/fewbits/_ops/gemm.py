@@ -8,14 +8,17 @@ from fewbits._checks import FLOATS, check_floats, check_tensor
 from fewbits._fusion import Fused
 from fewbits._ops import product, sinks
 from fewbits._ops.explain import explainable
+from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
+from fewbits._ops.product import Shape
 from fewbits._ops.sinks import To
-from fewbits._ops.sources import ABSENT, Source, flatten_fused, flatten_source, natural_dtype
+from fewbits._ops.sources import ABSENT, LONE, Source, flatten_fused, flatten_quantized, flatten_source, natural_dtype
 from fewbits._qtensor import QTensor
 
 Weights = Source | tuple[Source, Source]
 Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
 Out = torch.Tensor | QTensor | tuple[torch.Tensor | QTensor, ...] | None
+_SEQUENCES = (tuple, list)
 _MOST_EXPECTED_ROWS = 4096  # beyond which no plan differs
 
 
@@ -63,7 +66,8 @@ def grouped_gemm(
         x: With `offs`, [M, K]: the groups one after another. With `counts`, [E, capacity, K].
         w: [E, N, K], or a pair of them.
         offs: [E] integers: the row after each group's last. The result is zero from the last of them on.
-        counts: [E] integers: each group's rows. The result's other rows hold nothing, and enter no scale.
+        counts: [E] integers: each group's rows. The result's other rows enter no scale. They hold arbitrary values,
+            in `out` too, and so does a scale that serves no others.
         expected_rows: The typical size of a group, which guides the choice of tile. By default the groups fill `x`.
         bias: [E, N] or [N], or a pair of them.
         epilogue: As in `gemm`. A tensor of shape [E, 1, N] or [E, 1, 1] has a value for each group.
@@ -92,59 +96,71 @@ def _hint(expected_rows: Any) -> int:
 def _multiply(
     operation: Operation, groups: str, sizes: Any, x: Any, w: Any, bias: Any, epilogue: Any, to: Any, out: Any
 ) -> Any:
+    """A small product takes less time than this function does, so the usual call passes through few others."""
     tensors: list[Any] = []
     numbers: list[float] = []
-    weights, biases = _weights(w, bias)
-    words = [groups, *_operand("x", x, tensors, numbers)]
-    for name, each in zip(product.weight_names(len(weights)), weights, strict=True):
-        words += _operand(name, each, tensors, numbers)
-    words += [ABSENT, ABSENT] * (2 - len(weights))
-    tensors += [*biases, sizes]
-    words.append(_epilogue(epilogue, len(weights), tensors, numbers))
-    default = natural_dtype(x)
-    if epilogue is None or not epilogue.returns_tuple:
-        if out is None and (to is None or to is default):  # the usual call, whose host time matters most
-            return operation(tensors, (*words, FLOATS[default]), numbers, ())[0]
-        asked = [("to", to, out)]
+    words = (groups, *_operand("x", x, tensors, numbers))
+    if isinstance(w, _SEQUENCES):
+        biases = _biases_of_pair(w, bias)
+        for name, each in zip(product.weight_names(2), w, strict=True):
+            words += _operand(name, each, tensors, numbers)
+        w = w[0]
     else:
-        count = len(epilogue.dtypes)
-        places = (None,) * count if out is None else _one_each("out", out, count)
-        formats = _one_each("to", to, count) if isinstance(to, tuple | list) else (to,) * count
-        asked = [(f"to[{i}]", formats[i], places[i]) for i in range(count)]
-    shape = (*x.shape[:-1], *weights[0].shape[-2:-1])
-    resolved, targets = [], []
-    for name, each, place in asked:
-        resolved.append(sinks.resolve(name, each, place, default))
-        words.append(sinks.flatten_sink(resolved[-1], shape, place, tensors, numbers))
-        targets += sinks.written(place, shape)
-    outputs = operation(tensors, tuple(words), numbers, targets)
-    if out is not None:
-        return out
-    results = []
-    for each in resolved:
-        results.append(sinks.result(each, shape, outputs))
-        outputs = outputs[len(sinks.written(results[-1], shape)) :]
-    return tuple(results) if epilogue is not None and epilogue.returns_tuple else results[0]
-
-
-def _weights(w: Any, bias: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    if not isinstance(w, tuple | list):
-        weights, biases = (w,), (bias,)
-    elif len(w) != 2:
-        raise ValueError(f"w has {len(w)} weights; it must be one, or a pair")
-    elif bias is not None and not (isinstance(bias, tuple | list) and len(bias) == 2):
-        raise TypeError(f"bias is a {type(bias).__name__}; for a pair of weights it must be a pair")
-    else:
-        weights, biases = tuple(w), (None, None) if bias is None else tuple(bias)  # type: ignore[assignment]
+        biases = (bias,)
+        words += (*_operand("w", w, tensors, numbers), ABSENT, ABSENT)
     for each in biases:
         if each is not None:
             check_floats("bias", each)
-    return weights, biases
+    tensors += (*biases, sizes)
+    function, default = _epilogue(epilogue, len(biases), tensors, numbers), natural_dtype(x)
+    several = epilogue is not None and epilogue.returns_tuple
+    if several:
+        count = len(epilogue.dtypes)
+        places = (None,) * count if out is None else _one_each("out", out, count)
+        formats = _one_each("to", to, count) if isinstance(to, _SEQUENCES) else (to,) * count
+        asked = [(sinks.resolve(f"to[{i}]", formats[i], places[i], default), places[i]) for i in range(count)]
+    elif isinstance(to := sinks.resolve("to", to, out, default), torch.dtype):
+        return operation(tensors, (*words, function, FLOATS[to]), numbers, () if out is None else (out,))[0]
+    else:
+        asked = [(to, out)]
+    if len(w.shape) < 2:
+        product.check_matrices("w", tuple(w.shape), sizes is not None)
+    shape = (*x.shape[:-1], w.shape[-2])
+    results = _into_sinks(operation, tensors, (*words, function), numbers, asked, shape)
+    return out if out is not None else tuple(results) if several else results[0]
 
 
-def _operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> tuple[str, str]:
-    word = flatten_source(name, source, tensors, numbers)
-    return word, ABSENT if isinstance(source, QTensor) else FLOATS[natural_dtype(source)]
+def _into_sinks(
+    operation: Operation, tensors: list[Any], words: Constants, numbers: list[float], asked: list[Any], shape: Shape
+) -> list[Any]:
+    """Runs the operation for pairs of `to` and `out`, and gives the results that it allocated."""
+    targets, kept, results = [], [], []
+    for to, out in asked:
+        words += (sinks.flatten_sink(to, shape, out, tensors, numbers),)
+        targets += sinks.written(out, shape)
+        if words[0].startswith("counts"):
+            kept += [(part, part.clone()) for part in sinks.own_parameters(to, out)]
+    outputs = operation(tensors, words, numbers, targets)
+    for part, values in kept:  # an operator's whole result is copied to `out`, and an empty group's scale is not set
+        part.copy_(values)
+    for to, _ in [] if targets else asked:
+        results.append(sinks.result(to, shape, outputs))
+        outputs = outputs[len(sinks.written(results[-1], shape)) :]
+    return results
+
+
+def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
+    if len(w) != 2:
+        raise ValueError(f"w has {len(w)} weights; it must be one, or a pair")
+    if bias is not None and not (isinstance(bias, _SEQUENCES) and len(bias) == 2):
+        raise TypeError(f"bias is a {type(bias).__name__}; for a pair of weights it must be a pair")
+    return (None, None) if bias is None else tuple(bias)
+
+
+def _operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> Constants:
+    if isinstance(source, QTensor):
+        return flatten_quantized(source, tensors, LONE), ABSENT
+    return flatten_source(name, source, tensors, numbers), FLOATS[natural_dtype(source)]
 
 
 def _epilogue(epilogue: Any, products: int, tensors: list[Any], numbers: list[float]) -> str:
@@ -163,11 +179,7 @@ def _epilogue(epilogue: Any, products: int, tensors: list[Any], numbers: list[fl
 
 
 def _one_each(name: str, values: Any, count: int) -> tuple[Any, ...]:
-    if (
-        not isinstance(values, tuple | list)
-        or len(values) != count
-        or (name == "out" and any(v is None for v in values))
-    ):
+    if not isinstance(values, _SEQUENCES) or len(values) != count or (name == "out" and any(v is None for v in values)):
         raise ValueError(f"the epilogue returns a tuple of {count}; {name} must be a tuple with one for each")
     return tuple(values)
 

@@ -91,12 +91,16 @@ def allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
     return [tensor for each in allocated for tensor in each]
 
 
+def check_matrices(name: str, w: Shape, grouped: bool) -> None:
+    if not grouped and len(w) != 2:
+        raise ValueError(f"{name} has shape {w}; it must be a matrix, [N, K]")
+    if grouped and (len(w) != 3 or w[0] == 0):
+        raise ValueError(f"{name} has shape {w}; it must be one or more matrices, [E, N, K]")
+
+
 def _check_operands(call: _Call, x: Shape, weights: list[Shape]) -> None:
     w, first = weights[0], call.w[0]
-    if call.layout == ABSENT and len(w) != 2:
-        raise ValueError(f"{first.name} has shape {w}; it must be a matrix, [N, K]")
-    if call.layout != ABSENT and (len(w) != 3 or w[0] == 0):
-        raise ValueError(f"{first.name} has shape {w}; it must be one or more matrices, [E, N, K]")
+    check_matrices(first.name, w, call.layout != ABSENT)
     if not x or x[-1] != w[-1]:
         raise ValueError(f"x has shape {x}; its last axis must be {w[-1]}, the K of {first.name} {w}")
     if call.layout == "offs" and len(x) != 2:

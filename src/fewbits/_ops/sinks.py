@@ -69,6 +69,14 @@ def flatten_sink(
     return word
 
 
+def own_parameters(to: Any, out: Any) -> list[torch.Tensor]:
+    """The parameters that `to` gives by naming those that `out` already holds."""
+    if out is None or not isinstance(to, Calibrated):
+        return []
+    parts = [(getattr(to, name), getattr(out, name)) for name in PARTS[1:]]
+    return [held for given, held in parts if held is not None and given is held]
+
+
 def written(out: torch.Tensor | QTensor | None, shape: Sequence[int]) -> list[torch.Tensor]:
     """The tensors of `out`."""
     if not isinstance(out, QTensor):

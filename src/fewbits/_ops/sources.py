@@ -12,11 +12,12 @@ import torch
 from fewbits._checks import FLOATS, check_floats
 from fewbits._formats import Format, as_format, canonical
 from fewbits._fusion import Fused, check_operand
-from fewbits._qtensor import QTensor, check_parts, is_odd, logical_shape
+from fewbits._qtensor import QTensor, check_parts, logical_shape
 
 Source = torch.Tensor | QTensor | Fused
 ABSENT, PLAIN, ODD = "-", "plain", "/odd"
-TENSOR_WORD = "|0|plain"
+LONE = "|0|"  # how the word of a tensor or a QTensor starts
+TENSOR_WORD = LONE + PLAIN
 PARTS = ("data", "scale", "zero_point", "global_scale")
 
 
@@ -27,7 +28,7 @@ def flatten_source(name: str, source: Any, tensors: list[Any], numbers: list[flo
         tensors.append(source)
         return TENSOR_WORD
     if isinstance(source, QTensor):
-        return "|0|" + _flatten_part(source, tensors)
+        return flatten_quantized(source, tensors, LONE)
     if not isinstance(source, Fused):
         raise TypeError(f"{name} is a {type(source).__name__}; it must be a tensor, a QTensor or a fuse")
     check_operand(name, source)
@@ -43,8 +44,12 @@ def _flatten_part(part: torch.Tensor | QTensor, tensors: list[Any]) -> str:
     if isinstance(part, torch.Tensor):
         tensors.append(part)
         return PLAIN
-    tensors.extend([part.data, part.scale, part.zero_point, part.global_scale])
-    return canonical(part.format) + ODD if is_odd(part.format, part.shape) else canonical(part.format)
+    return flatten_quantized(part, tensors, "")
+
+
+def flatten_quantized(q: QTensor, tensors: list[Any], start: str) -> str:
+    tensors.extend((q.data, q.scale, q.zero_point, q.global_scale))
+    return start + canonical(q.format) + ODD if q._odd else start + canonical(q.format)
 
 
 def natural_dtype(source: Source) -> torch.dtype:
