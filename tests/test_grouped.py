@@ -2,6 +2,7 @@
 
 import random
 
+import offline
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from product_cases import BF16, EPILOGUES, FP8, Case, Rows, whole_numbers
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
+from fewbits._ops.backends import plan_gemm_for
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
@@ -233,6 +235,21 @@ def test_a_given_global_scale_is_stored_when_the_first_group_is_empty(device):
     out = fb.QTensor.empty((*rows.shape, 32), "nvfp4", device=device)
     out.global_scale.fill_(torch.nan)
     assert rows.multiply(x, w, to=fb.Calibrated("nvfp4", global_scale=0.5), out=out).global_scale.item() == 0.5
+
+
+def distinct_kernels(name, backend):
+    target, w, hashes = offline.TARGETS[name], offline.operand((8, 2112, 7168), FP8[1]), set()
+    for m in [*range(1, 130), *range(130, 4097, 13), 4096]:
+        x, offs = offline.operand((m, 7168), FP8[0]), offline.operand((8,), torch.int32)
+        plan = plan_gemm_for(offline.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
+        hashes.add(offline.compile_for(target, plan.launches[0]).hash)
+    return len(hashes)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("name", "backend"), [("sm90", "hopper"), ("sm120", "portable")])
+def test_all_row_counts_need_few_kernels(compiler, name, backend):
+    assert compiler(distinct_kernels, name, backend) <= 8
 
 
 @pytest.mark.gpu

@@ -127,7 +127,22 @@ def gemm(backend, rows, depth, split):
     return run, [x, w, floats(WIDTH)], blank(rows, torch.bfloat16)
 
 
+def grouped_gemm(backend):
+    if backend == "hopper" and CAPABILITY != 9:
+        pytest.skip("needs a Hopper GPU")
+
+    def run(x, w, offs, gain, out):
+        with fb.options(backend=backend):
+            fb.grouped_gemm(x, w, offs, epilogue=fb.fuse(lambda acc, gain: acc * gain, gain), out=out)
+
+    x = operand(48, 512, kind="fp8_1x128", device=DEVICE)
+    w = operand(3, WIDTH, 512, kind="fp8_128x128", device=DEVICE)
+    offs = torch.tensor([5, 30, 44], dtype=torch.int32, device=DEVICE)
+    return run, [x, w, offs, floats(48, WIDTH)], blank(48, "fp8_1x128")
+
+
 CASES = {
+    **{f"{backend}_groups": partial(grouped_gemm, backend) for backend in ("hopper", "portable")},
     "quantize": partial(quantize, "fp8_1x128", 16, passes=1),
     "quantize_two_passes": partial(quantize, "fp8_tensor", 1024, passes=2),
     **{case.__name__: case for case in (dequantize, fuse, glu, rms_norm, layer_norm)},
