@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 import triton
-from offline import TARGETS, checked_kernels, gemm_problem, operand, problem_of, spills_in_main_loops
+from offline import TARGETS, checked_kernels, gemm_problem, operand, problem_of, product_problem, spills_in_main_loops
 from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
@@ -50,16 +49,6 @@ INSTRUCTIONS = {
 }
 
 
-def product(kinds, rows, layout="dense", pair=False, to=torch.bfloat16):
-    groups = () if layout == "dense" else (8,)
-    x = operand((8, rows, 7168) if layout == "counts" else (rows * (8 if groups else 1), 7168), kinds[0])
-    w = operand((*groups, 4096, 7168), kinds[1])
-    arguments = {"w": (w, w), "epilogue": fb.fuse(lambda gate, up: F.silu(gate) * up)} if pair else {"w": w}
-    if groups:
-        return problem_of(fb.grouped_gemm, x, **arguments, **{layout: operand(groups, torch.int32)}, to=to)
-    return problem_of(fb.gemm, x, **arguments, to=to)
-
-
 def built(target, problem):
     """The instruction that the plan names, the kernel's text, and the spills in its main loop."""
     plan = portable.plan_gemm(problem, target)
@@ -87,7 +76,7 @@ def kernels():
 
 @pytest.mark.parametrize(("name", "family", "rows", "layout"), list(kernels()))
 def test_every_kernel(compiler, name, family, rows, layout):
-    check(compiler, name, product(FAMILIES[family], rows, layout))
+    check(compiler, name, product_problem(FAMILIES[family], rows, layout))
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -96,7 +85,7 @@ def test_those_are_all_the_tiles(name):
     for kinds, layout in itertools.product(FAMILIES.values(), ("dense", "offs")):
 
         def tiles(counts, kinds=kinds, layout=layout):
-            plans = (portable.plan_gemm(product(kinds, rows, layout), TARGETS[name]) for rows in counts)
+            plans = (portable.plan_gemm(product_problem(kinds, rows, layout), TARGETS[name]) for rows in counts)
             return {(each.tiles["m"], each.tiles["n"], each.tiles["k"]) for each in plans}
 
         assert tiles([1, 17, 256, 257, 1 << 20]) == tiles(ROWS)
@@ -104,17 +93,17 @@ def test_those_are_all_the_tiles(name):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_pair_with_a_quantized_result(compiler, name):
-    check(compiler, name, product(FP8, 4096, "offs", pair=True, to="fp8_1x128"))
+    check(compiler, name, product_problem(FP8, 4096, "offs", pair=True, to="fp8_1x128"))
 
 
 @pytest.mark.parametrize("name", ["sm100", "sm120", "gfx950"])
 def test_a_block_scaled_pair(compiler, name):
-    check(compiler, name, product(FAMILIES["mxfp4"], 4096, "counts", pair=True, to="mxfp4"))
+    check(compiler, name, product_problem(FAMILIES["mxfp4"], 4096, "counts", pair=True, to="mxfp4"))
 
 
 @pytest.mark.parametrize("name", ["sm120", "gfx1201"])
 def test_plain_operands(compiler, name):
-    check(compiler, name, product(BF16, 4096, "counts"))
+    check(compiler, name, product_problem(BF16, 4096, "counts"))
 
 
 @pytest.mark.parametrize("name", ["sm90", "sm120", "gfx1201"])
@@ -156,7 +145,7 @@ UNKNOWN = {
 @pytest.mark.parametrize("family", ["int8", "mxfp4"])
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_a_gpu_outside_the_table_gets_a_plan_that_compiles(compiler, name, family):
-    assert compiler(fits, UNKNOWN[name], product(FAMILIES[family], 16)) == 1
+    assert compiler(fits, UNKNOWN[name], product_problem(FAMILIES[family], 16)) == 1
 
 
 @pytest.mark.parametrize("target", [replace(TARGETS["sm120"], arch=150), replace(TARGETS["gfx1201"], arch="gfx1500")])
@@ -179,3 +168,10 @@ def test_a_later_gpu_is_not_trusted_with_block_scales(target):
 def test_where_each_family_is_native(family, native_on):
     native = [name for name, target in TARGETS.items() if portable.instruction(*FAMILIES[family], target).native]
     assert native == native_on.split()
+
+
+@pytest.mark.parametrize(("name", "format"), [("sm120", "e4m3[1,48]"), ("sm90", "int8[1,96]:zero_point=True")])
+def test_a_fused_operand_whose_blocks_straddle_steps_fits(compiler, name, format):
+    w = fb.fuse(lambda values: values.bfloat16(), operand((512, 960), format))
+    instruction, _, _ = compiler(built, TARGETS[name], problem_of(fb.gemm, operand((512, 960), torch.bfloat16), w))
+    assert instruction == "bfloat16"

@@ -38,6 +38,7 @@ OTHERS = [
     ("fp8_row", "int8_row"),
     ("nvfp4", BF16),
     (BF16, "mxfp8"),
+    (BF16, "e4m3[-1,32]:scale=e8m0"),
     (BF16, "e2m1[1,48]:scale=e8m0"),
     (BF16, "uint8[1,-1]:zero_point=True"),
     (F16, "mxfp4"),
@@ -215,3 +216,9 @@ def test_integer_sums_are_exact_without_an_integer_instruction():
 def test_a_pairing_that_cannot_work_names_the_nearest_that_can(x, w, message):
     with pytest.raises(ValueError, match=message):
         fb.gemm(*operands(2, 128, 384, (x, w), "cpu"))
+
+
+@pytest.mark.parametrize("kinds", [(BF16, "int4[1,16]"), ("mxfp4", "e4m3[1,16]"), (F16, "int4[1,48]")], ids=str)
+@pytest.mark.parametrize("m", [2, 70])
+def test_a_step_of_half_a_run_reaches_the_end_of_k(device, kinds, m):
+    check(*operands(m, 32, 96, kinds, device))

@@ -19,19 +19,16 @@ class Overlaps:
         for name, layout in zip(output_names, outputs, strict=True):
             _check_distinct_elements(name, layout)
         self._names = [*input_names, *output_names]
-        self._first_output = len(inputs)
-        self._extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
+        extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
+        self._outputs = [(*extents[n], extents[:n]) for n in range(len(extents)) if extents[n][0] >= len(inputs)]
 
     def check(self, tensors: Sequence[Any]) -> None:
-        earlier: list[tuple[int, int, int]] = []
-        for i, size in self._extents:
+        for i, size, earlier in self._outputs:
             start = tensors[i].data_ptr()
-            if i >= self._first_output:
-                for j, first, end in earlier:
-                    if start < end and first < start + size:
-                        name, other = self._names[i], self._names[j]
-                        raise ValueError(f"{name} overlaps {other}; it must lie outside the memory that {other} spans")
-            earlier.append((i, start, start + size))
+            for j, other_size in earlier:
+                if -size < start - tensors[j].data_ptr() < other_size:
+                    name, other = self._names[i], self._names[j]
+                    raise ValueError(f"{name} overlaps {other}; it must lie outside the memory that {other} spans")
 
 
 def _check_distinct_elements(name: str, layout: Strided) -> None:

@@ -96,7 +96,7 @@ def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C:
             scale = load_parameter(arguments, by_piece, k + piece * (SPAN // D.pieces), D.weights[i % C.w.boxes].scale)
         else:
             scale = load_parameter(arguments, by_row, k, D.weights[i % C.w.boxes].scale)
-        loaded += ((scale, load_parameter(arguments, by_piece, k, D.weights[i % C.w.boxes].zero_point)),)  # type: ignore[assignment]
+        loaded += ((scale, load_parameter(arguments, by_piece, k, D.weights[i % C.w.boxes].zero_point)),)
     return loaded
 
 
@@ -133,7 +133,7 @@ def decoded(arguments, ring, job, shape, first, last, place, GROUP: gl.constexpr
                 product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
             else:
                 product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
-            started += (product,)  # type: ignore[assignment]
+            started += (product,)
         if C.takes_turns:
             pass_turn(GROUP)
         finished = await_products(started if C.decoding.promotes else started[len(started) - BOXES :], 0)

@@ -70,7 +70,7 @@ def from_nibbles(words, zero, D: gl.constexpr):
             pair = minus(
                 masked(words >> 4 * i, 0xF000F, twice(BASE, D.dtype), XOR), twice(zero + BASE, D.dtype), D.dtype
             )
-        pairs += (pair,)  # type: ignore[assignment]
+        pairs += (pair,)
     return pairs
 
 
@@ -121,7 +121,7 @@ def decode_words(words, scale, zero, STORAGE: gl.constexpr, D: gl.constexpr):
         low, high = gl.inline_asm_elementwise(
             "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.uint16, gl.uint16), True, 1
         )
-        halves += ((low, high),)  # type: ignore[assignment]
+        halves += ((low, high),)
     return gl.join(joined(halves, 0), joined(halves, 1)).to(D.dtype, bitcast=True)
 
 

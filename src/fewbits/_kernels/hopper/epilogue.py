@@ -81,7 +81,7 @@ def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
     results = ()
     for box in gl.static_range(len(accumulators)):
         sums = accumulators[box].to(gl.float32)
-        results += (gl.convert_layout(sums.T if C.swapped else sums, LAYOUT, not C.regroups),)  # type: ignore[assignment]
+        results += (gl.convert_layout(sums.T if C.swapped else sums, LAYOUT, not C.regroups),)
     first = column // WIDTH
     if C.pair or len(results) == 1:
         if not C.swapped or column < N:

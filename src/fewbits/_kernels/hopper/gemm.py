@@ -115,8 +115,8 @@ def load_scales(arguments, ring, work, mailbox, C: gl.constexpr):
             first, last = steps_of(turn, job, work, C)
             x, w = (), ()
             for box in gl.static_range(2):
-                x += (first_scales(arguments, group, row, end, box, box * C.x.rows, C.x),)  # type: ignore[assignment]
-                w += (first_scales(arguments, group, column, work[1][1], box, box * (C.tile_columns - C.w.rows), C.w),)  # type: ignore[assignment]
+                x += (first_scales(arguments, group, row, end, box, box * C.x.rows, C.x),)
+                w += (first_scales(arguments, group, column, work[1][1], box, box * (C.tile_columns - C.w.rows), C.w),)
             for step in range(first, last):
                 mbarrier.wait(empty.index(place[0]), place[1])
                 stage_scales(x_staged, place[0], arguments, x, step * C.step, C.x)

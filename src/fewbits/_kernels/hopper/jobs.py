@@ -75,7 +75,7 @@ def receive_job(turn, work, mailbox, C: gl.constexpr, OPENS: gl.constexpr = Fals
         fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
         job = ()
         for i in gl.static_range(4):
-            job += (gl.max(gl.where(field == i, fields, 0), 0),)  # type: ignore[assignment]
+            job += (gl.max(gl.where(field == i, fields, 0), 0),)
         if OPENS and (turn == 0) & (job[1] < job[2]):
             open_counter(counter_of(work), work[4])
         mbarrier.arrive(collected)

@@ -30,7 +30,7 @@ def step_scales(ring, stage, GROUP: gl.constexpr, MMA: gl.constexpr, C: gl.const
     X_AXIS: gl.constexpr = 0 if C.swapped else 1
     x, scales = staged_scales(ring[2], stage * C.x.boxes + GROUP, X_AXIS, MMA, C.x), ()
     for box in gl.static_range(C.w.boxes):
-        scales += (x * staged_scales(ring[3], stage * C.w.boxes + box, 1 - X_AXIS, MMA, C.w),)  # type: ignore[assignment]
+        scales += (x * staged_scales(ring[3], stage * C.w.boxes + box, 1 - X_AXIS, MMA, C.w),)
     return scales
 
 
@@ -88,7 +88,7 @@ def alone(ring, steps, place, C: gl.constexpr):
                 sums, partials = sums[1:] + (promote(partial, scales[i // 2 - 1], sums[0]),), (partial, partials[0])  # noqa: RUF005
             if i < 4:
                 w = ring[1].index(2 * place[0] + i // 2).slice(i % 2 * HALF, HALF).permute((1, 0))
-                started += (warpgroup_mma(x, w, partials[1 if i == 1 else 0], use_acc=False, is_async=True),)  # type: ignore[assignment]
+                started += (warpgroup_mma(x, w, partials[1 if i == 1 else 0], use_acc=False, is_async=True),)
         place, partials = advance(place, C), (partials[1], partials[0])
     return (side_by_side(sums[0], sums[1], C), side_by_side(sums[2], sums[3], C)), place
 
@@ -107,8 +107,8 @@ def several_steps(ring, accumulators, place, STEPS: gl.constexpr, GROUP: gl.cons
     for _ in gl.static_range(STEPS):
         await_stage(ring, place)
         for box in gl.static_range(BOXES):
-            started += (start_product(ring, place[0], gl.zeros_like(accumulators[0]), box, GROUP, C),)  # type: ignore[assignment]
-        stages += (place[0],)  # type: ignore[assignment]
+            started += (start_product(ring, place[0], gl.zeros_like(accumulators[0]), box, GROUP, C),)
+        stages += (place[0],)
         place = advance(place, C)
     for i in gl.static_range(STEPS):
         scales, sums = step_scales(ring, stages[i], GROUP, gl.constexpr(accumulators[0].type.layout), C), ()
@@ -116,7 +116,7 @@ def several_steps(ring, accumulators, place, STEPS: gl.constexpr, GROUP: gl.cons
             partial = warpgroup_mma_wait((STEPS - i) * BOXES - box - 1, deps=[started[i * BOXES + box]])
             if box == BOXES - 1:
                 release(ring, stages[i])
-            sums += (promote(partial, scales[box], accumulators[box]),)  # type: ignore[assignment]
+            sums += (promote(partial, scales[box], accumulators[box]),)
         accumulators = sums
     return accumulators, place
 
@@ -154,7 +154,7 @@ def direct(ring, steps, place, GROUP: gl.constexpr, C: gl.constexpr):
         else:
             started = ()
             for box in gl.static_range(C.w.boxes):
-                started += (start_product(ring, place[0], pending[box], box, GROUP, C, True),)  # type: ignore[assignment]
+                started += (start_product(ring, place[0], pending[box], box, GROUP, C, True),)
             pending = started
         pending = await_products(pending, len(pending))
         release(ring, stage_before(place, C), step > 0)

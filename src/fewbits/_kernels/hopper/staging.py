@@ -10,10 +10,11 @@ import triton.language as tl
 from fewbits._kernels.hopper.config import SPAN
 from fewbits._kernels.hopper.operands import Matrix, element_bits
 from fewbits._kernels.problems import Gemm, Plan, Strided
-from fewbits._kernels.shared import evaluator, routines
+from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.codecs import narrow
 from fewbits._kernels.shared.gemm import Arguments
 from fewbits._kernels.shared.launch import Launch, Pointer
+from fewbits._kernels.shared.operands import operand_values
 from fewbits._kernels.shared.pdl import await_producer, pdl_mode
 from fewbits._kernels.shared.target import Target
 
@@ -29,7 +30,7 @@ def stage_kernel(
     group, rows = tile // down, tile % down * ROWS + tl.arange(0, ROWS)[:, None]
     columns = first + tl.arange(0, COLUMNS)[None, :]
     await_producer(PDL)
-    values = routines.run((), (pointers, strides, numbers), (group, rows, columns, first, M, K), X)
+    values = operand_values((pointers, strides, numbers), (group, rows, columns, first, M, K), X)
     values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), staged.dtype.element_ty)
     SPANS: tl.constexpr = ROWS * COLUMNS // SPAN
     if BITS == 4:  # [thread, word, half, pair] to [word, pair, thread, half]

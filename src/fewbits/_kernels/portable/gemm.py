@@ -66,22 +66,22 @@ def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
     zeros = tl.zeros((C.w.rows, C.x.rows) if C.swapped else (C.x.rows, C.w.rows), C.sums)
     accumulators = ()
     for _ in tl.static_range(C.boxes * WEIGHTS):
-        accumulators += (zeros,)  # type: ignore[assignment]
+        accumulators += (zeros,)
     # num_stages on the loop, not on the launch, also pipelines the loads of the scales.
     for step in tl.range(first, last, num_stages=C.stages):
         k, sums = tl.cast(step, K.dtype) * C.step, ()
         weights = (load_step(arguments, group, column, N, k, K, 1 - X_AXIS, C.w, C),)
         if C.second_w is not None:
-            weights += (load_step(arguments, group, column, N, k, K, 1 - X_AXIS, C.second_w, C),)  # type: ignore[assignment]
+            weights += (load_step(arguments, group, column, N, k, K, 1 - X_AXIS, C.second_w, C),)
         for box in tl.static_range(C.boxes):
             x = load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C)
             for i in tl.static_range(WEIGHTS):
                 if C.block_scaled and i > 0:
                     x = x[0], load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C, i)[1]
                 if C.swapped:
-                    sums += (accumulate(accumulators[box * WEIGHTS + i], weights[i], x, C.w, C.x, C),)  # type: ignore[assignment]
+                    sums += (accumulate(accumulators[box * WEIGHTS + i], weights[i], x, C.w, C.x, C),)
                 else:
-                    sums += (accumulate(accumulators[box * WEIGHTS + i], x, weights[i], C.x, C.w, C),)  # type: ignore[assignment]
+                    sums += (accumulate(accumulators[box * WEIGHTS + i], x, weights[i], C.x, C.w, C),)
         accumulators = sums
     return accumulators
 
@@ -92,7 +92,7 @@ def finish(accumulators, arguments, job, N, P: tl.constexpr, C: tl.constexpr):
     group, row, end, column = job
     results = ()
     for i in tl.static_range(len(accumulators)):
-        results += ((accumulators[i].T if C.swapped else accumulators[i]).to(tl.float32),)  # type: ignore[assignment]
+        results += ((accumulators[i].T if C.swapped else accumulators[i]).to(tl.float32),)
     columns = column.to(tl.int64) + tl.arange(0, C.w.rows)
     for box in tl.static_range(C.boxes):
         rows = row.to(tl.int64) + box * C.x.rows + tl.arange(0, C.x.rows)

@@ -95,7 +95,10 @@ def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Ti
         for slot in tensors_of(operand.value) + ([] if operand.scale is None else [operand.scale]):
             access = problem.access(slot)
             block = access.blocks[2]
-            places = 1 if block >= problem.depth and slot != operand.data else step // math.gcd(step, min(block, step))
+            if slot != operand.data and (block >= problem.depth or block % step == 0):
+                places = 1
+            else:  # each element loads its own copy of a block that straddles steps
+                places = step // block if step % block == 0 else step
             stage += rows * max(places * access.layout.dtype.itemsize, 4)
         if chosen.dtype and not is_stored(operand, chosen):  # it may change its layout through shared memory
             decoded += rows * step * chosen.dtype.itemsize

@@ -208,7 +208,7 @@ def map_kernel(
     if len(outer_sizes) > 0:
         row_tile, rest = rest % row_tiles, rest // row_tiles
         for axis in tl.static_range(len(outer_sizes)):
-            outer += (rest % outer_sizes[axis],)  # type: ignore[assignment]
+            outer += (rest % outer_sizes[axis],)
             rest //= outer_sizes[axis]
     tile = (row_tile.to(tl.int64), column_tile.to(tl.int64), rows, columns, outer)
     await_producer(PDL)
@@ -218,4 +218,4 @@ def map_kernel(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
             (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip
-        values += (value,)  # type: ignore[assignment]
+        values += (value,)

@@ -129,12 +129,12 @@ def dispatch_kernel(
             if i == 1:
                 found = find_places(table, offs, chunks, routing, token, choice, CHOICES, CHUNK)
                 for j in tl.static_range(CHOICES):
-                    own += (tl.sum(tl.sum(tl.where(choice == j, found, 0), 0), 0),)  # type: ignore[assignment]
+                    own += (tl.sum(tl.sum(tl.where(choice == j, found, 0), 0), 0),)
             value = run_or_scatter(
                 values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
                 (pointers, numbers, strides), tile, own, PROGRAM.steps[i].itself, CHOICES, ROWS, COLUMNS, NATIVE,
             )  # fmt: skip
-            values += (value,)  # type: ignore[assignment]
+            values += (value,)
         for j in tl.static_range(CHOICES):
             tl.store(places + token * CHOICES + j, own[j], column_tile == 0)
 
@@ -168,4 +168,4 @@ def combine_kernel(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
             (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip
-        values += (value,)  # type: ignore[assignment]
+        values += (value,)

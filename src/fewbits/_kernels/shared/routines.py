@@ -93,9 +93,11 @@ def locate(arguments, frame, T: tl.constexpr, BYTES: tl.constexpr = False):
     places, mask = row_places(arguments, group, rows, T), constant(1, tl.int1)
     if T.row_block != 0:
         mask &= rows < (row_end // T.run * T.run if T.dense_axis == 0 else row_end)
+    # A step of 16 holds half a run of 4-bit data, and may start in the middle of one.
+    RUN: tl.constexpr = columns.shape[1] if T.dense_axis == 1 and columns.shape[1] < T.run else T.run
     if BYTES or T.column_block == 1:
         places = places + column_offsets(arguments, first, T) + column_offsets(arguments, columns - first, T)
-        mask &= within(frame, T.run if T.dense_axis == 1 else 1)
+        mask &= within(frame, RUN if T.dense_axis == 1 else 1)
     elif tl.constexpr(T.column_block) % columns.shape[1] != 0:
         places += column_offsets(arguments, columns // T.column_block, T)
         mask &= within(frame)
@@ -103,7 +105,7 @@ def locate(arguments, frame, T: tl.constexpr, BYTES: tl.constexpr = False):
         places += column_offsets(arguments, first // T.column_block, T)
     if T.run > 1 and T.row_block != 0 and T.packed == BYTES:
         # Triton knows nothing of the strides, and in a worker partition nothing of the pointers.
-        places = tl.multiple_of(places, [16, 1] if T.dense_axis == 0 else [1, 16])
+        places = tl.multiple_of(places, [16, 1] if T.dense_axis == 0 else [1, 16 * RUN // T.run])
     return places, mask
 
 
@@ -208,7 +210,7 @@ def run_with(
     """
     fetched, values = (), (frame[0],)
     for i in tl.static_range(P.count):
-        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)  # type: ignore[assignment]
+        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
     for i in tl.static_range(P.count):
         value = compute(
             values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
@@ -216,7 +218,7 @@ def run_with(
         )  # fmt: skip
         if P.steps[i].op == "store":
             PUT(value, arguments, frame, P.steps[i].detail)
-        values += (value,)  # type: ignore[assignment]
+        values += (value,)
     return values[P.count]
 
 

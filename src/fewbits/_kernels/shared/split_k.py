@@ -44,7 +44,7 @@ def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constex
         close_counter(counter)
         totals = ()
         for i in tl.static_range(len(own)):
-            totals += (add_parts(own[i], first_part + i * SIZE, split, split_bits, PART_SIZE),)  # type: ignore[assignment]
+            totals += (add_parts(own[i], first_part + i * SIZE, split, split_bits, PART_SIZE),)
         own = totals
     return last, own
 
