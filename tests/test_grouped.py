@@ -2,6 +2,7 @@
 
 import random
 
+import offline
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from product_cases import BF16, EPILOGUES, FP8, Case, Rows, whole_numbers
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
+from fewbits._ops.backends import plan_gemm_for
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
@@ -211,6 +213,43 @@ def test_under_torch_compile(real_device):
         result, expected = (run(x, gate, up, integers([1, m - 1], real_device), gain) for run in (compiled, layer))
         assert_same_bits(result, expected)
         assert result.scale.stride() == expected.scale.stride()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_empty_group_keeps_the_scale_that_out_was_given(real_device, compiled):
+    def layer(x, w, counts, out):
+        return fb.grouped_gemm(x, w, counts=counts, to=fb.Calibrated(out.format, scale=out.scale), out=out)
+
+    x, w = torch.ones(2, 4, 32, device=real_device), torch.ones(2, 16, 32, device=real_device)
+    scale = 1 + torch.rand(2, 1, 1, device=real_device)
+    out = fb.QTensor(poisoned(2, 4, 16, device=real_device, dtype=torch.float8_e4m3fn), scale.clone(), "e4m3[-1,-1]")
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    run(x, w, integers([0, 4], real_device), out)
+    assert_same_bits(out.scale, scale)
+    assert_same_bits(out.data[1], fb.quantize(x @ w.mT, out.format, scale=scale).data[1])
+
+
+def test_a_given_global_scale_is_stored_when_the_first_group_is_empty(device):
+    rows = Rows("counts", [0, 3])
+    x, w = operands(rows, 32, 32, device, BF16)
+    out = fb.QTensor.empty((*rows.shape, 32), "nvfp4", device=device)
+    out.global_scale.fill_(torch.nan)
+    assert rows.multiply(x, w, to=fb.Calibrated("nvfp4", global_scale=0.5), out=out).global_scale.item() == 0.5
+
+
+def distinct_kernels(name, backend):
+    target, w, hashes = offline.TARGETS[name], offline.operand((8, 2112, 7168), FP8[1]), set()
+    for m in [*range(1, 130), *range(130, 4097, 13), 4096]:
+        x, offs = offline.operand((m, 7168), FP8[0]), offline.operand((8,), torch.int32)
+        plan = plan_gemm_for(offline.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
+        hashes.add(offline.compile_for(target, plan.launches[0]).hash)
+    return len(hashes)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("name", "backend"), [("sm90", "hopper"), ("sm120", "portable")])
+def test_all_row_counts_need_few_kernels(compiler, name, backend):
+    assert compiler(distinct_kernels, name, backend) <= 8
 
 
 @pytest.mark.gpu
