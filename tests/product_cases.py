@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from tensors import assert_same_bits, poisoned, relaid, varied
+from tensors import INTEGERS, assert_same_bits, poisoned, relaid, varied
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fewbits as fb
@@ -202,5 +202,5 @@ def _given(to):
 def _in_rows(result, rows):
     if isinstance(result, fb.QTensor) and result.format.block and result.format.block[0] > 1:
         result = fb.dequantize(result)
-    parts = [part.view(torch.uint8) if part.itemsize == 1 else part for part in tree_leaves(result)]
+    parts = [part.view(INTEGERS[part.itemsize]) for part in tree_leaves(result)]
     return [part[rows] if part.ndim else part for part in parts if part.ndim or rows.any()]

@@ -55,6 +55,17 @@ def test_any_format(device, rows, to):
     case.check(case.run())
 
 
+@pytest.mark.parametrize("to", ["mxfp8", "fp8_1x128", fb.Calibrated("nvfp4", global_scale=1.0)], ids=str)
+def test_a_result_that_is_the_same_all_along_a_row(device, to):
+    """ptxas would write half of each word of these. The rows in no group are such rows too."""
+    epilogue = Epilogue(to, lambda acc, row: row, lambda shape, groups, device: [varied(shape[0], 1, device=device)])
+    case = Case(Rows("offs", [3], 70), 128, 32, epilogue, device, BF16)
+    case.check(case.run())
+    x, row = varied(73, 128, device=device), case.tensors[0]
+    same = fb.fuse(lambda x, row: torch.where(x > 0, row, row), x, row)
+    assert_same_bits(fb.quantize(same, to), fb.quantize(row.expand_as(x).contiguous(), to))
+
+
 def test_results_are_allocated_like_any_producers(device):
     x, w = (whole_numbers(rows, 64, kind=torch.float16, device=device) for rows in (5, 256))
     plain, q = fb.gemm(x, w, epilogue=fb.fuse(lambda acc: (acc, acc)), to=(None, "fp8_1x128"))

@@ -9,6 +9,7 @@ from fewbits._kernels.portable.map import Reach, Span, Steps, map_kernel
 from fewbits._kernels.problems import Access, Map, Plan
 from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.launch import Launch, Number, Pointer, stored_pointer
+from fewbits._kernels.shared.native import is_native
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 from fewbits._program import PACKED
@@ -108,7 +109,7 @@ def program_arguments(problem: Map, down: _Extent, across: _Extent, target: Targ
         "PROGRAM": Steps(steps, len(steps)),
         "ROWS": Span(*down, down.is_ragged(problem.shape[-2])),
         "COLUMNS": Span(*across, across.is_ragged(problem.shape[-1])),
-        "NATIVE": target.converts_fp8,
+        "NATIVE": is_native(problem.program, problem.tensors, target),
     }
 
 

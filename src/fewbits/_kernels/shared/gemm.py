@@ -8,6 +8,7 @@ from triton import cdiv
 from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
 from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.launch import Launch, Number, Opaque, Pointer, stored_pointer
+from fewbits._kernels.shared.native import is_native
 from fewbits._kernels.shared.routines import Reach, Routine
 from fewbits._kernels.shared.target import Target
 from fewbits._program import PACKED, Program
@@ -37,7 +38,7 @@ class Arguments:
     """Gathers the tensors that a kernel reaches through `routines`, and then all the arguments that kernels share."""
 
     def __init__(self, problem: Gemm, target: Target) -> None:
-        self._problem, self._native = problem, target.converts_fp8
+        self._problem, self._target = problem, target
         self._pointers: list[Pointer] = []
         self._strides: list[int] = []
         self._reaches: dict[int, Reach] = {}
@@ -92,7 +93,7 @@ class Arguments:
             else evaluator.step(each)
             for each in program
         )
-        return Routine(steps, len(steps), self._problem.block, self._native)
+        return Routine(steps, len(steps), self._problem.block, is_native(program, self._problem.tensors, self._target))
 
     def common(self, splits: int, scratch: Strided) -> dict[str, Any]:
         """Call this last. The launch takes the scratch memory after the numbers."""
