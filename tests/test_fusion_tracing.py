@@ -378,3 +378,14 @@ def test_compiled_code_names_what_cannot_be_traced(compiled):
         compiled(lambda x: fb.dequantize(fb.fuse(lambda x: x.sin(), x)))(torch.ones(4))
     with pytest.raises(ValueError, match="add_: it writes in place to an input"):
         compiled(lambda x: fb.dequantize(fb.fuse(lambda x: x.add_(1), x)), fullgraph=False)(torch.ones(4))
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_a_compiled_epilogue_may_capture_its_only_tensor_on_any_device(where):
+    gain = torch.ones(8, dtype=torch.bfloat16, device=where)
+
+    def describe():
+        fused = fb.fuse(lambda acc: torch.where(acc > 0, acc * gain, gain).clamp(max=gain))
+        return fused.text, fused.dtypes
+
+    assert torch.compile(describe, fullgraph=True, backend="eager")() == describe()

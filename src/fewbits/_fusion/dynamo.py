@@ -24,8 +24,9 @@ def trace_in_graph(
     function: Callable[..., Any], tensors: Sequence[Any], kinds: Sequence[Kind], accumulators: int
 ) -> Traced | None:
     """None if a graph break has hidden part of the function."""
-    device = tensors[0].device if tensors else None
-    stand_ins = [torch.empty(1, dtype=ACCUMULATOR[0], device=device) for _ in range(accumulators)]
+    # With no tensor to show the device, only a 0-d one on the CPU goes with whatever the function has captured.
+    shape, device = ((1,), tensors[0].device) if tensors else ((), "cpu")
+    stand_ins = [torch.empty(shape, dtype=ACCUMULATOR[0], device=device) for _ in range(accumulators)]
     for place, tensor in enumerate(tensors):
         stand_ins.append(torch.empty(tensor.shape, dtype=kinds[place][0], device=tensor.device))
     returned = function(*stand_ins)  # noqa: F841  # `_answer_trace` reads these locals
@@ -66,7 +67,8 @@ def _answer_trace(context: ComptimeContext) -> None:
     if any(node.target is not torch.empty for node in stand_ins):
         return
     try:
-        traced, sources = _replay(stand_ins, context.get_local("returned").as_proxy())
+        accumulators = context.get_local("accumulators").as_python_constant()
+        traced, sources = _replay(stand_ins, context.get_local("returned").as_proxy(), accumulators)
     except (TypeError, ValueError, RuntimeError) as error:
         parts = [ConstantVariable.create(str(error))]
     else:
@@ -78,10 +80,11 @@ def _answer_trace(context: ComptimeContext) -> None:
         frame.symbolic_locals["answer"].call_method(frame, "append", [part], {})
 
 
-def _replay(stand_ins: list[fx.Node], returned: Any) -> tuple[Traced, list[fx.Node]]:
+def _replay(stand_ins: list[fx.Node], returned: Any, accumulators: int) -> tuple[Traced, list[fx.Node]]:
     """The trace, and the node of each tensor that it captured."""
     examples = [node.meta["example_value"] for node in stand_ins]
-    recording = Recording([(example.dtype, example.ndim == 0) for example in examples])
+    kinds = [(example.dtype, example.ndim == 0) for example in examples]
+    recording = Recording([ACCUMULATOR] * accumulators + kinds[accumulators:])
     values: dict[fx.Node, Any] = dict(zip(stand_ins, recording.inputs, strict=True))
     sources: dict[int, fx.Node] = {}
 
