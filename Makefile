@@ -13,10 +13,11 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
+# Every kernel is compiled with the oldest Triton and run with the newest, and a sample the other way round.
 test: lint $(OLDEST_TRITON)/installed
-	$(PYTEST) -m 'not alone'
+	$(PYTEST) -m 'not alone' --sample compiled
 	$(BIN)/pytest -m alone
-	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton --sample run
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

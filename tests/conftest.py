@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy
@@ -91,6 +92,23 @@ def pytest_runtest_call(item):
         seed(FIRST_SEED + repeat)
         item.runtest()
     return result
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        choices=["compiled", "run"],
+        help="of the Triton tests that only compile kernels, or of those that run them, take one in eight",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_kept(item):
+        kind = "compiled" if "compiler" in item.fixturenames else "run"
+        sampled = item.get_closest_marker("triton") and kind == config.getoption("sample")
+        return not sampled or zlib.crc32(item.nodeid.encode()) % 8 == 0
+
+    items[:] = filter(is_kept, items)
 
 
 def pytest_runtest_setup(item):
