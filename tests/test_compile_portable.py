@@ -138,7 +138,7 @@ def test_awkward_sizes(compiler, name, x, w, k):
 UNKNOWN = {
     "sm75": Target("cuda", 75, 32, 40, 65_536),
     "sm121": Target("cuda", 121, 32, 48, 101_376),
-    "gfx1030": Target("hip", "gfx1030", 32, 40, 65_536),
+    "gfx1100": Target("hip", "gfx1100", 32, 40, 65_536),
 }
 
 
