@@ -259,7 +259,7 @@ def test_gemm_stream_at_the_edges_of_its_tiles(rows):
 def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
     for count in (1, 2):
         torch.set_num_threads(count)
-        x, w = exact_operand(rows, depth, (3, 160)), exact_operand(columns, depth, (5, 96))
+        x, w = exact_operand(rows, depth, (3, 192)), exact_operand(columns, depth, (5, 96))
         assert fb.explain(fb.gemm, x, w).kernel == "gemm_panel"
         check_exact_gemm(x, w)
 
@@ -268,7 +268,7 @@ def test_few_rows_stream_weights_that_are_strided_or_very_long():
     cases = [
         (exact_operand(2, 700, (1, 32)), exact_operand(700, 21, (32, 4)).mT),
         (exact_operand(8, 40001, (1, -1)), exact_operand(3, 40001, None)),
-        (exact_operand(3, 70000, (1, 160)), exact_operand(300, 70000, (1, 96))),
+        (exact_operand(3, 70000, (1, 192)), exact_operand(300, 70000, (1, 96))),
     ]
     for x, w in cases:
         assert fb.explain(fb.gemm, x, w).kernel == "gemm_stream"

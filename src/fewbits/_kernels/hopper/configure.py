@@ -41,7 +41,9 @@ def boxes(problem: Gemm, tile: Tile, decodes: object) -> tuple[int, Boxes, Boxes
     bits = element_bits(problem, problem.w[0])
     if decodes:
         # With few rows a stage is two spans of 4-bit weights, so that its barriers and its wait cost half as much.
-        step = 2 * STEP if bits == 4 and tile.x_rows * tile.w_boxes <= 32 else STEP
+        # A pair with zero points has no registers for that.
+        crowded = tile.x_rows * tile.w_boxes > 32 or (tile.w_boxes == 2 and problem.w[0].zero_point is not None)
+        step = 2 * STEP if bits == 4 and not crowded else STEP
         x = Boxes(tile.x_rows, STEP, tile.x_rows * STEP * 2, step // STEP)
         return step, x, Boxes(tile.w_box, step * bits // 8, tile.w_box * step * bits // 8, tile.w_boxes)
     step, rows = STEP_BYTES * 8 // bits, tile.x_rows // tile.warpgroups
