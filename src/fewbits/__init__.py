@@ -3,12 +3,15 @@
 from fewbits import nn, testing
 from fewbits._formats import Format
 from fewbits._fusion import fuse
+from fewbits._ops.attention import attention
 from fewbits._ops.explain import Explanation, explain
 from fewbits._ops.gemm import gemm, grouped_gemm
 from fewbits._ops.glu import glu
 from fewbits._ops.moe import moe
 from fewbits._ops.norms import layer_norm, rms_norm
 from fewbits._ops.quantize import dequantize, quantize
+from fewbits._ops.reduce import reduce
+from fewbits._ops.softmax import softmax
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._convert import convert
@@ -21,6 +24,7 @@ __all__ = [
     "Format",
     "QTensor",
     "Recipe",
+    "attention",
     "convert",
     "dequantize",
     "explain",
@@ -33,6 +37,8 @@ __all__ = [
     "nn",
     "options",
     "quantize",
+    "reduce",
     "rms_norm",
+    "softmax",
     "testing",
 ]

@@ -54,7 +54,7 @@ def plan_map(problem: Map, site: Site) -> Plan:
         from fewbits._kernels import cpu
 
         return plan_in_passes(problem, cpu.holds_blocks, lambda each, _: cpu.plan_map(each))
-    return plan_map_for(problem, _configured(site))
+    return plan_map_for(problem, configured(site))
 
 
 def plan_map_for(problem: Map, target: "Target") -> Plan:
@@ -73,7 +73,7 @@ def plan_gemm(problem: Gemm, site: Site) -> Plan:
         from fewbits._kernels import cpu
 
         return cpu.plan_gemm(problem, site.settings.batch_invariant)
-    return plan_gemm_for(problem, _configured(site), backend)
+    return plan_gemm_for(problem, configured(site), backend)
 
 
 def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
@@ -88,7 +88,7 @@ def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
     return hopper.plan_gemm(problem, target)
 
 
-def _configured(site: Site) -> "Target":
+def configured(site: Site) -> "Target":
     _, pdl, batch_invariant, processors = site.settings
     return replace(_target(site.device).limited_to(processors), pdl=pdl, batch_invariant=batch_invariant)
 

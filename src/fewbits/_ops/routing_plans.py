@@ -24,7 +24,7 @@ def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
     if (steps := _steps(site)) is None:
         from fewbits._kernels.portable import routing_plan
 
-        return routing_plan.plan_dispatch(problem, backends._configured(site))
+        return routing_plan.plan_dispatch(problem, backends.configured(site))
     inner, slots, tokens = backends.plan_map(problem.rows, site), len(problem.rows.tensors), problem.choices.shape[0]
 
     def run(*given: Any) -> None:
@@ -45,7 +45,7 @@ def plan_combine(problem: Combine, site: Site) -> Plan:
     if (steps := _steps(site)) is None:
         from fewbits._kernels.portable import routing_plan
 
-        return routing_plan.plan_combine(problem, backends._configured(site))
+        return routing_plan.plan_combine(problem, backends.configured(site))
     inner, (tokens, columns) = backends.plan_map(problem.result, site), problem.result.shape
 
     def run(*given: Any) -> None:

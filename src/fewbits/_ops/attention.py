@@ -1,0 +1,5 @@
+"""`attention`."""
+
+
+def attention() -> None:
+    raise NotImplementedError

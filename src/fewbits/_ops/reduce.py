@@ -1,0 +1,5 @@
+"""`reduce`."""
+
+
+def reduce() -> None:
+    raise NotImplementedError

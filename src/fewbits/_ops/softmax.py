@@ -1,0 +1,5 @@
+"""`softmax`."""
+
+
+def softmax() -> None:
+    raise NotImplementedError
