@@ -5,13 +5,14 @@ from typing import NamedTuple
 from fewbits._kernels.problems import Access
 
 LARGEST_HEAD = 256
+LONGEST = 1 << 24  # tokens
 
 
 class Heads(NamedTuple):
     """Queries, keys or values: [batch, heads, length, size]. An element is its data times its scale."""
 
     data: Access  # f32, f16 or bf16 without a scale, and e4m3, e5m2 or int8 with one
-    scale: Access | None  # f32, f16, bf16 or e8m0 ("uint8"). It is the same all along the last axis
+    scale: Access | None  # f32 or e8m0 ("uint8"). It is the same all along the last axis
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -23,7 +24,7 @@ class Heads(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Softmax of the scores along the keys, times the values. No size is 0 but, perhaps, the number of keys.
+    """Softmax of the scores along the keys, times the values. No size is 0.
 
     The plan runs on q's data and scale, k's, v's, the mask, the lengths, the sinks and the result, with None for what
     is absent, and then on two numbers: the factor of the scores and their cap. It may take only addresses from tensors.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from fewbits._kernels.attending import Attention
 from fewbits._kernels.passes import plan_in_passes
 from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._ops import reference
@@ -86,6 +87,29 @@ def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
     if obstacle := hopper.obstacle(problem):
         return portable.plan_gemm(problem, target).because(obstacle)
     return hopper.plan_gemm(problem, target)
+
+
+def plan_attention(problem: Attention, site: Site) -> Plan:
+    backend = backend_for(site.device, site.settings.backend)
+    if backend == "reference":
+        return reference.plan_attention(problem)
+    if backend == "cpu":
+        from fewbits._kernels.cpu import attention
+
+        return attention.plan_attention(problem, site.settings.batch_invariant)
+    return plan_attention_for(problem, configured(site), backend)
+
+
+def plan_attention_for(problem: Attention, target: "Target", backend: str) -> Plan:
+    from fewbits._kernels.portable import attention_plan as portable
+
+    if backend != "hopper":
+        return portable.plan_attention(problem, target)
+    from fewbits._kernels.hopper import attention_plan as hopper
+
+    if obstacle := hopper.obstacle(problem, target):
+        return portable.plan_attention(problem, target).because(obstacle)
+    return hopper.plan_attention(problem, target)
 
 
 def configured(site: Site) -> "Target":

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._checks import check_shape
-from fewbits._kernels.problems import NOTHING_TO_DO, Access, Gemm, Groups, Map, Operand, Plan, Strided, strided
+from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided, strided
 from fewbits._ops import backends, sinks
 from fewbits._ops.backends import Site
 from fewbits._ops.batches import plan_folded
 from fewbits._ops.library import Constants
 from fewbits._ops.pairing import check_pairing
+from fewbits._ops.sequence import in_sequence
 from fewbits._ops.sources import ABSENT, PARTS, TENSOR_WORD, lone_format, part_shapes, source_shape, tensor_names
 from fewbits._ops.wiring import Wiring
 from fewbits._program import STORAGES, Node, Program, accumulator, constant, flatten, load, rebuild, store
@@ -151,7 +152,7 @@ def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Const
             plans.insert(0, backends.plan_gemm(_grouped(problem, call, sizes, inputs[sizes], stores), site))
         else:
             plans.insert(0, plan_folded(problem, batch, lambda flat: backends.plan_gemm(flat, site)))
-    joined = _in_sequence(plans, wiring, len(inputs) + len(outputs), zeroed=call.layout == "counts")
+    joined = in_sequence(plans, wiring, len(inputs) + len(outputs), zeroed=call.layout == "counts")
     if groups and backends.runs_on_host(site):
         return _checking_groups(joined, call.layout, sizes, rows)
     return joined
@@ -213,27 +214,6 @@ def _grouped(problem: Gemm, call: _Call, slot: int, sizes: Strided, stores: list
         tensors=tuple(tensors),
         groups=Groups(slot, masked, min(call.expected_rows or (rows if masked else -(-rows // count)), rows)),
         rest=() if masked else _with_results(stores, lambda _: constant(0, "f32")),
-    )
-
-
-def _in_sequence(plans: list[Plan], wiring: Wiring, given: int, zeroed: bool) -> Plan:
-    """One plan that supplies the scratch tensors, which follow the first `given`, and runs all the plans."""
-    scratch: list[Any] = wiring.layouts[given:]
-    if len(plans) < 2:
-        return plans[0] if plans else NOTHING_TO_DO
-    make = torch.zeros if zeroed else torch.empty  # rows that are not computed must enter no scale
-
-    def run(*arguments: Any) -> None:
-        tensors = [make(each.shape, dtype=each.dtype, device=arguments[0].device) for each in scratch]
-        for each in plans:
-            each.run(*arguments[:given], *tensors, *arguments[given:])
-
-    return replace(
-        plans[0].because("a scale covers more than a tile, so the result is quantized by a pass of its own"),
-        kernel=" + ".join(each.kernel for each in plans),
-        run=run,
-        workspace=sum(each.span * each.dtype.itemsize for each in scratch) + max(each.workspace for each in plans),
-        launches=tuple(launch for each in plans for launch in each.launches),
     )
 
 

@@ -6,9 +6,13 @@ from typing import Any
 
 import torch
 
+from fewbits._formats import Format
+from fewbits._kernels.attending import Attention, Heads
 from fewbits._kernels.problems import Gemm, Map, Operand, Plan
 from fewbits._ops.evaluate import evaluate
 from fewbits._program import Program
+from fewbits._reference.attention import attention
+from fewbits._reference.blocks import spread
 
 
 def plan_map(problem: Map) -> Plan:
@@ -38,6 +42,21 @@ def plan_gemm(problem: Gemm) -> Plan:
             finish(problem.rest, range(count - 1, count), range(within.stop, rows), arguments)
 
     return _plan("gemm", run)
+
+
+def plan_attention(problem: Attention) -> Plan:
+    def values(heads: Heads, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if heads.scale is None:
+            return data
+        return data.float().double() * spread(scale.float().double(), Format("int8", heads.scale.blocks), heads.shape)
+
+    def run(*given: Any) -> None:
+        operands = (values(heads, *given[2 * i : 2 * i + 2]) for i, heads in enumerate(problem[:3]))
+        mask, lengths, sinks, result, scale, cap = given[6:]
+        options = {"causal": problem.causal, "window": problem.window, "softcap": cap * problem.capped}
+        result.copy_(attention(*operands, mask=mask, scale=scale, lengths=lengths, sinks=sinks, **options))
+
+    return _plan("attention", run)
 
 
 def _rows_of_groups(problem: Gemm, arguments: Sequence[Any]) -> list[range]:
