@@ -105,6 +105,11 @@ def from_bytes(words, zero, D: gl.constexpr):
 
 
 @jit
+def halves_of(words):
+    return gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.uint16, gl.uint16), True, 1)
+
+
+@jit
 def decode_words(words, scale, zero, STORAGE: gl.constexpr, D: gl.constexpr):
     """The floats of each word, along two or three new last axes. `scale` is as it is stored."""
     if D.bits == 4:
@@ -118,10 +123,7 @@ def decode_words(words, scale, zero, STORAGE: gl.constexpr, D: gl.constexpr):
     halves = ()
     for i in gl.static_range(len(pairs)):
         pair = times(pairs[i], scale, D.dtype) if D.joins else pairs[i]
-        low, high = gl.inline_asm_elementwise(
-            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.uint16, gl.uint16), True, 1
-        )
-        halves += ((low, high),)
+        halves += (halves_of(pair),)
     return gl.join(joined(halves, 0), joined(halves, 1)).to(D.dtype, bitcast=True)
 
 

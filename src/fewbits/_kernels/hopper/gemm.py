@@ -27,7 +27,7 @@ from fewbits._kernels.hopper.gluon import (
 )
 from fewbits._kernels.hopper.jobs import FIELDS, dense_item, draw_job, ready_counter, receive_job
 from fewbits._kernels.hopper.loops import alone, by_turns, direct, overlapped
-from fewbits._kernels.hopper.ring import advance, idle, pass_turn, zero_accumulators
+from fewbits._kernels.hopper.ring import advance, barriers, idle, pass_turn, zero_accumulators
 from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import column_offsets, row_places
@@ -191,14 +191,6 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
             accumulators, place = main_loop(arguments, ring, steps, place, (group, row, end, column), work, GROUP, C)
             finish(accumulators, arguments, (group, row, end, column), N, C.epilogue, C)
         turn += 1
-
-
-@jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    each = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(each.index(i), count=ARRIVALS)
-    return each
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "N", "K", "items", "x_group", "w_group", "second_group"])

@@ -22,12 +22,14 @@ def _newest(module: Any, name: str, older_name: str) -> Any:
 tma_load = _newest(tma, "async_load", "async_copy_global_to_shared")
 async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _newest(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
+barrier = _newest(gl, "barrier", "thread_barrier")
 arrive_when_loaded = async_copy.mbarrier_arrive
 
 __all__ = [
     "TensorDescriptor",
     "arrive_when_loaded",
     "async_load",
+    "barrier",
     "constexpr_function",
     "fence_async_shared",
     "gl",

@@ -9,6 +9,14 @@ from fewbits._kernels.hopper.gluon import gl, jit, mbarrier, warpgroup_mma_wait
 
 
 @jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    each = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(each.index(i), count=ARRIVALS)
+    return each
+
+
+@jit
 def advance(place, C: gl.constexpr):
     stage, phase = place
     wraps = stage == C.stages - 1

@@ -1,0 +1,153 @@
+"""Flash attention on any GPU.
+
+A program takes a tile of rows through its share of their keys. Where the keys are split, each program stores its part
+and takes a ticket, and the last joins the parts in a fixed order.
+
+Quantized tiles are decoded exactly. A key's scale then multiplies its score, and a value's scale its weight.
+"""
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.shared.attention import (
+    LEAST,
+    NO_SCORE,
+    as_operand,
+    head_places,
+    key_tiles,
+    make_job,
+    owners,
+    positive_factors,
+    query_tile,
+    scores_of,
+    sees,
+    store_result,
+    tile_places,
+    token_places,
+    weigh,
+    weight_of,
+)
+from fewbits._kernels.shared.attention_config import UNSPECIALIZED
+from fewbits._kernels.shared.codecs import INTERPRETED, decode_scale, narrow, widen
+from fewbits._kernels.shared.counters import close_counter, open_counter, take_ticket
+from fewbits._kernels.shared.pdl import await_producer
+
+PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
+
+
+@triton.jit
+def key_tile(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    """Of k or of v."""
+    columns = tl.arange(0, X.width)[None, :]
+    places = head_places(arguments, job[0], job[1], keys[:, None], columns, X.data)
+    if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
+        places = places.to(tl.pointer_type(X.dot))
+    inside = (columns < X.size) & (keys[:, None] < job[4]) if EDGE else columns < X.size
+    return as_operand(tl.load(places, inside, other=0.0), X, C.native)
+
+
+@triton.jit
+def key_scales(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr):
+    places = token_places(arguments, job[0], job[1], keys, X.scale)
+    stored = tl.load(places, keys < job[4], other=0) if EDGE else tl.load(places)
+    return decode_scale(stored, X.scale.storage, False)[None, :]
+
+
+@triton.jit
+def mask_tile(arguments, job, rows, keys, C: tl.constexpr):
+    if C.mask is None:
+        return 0
+    else:
+        heads, queries = owners(job, rows, C)
+        places, inside = tl.broadcast(tile_places(arguments, job[0], heads, queries, keys, C.mask), keys < job[4])
+        stored = tl.load(places, inside, other=0)
+        return widen(stored) if C.adds else stored
+
+
+@triton.jit
+def attend(arguments, job, q, factors, tile, sums, state, EDGE: tl.constexpr, C: tl.constexpr):
+    rows, keys = tl.arange(0, C.rows)[:, None], tile * C.step + tl.arange(0, C.step)
+    k = key_tile(arguments, job, keys, C.k, EDGE, C)
+    scores = tl.dot(q, k.T, input_precision="ieee", max_num_imprecise_acc=128 if C.k.width > 128 else None)
+    if C.k.token_scales:
+        scores *= key_scales(arguments, job, keys, C.k, EDGE)
+    scores = scores_of(arguments, scores, factors[:, None], mask_tile(arguments, job, rows, keys[None, :], C), C)
+    if EDGE:
+        scores = tl.where(sees(job, rows, keys[None, :], C), scores, NO_SCORE)
+    weights, state, fading = weigh(scores, factors, state, C)
+    if C.v.token_scales:
+        weights *= key_scales(arguments, job, keys, C.v, EDGE)
+    weights = narrow(weights, C.v.dot)
+    v = key_tile(arguments, job, keys, C.v, EDGE, C)
+    sums = tl.dot(widen(weights) if INTERPRETED else weights, widen(v) if INTERPRETED else v, sums * fading[:, None], "ieee")
+    return sums, state
+
+
+@triton.jit
+def join_parts(sums, state, parts, counter, split, splits, count, C: tl.constexpr):
+    """Whether this program is the last of its tile, and if so the tile's sums and state. `count` rows are in use."""
+    SIZE: tl.constexpr = C.rows * (C.v.width + 2)
+    rows = tl.arange(0, C.rows)
+    sum_places, state_places = parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width), parts + C.rows * C.v.width + rows
+    tl.store(sum_places + split * SIZE, sums, rows[:, None] < count)
+    tl.store(state_places + split * SIZE, state[0])
+    tl.store(state_places + split * SIZE + C.rows, state[1])
+    tl.debug_barrier()  # one thread takes the ticket, and releases the stores of all
+    last = take_ticket(counter, "acq_rel") == splits - 1
+    offset, total = state
+    if last:
+        close_counter(counter)
+        sums, offset, total = tl.zeros_like(sums), tl.full(offset.shape, LEAST, tl.float32), tl.zeros_like(total)
+        for first in range(0, splits, PARTS_AT_ONCE):
+            for i in tl.static_range(PARTS_AT_ONCE):
+                at, live = (first + i) * SIZE, rows < tl.where(first + i < splits, count, 0)
+                own = tl.load(state_places + at, live, LEAST, cache_modifier=".cg")
+                higher = tl.maximum(offset, own)
+                fading, share = weight_of(offset - higher, C), weight_of(own - higher, C)
+                total = total * fading + tl.load(state_places + at + C.rows, live, 0.0, cache_modifier=".cg") * share
+                part = tl.load(sum_places + at, live[:, None], 0.0, cache_modifier=".cg")
+                sums, offset = sums * fading[:, None] + part * share[:, None], higher
+    return last, sums, (offset, total)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
+def attention_kernel(
+    pointers, strides, numbers, scratch, heads, queries, keys, window, splits,
+    TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
+    """With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
+    await_producer(C.pdl)
+    arguments, down = (pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
+    item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
+    # Later rows see more keys, so they start first.
+    job = make_job(arguments, item // down, (down - 1 - item % down) * C.rows, (heads, queries, keys, window), C)
+    first, whole_first, whole_last, last = key_tiles(job, item * 0, C)
+    if MAY_SPLIT:
+        SIZE: tl.constexpr = C.rows * (C.v.width + 2)
+        split, share = tl.program_id(0) % splits, tl.cdiv(last - first, splits)
+        first, last = tl.minimum(first + split * share, last), tl.minimum(first + split * share + share, last)
+        whole_first = tl.minimum(tl.maximum(whole_first, first), last)
+        whole_last = tl.minimum(tl.maximum(whole_last, first), last)
+        counter = (scratch + tl.num_programs(0) * SIZE).to(tl.pointer_type(tl.int64)) + item
+        if splits > 1:
+            open_counter(counter, splits)
+    rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
+    q = query_tile(arguments, job, rows[:, None], tl.arange(0, C.q.width)[None, :], C)
+    sums = tl.zeros((C.rows, C.v.width), tl.float32)
+    factors = positive_factors(arguments, job, rows, C) + tl.zeros((C.rows,), tl.float32)
+    state = (tl.full((C.rows,), LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
+    if TWO_LOOPS:
+        for tile in range(whole_first, whole_last):
+            sums, state = attend(arguments, job, q, factors, tile, sums, state, False, C)
+        wholes = whole_last - whole_first
+        for i in tl.range(first, last - wholes, num_stages=1):
+            sums, state = attend(arguments, job, q, factors, tl.where(i < whole_first, i, i + wholes), sums, state, True, C)
+    else:
+        for tile in range(first, last):
+            sums, state = attend(arguments, job, q, factors, tile, sums, state, True, C)
+    finished = splits == 1
+    if MAY_SPLIT and not finished:
+        parts = scratch + item * splits * SIZE
+        finished, sums, state = join_parts(sums, state, parts, counter, split, splits, job[3] - job[2], C)
+    if finished:
+        store_result(arguments, job, rows, columns, sums, state, C)
