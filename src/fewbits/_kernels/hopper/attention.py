@@ -28,9 +28,9 @@ from fewbits._kernels.hopper.ring import await_turn, barriers, pass_turn
 from fewbits._kernels.shared.attention import (
     LEAST,
     NO_SCORE,
+    as_operand,
     key_tiles,
     make_job,
-    positive_factors,
     query_tile,
     scales_of,
     scores_of,
@@ -40,10 +40,9 @@ from fewbits._kernels.shared.attention import (
     weigh,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
-from fewbits._kernels.shared.codecs import decode
+from fewbits._kernels.shared.halves import as_f16
 from fewbits._kernels.shared.pdl import await_producer
 
-STAGES = gl.constexpr(2)
 SLICE = gl.constexpr(32)  # the keys that are decoded at once, to spare the feeder's registers
 
 
@@ -69,23 +68,25 @@ def start_load(descriptor, job, key, done, tile, wanted=True):
 def feed_tile(descriptor, ring, job, key, i, count, scales, X: gl.constexpr, SCALED: gl.constexpr, C: gl.constexpr):
     """Tile `i` of k or v, whose stage is empty."""
     tiles, full, _, raw, arrived = ring
-    stage = i % STAGES
+    stage = i % C.stages
     if X.decoded:
         ALONG: gl.constexpr = X.width // 8
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ALONG, ALONG], [4, 1], [1, 0])
-        mbarrier.wait(arrived.index(stage), i // STAGES & 1)
+        mbarrier.wait(arrived.index(stage), i // C.stages & 1)
         codes = raw.index(stage).slice(0, SLICE).load(LAYOUT)
         for first in gl.static_range(0, C.step, SLICE):
-            values = decode(codes, X.data.storage, True).to(gl.float32)
             if SCALED:
-                values *= scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]
+                values = as_f16(codes, X.data.storage, True).to(gl.float32)
+                values = (values * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
+            else:
+                values = as_operand(codes, X, True)
             if first + SLICE < C.step:
                 codes = raw.index(stage).slice(first + SLICE, SLICE).load(LAYOUT)
-            tiles.index(stage).slice(first, SLICE).store(values.to(X.dot))
+            tiles.index(stage).slice(first, SLICE).store(values)
         fence_async_shared()  # before wgmma reads what was written, and before TMA overwrites what was read
         barrier()
         mbarrier.arrive(full.index(stage))
-        start_load(descriptor, job, key - STAGES * C.step, arrived.index(stage), raw.index(stage), i + STAGES < count)
+        start_load(descriptor, job, key - C.stages * C.step, arrived.index(stage), raw.index(stage), i + C.stages < count)
     else:
         start_load(descriptor, job, key, full.index(stage), tiles.index(stage))
 
@@ -111,15 +112,15 @@ def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr
     job, tiles, shift = find_job(arguments, sizes, section, C)
     count, top = tiles[3] - tiles[0], (tiles[3] - 1) * C.step - shift
     if count > 0:
-        for i in gl.static_range(STAGES):
+        for i in gl.static_range(C.stages):
             for x in gl.static_range(2):
                 if C.v.decoded if x else C.k.decoded:
                     start_load(descriptors[x], job, top - i * C.step, rings[x][4].index(i), rings[x][3].index(i), i < count)
         ahead = key_vectors(arguments, job, top, C)
         for i in range(count + 1):
-            stage, key = i % STAGES, top - i * C.step
+            stage, key = i % C.stages, top - i * C.step
             if i < count:
-                mbarrier.wait(rings[0][2].index(stage), i // STAGES & 1 ^ 1)
+                mbarrier.wait(rings[0][2].index(stage), i // C.stages & 1 ^ 1)
                 if C.k.token_scales:
                     vectors[0].index(stage).store(ahead[0])
                 if C.mask is not None:
@@ -130,8 +131,8 @@ def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr
                 ahead = key_vectors(arguments, job, key - C.step, C)
                 feed_tile(descriptors[0], rings[0], job, key, i, count, None, C.k, False, C)
             if i > 0:
-                mbarrier.wait(rings[1][2].index(stage ^ 1), (i - 1) // STAGES & 1 ^ 1)
-                scales = vectors[2].index(stage ^ 1)
+                mbarrier.wait(rings[1][2].index((i - 1) % C.stages), (i - 1) // C.stages & 1 ^ 1)
+                scales = vectors[2].index((i - 1) % C.stages)
                 feed_tile(descriptors[1], rings[1], job, key + C.step, i - 1, count, scales, C.v, C.v.token_scales, C)
 
 
@@ -143,18 +144,18 @@ def zeros(COLUMNS: gl.constexpr, TYPE: gl.constexpr):
 
 @jit
 def start_scores(q, ring, i, C: gl.constexpr):
-    k = ring[0].index(i % STAGES).permute((1, 0))
+    k = ring[0].index(i % C.stages).permute((1, 0))
     return warpgroup_mma(q, k, zeros(C.step, C.q.dot), use_acc=False, is_async=True)
 
 
 @jit
-def await_tile(ring, i):
-    mbarrier.wait(ring[1].index(i % STAGES), i // STAGES & 1)
+def await_tile(ring, i, C: gl.constexpr):
+    mbarrier.wait(ring[1].index(i % C.stages), i // C.stages & 1)
 
 
 @jit
-def release_tile(ring, i):
-    mbarrier.arrive(ring[2].index(i % STAGES))
+def release_tile(ring, i, C: gl.constexpr):
+    mbarrier.arrive(ring[2].index(i % C.stages))
 
 
 @jit
@@ -162,9 +163,9 @@ def tile_weights(arguments, products, ring, vectors, where, i, factors, state, E
     job, rows, top = where
     ALONG: gl.constexpr = gl.SliceLayout(0, products.type.layout)
     if C.k.token_scales:
-        products *= vectors[0].index(i % STAGES).load(ALONG)[None, :]
-    mask = 0 if C.mask is None else vectors[1].index(i % STAGES).load(ALONG)[None, :]
-    release_tile(ring, i)
+        products *= vectors[0].index(i % C.stages).load(ALONG)[None, :]
+    mask = 0 if C.mask is None else vectors[1].index(i % C.stages).load(ALONG)[None, :]
+    release_tile(ring, i, C)
     scores = scores_of(arguments, products, factors[:, None], mask, C)
     if EDGE:
         keys = top - i * C.step + gl.arange(0, C.step, ALONG)
@@ -196,17 +197,19 @@ def steps(arguments, q, rings, vectors, where, start, end, factors, carried, EDG
     sums, words, state = carried
     for i in range(start, end):
         earlier = as_first_operand(words, sums, C)
-        await_tile(rings[0], i)
-        await_turn(GROUP)
+        await_tile(rings[0], i, C)
+        if C.x & 1 == 0:
+            await_turn(GROUP)
         products = start_scores(q, rings[0], i, C)
-        await_tile(rings[1], i - 1)
-        pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % STAGES), sums, is_async=True)
-        pass_turn(GROUP)
+        await_tile(rings[1], i - 1, C)
+        pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % C.stages), sums, is_async=True)
+        if C.x & 1 == 0:
+            pass_turn(GROUP)
         products = warpgroup_mma_wait(1, deps=[products])
         weights, state, fading = tile_weights(arguments, products, rings[0], vectors, where, i, factors, state, EDGE, C)
-        await_tile(rings[1], i - 1)  # long since there, but ptxas would otherwise put the next wait before the weighing
-        sums, _ = warpgroup_mma_wait(0, deps=[pending, earlier])
-        release_tile(rings[1], i - 1)
+        await_tile(rings[1], i - 1, C)  # long since there, but ptxas would otherwise put the next wait before the weighing
+        sums = warpgroup_mma_wait(0, deps=[pending])
+        release_tile(rings[1], i - 1, C)
         sums *= beside(fading, sums)[:, None]
         words = paired(weights, C)
     return sums, words, state
@@ -220,20 +223,22 @@ def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constex
     RUN: gl.constexpr = 16 if C.q.scale is not None else 8
     LOADED: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // C.q.width, C.q.width // RUN], [4, 1], [1, 0])
     q, columns = queries.index(GROUP), gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
-    q.store(query_tile(arguments, job, GROUP * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, LOADED))[:, None], columns, C))
+    tile, factors = query_tile(arguments, job, GROUP * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, LOADED)), columns, C)
+    q.store(tile)
     fence_async_shared()
     barrier()
+    q = q.load(gl.DotOperandLayout(0, zeros(C.step, C.q.dot).type.layout, 32 // C.q.dot.primitive_bitwidth)) if C.x & 8 else q
 
     sums = zeros(C.v.width, C.v.dot)
     DOWN: gl.constexpr = gl.SliceLayout(1, zeros(C.step, C.q.dot).type.layout)
     rows = GROUP * SLAB + gl.arange(0, SLAB, DOWN)
     state = (gl.full((SLAB,), LEAST, gl.float32, DOWN), gl.zeros((SLAB,), gl.float32, DOWN))
+    factors = gl.convert_layout(factors, DOWN)
     if last > first:
-        factors = positive_factors(arguments, job, rows, C) + state[1]
         where, count = (job, rows, (last - 1) * C.step - shift), last - first
-        if GROUP == 1:
+        if GROUP == 1 and C.x & 1 == 0:
             pass_turn(GROUP)
-        await_tile(rings[0], 0)
+        await_tile(rings[0], 0, C)
         products = warpgroup_mma_wait(0, deps=[start_scores(q, rings[0], 0, C)])
         weights, state, _ = tile_weights(arguments, products, rings[0], vectors, where, 0, factors, state, True, C)
         carried = (sums, paired(weights, C), state)
@@ -242,8 +247,8 @@ def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constex
             carried = steps(arguments, q, rings, vectors, where, 1, start, factors, carried, True, GROUP, C)
         carried = steps(arguments, q, rings, vectors, where, start, end, factors, carried, False, GROUP, C)
         sums, words, state = steps(arguments, q, rings, vectors, where, end, count, factors, carried, True, GROUP, C)
-        await_tile(rings[1], count - 1)
-        sums = warpgroup_mma(as_first_operand(words, sums, C), rings[1][0].index((count - 1) % STAGES), sums)
+        await_tile(rings[1], count - 1, C)
+        sums = warpgroup_mma(as_first_operand(words, sums, C), rings[1][0].index((count - 1) % C.stages), sums)
     columns = gl.arange(0, C.v.width, gl.SliceLayout(0, sums.type.layout))[None, :]
     store_result(arguments, job, beside(rows, sums), columns, sums, (beside(state[0], sums), beside(state[1], sums)), C)
 
@@ -258,8 +263,8 @@ def tiles_of(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, TYPE:
 @jit
 def ring_of(descriptor, X: gl.constexpr, C: gl.constexpr):
     """The tiles, the barriers that say that one is full and empty, and the stored tiles with theirs."""
-    ring = (tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1), barriers(STAGES, 2))
-    return ring + ((tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1)) if X.decoded else ring[:2])
+    ring = (tiles_of(C.stages, C.step, X.width, X.dot), barriers(C.stages, 1), barriers(C.stages, 2))
+    return ring + ((tiles_of(C.stages, C.step, X.width, descriptor.dtype), barriers(C.stages, 1)) if X.decoded else ring[:2])
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "section"])
@@ -267,7 +272,7 @@ def attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, win
     arguments, sizes = (pointers, strides, numbers), (heads, queries, keys, window)
     q, rings, vectors = tiles_of(2, SLAB, C.q.width, C.q.dot), (ring_of(k, C.k, C), ring_of(v, C.v, C)), ()
     for _ in gl.static_range(3):
-        vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
+        vectors += (gl.allocate_shared_memory(gl.float32, [C.stages, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     fence_async_shared()  # TMA must see the barriers initialised
     gl.warp_specialize(
         [
@@ -276,5 +281,5 @@ def attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, win
             (feed, (arguments, (k, v), rings, vectors, sizes, section, C)),
         ],
         [4, 4],
-        [216, 72],
+        [232, 40],
     )

@@ -17,7 +17,6 @@ from fewbits._kernels.shared.attention import (
     key_tiles,
     make_job,
     owners,
-    positive_factors,
     query_tile,
     scores_of,
     sees,
@@ -28,22 +27,27 @@ from fewbits._kernels.shared.attention import (
     weight_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
-from fewbits._kernels.shared.codecs import INTERPRETED, decode_scale, narrow, widen
+from fewbits._kernels.shared.codecs import decode_scale, narrow, widen
 from fewbits._kernels.shared.counters import close_counter, open_counter, take_ticket
+from fewbits._kernels.shared.halves import byte_as_f16
 from fewbits._kernels.shared.pdl import await_producer
 
 PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 
 
 @triton.jit
-def key_tile(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
-    """Of k or of v."""
-    columns = tl.arange(0, X.width)[None, :]
-    places = head_places(arguments, job[0], job[1], keys[:, None], columns, X.data)
+def key_tile(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
+    """Of k or of v, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
+    if PAIRS:
+        columns, end = tl.arange(0, X.width // 2)[None, :], X.size // 2
+        starts = token_places(arguments, job[0], job[1], keys[:, None], X.data)
+        places = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
+    else:
+        columns, end = tl.arange(0, X.width)[None, :], X.size
+        places = head_places(arguments, job[0], job[1], keys[:, None], columns, X.data)
     if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
         places = places.to(tl.pointer_type(X.dot))
-    inside = (columns < X.size) & (keys[:, None] < job[4]) if EDGE else columns < X.size
-    return as_operand(tl.load(places, inside, other=0.0), X, C.native)
+    return tl.load(places, (columns < end) & (keys[:, None] < job[4]) if EDGE else columns < end, other=0.0)
 
 
 @triton.jit
@@ -65,9 +69,12 @@ def mask_tile(arguments, job, rows, keys, C: tl.constexpr):
 
 
 @triton.jit
-def attend(arguments, job, q, factors, tile, sums, state, EDGE: tl.constexpr, C: tl.constexpr):
+def attend(arguments, job, queries, tile, carried, EDGE: tl.constexpr, C: tl.constexpr):
+    """`sums` has one accumulator, or those of the even and the odd columns: a warp cannot transpose single bytes."""
+    q, factors = queries
+    sums, state, unit = carried
     rows, keys = tl.arange(0, C.rows)[:, None], tile * C.step + tl.arange(0, C.step)
-    k = key_tile(arguments, job, keys, C.k, EDGE, C)
+    k = as_operand(key_tile(arguments, job, keys, C.k, EDGE), C.k, C.native)
     scores = tl.dot(q, k.T, input_precision="ieee", max_num_imprecise_acc=128 if C.k.width > 128 else None)
     if C.k.token_scales:
         scores *= key_scales(arguments, job, keys, C.k, EDGE)
@@ -75,12 +82,16 @@ def attend(arguments, job, q, factors, tile, sums, state, EDGE: tl.constexpr, C:
     if EDGE:
         scores = tl.where(sees(job, rows, keys[None, :], C), scores, NO_SCORE)
     weights, state, fading = weigh(scores, factors, state, C)
-    if C.v.token_scales:
+    if C.v.token_scales:  # a row's sums are counted in a unit that keeps its scaled weights within f16
         weights *= key_scales(arguments, job, keys, C.v, EDGE)
-    weights = narrow(weights, C.v.dot)
-    v = key_tile(arguments, job, keys, C.v, EDGE, C)
-    sums = tl.dot(widen(weights) if INTERPRETED else weights, widen(v) if INTERPRETED else v, sums * fading[:, None], "ieee")
-    return sums, state
+        earlier, unit = unit * fading, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
+        unit = tl.maximum(unit, earlier)
+        weights, fading = weights * (1.0 / unit)[:, None], earlier / unit
+    weights, stored, added = narrow(weights, C.v.dot), key_tile(arguments, job, keys, C.v, EDGE, len(sums) == 2), ()
+    for i in tl.static_range(len(sums)):
+        v = byte_as_f16(stored, i, C.v.data.storage, C.native) if len(sums) == 2 else as_operand(stored, C.v, C.native)
+        added += (tl.dot(widen(weights) if v.dtype == tl.float32 else weights, v, sums[i] * fading[:, None], "ieee"),)
+    return added, state, unit
 
 
 @triton.jit
@@ -113,7 +124,7 @@ def join_parts(sums, state, parts, counter, split, splits, count, C: tl.constexp
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def attention_kernel(
     pointers, strides, numbers, scratch, heads, queries, keys, window, splits,
-    TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, C: tl.constexpr,
+    TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
     await_producer(C.pdl)
@@ -132,19 +143,21 @@ def attention_kernel(
         if splits > 1:
             open_counter(counter, splits)
     rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
-    q = query_tile(arguments, job, rows[:, None], tl.arange(0, C.q.width)[None, :], C)
-    sums = tl.zeros((C.rows, C.v.width), tl.float32)
-    factors = positive_factors(arguments, job, rows, C) + tl.zeros((C.rows,), tl.float32)
+    q = query_tile(arguments, job, rows, tl.arange(0, C.q.width)[None, :], C)
     state = (tl.full((C.rows,), LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
+    carried = ((tl.zeros((C.rows, C.v.width // SUMS), tl.float32),) * SUMS, state, state[1])
     if TWO_LOOPS:
         for tile in range(whole_first, whole_last):
-            sums, state = attend(arguments, job, q, factors, tile, sums, state, False, C)
+            carried = attend(arguments, job, q, tile, carried, False, C)
         wholes = whole_last - whole_first
         for i in tl.range(first, last - wholes, num_stages=1):
-            sums, state = attend(arguments, job, q, factors, tl.where(i < whole_first, i, i + wholes), sums, state, True, C)
+            carried = attend(arguments, job, q, tl.where(i < whole_first, i, i + wholes), carried, True, C)
     else:
         for tile in range(first, last):
-            sums, state = attend(arguments, job, q, factors, tile, sums, state, True, C)
+            carried = attend(arguments, job, q, tile, carried, True, C)
+    sums, state = tl.interleave(carried[0][0], carried[0][1]) if SUMS == 2 else carried[0][0], carried[1]
+    if C.v.token_scales:
+        sums *= carried[2][:, None]
     finished = splits == 1
     if MAY_SPLIT and not finished:
         parts = scratch + item * splits * SIZE

@@ -14,6 +14,7 @@ from fewbits._kernels.shared.attention_config import (
     TYPES,
     common_arguments,
     dot_storages,
+    is_aligned,
     tiles_of,
     width_of,
 )
@@ -36,15 +37,17 @@ class Tile(NamedTuple):
 
 def choose_tile(problem: Attention, target: Target) -> Tile:
     """The largest that fits. With `batch_invariant` it does not depend on the lengths."""
-    rows = problem.q.shape[2] * problem.group
-    wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dot_storages(problem, target)
-    stages = 3 if target.copies_asynchronously else 1
+    rows, dots = problem.q.shape[2] * problem.group, dot_storages(problem, target)
+    wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
+    # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
+    crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
+    stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
     if rows <= FEW_ROWS and not target.batch_invariant:
-        tile = Tile(FEW_ROWS, 64, 4, stages, 4)
+        tile = Tile(FEW_ROWS, step if wide or stages == 1 else 2 * step, 4, stages, 2)
     elif rows <= SOME_ROWS or wide or target.batch_invariant:
-        tile = Tile(SOME_ROWS, 32 if wide else 64, 4, stages, 2)
+        tile = Tile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
     else:
-        tile = Tile(128, 64 if target.copies_asynchronously else 32, 256 // target.warp_size, stages)
+        tile = Tile(128, step >> bool(crowded), 256 // target.warp_size, stages)
     while _shared_bytes(problem, target, tile) > target.shared_memory and (tile.stages, tile.step) != (1, 16):
         smaller = tile.step > 32 or tile.stages == 1
         tile = tile._replace(step=tile.step // 2) if smaller else tile._replace(stages=tile.stages - 1)
@@ -54,11 +57,13 @@ def choose_tile(problem: Attention, target: Target) -> Tile:
 def _shared_bytes(problem: Attention, target: Target, tile: Tile) -> int:
     """An upper bound: the queries, the stages, and whatever changes its layout on the way to a product."""
     q, k, v = (TYPES[each].primitive_bitwidth // 8 for each in dot_storages(problem, target))
-    total = tile.rows * (width_of(problem.q) * q + tile.step * v)
+    from_shared = tile.rows >= target.instruction_rows > FEW_ROWS  # whether the instruction reads its operands there
+    buffers = tile.stages if from_shared else max(tile.stages - 1, 1)
+    key = tile.rows * (v + (problem.mask.layout.dtype.itemsize * tile.stages if problem.mask else 0))
     for heads, size in ((problem.k, k), (problem.v, v)):
         stored = heads.data.layout.dtype.itemsize
-        total += tile.step * ((width_of(heads) * stored + 4) * tile.stages + width_of(heads) * size * (size != stored))
-    return total + (tile.rows * tile.step * 4 * tile.stages if problem.mask else 0)
+        key += (width_of(heads) * stored + 4) * buffers + width_of(heads) * size * (size != stored)
+    return tile.rows * width_of(problem.q) * q + tile.step * key
 
 
 def plan_attention(problem: Attention, target: Target, tile: Tile | None = None) -> Plan:
@@ -69,15 +74,17 @@ def plan_attention(problem: Attention, target: Target, tile: Tile | None = None)
     splits = min(target.processors * tile.resident // tiles, cdiv(seen, LEAST_SHARE), MOST_SPLITS) if may_split else 1
     splits, part = max(splits, 1), tile.rows * (width_of(problem.v) + 2)
     scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
-    given = common_arguments(problem, target, tile.rows, tile.step) | {
+    dots = scores, _, values = dot_storages(problem, target)
+    in_pairs = problem.v.scale and values == "f16" and is_aligned(problem.v.data) and problem.v.shape[3] % 2 == 0
+    given = common_arguments(problem, target, dots, tile.rows, tile.step, tile.stages) | {
         "scratch": Pointer(FIRST_NUMBER + 2, scratch),
         "splits": splits,
         "TWO_LOOPS": not target.batch_invariant,
         "MAY_SPLIT": may_split,
+        "SUMS": 2 if in_pairs and tile.rows < SOME_ROWS else 1,
     }
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    scores, _, values = dot_storages(problem, target)
     reason = f"{problem.q.shape[2] * problem.group} rows to a head of keys, with scores in {scores} and values in {values}"
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

@@ -11,8 +11,9 @@ of its weights.
 import triton
 import triton.language as tl
 
-from fewbits._kernels.shared.codecs import INTERPRETED, decode, decode_scale, narrow, widen
+from fewbits._kernels.shared.codecs import INTERPRETED, bits_of, decode, decode_scale, from_bits, narrow, widen
 from fewbits._kernels.shared.evaluator import LOG2_E, exp2, run_time_number, transcendental
+from fewbits._kernels.shared.halves import as_f16
 
 LEAST = tl.constexpr(-3.4028234663852886e38)  # the first offset. It is finite, so that a masked row gives no NaN
 LIFT = tl.constexpr(12.0)  # the largest weight is 2^12, so that faint ones survive in f16
@@ -108,27 +109,36 @@ def row_factors(arguments, job, rows, C: tl.constexpr):
 
 
 @triton.jit
-def positive_factors(arguments, job, rows, C: tl.constexpr):
-    """A largest product is then the largest score, and a masked one stays infinite. `query_tile` takes the sign."""
-    factors = tl.abs(row_factors(arguments, job, rows, C))
-    return tl.where(factors == 0, 2.0**-126, factors)
-
-
-@triton.jit
 def as_operand(stored, X: tl.constexpr, NATIVE: tl.constexpr):
-    tile = narrow(decode(stored, X.data.storage, NATIVE).to(tl.float32), X.dot) if X.decoded else stored
+    if not X.decoded:
+        tile = stored
+    elif X.dot == tl.float16:
+        tile = as_f16(stored, X.data.storage, NATIVE)
+    else:
+        tile = narrow(decode(stored, X.data.storage, NATIVE).to(tl.float32), X.dot)
     return widen(tile) if INTERPRETED and tile.dtype == tl.bfloat16 else tile  # the interpreter cannot multiply those
 
 
 @triton.jit
 def query_tile(arguments, job, rows, columns, C: tl.constexpr):
-    heads, queries = owners(job, rows, C)
-    places = head_places(arguments, job[0], heads, queries, columns, C.q.data)
-    tile = as_operand(tl.load(places, columns < C.q.size, other=0), C.q, C.native)
+    """The queries as they are multiplied, and the factor of each row's products.
+
+    The queries take a factor's sign. So a largest product is the largest score, and a masked one stays infinite.
+    """
+    heads, queries = owners(job, rows[:, None], C)
+    tile = tl.load(head_places(arguments, job[0], heads, queries, columns, C.q.data), columns < C.q.size, other=0)
+    factors = row_factors(arguments, job, rows, C) + (rows * 0).to(tl.float32)
+    if C.q.data.storage == "bf16" and C.q.dot == tl.float16:
+        # The largest goes to between 2^14 and 2^15. Those within 2^-31 of it stay exact.
+        exponents = tl.maximum(bits_of(tl.max(tl.abs(widen(tile)), 1)) >> 23, 15) - 14
+        tile = (widen(tile) * from_bits(254 - exponents << 23)[:, None]).to(tl.float16)
+        factors *= from_bits(exponents << 23)
+    else:
+        tile = as_operand(tile, C.q, C.native)
     if C.q.scale is not None or C.k.scale is not None:
-        flipped = tile ^ 0x80 if C.q.dot.is_fp8() else -tile
-        tile = tl.where(row_factors(arguments, job, rows, C) < 0, flipped, tile)
-    return tile.to(C.q.dot, bitcast=True) if C.q.dot.is_fp8() else tile
+        tile = tl.where(factors[:, None] < 0, tile ^ 0x80 if C.q.dot.is_fp8() else -tile, tile)
+    tile = tile.to(C.q.dot, bitcast=True) if C.q.dot.is_fp8() else tile
+    return tile, tl.where(factors == 0, 2.0**-126, tl.abs(factors))
 
 
 @triton.jit

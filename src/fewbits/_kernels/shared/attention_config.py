@@ -13,6 +13,7 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
 TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
+X = 1
 FP8 = ("e4m3", "e5m2")
 K_SLOT, V_SLOT, MASK_SLOT, FIRST_NUMBER = 2, 4, 6, 10
 UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
@@ -54,6 +55,7 @@ class Config(Constants):
     group: int
     rows: int  # of a tile. A row is a query in one head of the group
     step: int  # the keys in a tile
+    stages: int
     causal: bool
     windowed: bool
     capped: bool
@@ -61,18 +63,17 @@ class Config(Constants):
     natural: bool  # whether scores are kept in natural units, and not in powers of two
     native: bool  # see `codecs`
     pdl: str
+    x: int
 
 
 def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
-    """The types in which q, k and v are multiplied. Each holds its operand's elements exactly.
+    """The types in which q, k and v are multiplied. Weights are rounded to that of v.
 
-    Weights are rounded to the type of v. Where they take each token's scale too, that needs the range of bf16.
+    Quantized keys and values become f16, which is the quickest, and bf16 queries are scaled into its range for them.
     """
     q, k, v = (each.data.storage for each in problem[:3])
-    plain = next((each.data.storage for each in problem[:3] if each.scale is None), None)
-    scores = plain if plain == "f32" or plain in (q, k) else "f16"
-    values = plain if plain in ("f32", v) else "bf16" if problem.v.has_token_scales else "f16"
-    scores, values = ("f32" if each == "bf16" and not target.multiplies_bf16 else str(each) for each in (scores, values))
+    wide = "f32" in (q, k, v) or ("bf16" in (k, v) and not target.multiplies_bf16)
+    scores, values = ("f32" if wide else "bf16" if each == "bf16" else "f16" for each in (k, v))
     if q in FP8 and k in FP8 and (target.multiplies_fp8 if q == k else target.mixes_fp8):
         return q, k, values
     return scores, scores, values
@@ -94,7 +95,7 @@ def is_aligned(access: Access, axis: int = 3) -> bool:
     return access.layout.aligned and access.strides[axis] == 1 and not any(each % run for each in access.strides[:axis])
 
 
-def common_arguments(problem: Attention, target: Target, rows: int, step: int) -> dict[str, Any]:
+def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], rows: int, step: int, stages: int) -> dict[str, Any]:
     pointers: list[Pointer] = []
     strides: list[int] = []
 
@@ -119,7 +120,7 @@ def common_arguments(problem: Attention, target: Target, rows: int, step: int) -
 
     adds = problem.mask is not None and problem.mask.storage != "bool"
     config = Config(
-        *(operand(2 * i, problem[i], dot) for i, dot in enumerate(dot_storages(problem, target))),  # type: ignore[arg-type]
+        *(operand(2 * i, problem[i], dot) for i, dot in enumerate(dots)),  # type: ignore[arg-type]
         mask=view(MASK_SLOT, problem.mask),
         lengths=view(7, problem.lengths),
         sinks=view(8, problem.sinks, first_axis=1),
@@ -127,6 +128,7 @@ def common_arguments(problem: Attention, target: Target, rows: int, step: int) -
         group=problem.group,
         rows=rows,
         step=step,
+        stages=stages,
         causal=problem.causal,
         windowed=problem.window > 0,
         capped=problem.capped,
@@ -134,6 +136,7 @@ def common_arguments(problem: Attention, target: Target, rows: int, step: int) -
         natural=adds or problem.capped,
         native=target.converts_fp8,
         pdl=pdl_mode(target),
+        x=X,
     )
     return {
         "pointers": tuple(pointers),

@@ -1,0 +1,69 @@
+"""The attention kernels compile for each target, fit, and multiply with the instruction that they should."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+from offline import TARGETS, afresh, checked_kernels, machine_code, main_loops, operand, spills_in_main_loops
+
+import fewbits as fb
+from fewbits._kernels.problems import NOTHING_TO_DO
+from fewbits._ops import backends
+
+pytestmark = pytest.mark.triton
+BF16, F32, ROW = torch.bfloat16, torch.float32, "fp8_row"
+# The kinds of q, k and v, the queries, the head size, and the shape of a mask.
+CASES = {
+    "decode": ((BF16, ROW, ROW), 1, 128, None),
+    "prefill": ((BF16,) * 3, 1024, 128, None),
+    "fp8": ((ROW,) * 3, 1024, 128, (1024,)),
+    "int8 decode": ((BF16, "int8_row", "int8_row"), 8, 80, (1024,)),
+    "widest": ((BF16,) * 3, 1024, 256, (1024, 1024)),
+    "f32": ((F32,) * 3, 1, 256, None),
+    "fp8 cache": ((BF16, ROW, ROW), 1024, 128, None),
+    "widest unmasked": ((BF16,) * 3, 1024, 256, None),
+}
+FP8_PRODUCT = r"QGMMA|QMMA|UTCQMMA|v_(?:mfma|wmma)\w*(?:fp8|f8f6f4)"
+
+
+def plan_for(target, backend, case):
+    kinds, queries, size, mask = CASES[case]
+    shapes = [(2, 8, queries, size), (2, 2, 1024, size), (2, 2, 1024, size)]
+    plans = []
+
+    def plan(problem, site):
+        plans.append(backends.plan_attention_for(problem, target, backend))
+        return NOTHING_TO_DO
+
+    with mock.patch.object(backends, "plan_attention", plan), afresh():
+        fb.explain(fb.attention, *map(operand, shapes, kinds), causal=True, mask=mask and operand(mask, torch.bool))
+    return plans[0]
+
+
+def built(name, backend, case):
+    plan = plan_for(TARGETS[name], backend, case)
+    assert plan.backend == backend
+    (kernel,) = checked_kernels(TARGETS[name], plan)
+    return machine_code(kernel), 0 if case == "f32" else spills_in_main_loops(kernel)
+
+
+def portable_cases():
+    """Every target takes the first two cases, and the others take turns."""
+    for i, name in enumerate(TARGETS):
+        yield from ((name, case) for case in ("decode", "prefill", list(CASES)[2 + i % 4]))
+
+
+@pytest.mark.parametrize(("name", "case"), list(portable_cases()))
+def test_portable_attention(compiler, name, case):
+    code, spills = compiler(built, name, "portable", case)
+    assert case == "f32" or (main_loops(code) and not spills)
+    assert bool(re.search(FP8_PRODUCT, code)) == (case == "fp8" and TARGETS[name].multiplies_fp8)
+
+
+@pytest.mark.parametrize("case", ["prefill", "fp8", "fp8 cache", "widest unmasked"])
+def test_hopper_attention(compiler, case):
+    code, spills = compiler(built, "sm90", "hopper", case)
+    assert "UTMALDG" in code and "HGMMA" in code and ("QGMMA" in code) == (case == "fp8") and not spills
+    # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
+    assert not re.search(r"WARPGROUP\.DEPBAR((?!BAR\.SYNC).)*SYNCS\.ARRIVE\.TRANS64\.A1T0", code, re.DOTALL)
