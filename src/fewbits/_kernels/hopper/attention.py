@@ -28,7 +28,6 @@ from fewbits._kernels.hopper.ring import await_turn, barriers, pass_turn
 from fewbits._kernels.shared.attention import (
     LEAST,
     NO_SCORE,
-    as_operand,
     key_tiles,
     make_job,
     query_tile,
@@ -37,12 +36,14 @@ from fewbits._kernels.shared.attention import (
     sees,
     store_result,
     tile_places,
-    weigh,
+    raised,
+    weights_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
 from fewbits._kernels.shared.halves import as_f16
 from fewbits._kernels.shared.pdl import await_producer
 
+STAGES = gl.constexpr(2)
 SLICE = gl.constexpr(32)  # the keys that are decoded at once, to spare the feeder's registers
 
 
@@ -67,26 +68,24 @@ def start_load(descriptor, job, key, done, tile, wanted=True):
 @jit
 def feed_tile(descriptor, ring, job, key, i, count, scales, X: gl.constexpr, SCALED: gl.constexpr, C: gl.constexpr):
     """Tile `i` of k or v, whose stage is empty."""
-    tiles, full, _, raw, arrived = ring
-    stage = i % C.stages
+    tiles, full, raw, arrived = ring
+    stage = i % STAGES
     if X.decoded:
         ALONG: gl.constexpr = X.width // 8
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32 // ALONG, ALONG], [4, 1], [1, 0])
-        mbarrier.wait(arrived.index(stage), i // C.stages & 1)
+        mbarrier.wait(arrived.index(stage), i // STAGES & 1)
         codes = raw.index(stage).slice(0, SLICE).load(LAYOUT)
         for first in gl.static_range(0, C.step, SLICE):
+            values = as_f16(codes, X.data.storage, True)
             if SCALED:
-                values = as_f16(codes, X.data.storage, True).to(gl.float32)
-                values = (values * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
-            else:
-                values = as_operand(codes, X, True)
+                values = (values.to(gl.float32) * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
             if first + SLICE < C.step:
                 codes = raw.index(stage).slice(first + SLICE, SLICE).load(LAYOUT)
             tiles.index(stage).slice(first, SLICE).store(values)
         fence_async_shared()  # before wgmma reads what was written, and before TMA overwrites what was read
         barrier()
         mbarrier.arrive(full.index(stage))
-        start_load(descriptor, job, key - C.stages * C.step, arrived.index(stage), raw.index(stage), i + C.stages < count)
+        start_load(descriptor, job, key - STAGES * C.step, arrived.index(stage), raw.index(stage), i + STAGES < count)
     else:
         start_load(descriptor, job, key, full.index(stage), tiles.index(stage))
 
@@ -107,20 +106,20 @@ def key_vectors(arguments, job, key, C: gl.constexpr):
 
 @jit
 def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr):
-    """Each tile of keys goes with the values of the tile before."""
     await_producer(C.pdl)
     job, tiles, shift = find_job(arguments, sizes, section, C)
     count, top = tiles[3] - tiles[0], (tiles[3] - 1) * C.step - shift
     if count > 0:
-        for i in gl.static_range(C.stages):
+        for i in gl.static_range(STAGES):
             for x in gl.static_range(2):
                 if C.v.decoded if x else C.k.decoded:
-                    start_load(descriptors[x], job, top - i * C.step, rings[x][4].index(i), rings[x][3].index(i), i < count)
+                    raw, arrived = rings[x][2:]
+                    start_load(descriptors[x], job, top - i * C.step, arrived.index(i), raw.index(i), i < count)
         ahead = key_vectors(arguments, job, top, C)
         for i in range(count + 1):
-            stage, key = i % C.stages, top - i * C.step
+            stage, key = i % STAGES, top - i * C.step
+            mbarrier.wait(rings[2].index(stage), i // STAGES & 1 ^ 1)
             if i < count:
-                mbarrier.wait(rings[0][2].index(stage), i // C.stages & 1 ^ 1)
                 if C.k.token_scales:
                     vectors[0].index(stage).store(ahead[0])
                 if C.mask is not None:
@@ -131,8 +130,7 @@ def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr
                 ahead = key_vectors(arguments, job, key - C.step, C)
                 feed_tile(descriptors[0], rings[0], job, key, i, count, None, C.k, False, C)
             if i > 0:
-                mbarrier.wait(rings[1][2].index((i - 1) % C.stages), (i - 1) // C.stages & 1 ^ 1)
-                scales = vectors[2].index((i - 1) % C.stages)
+                scales = vectors[2].index(stage ^ 1)
                 feed_tile(descriptors[1], rings[1], job, key + C.step, i - 1, count, scales, C.v, C.v.token_scales, C)
 
 
@@ -144,33 +142,42 @@ def zeros(COLUMNS: gl.constexpr, TYPE: gl.constexpr):
 
 @jit
 def start_scores(q, ring, i, C: gl.constexpr):
-    k = ring[0].index(i % C.stages).permute((1, 0))
+    k = ring[0].index(i % STAGES).permute((1, 0))
     return warpgroup_mma(q, k, zeros(C.step, C.q.dot), use_acc=False, is_async=True)
 
 
 @jit
-def await_tile(ring, i, C: gl.constexpr):
-    mbarrier.wait(ring[1].index(i % C.stages), i // C.stages & 1)
+def await_tile(ring, i, wanted=True):
+    mbarrier.wait(ring[1].index(i % STAGES), i // STAGES & 1, wanted)
 
 
 @jit
-def release_tile(ring, i, C: gl.constexpr):
-    mbarrier.arrive(ring[2].index(i % C.stages))
+def beside(vector, tile):
+    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout), True)
 
 
 @jit
-def tile_weights(arguments, products, ring, vectors, where, i, factors, state, EDGE: gl.constexpr, C: gl.constexpr):
-    job, rows, top = where
+def tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE: gl.constexpr, C: gl.constexpr):
+    """The scores, and what `raised` gives for them."""
+    job, rows, top, _ = where
     ALONG: gl.constexpr = gl.SliceLayout(0, products.type.layout)
     if C.k.token_scales:
-        products *= vectors[0].index(i % C.stages).load(ALONG)[None, :]
-    mask = 0 if C.mask is None else vectors[1].index(i % C.stages).load(ALONG)[None, :]
-    release_tile(ring, i, C)
+        products *= vectors[0].index(i % STAGES).load(ALONG)[None, :]
+    mask = 0 if C.mask is None else vectors[1].index(i % STAGES).load(ALONG)[None, :]
     scores = scores_of(arguments, products, factors[:, None], mask, C)
     if EDGE:
         keys = top - i * C.step + gl.arange(0, C.step, ALONG)
         scores = gl.where(sees(job, rows[:, None], keys[None, :], C), scores, NO_SCORE)
-    return weigh(scores, factors, state, C)
+    # A thread's share of a row is taken in four chains at once, since nothing else can start until they end.
+    largest = gl.max(gl.max(scores.reshape(SLAB, C.step // 16, 16), 1), 1)
+    offset, fading = raised(offset, beside(largest, scores), factors, C)
+    return scores, offset, fading
+
+
+@jit
+def thread_totals(weights, C: gl.constexpr):
+    """Sums that need no other thread."""
+    return gl.sum(weights.reshape(SLAB, C.step // 8, 8), 1)
 
 
 @jit
@@ -188,31 +195,30 @@ def as_first_operand(words, sums, C: gl.constexpr):
 
 
 @jit
-def beside(vector, sums):
-    return gl.convert_layout(vector, gl.SliceLayout(1, sums.type.layout), True)
-
-
-@jit
-def steps(arguments, q, rings, vectors, where, start, end, factors, carried, EDGE: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
-    sums, words, state = carried
-    for i in range(start, end):
+def steps(arguments, q, rings, vectors, where, span, factors, carried, EDGE: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+    sums, words, offset, totals = carried
+    for i in range(span[0], span[1]):
         earlier = as_first_operand(words, sums, C)
-        await_tile(rings[0], i, C)
         if C.x & 1 == 0:
             await_turn(GROUP)
         products = start_scores(q, rings[0], i, C)
-        await_tile(rings[1], i - 1, C)
-        pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % C.stages), sums, is_async=True)
+        await_tile(rings[1], i - 1)
+        pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % STAGES), sums, is_async=True)
         if C.x & 1 == 0:
             pass_turn(GROUP)
         products = warpgroup_mma_wait(1, deps=[products])
-        weights, state, fading = tile_weights(arguments, products, rings[0], vectors, where, i, factors, state, EDGE, C)
-        await_tile(rings[1], i - 1, C)  # long since there, but ptxas would otherwise put the next wait before the weighing
+        scores, offset, fading = tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE, C)
+        if C.x & 2 == 0:
+            await_tile(rings[0], i + 1, i + 1 < where[3])  # here, it keeps ptxas from waiting for the values any sooner
         sums = warpgroup_mma_wait(0, deps=[pending])
-        release_tile(rings[1], i - 1, C)
+        mbarrier.arrive(rings[2].index(i % STAGES))
+        weights = weights_of(scores, factors, offset, C)
         sums *= beside(fading, sums)[:, None]
+        totals = gl.fma(totals, beside(fading, totals)[:, None], thread_totals(weights, C))
         words = paired(weights, C)
-    return sums, words, state
+        if C.x & 2:
+            await_tile(rings[0], i + 1, i + 1 < where[3])
+    return sums, words, offset, totals
 
 
 @jit
@@ -222,35 +228,39 @@ def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constex
     first, whole_first, whole_last, last = tiles
     RUN: gl.constexpr = 16 if C.q.scale is not None else 8
     LOADED: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // C.q.width, C.q.width // RUN], [4, 1], [1, 0])
-    q, columns = queries.index(GROUP), gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
+    SCORES: gl.constexpr = zeros(C.step, C.q.dot).type.layout
+    DOWN: gl.constexpr = gl.SliceLayout(1, SCORES)
+    columns = gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
     tile, factors = query_tile(arguments, job, GROUP * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, LOADED)), columns, C)
-    q.store(tile)
+    queries.index(GROUP).store(tile)
     fence_async_shared()
     barrier()
-    q = q.load(gl.DotOperandLayout(0, zeros(C.step, C.q.dot).type.layout, 32 // C.q.dot.primitive_bitwidth)) if C.x & 8 else q
-
-    sums = zeros(C.v.width, C.v.dot)
-    DOWN: gl.constexpr = gl.SliceLayout(1, zeros(C.step, C.q.dot).type.layout)
-    rows = GROUP * SLAB + gl.arange(0, SLAB, DOWN)
-    state = (gl.full((SLAB,), LEAST, gl.float32, DOWN), gl.zeros((SLAB,), gl.float32, DOWN))
-    factors = gl.convert_layout(factors, DOWN)
-    if last > first:
-        where, count = (job, rows, (last - 1) * C.step - shift), last - first
+    q = queries.index(GROUP).load(gl.DotOperandLayout(0, SCORES, 4)) if C.q.dot.is_fp8() else queries.index(GROUP)
+    rows, factors = GROUP * SLAB + gl.arange(0, SLAB, DOWN), gl.convert_layout(factors, DOWN)
+    sums, offset = zeros(C.v.width, C.v.dot), gl.full((SLAB,), LEAST, gl.float32, DOWN)
+    total, count = gl.zeros_like(offset), last - first
+    if count > 0:
+        where = (job, rows, (last - 1) * C.step - shift, count)
         if GROUP == 1 and C.x & 1 == 0:
             pass_turn(GROUP)
-        await_tile(rings[0], 0, C)
+        await_tile(rings[0], 0)
         products = warpgroup_mma_wait(0, deps=[start_scores(q, rings[0], 0, C)])
-        weights, state, _ = tile_weights(arguments, products, rings[0], vectors, where, 0, factors, state, True, C)
-        carried = (sums, paired(weights, C), state)
+        scores, offset, _ = tile_scores(arguments, products, vectors, where, 0, factors, offset, True, C)
+        mbarrier.arrive(rings[2].index(0))
+        weights = weights_of(scores, factors, offset, C)
+        carried = (sums, paired(weights, C), offset, thread_totals(weights, C))
+        await_tile(rings[0], 1, count > 1)
         start, end = gl.maximum(last - whole_last, 1), gl.maximum(last - whole_first, 1)
         if C.causal:
-            carried = steps(arguments, q, rings, vectors, where, 1, start, factors, carried, True, GROUP, C)
-        carried = steps(arguments, q, rings, vectors, where, start, end, factors, carried, False, GROUP, C)
-        sums, words, state = steps(arguments, q, rings, vectors, where, end, count, factors, carried, True, GROUP, C)
-        await_tile(rings[1], count - 1, C)
-        sums = warpgroup_mma(as_first_operand(words, sums, C), rings[1][0].index((count - 1) % C.stages), sums)
+            carried = steps(arguments, q, rings, vectors, where, (1, start), factors, carried, True, GROUP, C)
+        carried = steps(arguments, q, rings, vectors, where, (start, end), factors, carried, False, GROUP, C)
+        carried = steps(arguments, q, rings, vectors, where, (end, count), factors, carried, True, GROUP, C)
+        sums, words, offset, totals = carried
+        await_tile(rings[1], count - 1)
+        sums = warpgroup_mma(as_first_operand(words, sums, C), rings[1][0].index((count - 1) % STAGES), sums)
+        total = gl.convert_layout(gl.sum(totals, 1), DOWN, True)
     columns = gl.arange(0, C.v.width, gl.SliceLayout(0, sums.type.layout))[None, :]
-    store_result(arguments, job, beside(rows, sums), columns, sums, (beside(state[0], sums), beside(state[1], sums)), C)
+    store_result(arguments, job, beside(rows, sums), columns, sums, (beside(offset, sums), beside(total, sums)), C)
 
 
 @jit
@@ -262,17 +272,19 @@ def tiles_of(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, TYPE:
 
 @jit
 def ring_of(descriptor, X: gl.constexpr, C: gl.constexpr):
-    """The tiles, the barriers that say that one is full and empty, and the stored tiles with theirs."""
-    ring = (tiles_of(C.stages, C.step, X.width, X.dot), barriers(C.stages, 1), barriers(C.stages, 2))
-    return ring + ((tiles_of(C.stages, C.step, X.width, descriptor.dtype), barriers(C.stages, 1)) if X.decoded else ring[:2])
+    """The tiles as they are multiplied and as they are stored, each with the barriers that say that one is there."""
+    ring = (tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1))
+    return ring + ((tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1)) if X.decoded else ring)
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "section"])
 def attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, window, section, C: gl.constexpr):
     arguments, sizes = (pointers, strides, numbers), (heads, queries, keys, window)
-    q, rings, vectors = tiles_of(2, SLAB, C.q.width, C.q.dot), (ring_of(k, C.k, C), ring_of(v, C.v, C)), ()
+    q, vectors = tiles_of(2, SLAB, C.q.width, C.q.dot), ()
+    # The last says that step i has finished with its keys, and with the values of the step before.
+    rings = (ring_of(k, C.k, C), ring_of(v, C.v, C), barriers(STAGES, 2))
     for _ in gl.static_range(3):
-        vectors += (gl.allocate_shared_memory(gl.float32, [C.stages, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
+        vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     fence_async_shared()  # TMA must see the barriers initialised
     gl.warp_specialize(
         [

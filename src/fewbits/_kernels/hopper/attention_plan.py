@@ -2,7 +2,7 @@
 
 
 from fewbits._kernels.attending import Attention, Heads
-from fewbits._kernels.hopper.attention import attention_kernel
+from fewbits._kernels.hopper.attention import STAGES, attention_kernel
 from fewbits._kernels.hopper.gluon import TensorDescriptor, gl
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared import evaluator
@@ -20,7 +20,7 @@ from fewbits._kernels.shared.launch import Launch, Pointer, stored_pointer
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
-ROWS, STAGES = 128, 2
+ROWS = 128
 SMALL_ITEMS = 1000  # bytes of barriers, and for moving the rows' factors between threads
 CACHED_BYTES = 24 << 20  # of keys and values: half of the L2 cache
 
@@ -56,7 +56,7 @@ def _step(problem: Attention, target: Target) -> int:
     )
     key += 4 * sum([problem.k.has_token_scales, problem.v.has_token_scales, problem.mask is not None])
     room = target.shared_memory - SMALL_ITEMS - ROWS * width_of(problem.q) * sizes[0]
-    return next((step for step in (128, 64) if STAGES * step * key <= room and step * width_of(problem.v) <= 16384), 0)
+    return next((step for step in (128, 64) if STAGES.value * step * key <= room and step * width_of(problem.v) <= 16384), 0)
 
 
 def _descriptor(slot: int, heads: Heads, dot: str, step: int) -> TensorDescriptor:
@@ -73,7 +73,7 @@ def plan_attention(problem: Attention, target: Target) -> Plan:
     if problem.v.has_token_scales:  # they join the values, which then need the range
         values = "bf16"
     head_bytes = sum(each.shape[2] * each.shape[3] * each.data.layout.dtype.itemsize for each in (problem.k, problem.v))
-    given = common_arguments(problem, target, (scores, keys, values), ROWS, step, STAGES) | {
+    given = common_arguments(problem, target, (scores, keys, values), ROWS, step) | {
         "k": _descriptor(K_SLOT, problem.k, keys, step),
         "v": _descriptor(V_SLOT, problem.v, values, step),
         "section": min(max(CACHED_BYTES // head_bytes, 1), problem.k.shape[0] * problem.k.shape[1]),

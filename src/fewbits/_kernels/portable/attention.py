@@ -23,7 +23,8 @@ from fewbits._kernels.shared.attention import (
     store_result,
     tile_places,
     token_places,
-    weigh,
+    raised,
+    weights_of,
     weight_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
@@ -81,12 +82,15 @@ def attend(arguments, job, queries, tile, carried, EDGE: tl.constexpr, C: tl.con
     scores = scores_of(arguments, scores, factors[:, None], mask_tile(arguments, job, rows, keys[None, :], C), C)
     if EDGE:
         scores = tl.where(sees(job, rows, keys[None, :], C), scores, NO_SCORE)
-    weights, state, fading = weigh(scores, factors, state, C)
+    offset, fading = raised(state[0], tl.max(scores, 1), factors, C)
+    weights = weights_of(scores, factors, offset, C)
+    state = (offset, tl.fma(state[1], fading, tl.sum(weights, 1)))
     if C.v.token_scales:  # a row's sums are counted in a unit that keeps its scaled weights within f16
         weights *= key_scales(arguments, job, keys, C.v, EDGE)
         earlier, unit = unit * fading, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
         unit = tl.maximum(unit, earlier)
-        weights, fading = weights * (1.0 / unit)[:, None], earlier / unit
+        # Division is approximate, and a tile that a row does not see must leave its bits alone.
+        weights, fading = weights * (1.0 / unit)[:, None], tl.where(earlier == unit, 1.0, earlier / unit)
     weights, stored, added = narrow(weights, C.v.dot), key_tile(arguments, job, keys, C.v, EDGE, len(sums) == 2), ()
     for i in tl.static_range(len(sums)):
         v = byte_as_f16(stored, i, C.v.data.storage, C.native) if len(sums) == 2 else as_operand(stored, C.v, C.native)

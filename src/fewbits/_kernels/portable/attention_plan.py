@@ -42,8 +42,10 @@ def choose_tile(problem: Attention, target: Target) -> Tile:
     # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
     crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
     stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
-    if rows <= FEW_ROWS and not target.batch_invariant:
-        tile = Tile(FEW_ROWS, step if wide or stages == 1 else 2 * step, 4, stages, 2)
+    # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
+    scattered = target.instruction_rows > FEW_ROWS and any(each.data.strides[3] != 1 for each in problem[:3])
+    if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
+        tile = Tile(FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2)
     elif rows <= SOME_ROWS or wide or target.batch_invariant:
         tile = Tile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
     else:
@@ -76,7 +78,7 @@ def plan_attention(problem: Attention, target: Target, tile: Tile | None = None)
     scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
     dots = scores, _, values = dot_storages(problem, target)
     in_pairs = problem.v.scale and values == "f16" and is_aligned(problem.v.data) and problem.v.shape[3] % 2 == 0
-    given = common_arguments(problem, target, dots, tile.rows, tile.step, tile.stages) | {
+    given = common_arguments(problem, target, dots, tile.rows, tile.step) | {
         "scratch": Pointer(FIRST_NUMBER + 2, scratch),
         "splits": splits,
         "TWO_LOOPS": not target.batch_invariant,

@@ -169,22 +169,18 @@ def weight_of(difference, C: tl.constexpr):
 
 
 @triton.jit
-def raised(offset, scores, factors, C: tl.constexpr):
-    """The offset that suits these scores too, and what that multiplies earlier weights by."""
-    top = tl.max(scores, 1)
-    higher = tl.maximum(offset, top - LIFT / LOG2_E if C.natural else tl.fma(top, factors, -LIFT))
+def raised(offset, largest, factors, C: tl.constexpr):
+    """The offset that suits a tile's largest scores too, and what that multiplies earlier weights by."""
+    higher = tl.maximum(offset, largest - LIFT / LOG2_E if C.natural else tl.fma(largest, factors, -LIFT))
     return higher, weight_of(offset - higher, C)
 
 
 @triton.jit
-def weigh(scores, factors, state, C: tl.constexpr):
-    """A tile's weights, the new state, and what earlier sums are to be multiplied by."""
-    offset, fading = raised(state[0], scores, factors, C)
+def weights_of(scores, factors, offset, C: tl.constexpr):
     if C.natural:
-        weights = weight_of(scores - offset[:, None], C)
+        return weight_of(scores - offset[:, None], C)
     else:
-        weights = weight_of(tl.fma(scores, factors[:, None], (offset * -1.0)[:, None]), C)
-    return weights, (offset, tl.fma(state[1], fading, tl.sum(weights, 1))), fading
+        return weight_of(tl.fma(scores, factors[:, None], (offset * -1.0)[:, None]), C)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
 TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
-X = 1
+X = 0
 FP8 = ("e4m3", "e5m2")
 K_SLOT, V_SLOT, MASK_SLOT, FIRST_NUMBER = 2, 4, 6, 10
 UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
@@ -55,7 +55,6 @@ class Config(Constants):
     group: int
     rows: int  # of a tile. A row is a query in one head of the group
     step: int  # the keys in a tile
-    stages: int
     causal: bool
     windowed: bool
     capped: bool
@@ -95,7 +94,7 @@ def is_aligned(access: Access, axis: int = 3) -> bool:
     return access.layout.aligned and access.strides[axis] == 1 and not any(each % run for each in access.strides[:axis])
 
 
-def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], rows: int, step: int, stages: int) -> dict[str, Any]:
+def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], rows: int, step: int) -> dict[str, Any]:
     pointers: list[Pointer] = []
     strides: list[int] = []
 
@@ -128,7 +127,6 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         group=problem.group,
         rows=rows,
         step=step,
-        stages=stages,
         causal=problem.causal,
         windowed=problem.window > 0,
         capped=problem.capped,
