@@ -62,3 +62,13 @@ def check_number(name: str, value: Any, least: float = -math.inf) -> float:
             f"{name} is {value}; it must be a number" + ("" if least == -math.inf else f", at least {least}")
         )
     return float(value)
+
+
+def check_axis(name: str, value: Any, rank: int) -> int:
+    """The axis, counted from the first. As in PyTorch, a tensor without axes is taken to have one."""
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be an integer")
+    count = max(rank, 1)
+    if not -count <= value < count:
+        raise ValueError(f"{name} is {value}; it must be from {-count} to {count - 1}, since x has {rank} axes")
+    return list(range(count))[value]  # which makes a symbolic integer a constant

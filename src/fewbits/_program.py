@@ -8,7 +8,7 @@ Leaves, with what their `constant` is:
     load        the number of a tensor. It has the `VALUE_TYPES` of that tensor's storage
     number      the place of a run-time number, which is f64
     constant    its value
-    accumulator in a product's epilogue, which w's product it is, in f32
+    accumulator in a product's epilogue, which w's product it is, in f32. After a reduction, 0 for its result
 
 Elementwise, on operands of one type:
     add, sub, mul       integers wrap
@@ -37,6 +37,7 @@ Reductions of f32, which are the same for all the elements that they cover:
     block_max   the largest magnitude in the element's block, or a positive NaN if it holds a NaN
     tensor_max  the same over the whole tensor
     row_sum     the sum along the last axis, in an order that depends on the backend alone
+    row_max     the largest value along the last axis, beside a `row_sum`. It may ignore NaN. Only a GPU has it
 
 Effects, on the tensor whose number is `constant`:
     store       an f32 rounds to nearest even. FP8 and FP4 saturate, and write NaN as 0x7F and 0. An integer is in
@@ -145,8 +146,8 @@ def load(tensor: int, storage: str) -> Node:
     return Node("load", VALUE_TYPES[storage], (), tensor)
 
 
-def accumulator(place: int) -> Node:
-    return Node("accumulator", "f32", (), place)
+def accumulator(place: int, type: str = "f32") -> Node:
+    return Node("accumulator", type, (), place)
 
 
 def number(place: int) -> Node:
@@ -194,3 +195,9 @@ def rebuild(program: Program, change: Callable[[Node], Node]) -> list[Node]:
     for step in program:
         nodes.append(change(Node(step.op, step.type, tuple(nodes[arg] for arg in step.args), step.constant)))
     return nodes
+
+
+def substituted(program: Program, result: Node) -> list[Node]:
+    """A program's stores, with `result` in the place of its accumulator."""
+    nodes = rebuild(program, lambda node: result if node.op == "accumulator" else node)
+    return [node for node in nodes if node.op == "store"]

@@ -1,9 +1,10 @@
 """Tensors of any rank and strides, as the fewest axes that a kernel must loop over."""
 
+import math
 from typing import NamedTuple
 
 from fewbits._kernels.problems import Map
-from fewbits._program import PACKED
+from fewbits._program import PACKED, tensors_of
 
 
 class _Axis(NamedTuple):
@@ -27,7 +28,45 @@ def collapsed(problem: Map) -> Map:
                 axes[-1] = merged
             else:
                 axes.append(axis)
-    axes = [_Axis(1, 1, [(1, 0)] * len(used))] * (2 - len(axes)) + axes
+    return _along(problem, [_Axis(1, 1, [(1, 0)] * len(used))] * (2 - len(axes)) + axes)
+
+
+def grouped(problem: Map, reduced: tuple[bool, ...], keep_order: bool) -> tuple[Map, tuple[bool, ...]]:
+    """An elementwise problem on as few axes as possible, and which of those are reduced. At least one is, and one not.
+
+    Unless they `keep_order`, axes are sorted by the strides of the largest tensor that is loaded, the greatest first.
+    The last axis of 4-bit data stays the last. Apart from that one, an axis of size 1 comes first.
+    """
+    used = [tensor for tensor in problem.tensors if tensor is not None]
+    packed = [tensor.storage in PACKED for tensor in used]
+    last = len(problem.shape) - 1
+    order = [i for i, size in enumerate(problem.shape) if size > 1 or (i == last and any(packed))]
+    if not keep_order and not any(packed):
+        order.sort(key=lambda i: -(leading_strides(problem)[i] or math.inf))
+    axes: list[_Axis] = []
+    flags: list[bool] = []
+    for i in order:
+        axis = _Axis(problem.shape[i], 1, [(tensor.blocks[i], tensor.strides[i]) for tensor in used])
+        pairs = [each and i == last for each in packed]
+        joins = flags[-1:] == [reduced[i]] and not (any(pairs) and axis.size % 2)
+        if joins and (merged := _merged(axes[-1], axis, pairs)):
+            axes[-1] = merged
+        else:
+            axes.append(axis)
+            flags.append(reduced[i])
+    missing = [flag for flag in (False, True) if flag not in flags]
+    return _along(problem, [_Axis(1, 1, [(1, 0)] * len(used))] * len(missing) + axes), (*missing, *flags)
+
+
+def leading_strides(problem: Map) -> tuple[int, ...]:
+    """The strides of the largest tensor that is loaded, or zeros if none is."""
+    loaded = [tensor for slot in tensors_of(problem.program, ["load"]) if (tensor := problem.tensors[slot])]
+    largest = max(loaded, key=lambda tensor: math.prod(tensor.layout.shape), default=None)
+    return largest.strides if largest else (0,) * len(problem.shape)
+
+
+def _along(problem: Map, axes: list[_Axis]) -> Map:
+    used = [tensor for tensor in problem.tensors if tensor is not None]
     along = [[axis.tensors[i] for axis in axes] for i in range(len(used))]
     reached = (
         tensor._replace(blocks=tuple(block for block, _ in pairs), strides=tuple(stride for _, stride in pairs))

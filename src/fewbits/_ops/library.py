@@ -12,6 +12,7 @@ _RARE = {
     torch.float8_e5m2: ("float8_e5m2", torch.uint8),
     torch.float8_e8m0fnu: ("float8_e8m0fnu", torch.uint8),
     torch.uint16: ("uint16", torch.int16),
+    torch.uint32: ("uint32", torch.int32),
     torch.bits16: ("bits16", torch.int16),
 }
 

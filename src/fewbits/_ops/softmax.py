@@ -1,5 +1,69 @@
 """`softmax`."""
 
+from collections.abc import Sequence
+from typing import Any
 
-def softmax() -> None:
-    raise NotImplementedError
+import torch
+
+from fewbits._checks import check_axis
+from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
+from fewbits._kernels.reductions import Softmax
+from fewbits._ops import backends, reduction_plans, sinks
+from fewbits._ops.backends import Site
+from fewbits._ops.explain import explainable
+from fewbits._ops.library import Constants
+from fewbits._ops.operation import Operation
+from fewbits._ops.sinks import To
+from fewbits._ops.sources import Source, flatten_source, natural_dtype, source_shape, tensor_names
+from fewbits._ops.wiring import Wiring
+from fewbits._program import accumulator, constant, flatten
+from fewbits._qtensor import QTensor
+
+
+def softmax(x: Source, dim: int = -1, *, to: To = None, out: torch.Tensor | QTensor | None = None) -> Any:
+    """`exp(x) / sum(exp(x))` along one axis of any length, computed in float32.
+
+    As in PyTorch, a row that holds NaN or +infinity, or nothing but -infinity, gives NaN.
+
+    Args:
+        x: A tensor, a `QTensor` or a `fuse`, which is the way to scale or mask the logits.
+        dim: The axis.
+        to: A dtype, a format or a `Calibrated`. By default it is the dtype of `x`, and bfloat16 for a `QTensor`.
+        out: Where to write the result. It implies `to` and keeps its strides.
+    """
+    tensors: list[Any] = []
+    numbers: list[float] = []
+    source, shape = flatten_source("x", x, tensors, numbers), x.shape
+    axis = check_axis("dim", dim, len(shape))
+    sink = sinks.resolve("to", to, out, natural_dtype(x))
+    constants = source, sinks.flatten_sink(sink, shape, out, tensors, numbers), str(axis)
+    results = _operation(tensors, constants, numbers, sinks.written(out, shape))
+    return sinks.result(sink, shape, results) if out is None else out
+
+
+def _names(constants: Constants) -> tuple[list[str], list[str]]:
+    given, outputs = sinks.sink_names(constants[1])
+    return tensor_names("x", constants[0]) + given, outputs
+
+
+def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+    rest = iter(inputs)
+    return sinks.allocate_sink(constants[1], source_shape(constants[0], rest), list(rest), inputs[0].device)
+
+
+def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+    source, sink, axis = constants
+    shape = source_shape(source, iter(inputs))
+    sinks.check_invariant(sink, shape, site.settings)
+    wiring = Wiring(inputs, outputs).over(shape)
+    logits = flatten(wiring.source("x", source))
+    if 0 in shape:  # a block that spans an empty axis still has a scale: that of zeros
+        scales = wiring.map(sinks.wire_sink(wiring, sink, shape, constant(0, "f32")))
+        return backends.plan_map(scales, site) if scales.program else NOTHING_TO_DO
+    finish = wiring.map(sinks.wire_sink(wiring, sink, shape, accumulator(0)))
+    both = finish._replace(tensors=tuple(wiring.accesses), program=logits + finish.program).without_unused()
+    return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), site)
+
+
+_operation = Operation("softmax", _names, _allocate, _plan)
+explainable(softmax)
