@@ -53,6 +53,18 @@ def exp(x: Value) -> Value:
     return factor.plus_product(factor, p) * _power_of_two(n - half)
 
 
+def _exp2_slope(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x
+
+
+def decay(x: Value) -> Value:
+    """`exp` of x <= 0, in half the time. It is as far off as from rounding x once more, and 0 below 2^-126.5."""
+    x = x.max(-88.0)
+    shifted = x.like(_ROUNDER + 127).plus_product(x, 1 / math.log(2))
+    fraction = (x.like(_ROUNDER + 127) - shifted).plus_product(x, 1 / math.log(2))
+    return _polynomial(fraction, [1.0, *_fit(_exp2_slope, -0.5, 0.5, 5)]) * (shifted.view(I32) << 23).view(F32)
+
+
 def sigmoid(x: Value) -> Value:
     small = exp(-abs(x))
     return (x > 0).select(1.0, small) / (small + 1.0)

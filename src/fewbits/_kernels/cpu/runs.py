@@ -1,6 +1,6 @@
 """Evenly spaced elements in memory, read and written a vector at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.codecs import FLOAT32, Codec
@@ -82,18 +82,28 @@ def packed(address: Value, codec: Codec = FLOAT32) -> Run:
     return Run(codec, address, address.like(codec.size))
 
 
+def _exchanged(lines: list[Value], line: int, bit: int) -> Value:
+    """A line of a square, once one bit of the lines' numbers is exchanged with the same bit of the lanes'."""
+    low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
+    return lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
+
+
+def totals_of(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """SQUARE lanes, of which each of the first is what `reduce` makes of one of the vectors."""
+    lines = [each if each.lanes == SQUARE else combine(*each.split(SQUARE)) for each in vectors]
+    lines += lines[-1:] * (SQUARE - len(lines))
+    for bit in (4, 2, 1):
+        lines = [combine(_exchanged(lines, line, bit), _exchanged(lines, line | bit, bit)) for line in range(bit)]
+    return lines[0]
+
+
 def transpose(codec: Codec, source: tuple[Value, Any], to: tuple[Value, Any], rows: Value, columns: Value) -> None:
     """Each side is an address and the bytes between its rows. The rows and columns are rounded up to whole squares."""
     with loop(0, rows, SQUARE) as row, loop(0, columns, SQUARE) as column:
         starts = [source[0] + (row + line) * source[1] + column * codec.size for line in range(SQUARE)]
         lines = [start.load(codec.storage, SQUARE) for start in starts]
         for bit in (4, 2, 1):
-            # Exchanges one bit of the line's number with the same bit of the lane's.
-            low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
-            lines = [
-                lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
-                for line in range(SQUARE)
-            ]
+            lines = [_exchanged(lines, line, bit) for line in range(SQUARE)]
         for line, values in enumerate(lines):
             (to[0] + (column + line) * to[1] + row * codec.size).store(values)
 
