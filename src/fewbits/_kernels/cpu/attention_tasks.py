@@ -11,7 +11,7 @@ from fewbits._kernels.cpu import functions
 from fewbits._kernels.cpu.attention_tiles import KEYS, LINE, SCORES_PITCH, Copy, Gather, Product, Tokens
 from fewbits._kernels.cpu.attention_weights import FACTOR, FIRST, LARGEST, MASK, STATE, STOP, Strip
 from fewbits._kernels.cpu.codecs import FLOAT32
-from fewbits._kernels.cpu.launch import JOB_SIZE, Job, count, size_of
+from fewbits._kernels.cpu.launch import JOB_SIZE, Job, claims, count, size_of
 from fewbits._kernels.cpu.map_tiles import Reach
 from fewbits._kernels.cpu.runs import WIDTH, clear, lane_numbers, transpose
 from fewbits._kernels.cpu.vectors import (
@@ -28,8 +28,6 @@ from fewbits._kernels.cpu.vectors import (
     read,
     when,
 )
-
-_LEAST = -float.fromhex("0x1.fffffep127")
 
 
 class Arguments(NamedTuple):
@@ -125,12 +123,8 @@ def _pitch(operand: Any) -> Any:
 def kernel(address: Value) -> None:
     job, worker = read(Job, address), count("joined", address)
     work = read(Work, job.layout)
-    wanted = Variable((worker < job.workers).cast("zext", I64))
-    with loop(0, wanted, 0):
-        number = count("claimed", address)
-        wanted.value = (number + 1 < work.tasks).cast("zext", I64)
-        with provided(number < work.tasks):
-            _Task(work, address + JOB_SIZE, job.scratch + worker * work.scratch, number).run()
+    with claims(address, worker, work.tasks) as number:
+        _Task(work, address + JOB_SIZE, job.scratch + worker * work.scratch, number).run()
 
 
 class _Task:
@@ -188,7 +182,7 @@ class _Task:
         with only_if(~given.sinks.equals(0)):
             _copy(read(Operand, work.sinks), given.sinks, place[1:2], 1, Tokens(staged, 0, LINE))
         sink = staged.load(F32).broadcast(WIDTH)
-        largest = sink.max(_LEAST)  # being finite, it gives a score of -infinity no weight
+        largest = sink.max(functions.LEAST)
         (state + LARGEST).store(largest.lane(0))
         state.store((lane_numbers(row) > 0).select(0.0, functions.decay(sink - largest)))
 

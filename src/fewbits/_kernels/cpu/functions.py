@@ -9,6 +9,8 @@ import numpy as np
 from fewbits._kernels.cpu.codecs import MAGNITUDE
 from fewbits._kernels.cpu.vectors import F32, I32, Value
 
+LEAST = float(np.finfo(np.float32).min)  # as a largest score so far, it gives -infinity a weight of 0 and not NaN
+
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12  # short, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits

@@ -7,7 +7,8 @@ thread that is late or descheduled holds up little. No result may depend on whic
 import ctypes
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from fewbits._kernels.cpu import host, threads
 from fewbits._kernels.cpu.native import Native, deferred
-from fewbits._kernels.cpu.vectors import I8, I32, I64, SIGNATURE, Value, read, stack
+from fewbits._kernels.cpu.vectors import I8, I32, I64, SIGNATURE, Value, Variable, loop, read, stack
 
 WORKSPACE_LIMIT = 48 << 20
 
@@ -46,6 +47,18 @@ def count(field: str, job: Value) -> Value:
 
 
 JOB_SIZE = size_of(Job)
+
+
+@contextmanager
+def claims(job: Value, worker: Value, tiles: Value, per_task: Value | int = 1) -> Iterator[Value]:
+    """A loop over the numbers of the tiles that a worker claims."""
+    wanted = Variable((worker < read(Job, job).workers).cast("zext", I64))
+    with loop(0, wanted, 0):
+        first = count("claimed", job) * per_task
+        stop = tiles.min(first + per_task)
+        wanted.value = (stop < tiles).cast("zext", I64)
+        with loop(first, stop) as number:
+            yield number
 
 
 def _run_with_subnormals(job: Value) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 
 from fewbits._kernels.cpu import arithmetic
 from fewbits._kernels.cpu.codecs import STORED
-from fewbits._kernels.cpu.launch import JOB_SIZE, Job, Launch, count, size_of
+from fewbits._kernels.cpu.launch import JOB_SIZE, Job, Launch, claims, count, size_of
 from fewbits._kernels.cpu.map_memory import Corner, Tile, copy_tile, find_tile, packed_corner
 from fewbits._kernels.cpu.map_stages import CELLS, UNUSED, Level, Variant, schedule
 from fewbits._kernels.cpu.map_sweeps import Evaluator
 from fewbits._kernels.cpu.map_tiles import Walk, tiling
 from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.cpu.runs import WIDTH
-from fewbits._kernels.cpu.vectors import F64, I64, Value, Variable, loop, only_if, read, stack
+from fewbits._kernels.cpu.vectors import F64, I64, Value, only_if, read, stack
 from fewbits._kernels.problems import Map, Plan
 from fewbits._program import PACKED
 
@@ -44,15 +44,10 @@ def _kernel(variant: Variant, address: Value) -> None:
         if step.op in ("load", "store", "store_max") and level is not Level.CALL
     }
 
-    wanted = Variable((worker < job.workers).cast("zext", I64))
-    with loop(0, wanted, 0):
-        first = count("claimed", address) * walk.tiles_per_task
-        stop = walk.tiles.min(first + walk.tiles_per_task)
-        wanted.value = (stop < walk.tiles).cast("zext", I64)
-        once = evaluate_once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
-        with loop(first, stop) as number:
-            tile = find_tile(number, walk.axes, offsets + 8 * len(buffers), len(variant.tensors), moving)
-            evaluate_tile(variant, walk, tile, buffers, scratch, once)
+    once = evaluate_once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
+    with claims(address, worker, walk.tiles, walk.tiles_per_task) as number:
+        tile = find_tile(number, walk.axes, offsets + 8 * len(buffers), len(variant.tensors), moving)
+        evaluate_tile(variant, walk, tile, buffers, scratch, once)
 
 
 def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value]:

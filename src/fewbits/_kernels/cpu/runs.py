@@ -16,11 +16,11 @@ class Step(NamedTuple):
     start: Value
     length: Value | None = None
 
-    def masked(self, values: Value) -> Value:
-        """Zero in the lanes past the length."""
+    def masked(self, values: Value, filling: Value | int = 0) -> Value:
+        """With `filling` in the lanes past the length."""
         if self.length is None:
             return values
-        return (lane_numbers(values) >= self.length.cast("trunc", I32)).select(0, values)
+        return (lane_numbers(values) >= self.length.cast("trunc", I32)).select(filling, values)
 
 
 def lane_numbers(beside: Value) -> Value:
@@ -86,6 +86,11 @@ def _exchanged(lines: list[Value], line: int, bit: int) -> Value:
     """A line of a square, once one bit of the lines' numbers is exchanged with the same bit of the lanes'."""
     low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
     return lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
+
+
+def pairwise(values: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    half = len(values) // 2
+    return combine(pairwise(values[:half], combine), pairwise(values[half:], combine)) if half else values[0]
 
 
 def totals_of(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
