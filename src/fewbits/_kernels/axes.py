@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fewbits._kernels.problems import Map
+from fewbits._kernels.problems import Access, Map
 from fewbits._program import PACKED, tensors_of
 
 
@@ -41,8 +41,8 @@ def grouped(problem: Map, reduced: tuple[bool, ...], keep_order: bool) -> tuple[
     packed = [tensor.storage in PACKED for tensor in used]
     last = len(problem.shape) - 1
     order = [i for i, size in enumerate(problem.shape) if size > 1 or (i == last and any(packed))]
-    if not keep_order and not any(packed):
-        order.sort(key=lambda i: -(leading_strides(problem)[i] or math.inf))
+    if not keep_order and not any(packed) and (leading := leading_tensor(problem)):
+        order.sort(key=lambda i: -(leading.strides[i] or math.inf))
     axes: list[_Axis] = []
     flags: list[bool] = []
     for i in order:
@@ -58,11 +58,10 @@ def grouped(problem: Map, reduced: tuple[bool, ...], keep_order: bool) -> tuple[
     return _along(problem, [_Axis(1, 1, [(1, 0)] * len(used))] * len(missing) + axes), (*missing, *flags)
 
 
-def leading_strides(problem: Map) -> tuple[int, ...]:
-    """The strides of the largest tensor that is loaded, or zeros if none is."""
+def leading_tensor(problem: Map) -> Access | None:
+    """The largest that is loaded."""
     loaded = [tensor for slot in tensors_of(problem.program, ["load"]) if (tensor := problem.tensors[slot])]
-    largest = max(loaded, key=lambda tensor: math.prod(tensor.layout.shape), default=None)
-    return largest.strides if largest else (0,) * len(problem.shape)
+    return max(loaded, key=lambda tensor: math.prod(tensor.layout.shape), default=None)
 
 
 def _along(problem: Map, axes: list[_Axis]) -> Map:

@@ -30,7 +30,7 @@ def plan_in_passes(problem: Map, holds_blocks: Callable[[Map], bool], plan: Call
         if node.op not in gathered:
             return node
         slot = len(problem.tensors) + len(scratch)
-        scratch.append(_grid(problem.shape, gathered[node.op]))
+        scratch.append(grid_access(problem.shape, gathered[node.op]))
         stores.setdefault(node.op, []).append(Node("store_max", "f32", node.args, slot))
         return load(slot, "f32")
 
@@ -62,7 +62,8 @@ def _pass(problem: Map, blocks: tuple[int, ...], tensors: tuple[Access | None, .
     return collapsed(problem._replace(blocks=blocks, tensors=tensors, program=flatten(roots)).without_unused())
 
 
-def _grid(shape: tuple[int, ...], blocks: tuple[int, ...]) -> Access:
+def grid_access(shape: tuple[int, ...], blocks: tuple[int, ...]) -> Access:
+    """Contiguous f32, with an element for each block."""
     counts = [-(-size // block) for size, block in zip(shape, blocks, strict=True)]
     strides = tuple(math.prod(counts[i + 1 :]) if count > 1 else 0 for i, count in enumerate(counts))
     return Access(Strided((math.prod(counts),), (1,), torch.float32, True), "f32", blocks, strides)

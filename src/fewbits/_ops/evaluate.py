@@ -50,8 +50,8 @@ def evaluate(
             value = torch.full((1,) * len(shape), scalar, dtype=dtype, device=device)
         elif step.op in ("block_max", "tensor_max"):
             value = _largest(args[0].expand(shape), problem.blocks if step.op == "block_max" else shape)
-        elif step.op == "row_sum":
-            value = args[0].expand(shape).sum(-1, keepdim=True)
+        elif step.op in ("row_sum", "row_max"):
+            value = (torch.sum if step.op == "row_sum" else torch.amax)(args[0].expand(shape), -1, keepdim=True)
         elif step.op == "convert":
             value = args[0].to(dtype)
         elif step.op == "bitcast":

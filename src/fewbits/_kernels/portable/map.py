@@ -1,4 +1,4 @@
-"""The kernel that runs any `Map`: every cast, `glu` and the norms.
+"""The kernel that runs any `Map`: every cast, `glu`, the norms and most of softmax.
 
 A program takes one tile of the last two axes, at one position along the others. A tile is [rows, blocks, columns
 of each block], so a value that is the same across a block has a last axis of 1, and is computed once. A tile's
@@ -193,6 +193,9 @@ def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
         terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
         # One axis at a time. Triton 3.6 adds the wrong lanes when it reduces an axis that a reshape has merged.
         return pairwise_sum(terms) if S.detail else tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
+    elif S.op == "row_max":
+        terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, float("-inf"))
+        return tl.max(tl.max(terms, 2, keep_dims=True), 1, keep_dims=True)
     else:
         return elementwise(a, b, c, S, NATIVE)
 

@@ -10,7 +10,7 @@ from fewbits._kernels.problems import Access
 from fewbits._kernels.shared.target import Target
 from fewbits._program import PACKED, Program
 
-_REDUCTIONS = ("block_max", "tensor_max", "row_sum")
+_REDUCTIONS = ("block_max", "tensor_max", "row_sum", "row_max")
 _CANCELLING = ("sub", "xor", "lt", "le", "eq", "ne")  # of a value with itself
 
 

@@ -1,0 +1,96 @@
+"""How the reducing kernel reaches into tensors of any rank and strides.
+
+The kept axes are counted as one, and so are the reduced axes. A tile is a range of each, and its last axis is the one
+along which memory runs. `arguments` are the kernel's pointers, their strides and its numbers, and `extents` has, for
+the kept and then the reduced axes, their count of elements and then the size of each but the outermost.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.shared.launch import Constants
+from fewbits._kernels.shared.routines import as_it_is, run_with
+
+
+@dataclass(frozen=True)
+class Reach(Constants):
+    """How the kernel reaches into one tensor. Axes are numbered from the innermost, the kept ones first."""
+
+    place: int  # among the pointers and the strides
+    storage: str
+    packed: bool
+    blocks: tuple[int, ...]  # the elements that share a place along each axis, or 0 for all of them
+    varies: tuple[bool, bool]  # along any kept axis, and along any reduced one
+    dense_axis: int  # one whose stride is 1, or -1
+    unit: int  # that the other strides are counted in. Triton itself sees no factor but 16
+    eviction: str
+    column_block: int = 0  # tells a routine that each 4-bit element is fetched with its byte
+
+
+@dataclass(frozen=True)
+class Tile(Constants):
+    kept: int
+    reduced: int
+    axis: int  # which of the tile's two axes is the reduced one
+    unroll: int  # the tiles in one step of the loop
+    units: tuple[int, int]  # that each of the `extents` is counted in
+    last_axis: int  # the one along which 4-bit data is packed
+    index: tl.dtype  # holds the number of any element among the kept or the reduced ones
+
+
+@triton.jit
+def positions(first, SIZE: tl.constexpr, AXIS: tl.constexpr):
+    return first + tl.expand_dims(tl.arange(0, SIZE), 1 - AXIS)
+
+
+@triton.jit
+def coordinates(index, extent, UNIT: tl.constexpr):
+    """The position along each axis, and which elements exist."""
+    real, found = index < tl.cast(extent[0], index.dtype) * UNIT, ()
+    for axis in tl.static_range(1, len(extent)):
+        size = tl.cast(extent[axis], index.dtype) * (UNIT if axis == 1 else 1)
+        found += (index % size,)
+        index //= size
+    found += (index,)
+    return found, real
+
+
+@triton.jit
+def frame_at(kept, reduced, extents, TILE: tl.constexpr):
+    """A routine reads item 2, for the half of a byte that a 4-bit element is in."""
+    along_kept, kept_real = coordinates(kept, extents[0], TILE.units[0])
+    along_reduced, reduced_real = coordinates(reduced, extents[1], TILE.units[1])
+    along = along_kept + along_reduced
+    return kept, along, along[TILE.last_axis], kept_real, reduced_real
+
+
+@triton.jit
+def locate(arguments, frame, T: tl.constexpr):
+    places, strides, along = arguments[0][T.place] + tl.zeros((1, 1), tl.int32), arguments[1][T.place], frame[1]
+    for axis in tl.static_range(len(along)):
+        if T.blocks[axis] > 0:
+            index = (along[axis] if T.blocks[axis] == 1 else along[axis] // T.blocks[axis]).to(tl.int64)
+            places += index if axis == T.dense_axis else index * strides[axis] * T.unit
+    return places
+
+
+@triton.jit
+def fetch(arguments, frame, T: tl.constexpr):
+    mask = tl.full((1, 1), True, tl.int1)
+    for i in tl.static_range(2):
+        if T.varies[i]:
+            mask &= frame[3 + i]
+    return tl.load(locate(arguments, frame, T), mask, eviction_policy=T.eviction)
+
+
+@triton.jit
+def put(stored, arguments, frame, T: tl.constexpr):
+    places, mask = tl.broadcast(locate(arguments, frame, T), frame[3] & frame[4])
+    tl.store(places, stored, mask, eviction_policy=T.eviction)
+
+
+@triton.jit
+def run(accumulators, arguments, frame, P: tl.constexpr):
+    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put)
