@@ -80,7 +80,7 @@ def _weigh(reader: Reader, source: Value, length: Value, largest: Value, weights
 
 def _reciprocal(total: Value) -> Value:
     """A sum of 0 is that of nothing but -infinity. Its weights become NaN, as 0 times infinity."""
-    return total.like(1.0) / total.cast("fptrunc", F32)
+    return (total.like(1.0) / total).cast("fptrunc", F32)
 
 
 def _held(reader: Reader, storage: str, job: Value) -> None:
