@@ -23,14 +23,14 @@ from fewbits._kernels.reductions import Reduce, identity
 from fewbits._program import accumulator, flatten, load, store
 
 CHUNK_COLUMNS, CHUNK_ROWS = 16384, 1024  # so that no running total has more than 256 terms
-AHEAD = 2048  # bytes
+AHEAD = 1024  # elements, at least
 
 _DTYPES = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64}
 _LINE = 8 * SQUARE  # room for a row's partial results
 
 
 def plan_reduce(problem: Reduce, batch_invariant: bool = False) -> Plan:
-    terms, shape = problem.terms, problem.terms.shape
+    terms = problem.terms
     ordered = batch_invariant and problem.type == "f32" and problem.kind in ("sum", "prod")
     axes = find_axes(terms, problem.reduced, ordered)
     if axes.is_along and len(axes.reduced) > 1 and not ordered:
@@ -50,7 +50,7 @@ def plan_reduce(problem: Reduce, batch_invariant: bool = False) -> Plan:
     if axes.is_along:
         reason = "each sum has one order" if ordered else "the reduced axis is the nearest to contiguous"
     else:
-        reason = f"a kept axis of {shape[axes.across]} is the nearest to contiguous"
+        reason = "vectors run along a kept axis"
     name, tiles = "reduce_rows" if axes.is_along else "reduce_columns", {"rows": sweep.tile_rows}
     plan = Plan("cpu", name, tiles | {"columns": sweep.tile_columns}, reason, launch, launch.workspace)
     return _followed(plan, problem, second, batch_invariant) if second else plan
@@ -138,15 +138,17 @@ def _along(reader: Reader, kind: str, storage: str, job: Value) -> None:
     with worker.tiles_along() as (chunk, top, rows):
         length = (sweep.length - chunk * sweep.chunk).min(sweep.chunk)
         worker.fetch_sources(top, rows, chunk * sweep.chunk, length)
+        ahead = length.max(AHEAD) * reader.size
         with loop(0, rows) as row:
             source, total = worker.source(row), Variable(nothing)
             with provided(length >= stride):
                 totals = [Variable(nothing) for _ in range(0, stride, WIDTH)]
-                with loop(0, length & -stride, stride) as column:
-                    for offset in range(0, stride * reader.size, 64):
-                        (source + column * reader.size + offset + AHEAD).prefetch()
-                    for place, each in enumerate(totals):
-                        each.value = combine(each.value, reader(source, column + place * WIDTH))
+                part = length // stride * WIDTH  # several streams keep more of memory busy than one
+                starts = [source + part * (place * reader.size) for place in range(len(totals))]
+                with loop(0, part, WIDTH) as column:
+                    for start, each in zip(starts, totals, strict=True):
+                        (start + column * reader.size + ahead).prefetch()
+                        each.value = combine(each.value, reader(start, column))
                 total.value = pairwise([each.value for each in totals], combine)
             with loop(length & -stride, length, WIDTH) as column:
                 total.value = combine(
@@ -172,10 +174,9 @@ def _down(reader: Reader, kind: str, storage: str, job: Value) -> None:
         with loop(chunk * sweep.chunk, bottom, sweep.tile_rows) as top:
             rows = (bottom - top).min(sweep.tile_rows)
             worker.fetch_sources(line * sweep.depth + top, rows, left, columns)
-            for sources in worker.bands(rows):
-                with loop(0, columns, WIDTH) as column:
-                    terms = pairwise([reader(source, column) for source in sources], combine)
-                    totals.store(Step(column), combine(totals.load(Step(column)), terms))
+            for sources, column in worker.bands(rows, columns, reader.size, (SQUARE, 4, 1)):
+                terms = pairwise([reader(source, column) for source in sources], combine)
+                totals.store(Step(column), combine(totals.load(Step(column)), terms))
         worker.fetch_targets(line, 1, left)
         target = Run(STORED[storage], worker.target(0) + chunk * sweep.chunk_stride, worker.target_stride)
         for step in steps(0, columns, target.contiguous):

@@ -1,7 +1,7 @@
 """How `reduce` and `softmax` are cut into tiles.
 
-Vectors run either along the reduced axis, or down the columns of a kept one: whichever is the last, and so the nearest
-to contiguous. No result depends on how many rows or columns share a tile.
+Vectors run along the last axis, which is the nearest to contiguous, unless it is very short. If that axis is kept, a
+kernel goes down the columns. No result depends on how many rows or columns share a tile.
 """
 
 import math
@@ -20,7 +20,8 @@ from fewbits._kernels.problems import Map
 TILE_ELEMENTS, TILE_ROWS = 4096, 256
 LEAST_COLUMNS, MOST_COLUMNS = 256, 2048
 TASK_ELEMENTS = 1 << 15
-_TABLE = 8 * TILE_ROWS
+FEW = 16  # rows. So many are always fetched at once
+_TABLE = 8 * TILE_ROWS + 64
 
 
 class Sweep(NamedTuple):
@@ -64,7 +65,11 @@ def find_axes(values: Map, reduced: tuple[bool, ...], ordered: bool) -> Axes:
     """If `ordered`, vectors run along the reduced axes whatever the layout, so that sums have one order."""
     axes = range(len(reduced))
     gone = [axis for axis in axes if reduced[axis]]
-    across = gone[-1] if ordered else axes[-1]
+    across, shape = gone[-1] if ordered else axes[-1], values.shape
+    longest = max((axis for axis in axes if not reduced[axis]), key=shape.__getitem__)
+    line = math.prod(shape[axis] for axis in {*gone, across})
+    if not ordered and shape[across] < WIDTH and line <= 2 * FEW < shape[longest]:
+        across = longest  # gathering whole steps costs less than starting on so many short rows
     return Axes(values, [axis for axis in axes if not reduced[axis] and axis != across], gone, across)
 
 
@@ -84,6 +89,7 @@ def cut(axes: Axes, chunk: int, splits: bool) -> tuple[Reader, Sweep]:
         columns = -(-length // max(wanted, -(-length // MOST_COLUMNS)))
         columns += -columns % WIDTH
         height = min(max(TILE_ELEMENTS // columns & -SQUARE, SQUARE), TILE_ROWS)
+        height = depth if depth <= FEW else height
         tiles = lines * -(-length // columns) * chunks
     per_task, pitch = max(TASK_ELEMENTS * tiles // (lines * depth * length), 1), rows.buffer_pitch(reader, columns)
     sweep = Sweep(lines, depth, length, height, columns, tiles, per_task, chunk, chunks, source=source, pitch=pitch)
@@ -117,17 +123,22 @@ class Worker:
     def tiles_down(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         """A loop over tiles, with each one's chunk, its line, its first column and how many it has."""
         sweep = self.sweep
-        abreast = (sweep.length - 1) // sweep.tile_columns + 1
         with claims(self._job, self._number, sweep.tiles, sweep.tiles_per_task) as number:
-            first, rest = number % abreast * sweep.tile_columns, number // abreast
-            yield rest % sweep.chunks, rest // sweep.chunks, first, (sweep.length - first).min(sweep.tile_columns)
+            first, rest = number // sweep.lines // sweep.chunks * sweep.tile_columns, number // sweep.lines
+            yield rest % sweep.chunks, number % sweep.lines, first, (sweep.length - first).min(sweep.tile_columns)
 
-    def bands(self, rows: Value) -> Iterator[list[Value]]:
-        """Emits the body of the `for` that it drives twice: for SQUARE of the fetched rows at a time, and for one."""
-        with loop(0, rows & -SQUARE, SQUARE) as row:
-            yield [self.source(row + line) for line in range(SQUARE)]
-        with loop(rows & -SQUARE, rows) as row:
-            yield [self.source(row)]
+    def bands(self, rows: Value, columns: Value, size: int, heights: tuple[int, ...]) -> Iterator[tuple[list[Value], Value]]:
+        """Loops over steps of several fetched rows. It emits the body of the `for` that it drives for each height."""
+        done = rows.like(0)
+        for height in heights:
+            with loop(done, rows & -height, height) as row:
+                sources = [self.source(row + line) for line in range(height)]
+                ahead = (sources[1 % height] - sources[0]) * (2 * SQUARE)
+                with loop(0, columns, WIDTH) as column:
+                    for source in sources if height == SQUARE else ():
+                        (source + column * size + ahead).prefetch()
+                    yield sources, column
+            done = rows & -height
 
     def fetch_sources(self, row: Value, count: Value | int, start: Value | int, columns: Value) -> None:
         self._fetch(self.sweep.source, self._sources, row, count, start, columns)

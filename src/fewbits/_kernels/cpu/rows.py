@@ -16,7 +16,7 @@ from fewbits._kernels.cpu.map_stages import BUFFERED, Level, Operand
 from fewbits._kernels.cpu.map_tiles import Reach, reach
 from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.cpu.runs import WIDTH, Run, Step, packed, steps
-from fewbits._kernels.cpu.vectors import F64, I8, I64, Value, Variable, as_long_as, invoke, loop, only_if, read
+from fewbits._kernels.cpu.vectors import F64, I8, I64, Value, Variable, as_long_as, invoke, loop, only_if, read, vector
 from fewbits._kernels.problems import Access, Map
 from fewbits._program import PACKED, Node, Program, flatten, load, rebuild, tensors_of
 
@@ -159,9 +159,11 @@ def _point(address: Value) -> None:
         first, number = done.value, request.row + done.value
         origin = _locate(rows, number, [base])[0][0] + request.start * stride
         done.value = request.rows.min(first + size - number % size)
-        with loop(first, done.value) as row:
+        with loop(first, done.value, 4) as row:  # the table has room for three more
+            offsets = Value(address.builder, vector(I64, 4)([I64(lane) for lane in range(4)])) * pitch
+            (request.table + row * 8).store(offsets + (origin + (row - first) * pitch))
+        with only_if(origin + (done.value - 1 - first) * pitch > last), loop(first, done.value) as row:
             at = origin + (row - first) * pitch
-            (request.table + row * 8).store(at)
             with only_if(at > last):
                 spare, byte = request.buffer + row * request.pitch, STORED["uint8"]
                 for step in steps(0, count * stride, count > 0):
@@ -197,6 +199,8 @@ def _load(storage: str, mode: str, address: Value, across: Any, nibble: Value, s
     if mode in ("constant", "shared"):
         at = address if mode == "constant" else address + step.start // across.block * across.stride
         return codec.decode(at.load(codec.storage).broadcast(WIDTH))
+    if step.length is None and mode == "strided":
+        return codec.decode(Run(codec, address, across.stride).gathered(step.start))
     if step.length is None and mode == "contiguous":
         (packed(address, codec).at(step) + 2048).prefetch()
     elif step.length is None and mode != "contiguous nibbles":

@@ -57,6 +57,14 @@ class Run(NamedTuple):
                 codes.value = staged.load(storage, WIDTH)
         return codes.value
 
+    def gathered(self, start: Value) -> Value:
+        """The codes of a whole step, whatever the stride."""
+        codes, address = start.constant(0, self.codec.storage, WIDTH), self.address + start * self.stride
+        for lane in range(WIDTH):
+            codes = codes.emit("insert_element", address.load(self.codec.storage).ir, I32(lane))
+            address += self.stride
+        return codes
+
     def load(self, step: Step) -> Value:
         return self.codec.decode(self.codes(step))
 

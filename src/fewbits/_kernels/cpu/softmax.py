@@ -1,6 +1,6 @@
 """The kernels for a `Softmax`.
 
-Rows that fit in the cache keep their exponentials there. Longer rows, and columns, are read twice.
+Rows that fit in the cache keep their exponentials there. So do short columns. The others are read twice.
 """
 
 import math
@@ -10,9 +10,9 @@ from fewbits._kernels.cpu.codecs import STORED
 from fewbits._kernels.cpu.functions import LEAST, decay
 from fewbits._kernels.cpu.launch import Launch
 from fewbits._kernels.cpu.native import deferred
-from fewbits._kernels.cpu.row_tiles import TILE_ROWS, Worker, cut, find_axes, scratch_for
+from fewbits._kernels.cpu.row_tiles import FEW, TILE_ROWS, Worker, cut, find_axes, scratch_for
 from fewbits._kernels.cpu.rows import Reader
-from fewbits._kernels.cpu.runs import WIDTH, Run, Step, packed, pairwise, steps
+from fewbits._kernels.cpu.runs import SQUARE, WIDTH, Run, Step, packed, pairwise, steps
 from fewbits._kernels.cpu.vectors import F32, F64, Value, Variable, loop, provided
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.reductions import Softmax
@@ -29,8 +29,8 @@ def plan_softmax(problem: Softmax, batch_invariant: bool = False) -> Plan:
     reader, sweep = cut(axes, HELD if size <= HELD else CHUNK, splits=False)
     own, targets = _WEIGHTS + 4 * sweep.tile_rows * (sweep.tile_columns + WIDTH), axes.kept
     if not axes.is_along:
-        kernel, name, reason = _down, "softmax_columns", "a kept axis is the nearest to contiguous"
-        own, targets = 16 * sweep.tile_columns, axes.kept + axes.reduced
+        kernel, name, reason = _few if size <= FEW else _down, "softmax_columns", "vectors run along a kept axis"
+        own, targets = 16 * sweep.tile_columns + 4 * FEW * WIDTH, axes.kept + axes.reduced
     elif size <= HELD:
         kernel, name, reason = _held, "softmax_rows", "a row's exponentials stay in the cache"
     else:
@@ -130,6 +130,27 @@ def _long(reader: Reader, storage: str, job: Value) -> None:
                 target.store(step, decay(reader(source, step.start) - largest.value) * factor)
 
 
+def _few(reader: Reader, storage: str, job: Value) -> None:
+    worker = Worker(job)
+    depth, held, stride = worker.sweep.depth, packed(worker.memory), worker.target_stride
+    with worker.tiles_down() as (_, line, left, columns):
+        worker.fetch_sources(line * depth, depth, left, columns)
+        worker.fetch_targets(line * depth, depth, left)
+        for step in steps(0, columns, stride.equals(STORED[storage].size)):
+            largest, total = (Variable(job.constant(each, F32, WIDTH)) for each in (LEAST, 0))
+            with loop(0, depth) as row:
+                logits = reader(worker.source(row), step.start)
+                held.store(Step(row * WIDTH), logits)
+                largest.value = largest.value.max(logits)
+            with loop(0, depth * WIDTH, WIDTH) as place:
+                weights = decay(held.load(Step(place)) - largest.value)
+                held.store(Step(place), weights)
+                total.value += weights
+            factor = total.value.like(1.0) / total.value
+            with loop(0, depth) as row:
+                Run(STORED[storage], worker.target(row), stride).store(step, held.load(Step(row * WIDTH)) * factor)
+
+
 def _down(reader: Reader, storage: str, job: Value) -> None:
     worker = Worker(job)
     sweep = worker.sweep
@@ -142,14 +163,13 @@ def _down(reader: Reader, storage: str, job: Value) -> None:
         with loop(0, sweep.depth, sweep.tile_rows) as top:
             rows = (sweep.depth - top).min(sweep.tile_rows)
             worker.fetch_sources(line * sweep.depth + top, rows, left, columns)
-            for sources in worker.bands(rows):
-                with loop(0, columns, WIDTH) as column:
-                    logits, before = [reader(source, column) for source in sources], maxima.load(Step(column))
-                    largest = before.max(pairwise(logits, Value.max))
-                    added = pairwise([decay(each - largest) for each in logits], Value.__add__).cast("fpext", F64)
-                    kept = decay(before - largest).cast("fpext", F64)
-                    maxima.store(Step(column), largest)
-                    totals.store(Step(column), added.plus_product(totals.load(Step(column)), kept))
+            for sources, column in worker.bands(rows, columns, reader.size, (SQUARE, 1)):
+                logits, before = [reader(source, column) for source in sources], maxima.load(Step(column))
+                largest = before.max(pairwise(logits, Value.max))
+                added = pairwise([decay(each - largest) for each in logits], Value.__add__).cast("fpext", F64)
+                kept = decay(before - largest).cast("fpext", F64)
+                maxima.store(Step(column), largest)
+                totals.store(Step(column), added.plus_product(totals.load(Step(column)), kept))
         with loop(0, columns, WIDTH) as column:
             factors.store(Step(column), _reciprocal(totals.load(Step(column))))
         with loop(0, sweep.depth, sweep.tile_rows) as top:
