@@ -17,6 +17,18 @@ from fewbits._kernels.shared.launch import Constants
 
 
 @dataclass(frozen=True)
+class Combiner:
+    """A function of two values, as a kernel's argument. `tl.reduce` cannot take one that is a `constexpr` itself."""
+
+    function: Any
+
+    @property
+    def cache_key(self) -> str:
+        """Triton's cache on disk then follows the function's source, and not just its name."""
+        return self.function.cache_key
+
+
+@dataclass(frozen=True)
 class Packing(Constants):
     kind: str
     storage: str
@@ -135,12 +147,12 @@ def word_combiner(kind: str, storage: str, native: bool) -> Any:
 def fold(values, AXIS: tl.constexpr, COMBINE: tl.constexpr):
     """`tl.reduce`, which the interpreter would run one element at a time. The axis is the first or the last."""
     if not INTERPRETED:
-        return tl.reduce(values, AXIS, COMBINE)
+        return tl.reduce(values, AXIS, COMBINE.function)
     else:
         if AXIS == 0:
             values = tl.permute(values, (1, 0) if len(values.shape) == 2 else (1, 2, 0))
         while values.shape[-1] > 1:
-            values = COMBINE(*tl.split(values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2)))
+            values = COMBINE.function(*tl.split(values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2)))
         return values.reshape(*values.shape[:-1])
 
 

@@ -55,7 +55,7 @@ def absorb(state, terms, counts, COMBINE: tl.constexpr, M: tl.constexpr):
     """The state after some tiles of terms. In a softmax, each may count for a part's sum instead of 1."""
     first = state[0]
     for i in tl.static_range(len(terms)):
-        first = larger_number(first, terms[i]) if M.softmax else COMBINE(first, terms[i])
+        first = larger_number(first, terms[i]) if M.softmax else COMBINE.function(first, terms[i])
     if M.softmax:
         total = state[1] * weight(state[0], first, M)
         for i in tl.static_range(len(terms)):
@@ -73,7 +73,7 @@ def settle(
     """The state of each kept place, whose reduced axis has size 1."""
     values, results = state[0], ()
     if M.softmax:
-        results += (tl.expand_dims(fold(values, AXIS, larger_number), AXIS),)
+        results += (tl.max(values, AXIS, keep_dims=True),)
         values = state[1] * weight(values, results[0], M)
     if M.in_order:
         total = fold_in_order(values if AXIS == 1 else values.permute(1, 0), COMBINE)
@@ -135,17 +135,24 @@ def reduce_kernel(
     TERMS: tl.constexpr, AGAIN: tl.constexpr, FINISH: tl.constexpr, COMBINE: tl.constexpr, COMBINE_WORDS: tl.constexpr,
     PACKING: tl.constexpr, TILE: tl.constexpr, M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each split takes `steps` steps. `AGAIN` is `TERMS` for a second sweep, after which memory is not needed again."""
+    """Each split takes `steps` steps, which is None where one is all. `AGAIN` is `TERMS` for a second sweep."""
     tile, split = tl.program_id(0), 0
     if scratch is not None:
         tile, split = tile % tiles, tile // tiles
     arguments, extents = (pointers, strides, numbers), (kept_extent, reduced_extent)
     kept = positions(tile.to(TILE.index) * TILE.kept, TILE.kept, 1 - TILE.axis)
     await_producer(PDL)
-    state, step = empty_state(TILE, M), split * steps
-    while step < (split + 1) * steps:
-        state = absorb(state, terms_at(arguments, frames_at(kept, step, extents, TILE), TERMS, M), 1.0, COMBINE, M)
-        step += 1
+    state = empty_state(TILE, M)
+    if steps is None:
+        state, step = (
+            absorb(state, terms_at(arguments, frames_at(kept, 0, extents, TILE), TERMS, M), 1.0, COMBINE, M),
+            1,
+        )
+    else:
+        step = split * steps
+        while step < (split + 1) * steps:
+            state = absorb(state, terms_at(arguments, frames_at(kept, step, extents, TILE), TERMS, M), 1.0, COMBINE, M)
+            step += 1
     state, last = settle(state, TILE.axis, COMBINE, COMBINE_WORDS, PACKING, M), True
     if scratch is not None:
         last, state = join_splits(state, scratch, tile, tiles, split, splits, COMBINE, TILE, M)

@@ -50,7 +50,7 @@ def plan_tiled(problem: Reduce, work: Work, tiling: Tiling, target: Target, swee
         "scratch": Pointer(slot, Strided((words,), (1,), torch.int64, True)) if words else None,
         "tiles": tiles,
         "splits": tiling.splits,
-        "steps": tiling.steps(work),
+        "steps": tiling.steps(work) if tiling.steps(work) * tiling.splits > 1 else None,
         "M": Method(
             softmax,
             evaluator.TYPES[problem.type],
@@ -79,11 +79,12 @@ def _lanes(problem: Reduce) -> int:
 
 def _combiners(problem: Reduce, threads: int, target: Target) -> dict[str, Any]:
     kind, storage = "sum" if problem.kind == SOFTMAX else problem.kind, problem.narrow
+    combine = lanes.Combiner(lanes.COMBINE[kind])
     if storage is None or threads == 1:
-        return {"COMBINE": lanes.COMBINE[kind], "COMBINE_WORDS": None, "PACKING": None}
+        return {"COMBINE": combine, "COMBINE_WORDS": None, "PACKING": None}
     return {
-        "COMBINE": lanes.COMBINE[kind],
-        "COMBINE_WORDS": lanes.word_combiner(kind, storage, target.converts_fp8),
+        "COMBINE": combine,
+        "COMBINE_WORDS": lanes.Combiner(lanes.word_combiner(kind, storage, target.converts_fp8)),
         "PACKING": lanes.Packing(kind, storage, 32 // _lanes(problem), not storage.startswith("u"), threads),
     }
 

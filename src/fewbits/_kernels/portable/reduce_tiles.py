@@ -54,7 +54,7 @@ def work_of(terms: Map, reduced: tuple[bool, ...]) -> Work:
 
 def tiling(work: Work, target: Target, lanes: int) -> Tiling:
     """`lanes` results are to share a word, so a thread must hold that many."""
-    vector, length = min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
+    vector, length = 16 if lanes == 4 else min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
     size = THREADS * VECTORS * vector
     if work.runs_along_reduced:
         reduced = min(length, THREADS * vector)
