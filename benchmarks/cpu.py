@@ -1,4 +1,4 @@
-"""Quantize and GEMM on the CPU, beside PyTorch."""
+"""Each operation on the CPU, beside PyTorch."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,7 +13,9 @@ from benchmarks.casts import eager_1x128
 from benchmarks.dense import checked, operand_sets, ours
 from benchmarks.timing import Calls, race_on_host, sets_for
 from fewbits import _reference
+from tests.attention_check import assert_attention
 from tests.gemm_check import assert_product
+from tests.reduction_check import assert_reduced, assert_softmax, terms
 from tests.tensors import assert_same_bits
 
 SIZE = 4096
@@ -101,6 +103,45 @@ def one_row_each(groups: int = 32, size: int = 1024) -> dict[str, Any]:
     return {"name": name, "shape": (groups, size, size), "times": race_on_host(calls, rounds=9)}
 
 
+def reductions(shape: tuple[int, int], dim: int) -> Iterator[dict[str, Any]]:
+    axis, count = "rows" if dim else "columns", sets_for(2 * shape[0] * shape[1], "cpu")
+    for kind, eager in (("sum", torch.sum), ("max", torch.amax)):
+        values = terms(shape, kind, [dim], torch.float16, "cpu")
+        assert_reduced(values, kind, [dim])
+        inputs = [values.clone() for _ in range(count)]
+        runs = {"fewbits": partial(fb.reduce, kind=kind), "PyTorch": eager}
+        times = race_on_host({name: [partial(run, x, dim=dim) for x in inputs] for name, run in runs.items()}, rounds=7)
+        yield {"name": f"{kind} of f16 {axis}, beside eager", "shape": shape, "times": times}
+
+    out = torch.full_like(values, torch.nan)
+    assert_softmax(fb.softmax(values, dim, out=out), values, dim)
+    runs = {"fewbits": fb.softmax, "PyTorch": torch.softmax}
+    times = race_on_host(
+        {name: [partial(run, x, dim, out=out) for x in inputs] for name, run in runs.items()}, rounds=5
+    )
+    yield {"name": f"softmax of f16 {axis} with `out=`, beside eager", "shape": shape, "times": times}
+
+
+def attention(queries: int, keys: int, heads: int = 16, group: int = 4, size: int = 128) -> Iterator[dict[str, Any]]:
+    """Causal. PyTorch is given float32 too, which is faster where the processor has no bfloat16 instructions."""
+    q, k, v = torch.randn(1, heads, queries, size), *torch.randn(2, 1, heads // group, keys, size)
+    sdpa = partial(F.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True)
+
+    def calls(run: Any, dtype: torch.dtype, format: str | None = None) -> list[Any]:
+        def held(x: torch.Tensor) -> Any:
+            return fb.quantize(x, format) if format else x.to(dtype, copy=True)
+
+        count = 1 if queries > 1 else sets_for(2 * held(k).nbytes, "cpu")
+        return [partial(run, q.to(dtype), held(k), held(v)) for _ in range(count)]
+
+    for dtype, format in ((torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, "fp8_row")):
+        own, name = calls(partial(fb.attention, causal=True), dtype, format), str(dtype).removeprefix("torch.")
+        assert_attention(own[0](), *own[0].args, causal=True)
+        times = race_on_host({"fewbits": own, "PyTorch": calls(sdpa, dtype)}, rounds=5)
+        name = f"attention of {heads} heads over {heads // group} of {format or name}, beside {name}"
+        yield {"name": name, "shape": (queries, keys, size), "times": times}
+
+
 def measure() -> Iterator[dict[str, Any]]:
     for element in ("int8", "uint16"):
         yield from integers(element)
@@ -121,3 +162,7 @@ def measure() -> Iterator[dict[str, Any]]:
     yield many_integers()
     yield one_row_each()
     yield from one_row()
+    for shape, dim in (((SIZE, SIZE), 1), ((SIZE, SIZE), 0), ((1 << 18, 64), 1), ((128, 1 << 17), 1)):
+        yield from reductions(shape, dim)
+    yield from attention(1, 16384)
+    yield from attention(1024, 1024)

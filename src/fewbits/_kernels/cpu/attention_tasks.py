@@ -107,8 +107,8 @@ def _locate(address: Value, reaches: Value, *indices: Value) -> Value:
 
 
 def _copy(operand: Any, address: Value, place: tuple[Value, ...], rows: Value | int, tokens: Tokens) -> None:
-    strides = [_reach(operand.data, axis).stride for axis in (2, 3)]
-    invoke(operand.copy, Copy(_locate(address, operand.data, *place), *strides, rows, operand.size, *tokens))
+    pitch, stride = (_reach(operand.data, axis).stride for axis in (2, 3))
+    invoke(operand.copy, Copy(_locate(address, operand.data, *place), pitch, stride, rows, operand.size, *tokens))
 
 
 def _gather(operand: Any, address: Value, place: tuple[Value, ...], tokens: Any, to: Any) -> None:
@@ -217,7 +217,8 @@ class _Task:
         with provided(first < stop):
             start, pitch = first & -work.key_unit, _pitch(self.q)
             queries, scores = (buffers.queries + row * pitch, pitch), (buffers.scores + start * 4, SCORES_PITCH)
-            right = keys.address + start * keys.pitch, (work.transposes > 0).select(LINE, keys.pitch), pitch * WIDTH
+            between = (work.transposes > 0).select(LINE, keys.pitch)
+            right = Tokens(keys.address + start * keys.pitch, between, pitch * WIDTH)
             invoke(work.score, Product(*queries, *right, self.k.size, stop - start, *scores, 0))
             strip = Strip(
                 rows=rows,

@@ -28,42 +28,40 @@ class Tokens(NamedTuple):
 class Copy(NamedTuple):
     """Between a tensor and `Tokens` of float32, whose rows are padded with zeros."""
 
-    tensor: int
-    tensor_pitch: int
-    stride: int
-    rows: int
-    size: int
-    address: int
-    address: int
-    pitch: int
-    step: int
+    tensor: Any
+    tensor_pitch: Any
+    stride: Any
+    rows: Any
+    size: Any
+    address: Any
+    pitch: Any
+    step: Any
 
 
 class Gather(NamedTuple):
     """The scales of consecutive tokens, as float32."""
 
-    address: int
-    address: int
-    block: int
-    stride: int
-    position: int
-    tokens: int
-    to: int  # has room for whole steps
+    address: Any
+    block: Any
+    stride: Any
+    position: Any
+    tokens: Any
+    to: Any  # has room for whole steps
 
 
 class Product(NamedTuple):
     """Of a strip of float32 rows and `Tokens`."""
 
-    left: int
-    left_pitch: int
-    right: int
-    pitch: int
-    step: int
-    depth: int
-    columns: int
-    to: int
-    to_pitch: int
-    kept: int  # the address of what to multiply each row of `to` by, or 0 to replace it
+    left: Any
+    left_pitch: Any
+    right: Any
+    pitch: Any
+    step: Any
+    depth: Any
+    columns: Any
+    to: Any
+    to_pitch: Any
+    kept: Any  # the address of what to multiply each row of `to` by, or 0 to replace it
 
 
 def _widened(storage: str, codes: Value) -> Value:

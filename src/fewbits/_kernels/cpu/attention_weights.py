@@ -1,7 +1,7 @@
 """From a strip's products with one tile of keys to their weights, relative to each row's largest score so far."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu import functions
 from fewbits._kernels.cpu.attention_tiles import LINE, SCORES_PITCH
@@ -15,17 +15,17 @@ STATE = 2 * LINE
 
 
 class Strip(NamedTuple):
-    rows: int
-    states: int
-    scores: int
-    tile: int  # its first key, from which the next two count
-    start: int  # a multiple of WIDTH
-    stop: int
-    key_scales: int
-    value_scales: int  # the weights are multiplied by them
-    mask_stride: int
-    cap: int  # its address
-    kept: int  # where to write the factor by which each row's earlier weights shrink
+    rows: Any
+    states: Any
+    scores: Any
+    tile: Any  # its first key, from which the next two count
+    start: Any  # a multiple of WIDTH
+    stop: Any
+    key_scales: Any
+    value_scales: Any  # the weights are multiplied by them
+    mask_stride: Any
+    cap: Any  # its address
+    kept: Any  # where to write the factor by which each row's earlier weights shrink
 
 
 def weigh(mask: str | None, capped: bool, address: Value) -> None:

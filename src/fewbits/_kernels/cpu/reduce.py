@@ -63,10 +63,7 @@ def _access(problem: Reduce, slot: int) -> Any:
 def _axis_by_axis(problem: Reduce) -> Plan:
     """Reduces the last axis and the others apart. Whichever leaves less goes first."""
     *sizes, last = [size if gone else 1 for size, gone in zip(problem.terms.shape, problem.reduced, strict=True)]
-    if last >= math.prod(sizes):
-        now = (*[False] * len(sizes), True)
-    else:
-        now = (*problem.reduced[:-1], False)
+    now = (*[False] * len(sizes), True) if last >= math.prod(sizes) else (*problem.reduced[:-1], False)
     first, second = _through_partials(problem, now, 1, False)
     return _followed(plan_reduce(first.simplified(False)), problem, second, False)
 

@@ -127,7 +127,9 @@ class Worker:
             first, rest = number // sweep.lines // sweep.chunks * sweep.tile_columns, number // sweep.lines
             yield rest % sweep.chunks, number % sweep.lines, first, (sweep.length - first).min(sweep.tile_columns)
 
-    def bands(self, rows: Value, columns: Value, size: int, heights: tuple[int, ...]) -> Iterator[tuple[list[Value], Value]]:
+    def bands(
+        self, rows: Value, columns: Value, size: int, heights: tuple[int, ...]
+    ) -> Iterator[tuple[list[Value], Value]]:
         """Loops over steps of several fetched rows. It emits the body of the `for` that it drives for each height."""
         done = rows.like(0)
         for height in heights:

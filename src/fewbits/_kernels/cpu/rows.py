@@ -209,4 +209,4 @@ def _load(storage: str, mode: str, address: Value, across: Any, nibble: Value, s
         pairs = Run(codec, address, across.stride).codes(step)
         return codec.decode(pairs >> ((nibble & 1) * 4).cast("trunc", I8) & 15)
     operand = Operand(storage, Level.ELEMENT, mode == "blocked")
-    return codec.decode(row_of(operand, address, Along(*across, address.like(0))).codes(step))
+    return codec.decode(row_of(operand, address, Along(across.block, across.stride, address.like(0))).codes(step))
