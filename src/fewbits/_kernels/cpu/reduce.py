@@ -23,6 +23,7 @@ from fewbits._kernels.reductions import Reduce, identity
 from fewbits._program import accumulator, flatten, load, store
 
 CHUNK_COLUMNS, CHUNK_ROWS = 16384, 1024  # so that no running total has more than 256 terms
+STREAMS_FROM = 8192  # elements. Reading a row in several places keeps memory busier, if they are in different pages
 AHEAD = 1024  # elements, at least
 
 _DTYPES = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64}
@@ -135,16 +136,18 @@ def _along(reader: Reader, kind: str, storage: str, job: Value) -> None:
     with worker.tiles_along() as (chunk, top, rows):
         length = (sweep.length - chunk * sweep.chunk).min(sweep.chunk)
         worker.fetch_sources(top, rows, chunk * sweep.chunk, length)
-        ahead = length.max(AHEAD) * reader.size
+        ahead, apart = length.max(AHEAD) * reader.size, length >= STREAMS_FROM
+        gap = apart.select(length // stride * WIDTH, length.like(WIDTH))
+        advance = apart.select(WIDTH, length.like(stride))
         with loop(0, rows) as row:
             source, total = worker.source(row), Variable(nothing)
             with provided(length >= stride):
                 totals = [Variable(nothing) for _ in range(0, stride, WIDTH)]
-                part = length // stride * WIDTH  # several streams keep more of memory busy than one
-                starts = [source + part * (place * reader.size) for place in range(len(totals))]
-                with loop(0, part, WIDTH) as column:
+                starts = [source + gap * (place * reader.size) for place in range(len(totals))]
+                with loop(0, length // stride * advance, advance) as column:
                     for start, each in zip(starts, totals, strict=True):
-                        (start + column * reader.size + ahead).prefetch()
+                        if reader.size < 4:  # for wider elements it measured slower
+                            (start + column * reader.size + ahead).prefetch()
                         each.value = combine(each.value, reader(start, column))
                 total.value = pairwise([each.value for each in totals], combine)
             with loop(length & -stride, length, WIDTH) as column:
