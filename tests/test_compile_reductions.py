@@ -66,9 +66,11 @@ def test_packing_divides_the_shuffles(compiler, name, dtype, kind, dim, lanes):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_few_kernels_serve_every_row_count(dim):
+    """No more than one for each doubling."""
+
     def kernel(rows):
         (launch,) = planned("sm90", fb.reduce, (rows, 4096), F16, "sum", dim).launches
         named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
         return repr(named["TILE"]), named["scratch"] is None
 
-    assert len({kernel(rows) for rows in [*range(1, 70), *range(70, 4097, 61)]}) <= 8
+    assert len({kernel(rows) for rows in [*range(1, 70), *range(70, 4097, 61)]}) <= 13

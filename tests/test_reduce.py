@@ -79,7 +79,7 @@ def test_random_problems(device, case):
     ("shape", "dim", "kind", "dtype"),
     [
         ((1, 40001), 1, "sum", F32),
-        ((3, 20000), 1, "min", F16),
+        ((3, 70000), 1, "min", F16),
         ((3000, 24), 0, "mean", BF16),
         ((2100, 32), 0, "xor", torch.int8),
         ((20001, 1, 3), 0, "sum", torch.int32),
@@ -169,7 +169,7 @@ def test_packing_is_planned_and_changes_nothing(dtype, lanes):
 
 @pytest.mark.parametrize("kind", ["sum", "prod", "min", "nanmax", "absmax"])
 def test_init_joins_once(device, kind):
-    x = terms((3, 20000 if kind == "sum" else 40), kind, [1], F32, device)
+    x = terms((3, 33000 if kind == "sum" else 40), kind, [1], F32, device)
     given = torch.tensor([-64, torch.nan, 0.5], device=device)
     for init, column in ((-32, torch.full_like(given, -32)), (given, given)):
         expected = reductions.reduce(torch.cat([x, column[:, None]], 1), kind, [1])

@@ -29,6 +29,10 @@ def identity(kind: str, type: str) -> Scalar:
     return {"prod": 1, "and": -1, "min": most, "max": ~most}.get(kind, 0)
 
 
+def only_stores(finish: Program) -> bool:
+    return [step.op for step in finish] == ["accumulator", "store"]
+
+
 class Reduce(NamedTuple):
     """Combines the terms along some axes, in their own type and in any order. The kinds are:
 

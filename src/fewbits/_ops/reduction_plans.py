@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fewbits._kernels.problems import Access, Map, Plan, Strided, strided
-from fewbits._kernels.reductions import Reduce, Softmax
+from fewbits._kernels.reductions import Reduce, Softmax, only_stores
 from fewbits._ops import backends
 from fewbits._ops.backends import Site
 from fewbits._ops.evaluate import evaluate
@@ -36,7 +36,7 @@ def plan_reduce(problem: Reduce, result: Map, site: Site) -> Plan:
         return reduce_plan.plan_reduce(own, backends.configured(site))
 
     is_dtype = len(tensors_of(result.program, ["store"])) == 1
-    direct = is_dtype and (backend != "cpu" or _only_stores(result.program))
+    direct = is_dtype and (backend != "cpu" or only_stores(result.program))
     return plan(result) if direct else _in_two_steps(result, problem.type, plan, site)
 
 
@@ -57,11 +57,7 @@ def plan_softmax(problem: Softmax, site: Site) -> Plan:
         return plan_softmax(own, site.settings.batch_invariant)
 
     result = problem.logits._replace(program=problem.finish).without_unused()
-    return plan(result) if _only_stores(result.program) else _in_two_steps(result, "f32", plan, site)
-
-
-def _only_stores(program: Program) -> bool:
-    return [step.op for step in program] == ["accumulator", "store"]
+    return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, site)
 
 
 def _with(values: Map, tensors: list[Access | None]) -> Map:

@@ -59,7 +59,7 @@ def _least_tile(problem: Map, holding_blocks: bool = True) -> tuple[int, int]:
 def _tile(problem: Map) -> tuple[_Extent, _Extent]:
     (rows, columns), (row_block, block) = problem.shape[-2:], problem.blocks[-2:]
     height, least = _least_tile(problem, problem.uses("block_max"))
-    size = max(TILE_SIZE, height * least)
+    size = max(TILE_SIZE // 2 if problem.uses("row_max") else TILE_SIZE, height * least)
     first = next((tensor for tensor in problem.tensors if tensor and tensor.blocks[-2:] == (1, 1)), None)
     if rows > 1 and first and first.strides[-2] < first.strides[-1]:  # column-major: read long runs down the columns
         wanted = 64

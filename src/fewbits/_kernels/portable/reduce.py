@@ -7,6 +7,7 @@ takes a ticket. The last to do so combines the parts in a fixed order, and no pr
 A state is a tuple of tiles: one for a reduction, and for softmax the largest logit m and the sum of exp(x - m).
 """
 
+# mypy: disable-error-code="assignment, misc"
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,7 @@ def absorb(state, terms, counts, COMBINE: tl.constexpr, M: tl.constexpr):
     if M.softmax:
         total = state[1] * weight(state[0], first, M)
         for i in tl.static_range(len(terms)):
-            total += weight(terms[i], first, M) * counts
+            total += weight(terms[i], first, M) * (counts[i] if len(counts) > 0 else 1.0)
         return first, total
     else:
         return (first,)
@@ -101,13 +102,15 @@ def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr,
         close_counter(counter)
         state, first = empty_state(TILE, M), 0
         while first < splits:
-            index = positions(first, TILE.reduced, TILE.axis)
-            terms = tl.load(parts + index * SIZE, index < splits, constant(M.padding, M.dtype), cache_modifier=".cg")
-            counts = (
-                tl.load(parts + index * SIZE + TILE.kept, index < splits, 0, cache_modifier=".cg") if M.softmax else 1
-            )
-            state = absorb(state, (terms,), counts, COMBINE, M)
-            first += TILE.reduced
+            terms, counts = (), ()
+            for _ in tl.static_range((TILE.unroll + 1) // 2):
+                index = positions(first, TILE.reduced, TILE.axis)
+                places, real = parts + index * SIZE, index < splits
+                terms += (tl.load(places, real, constant(M.padding, M.dtype), cache_modifier=".cg"),)
+                if M.softmax:
+                    counts += (tl.load(places + TILE.kept, real, 0, cache_modifier=".cg"),)
+                first += TILE.reduced
+            state = absorb(state, terms, counts, COMBINE, M)
         own = settle(state, TILE.axis, COMBINE, None, None, M)
     return last, own
 
@@ -144,14 +147,12 @@ def reduce_kernel(
     await_producer(PDL)
     state = empty_state(TILE, M)
     if steps is None:
-        state, step = (
-            absorb(state, terms_at(arguments, frames_at(kept, 0, extents, TILE), TERMS, M), 1.0, COMBINE, M),
-            1,
-        )
+        state = absorb(state, terms_at(arguments, frames_at(kept, 0, extents, TILE), TERMS, M), (), COMBINE, M)
+        step = 1
     else:
         step = split * steps
         while step < (split + 1) * steps:
-            state = absorb(state, terms_at(arguments, frames_at(kept, step, extents, TILE), TERMS, M), 1.0, COMBINE, M)
+            state = absorb(state, terms_at(arguments, frames_at(kept, step, extents, TILE), TERMS, M), (), COMBINE, M)
             step += 1
     state, last = settle(state, TILE.axis, COMBINE, COMBINE_WORDS, PACKING, M), True
     if scratch is not None:

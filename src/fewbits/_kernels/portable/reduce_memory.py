@@ -5,6 +5,7 @@ along which memory runs. `arguments` are the kernel's pointers, their strides an
 the kept and then the reduced axes, their count of elements and then the size of each but the outermost.
 """
 
+# mypy: disable-error-code="assignment, misc"
 from dataclasses import dataclass
 
 import triton

@@ -9,11 +9,12 @@ from fewbits._kernels.axes import leading_tensor
 from fewbits._kernels.problems import Map
 from fewbits._kernels.shared.target import Target
 
-THREADS = 128
-VECTORS = 4  # of 16 bytes, that a thread asks for in one step
-WIDTH = 32  # vectors across a tile where memory runs along the kept axes
-PROGRAMS = 8  # for each processor, below which the reduced axes are split
-LEAST_STEPS = 4  # of a split
+THREADS, MOST_THREADS = 128, 512
+# On an H200, memory is busiest when each processor has this many threads, all running from the start, and each asks for
+# 8 vectors of 16 bytes before it waits. Twice the threads took up to a quarter longer.
+RESIDENT_THREADS, VECTORS = 1024, 8
+LINE = 8  # the vectors in a line of the cache
+LEAST_STEPS = 2  # of a split
 MOST_SPLITS = 1024
 ORDERED_LENGTH, ORDERED_STEPS = 256, 64  # of a tile and of a split, where the order must be the same in every layout
 
@@ -55,16 +56,28 @@ def work_of(terms: Map, reduced: tuple[bool, ...]) -> Work:
 def tiling(work: Work, target: Target, lanes: int) -> Tiling:
     """`lanes` results are to share a word, so a thread must hold that many."""
     vector, length = 16 if lanes == 4 else min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
-    size = THREADS * VECTORS * vector
-    if work.runs_along_reduced:
-        reduced = min(length, THREADS * vector)
-        kept = size // reduced if length <= reduced else 1 if work.kept == 1 else max(lanes, 2)
-    else:
-        kept = min(next_power_of_2(work.kept), max(WIDTH * vector, size // length))
-        reduced = min(length, size // kept)
-    return split(
-        Tiling(kept, reduced, max(size // (kept * reduced), 1), THREADS, 1), work, PROGRAMS * target.processors
-    )
+    if not work.runs_along_reduced:
+        return _down_columns(work, target, vector)
+    if length <= THREADS * vector:
+        return Tiling(THREADS * 4 * vector // length, length, 1, THREADS, 1)
+    kept = 1 if work.kept == 1 else lanes
+    threads = min(max(length // (4 * vector), THREADS), MOST_THREADS // max(kept // 2, 1))
+    return split(Tiling(kept, threads * vector, VECTORS // max(kept, 2), threads, 1), work, target)
+
+
+def _down_columns(work: Work, target: Target, vector: int) -> Tiling:
+    """Threads share a column only as far as they must for there to be enough of them."""
+    length, unroll = next_power_of_2(work.reduced), VECTORS // max(vector // 8, 1)
+
+    def tiled(threads: int, width: int) -> Tiling:
+        size = threads * vector
+        kept = min(next_power_of_2(work.kept), max(width * vector, size // cdiv(length, unroll)))
+        return split(Tiling(kept, min(size // kept, length), unroll, threads, 1), work, target)
+
+    if (wide := tiled(THREADS, 2 * LINE)).splits == 1:
+        return wide
+    # One program combines a tile's splits while the others are idle, so they must be few.
+    return narrow if (narrow := tiled(THREADS, LINE)).splits <= 32 else tiled(MOST_THREADS, LINE)
 
 
 def ordered_tiling(work: Work) -> Tiling:
@@ -74,10 +87,10 @@ def ordered_tiling(work: Work) -> Tiling:
     return Tiling(THREADS * 32 // reduced, reduced, 1, THREADS, splits)
 
 
-def split(whole: Tiling, work: Work, programs: int) -> Tiling:
-    """With as many splits as come to at most so many programs, none of them idle."""
-    whole = whole._replace(unroll=min(whole.unroll, cdiv(work.reduced, whole.reduced)))
-    steps = whole.steps(work)
+def split(whole: Tiling, work: Work, target: Target) -> Tiling:
+    """With as many splits as can all run at once, none of them idle."""
+    whole = whole._replace(unroll=min(whole.unroll, next_power_of_2(cdiv(work.reduced, whole.reduced))))
+    steps, programs = whole.steps(work), target.processors * RESIDENT_THREADS // whole.threads
     splits = max(min(programs // cdiv(work.kept, whole.kept), steps // LEAST_STEPS, MOST_SPLITS), 1)
     return whole._replace(splits=cdiv(steps, cdiv(steps, splits)))
 

@@ -15,47 +15,54 @@ from fewbits._kernels.passes import grid_access, plan_in_passes
 from fewbits._kernels.portable import reduce_tiles
 from fewbits._kernels.portable.map_plan import holds_blocks, plan_map
 from fewbits._kernels.portable.reduce_plan import SOFTMAX, plan_tiled
-from fewbits._kernels.portable.reduce_tiles import Tiling, Work
+from fewbits._kernels.portable.reduce_tiles import LINE, THREADS, Tiling, Work
 from fewbits._kernels.problems import Map, Plan
-from fewbits._kernels.reductions import Reduce, Softmax
+from fewbits._kernels.reductions import Reduce, Softmax, only_stores
 from fewbits._kernels.shared.target import Target
 from fewbits._program import Node, accumulator, apply, flatten, load, rebuild, store, substituted
 
 LONGEST_HELD = 32768
-ROW_THREADS = 1024  # so that few rows are under way at once, and stay in the cache for their second sweep
+QUICKEST_HELD = 16384  # a longer row takes so many registers that two sweeps are quicker, where they can be had
 UNROLL = 4  # each step takes one more exponential
 
 
 def plan_softmax(problem: Softmax, target: Target) -> Plan:
-    shape, invariant = problem.logits.shape, target.batch_invariant
-    work = reduce_tiles.work_of(problem.logits, problem.reduced)
-    if problem.axis == len(shape) - 1 and work.reduced <= LONGEST_HELD and (invariant or work.runs_along_reduced):
-        logit = _logit(problem)
-        weight = _weight(logit, apply("row_max", logit))
-        plan = _plan_map(problem, problem.logits, weight * (1 / apply("row_sum", weight)), target)
-        return plan.because("a tile holds whole rows")
-    if [step.op for step in problem.finish] == ["accumulator", "store"]:
+    invariant, work = target.batch_invariant, reduce_tiles.work_of(problem.logits, problem.reduced)
+    is_last = problem.axis == len(problem.logits.shape) - 1
+    fits = is_last and work.reduced <= LONGEST_HELD and (invariant or work.runs_along_reduced)
+    prefers_held = fits and (invariant or work.reduced <= QUICKEST_HELD or not _fills(work, target))
+    if only_stores(problem.finish) and not prefers_held:
         own = Reduce(problem.logits, problem.reduced, SOFTMAX, problem.finish).simplified(invariant)
         work = reduce_tiles.work_of(own.terms, own.reduced)
         if (tiling := _tiling(work, target)).splits == 1:
             return plan_tiled(own, work, tiling, target, sweeps=True).because("each row is swept twice")
-    return _plan_two_kernels(problem, target)
+    if not fits:
+        return _plan_two_kernels(problem, target)
+    logit = _logit(problem)
+    weight = _weight(logit, apply("row_max", logit))
+    plan = _plan_map(problem, problem.logits, weight * (1 / apply("row_sum", weight)), target)
+    return plan.because("a tile holds whole rows")
+
+
+def _fills(work: Work, target: Target) -> bool:
+    return 2 * work.kept >= target.processors
 
 
 def _tiling(work: Work, target: Target) -> Tiling:
     if target.batch_invariant:
         return reduce_tiles.ordered_tiling(work)
     vector, length = min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
-    if work.runs_along_reduced and work.reduced > LONGEST_HELD and 2 * work.kept >= target.processors:
-        return Tiling(1, ROW_THREADS * vector, UNROLL, ROW_THREADS, 1)
-    size = reduce_tiles.THREADS * vector
+    if work.runs_along_reduced and work.reduced > QUICKEST_HELD and _fills(work, target):
+        # The more threads a row has, the fewer rows are under way, and they stay in the cache for their second sweep.
+        threads = min(next_power_of_2(work.reduced + 1) // (4 * UNROLL * vector), 1024)
+        return Tiling(1, threads * vector, UNROLL if work.vector > 1 else UNROLL // 2, threads, 1)
+    size = THREADS * vector
     if work.runs_along_reduced:
         kept = size // min(length, size)
     else:
-        kept = min(next_power_of_2(work.kept), max(16 * vector, size * UNROLL // length), size)
-    whole = Tiling(kept, size // kept, UNROLL, reduce_tiles.THREADS, 1)
-    enough = cdiv(work.kept, kept) >= 2 * target.processors
-    return reduce_tiles.split(whole, work, 0 if enough else reduce_tiles.PROGRAMS * target.processors)
+        kept = min(next_power_of_2(work.kept), max(LINE * vector, size // cdiv(length, UNROLL)))
+    tiling = reduce_tiles.split(Tiling(kept, size // kept, UNROLL, THREADS, 1), work, target)
+    return tiling._replace(splits=1) if cdiv(work.kept, kept) >= 3 * target.processors else tiling
 
 
 def _plan_two_kernels(problem: Softmax, target: Target) -> Plan:
