@@ -26,10 +26,12 @@ def planned(name, operation, shape, kind, *args, **kwargs):
 
 
 def built(name, call, options=None):
-    """The spills and the shuffles of a call's kernels."""
-    kernels = checked_kernels(TARGETS[name], planned(name, *call, **options or {}))
+    """The spills of a call's kernels, and their shuffles for each result of a tile."""
+    plan = planned(name, *call, **options or {})
+    kernels = checked_kernels(TARGETS[name], plan)
     spilled = sum(0 if has_no_stack(each) else spills(machine_code(each)) for each in kernels)
-    return spilled, sum(len(re.findall(SHUFFLES, each.asm.get("ptx") or each.asm["amdgcn"])) for each in kernels)
+    shuffles = sum(len(re.findall(SHUFFLES, each.asm.get("ptx") or each.asm["amdgcn"])) for each in kernels)
+    return spilled, shuffles / plan.tiles["kept"]
 
 
 CALLS = [
