@@ -9,6 +9,8 @@ import numpy as np
 from fewbits._kernels.cpu.codecs import MAGNITUDE
 from fewbits._kernels.cpu.vectors import F32, I32, Value
 
+LEAST = float(np.finfo(np.float32).min)  # as a largest score so far, it gives -infinity a weight of 0 and not NaN
+
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12  # short, so that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, and leaves that in the low bits
@@ -51,6 +53,18 @@ def exp(x: Value) -> Value:
     half = n.signed_shift(1)  # 2^n itself may be out of range where the result is not
     factor = _power_of_two(half)
     return factor.plus_product(factor, p) * _power_of_two(n - half)
+
+
+def _exp2_slope(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x
+
+
+def decay(x: Value) -> Value:
+    """`exp` of x <= 0, in half the time. It is as far off as from rounding x once more, and 0 below 2^-126.5."""
+    x = x.max(-88.0)
+    shifted = x.like(_ROUNDER + 127).plus_product(x, 1 / math.log(2))
+    fraction = (x.like(_ROUNDER + 127) - shifted).plus_product(x, 1 / math.log(2))
+    return _polynomial(fraction, [1.0, *_fit(_exp2_slope, -0.5, 0.5, 5)]) * (shifted.view(I32) << 23).view(F32)
 
 
 def sigmoid(x: Value) -> Value:
