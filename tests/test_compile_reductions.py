@@ -26,10 +26,12 @@ def planned(name, operation, shape, kind, *args, **kwargs):
 
 
 def built(name, call, options=None):
-    """The spills and the shuffles of a call's kernels."""
-    kernels = checked_kernels(TARGETS[name], planned(name, *call, **options or {}))
+    """The spills of a call's kernels, and their shuffles for each result of a tile."""
+    plan = planned(name, *call, **options or {})
+    kernels = checked_kernels(TARGETS[name], plan)
     spilled = sum(0 if has_no_stack(each) else spills(machine_code(each)) for each in kernels)
-    return spilled, sum(len(re.findall(SHUFFLES, each.asm.get("ptx") or each.asm["amdgcn"])) for each in kernels)
+    shuffles = sum(len(re.findall(SHUFFLES, each.asm.get("ptx") or each.asm["amdgcn"])) for each in kernels)
+    return spilled, shuffles / plan.tiles["kept"]
 
 
 CALLS = [
@@ -66,9 +68,11 @@ def test_packing_divides_the_shuffles(compiler, name, dtype, kind, dim, lanes):
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_few_kernels_serve_every_row_count(dim):
+    """No more than one for each doubling."""
+
     def kernel(rows):
         (launch,) = planned("sm90", fb.reduce, (rows, 4096), F16, "sum", dim).launches
         named = dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
         return repr(named["TILE"]), named["scratch"] is None
 
-    assert len({kernel(rows) for rows in [*range(1, 70), *range(70, 4097, 61)]}) <= 8
+    assert len({kernel(rows) for rows in [*range(1, 70), *range(70, 4097, 61)]}) <= 13
