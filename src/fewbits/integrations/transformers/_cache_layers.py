@@ -1,0 +1,262 @@
+"""One layer's keys and values in FP8. A token is quantized once, and is decoded only by `attention`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.cache_utils import CacheLayerMixin
+
+from fewbits._formats import as_format
+from fewbits._fusion import fuse
+from fewbits._ops.quantize import quantize
+from fewbits._qtensor import QTensor
+from fewbits._qtensor.qtensor import assemble
+from fewbits.integrations.transformers._attention import Excerpt
+
+Tensor = torch.Tensor
+_FORMAT = as_format("fp8_row")
+_BATCH, _TOKENS = 1, 3
+_STEP = 128  # a growing layer has room for a multiple of this many tokens
+
+
+def _either(is_key: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return torch.where(is_key, key, value)
+
+
+def _qtensor(data: Tensor, scale: Tensor) -> QTensor:
+    return assemble(data.view(torch.float8_e4m3fn), scale, _FORMAT)
+
+
+def _keys_and_values(parts: list[Tensor]) -> tuple[QTensor, QTensor]:
+    return _qtensor(parts[0][0], parts[1][0]), _qtensor(parts[-2][-1], parts[-1][-1])
+
+
+class _Layer(CacheLayerMixin):
+    """`parts` are bytes and their scales in turn, each [keys or values, batch, heads, tokens, size or 1].
+
+    Keys and values of one size share a pair of parts, so that one launch quantizes both.
+    """
+
+    is_croppable = True
+
+    def __init__(self, window: int | None) -> None:  # the base's would assign to `keys` and `values`
+        self.sliding_window, self.is_sliding = window, window is not None
+        self.parts: list[Tensor] = []
+
+    @property
+    def is_initialized(self) -> bool:
+        return len(self.parts) > 0
+
+    @property
+    def keys(self) -> QTensor | None:
+        return _keys_and_values(self._held())[0] if self.parts else None
+
+    @property
+    def values(self) -> QTensor | None:
+        return _keys_and_values(self._held())[1] if self.parts else None
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        for part in self._held():  # in place, since a CUDA graph may know the address
+            part.copy_(part.index_select(_BATCH, beam_idx.to(part.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._replace(lambda part: part.repeat_interleave(repeats, _BATCH))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._replace(lambda part: part[:, indices].contiguous())
+
+    def _held(self) -> list[Tensor]:
+        return self.parts
+
+    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        self.parts = [change(part) for part in self.parts]
+
+    def _allocate(self, key: Tensor, value: Tensor, tokens: int) -> None:
+        groups = [(2, key)] if key.shape == value.shape else [(1, key), (1, value)]
+        self.parts = [
+            torch.zeros((count, *like.shape[:2], tokens, size), dtype=dtype, device=like.device)
+            for count, like in groups
+            for size, dtype in ((like.shape[3], torch.uint8), (1, torch.float32))
+        ]
+        self._is_key = (torch.arange(2, device=key.device) == 0).view(2, 1, 1, 1, 1)
+
+    def _sources(self, key: Tensor, value: Tensor) -> list[Any]:
+        """What to quantize for each pair of parts."""
+        if not self.parts:
+            self.lazy_initialization(key, value)
+        for name, new, part in (("key_states", key, self.parts[0]), ("value_states", value, self.parts[-2])):
+            shape = (part.shape[1], part.shape[2], key.shape[2], part.shape[4])
+            if new.shape != shape:
+                raise ValueError(f"{name} has shape {tuple(new.shape)}; it must have {shape}, to fit the cache")
+        return [fuse(_either, self._is_key, key, value)] if len(self.parts) == 2 else [key[None], value[None]]
+
+
+def _count_to_remove(tokens_to_remove: int) -> int:
+    if tokens_to_remove > 0:
+        raise ValueError(f"tokens_to_remove is {tokens_to_remove}; it must be minus the number of tokens to remove")
+    return -int(tokens_to_remove)
+
+
+class GrowingLayer(_Layer):
+    """New tokens are quantized straight into spare room. When that runs out, those still needed are moved."""
+
+    def __init__(self, window: int | None) -> None:
+        super().__init__(window)
+        self.record_past = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.parts = []
+        self._first = self._end = 0  # the positions of the first token that is held, and of the next to come
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._allocate(key_states, value_states, 0)
+
+    def activate_past_recording(self, **options: Any) -> None:
+        """From now on tokens that leave the window are kept until the next `crop`, so that it can go back."""
+        self.record_past = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[QTensor, QTensor]:
+        sources, start, end = self._sources(key_states, value_states), self._end, self._end + key_states.shape[2]
+        if end - self._first > self.parts[0].shape[_TOKENS]:
+            self._move(self._first if self.record_past else self._visible(start), end)
+        room = self._between(start, end)
+        for source, data, scale in zip(sources, room[::2], room[1::2], strict=True):
+            quantize(source, out=_qtensor(data, scale))
+        self._end = end
+        seen = _keys_and_values(self._between(self._visible(start), end))
+        if not self.record_past:
+            self._shed()
+        return seen
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        first = self._visible(self._end)
+        return self._end + query_length - first, first
+
+    def get_seq_length(self) -> int:
+        return self._end
+
+    def get_max_length(self) -> int:
+        return self.sliding_window or -1
+
+    def crop(self, tokens_to_remove: int) -> None:
+        end = max(self._end - _count_to_remove(tokens_to_remove), 0)
+        if self._visible(end) < self._first:
+            raise ValueError(
+                f"tokens_to_remove is {tokens_to_remove}, which needs tokens that have left the sliding window; "
+                "activate_past_recording() must be called before they do"
+            )
+        self._end = end
+        self._shed()
+
+    def _visible(self, position: int) -> int:
+        """The first position that a query at this one sees."""
+        return 0 if self.sliding_window is None else max(position - self.sliding_window + 1, 0)
+
+    def _between(self, start: int, end: int) -> list[Tensor]:
+        return [part.narrow(_TOKENS, start - self._first, end - start) for part in self.parts]
+
+    def _held(self) -> list[Tensor]:
+        return self._between(self._first, self._end)
+
+    def _shed(self) -> None:
+        first = self._visible(self._end)
+        if first - self._first > self._end - first + _STEP:
+            self._move(first, self._end)
+
+    def _move(self, first: int, end: int) -> None:
+        """Makes room for these positions and an eighth more, so that moving takes linear time in all."""
+        kept, room = self._between(first, self._end), ((end - first) * 9 // 8 // _STEP + 1) * _STEP
+        self._replace(lambda part: part.new_empty((*part.shape[:_TOKENS], room, part.shape[-1])))
+        self._first = first
+        for new, old in zip(self._held(), kept, strict=True):
+            new.copy_(old)
+
+
+class StaticLayer(_Layer):
+    """Addresses and shapes never change, and only the device knows the length."""
+
+    is_compileable = True
+
+    def __init__(self, capacity: int, window: int | None) -> None:
+        super().__init__(window)
+        self.max_cache_len, self._slots = capacity, min(capacity, window or capacity)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self._allocate(key_states, value_states, self._slots)
+        self._end = torch.zeros((), dtype=torch.int64, device=key_states.device)
+        self._pin()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, QTensor]:
+        new = self._quantized(key_states, value_states)
+        _write(self.parts, self._next(key_states.shape[2]), new)
+        self._end.add_(key_states.shape[2])
+        return _keys_and_values(self.parts)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.max_cache_len, 0
+
+    def get_seq_length(self) -> Tensor | int:
+        return self._end if self.parts else 0
+
+    def get_max_length(self) -> int:
+        return self.max_cache_len
+
+    def reset(self) -> None:
+        if self.parts:
+            for tensor in (*self.parts, self._end):  # a caller's own mask does not hide a stale NaN
+                tensor.zero_()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        count = _count_to_remove(tokens_to_remove)
+        if count and not self.is_croppable:
+            raise ValueError(
+                f"tokens_to_remove is {tokens_to_remove}, but a static cache overwrites tokens that leave the sliding "
+                "window; max_cache_len must be None, or at most the window"
+            )
+        if count and self.parts:
+            self._end.sub_(count).clamp_(min=0)
+
+    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+        super()._replace(change)
+        self._pin()
+
+    def _pin(self) -> None:
+        """Lets CUDA graphs write to the tensors themselves."""
+        if self.parts and not torch.compiler.is_compiling():
+            for tensor in (*self.parts, self._end, self._is_key):
+                torch._dynamo.mark_static_address(tensor)
+
+    def _quantized(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        if key.shape[2] > self.max_cache_len:
+            raise ValueError(f"max_cache_len is {self.max_cache_len}; it must be at least the {key.shape[2]} tokens")
+        results = [quantize(source, _FORMAT) for source in self._sources(key, value)]
+        return [part for each in results for part in (each.data.view(torch.uint8), each.scale)]
+
+    def _next(self, count: int) -> Tensor:
+        """The positions of the next tokens."""
+        return self._end.view(1) if count == 1 else self._end + torch.arange(count, device=self._end.device)
+
+
+class RingLayer(StaticLayer):
+    """A static layer that holds one window, with position p at p modulo its size. Masks still cover every position."""
+
+    is_croppable = False
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, QTensor]:
+        new, count, slots = self._quantized(key_states, value_states), key_states.shape[2], self._slots
+        positions, seen, start = self._next(count), self.parts, None
+        if count > 1:  # later tokens overwrite what earlier ones must see, so these get a copy, in order
+            start = (self._end - slots).clamp(min=0)
+            order = (start + torch.arange(slots + count, device=start.device)) % slots
+            seen = [part.index_select(_TOKENS, order) for part in self.parts]
+            _write(seen, positions - start, new)
+        _write(self.parts, positions[-slots:] % slots, [part[:, :, :, -slots:] for part in new])
+        self._end.add_(count)
+        keys, values = _keys_and_values(seen)
+        return Excerpt(keys, self._end, start, self.max_cache_len), values
+
+
+def _write(parts: list[Tensor], slots: Tensor, new: list[Tensor]) -> None:
+    for part, tokens in zip(parts, new, strict=True):
+        part.index_copy_(_TOKENS, slots, tokens)

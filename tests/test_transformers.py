@@ -1,0 +1,401 @@
+"""`attn_implementation="fewbits"` against transformers' `eager`, and the FP8 cache against a simulation of it.
+
+`python tests/test_transformers.py` prints the divergence that docs/attention.md gives.
+"""
+
+import copy
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from test_real_model import MODEL, model_and_tokens
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, StaticCache
+
+import fewbits as fb
+from fewbits import _reference
+from fewbits._cli.fidelity import Totals
+from fewbits.integrations.transformers import FP8Cache, _attention, _masks
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name for it
+
+WINDOW, CAPACITY = 6, 32
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+DECODER = SIZES | {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+BART = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")}
+CONFIGS = {
+    "llama": DECODER,
+    "qwen3": DECODER,
+    "mistral": DECODER | {"sliding_window": WINDOW},
+    "gemma2": DECODER | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": DECODER | EXPERTS | {"sliding_window": WINDOW},
+    "deepseek_v3": SIZES | LATENT | {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range": 0.2},
+    "llama4_text": DECODER | EXPERTS | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32},
+    "doge": DECODER,  # edits its mask
+    "bloom": SIZES | {"initializer_range": 0.2},  # adds the mask to scores of its own
+    "bert": SIZES | {"intermediate_size": 32, "initializer_range": 0.2},
+    "bart": BART | {"vocab_size": 64, "d_model": 32, "init_std": 0.2},
+    "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2},
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each call of `attention`."""
+    seen = []
+
+    def record(q, k, v, **options):
+        seen.append({"k": k, "v": v, **options})
+        return fb.attention(q, k, v, **options)
+
+    monkeypatch.setattr(_attention, "attention", record)
+    return seen
+
+
+def build(name, device, implementation="fewbits", kind=AutoModelForCausalLM, **changes):
+    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
+    with torch.random.fork_rng(devices=[]):  # so that twins have the same weights
+        model = kind.from_config(config, attn_implementation=implementation)
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=1)
+    return model.to(device).eval()
+
+
+def twins(name, device, **options):
+    return [build(name, device, implementation, **options) for implementation in ("fewbits", "eager")]
+
+
+def batch(device, padded=True, length=20):
+    mask = torch.arange(length) >= torch.tensor([[0], [5 * padded]])
+    return torch.randint(3, 64, (2, length)).to(device), mask.long().to(device)
+
+
+def assert_same(got, expected, bound=None):
+    """In float32 the two differ by the order of sums: 2^-24 for each of a few thousand operations.
+
+    A GPU rounds attention's weights to 16 bits, which adds 2^-9 in each of four layers at most.
+    """
+    bound = bound or (2**-7 if got.is_cuda else 2**-13)
+    torch.testing.assert_close(got, expected, rtol=0, atol=bound * expected.abs().max().item())
+
+
+def in_steps(model, tokens, mask, cache, ends=(9, 10, 11, 18, 19, 20), start=0):
+    """The logits of the tokens that are not padding, fed in pieces."""
+    pieces = [
+        model(tokens[:, a:b], attention_mask=None if mask is None else mask[:, :b], past_key_values=cache).logits
+        for a, b in zip((start, *ends), ends, strict=False)
+    ]
+    return torch.cat(pieces, 1) if mask is None else torch.cat(pieces, 1)[mask[:, start : ends[-1]].bool()]
+
+
+class Rounding(DynamicCache):
+    """transformers' cache, holding what FP8 keeps of each token."""
+
+    def update(self, keys, values, *args, **kwargs):
+        rounded = (_reference.dequantize(_reference.quantize(each, "fp8_row")) for each in (keys, values))
+        return super().update(*rounded, *args, **kwargs)
+
+
+def assert_linear(calls):
+    assert calls
+    assert all(call["mask"] is None or call["mask"].shape[1:3] == (1, 1) for call in calls)
+
+
+def test_importing_fewbits_does_not_load_transformers():
+    subprocess.run([sys.executable, "-c", "import sys, fewbits; assert 'transformers' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
+def test_decoders_match_eager_with_no_full_mask(real_device, calls, name, static, padded):
+    ours, eager = twins(name, real_device)
+    tokens, mask = batch(real_device)
+    mask = mask if padded else None
+    cache = StaticCache(ours.config, CAPACITY) if static else DynamicCache(config=ours.config)
+    assert_same(in_steps(ours, tokens, mask, cache), in_steps(eager, tokens, mask, None, (20,)))
+    assert_linear(calls)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_an_unpadded_prompt_starts_at_the_first_key_of_a_static_cache(real_device, calls, name):
+    ours, eager = twins(name, real_device)
+    tokens, mask = batch(real_device, padded=False, length=3)
+    run = {"attention_mask": mask, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    got = ours.generate(tokens, past_key_values=StaticCache(ours.config, CAPACITY), disable_compile=True, **run)
+    assert_same(torch.stack(got.logits, 1), eager(got.sequences).logits[:, 2:-1])
+    assert [call["lengths"].tolist() for call in calls[::2]] == [[3, 3], [4, 4], [5, 5]]
+
+
+@pytest.mark.parametrize("name", ["llama4_text", "doge", "bloom"])
+def test_chunks_and_masks_that_a_model_uses_itself(real_device, name):
+    ours, eager = twins(name, real_device)
+    tokens, mask = batch(real_device)
+    expected = in_steps(eager, tokens, mask, DynamicCache(config=eager.config))
+    assert_same(in_steps(ours, tokens, mask, DynamicCache(config=ours.config)), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("case", ["packed", "own mask", "not causal"])
+def test_other_patterns(real_device, name, case):
+    ours, eager = twins(name, real_device)
+    tokens, _ = batch(real_device)
+    allowed = (torch.rand(2, 1, 20, 20) < 0.5) | torch.eye(20, dtype=torch.bool)
+    options = {
+        "packed": {"position_ids": torch.arange(20, device=real_device)[None] % 8},
+        "own mask": {"attention_mask": torch.where(allowed, 0, -torch.inf).to(real_device)},
+        "not causal": {"is_causal": False},
+    }[case]
+    assert_same(*(model(tokens, use_cache=False, **options).logits for model in (ours, eager)))
+
+
+@pytest.mark.parametrize("create", ["create_causal_mask", "create_sliding_window_causal_mask"])
+@pytest.mark.parametrize(
+    "overlay",
+    [
+        {},
+        {"or_mask_function": lambda b, h, q, k: k == 7},
+        {"and_mask_function": lambda b, h, q, k: k != 7},
+        {"block_sequence_ids": torch.tensor([[-1] * 8 + [0] * 4 + [-1] * 8] * 2)},
+    ],
+)
+def test_a_mask_that_is_edited_is_that_of_eager(create, overlay):
+    _, padding = batch("cpu")
+    configs = [transformers.MistralConfig(sliding_window=WINDOW, attn_implementation=n) for n in ("fewbits", "eager")]
+    make = partial(getattr(transformers.masking_utils, create), **overlay)
+    for use in (lambda m: m[..., :9], lambda m: torch.ones(20) + m, lambda m: torch.cat([m, m]), lambda m: m.bool()):
+        assert torch.equal(*(use(make(config, torch.empty(2, 20, 0), padding, None)) for config in configs))
+    ours, eager = (make(config, torch.empty(2, 20, 0), padding, None) for config in configs)
+    assert isinstance(ours.to("meta"), torch.Tensor if overlay else _masks.Mask)
+    ours[..., 6] = eager[..., 6] = -torch.inf
+    q = torch.randn(2, 2, 20, 16)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, eager).transpose(1, 2)
+    assert_same(_attention.attend(torch.nn.Module(), q, q, q, ours)[0][:, 7:], expected[:, 7:])
+
+
+@pytest.mark.parametrize(("queries", "causal"), [(1, True), (4, True), (7, True), (9, True), (7, False)])
+def test_with_no_mask_causality_is_that_of_sdpa(real_device, queries, causal):
+    q, k, v = (torch.randn(2, 2, length, 16, device=real_device) for length in (queries, 7, 7))
+    module = torch.nn.Module()
+    module.is_causal = causal
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    assert_same(*(attend(module, q, k, v, None)[0] for attend in (_attention.attend, sdpa)))
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_an_encoder(real_device, calls, padded):
+    tokens, mask = batch(real_device)
+    models = twins("bert", real_device, kind=AutoModel)
+    assert_same(*(model(tokens, attention_mask=mask if padded else None).last_hidden_state for model in models))
+    assert_linear(calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_an_encoder_and_a_decoder(real_device, name, cache):
+    ours, eager = twins(name, real_device, kind=AutoModelForSeq2SeqLM)
+    tokens, mask = batch(real_device)
+    run = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    got = ours.generate(tokens, attention_mask=mask, cache_implementation=cache, **run)
+    inputs = {"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": got.sequences[:, :-1].contiguous()}
+    assert_same(torch.stack(got.logits, 1), eager(**inputs).logits)
+    assert_same(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_autocast_decides_the_dtype(real_device, calls):
+    with torch.autocast(real_device.type, torch.bfloat16):
+        assert build("llama", real_device)(batch(real_device)[0]).logits.isfinite().all()
+    assert {call[name].dtype for call in calls for name in "kv"} == {torch.bfloat16}
+
+
+def test_what_attention_lacks_is_an_error():
+    model, (tokens, _) = build("llama", "cpu", attention_dropout=0.1), batch("cpu")
+    for name, value in (("output_attentions", True), ("head_mask", torch.ones(2)), ("indices", tokens)):
+        with pytest.raises(ValueError, match=f'{name} is .* must then be "eager"'):
+            model(tokens, **{name: value})
+    with torch.enable_grad(), pytest.raises(NotImplementedError, match="attention has no backward pass"):
+        model(tokens, labels=tokens).loss.backward()
+    with pytest.raises(ValueError, match=r"dropout is 0\.1 in training"):
+        model.train()(tokens)
+
+
+def one_layer(name, device, **options):
+    """In a second layer, rounding errors in the first could tip a key to the next FP8 number."""
+    return twins(name, device, num_hidden_layers=1, **options)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("capacity", [None, CAPACITY])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss"])
+def test_the_fp8_cache_matches_its_simulation(real_device, calls, name, capacity, padded):
+    ours, eager = one_layer(name, real_device)
+    tokens, mask = batch(real_device)
+    mask, cache = mask if padded else None, FP8Cache(ours.config, capacity)
+    for ends in ((9, 10, 11, 18, 19, 20), (2, 3, 5, 8, 9)):
+        expected = in_steps(eager, tokens, mask, Rounding(config=eager.config), ends)
+        assert_same(in_steps(ours, tokens, mask, cache, ends), expected)
+        assert cache.get_seq_length() == ends[-1]
+        cache.reset()
+    assert_linear(calls)
+    assert {call[name].data.dtype for call in calls for name in "kv"} == {torch.float8_e4m3fn}
+
+
+@pytest.mark.parametrize("capacity", [None, CAPACITY])
+def test_the_fp8_cache_under_chunked_attention(real_device, capacity):
+    ours, eager = one_layer("llama4_text", real_device)
+    tokens, mask = batch(real_device)
+    expected = in_steps(eager, tokens, mask, Rounding(config=eager.config))
+    assert_same(in_steps(ours, tokens, mask, FP8Cache(ours.config, capacity)), expected)
+
+
+@pytest.mark.parametrize("value_size", [16, 32])
+@pytest.mark.parametrize(("name", "capacity"), [("llama", None), ("llama", 600), ("mistral", None)])
+def test_a_cache_holds_the_bits_of_quantize_and_seldom_moves(real_device, name, capacity, value_size):
+    cache = FP8Cache(build(name, "cpu").config, capacity)
+    states = [torch.randn(2, 2, 600, size, device=real_device).bfloat16() for size in (16, value_size)]
+    expected, start, stores = [fb.quantize(each, "fp8_row") for each in states], 0, []
+    for end in (300, *range(301, 306), *range(310, 601, 10)):
+        count, first = cache.get_mask_sizes(end - start, 0)
+        for got, whole in zip(cache.update(*(each[:, :, start:end] for each in states), 0), expected, strict=True):
+            assert got.shape[2] == count
+            got, wanted = got[:, :, : end - first], whole[:, :, first:end]
+            assert torch.equal(got.data.view(torch.uint8), wanted.data.view(torch.uint8))
+            assert torch.equal(got.scale, wanted.scale)
+        start = end
+        stores.append(cache.layers[0].parts[0])
+    assert len({store.data_ptr() for store in stores}) <= (1 if capacity else 3)
+    assert max(store.shape[3] for store in stores) <= (128 if name == "mistral" else 768)
+
+
+@pytest.mark.parametrize("capacity", [None, CAPACITY])
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_rows_are_reordered_selected_and_repeated(real_device, name, capacity):
+    ours, eager = one_layer(name, real_device)
+    tokens, _ = batch(real_device)
+    results = []
+    for model, cache in ((ours, FP8Cache(ours.config, capacity)), (eager, Rounding(config=eager.config))):
+        model(tokens[:, :9], past_key_values=cache)
+        cache.batch_repeat_interleave(2)
+        cache.reorder_cache(torch.tensor([2, 0, 0, 3], device=real_device))
+        cache.batch_select_indices(torch.tensor([0, 2], device=real_device))
+        results.append(in_steps(model, tokens, None, copy.deepcopy(cache), (10, 12), start=9))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize(("name", "capacity"), [("llama", None), ("llama", CAPACITY), ("mistral", None)])
+def test_cropping_goes_back(real_device, name, capacity):
+    ours, eager = one_layer(name, real_device)
+    tokens, _ = batch(real_device)
+    cache, simulated = FP8Cache(ours.config, capacity), Rounding(config=eager.config)
+    cache.activate_past_recording()
+    ours(tokens[:, :9], past_key_values=cache)
+    ours(batch(real_device, length=20 if capacity else 200)[0], past_key_values=cache)
+    cache.crop(-20 if capacity else -200)
+    eager(tokens[:, :9], past_key_values=simulated)
+    assert_same(*(in_steps(m, tokens, None, c, (10, 12), start=9) for m, c in ((ours, cache), (eager, simulated))))
+
+
+@pytest.mark.parametrize(
+    ("capacity", "search"),
+    [(None, {"num_beams": 2}), (CAPACITY, {"num_beams": 2}), (None, {"prompt_lookup_num_tokens": 3})],
+)
+def test_beam_search_and_speculation(capacity, search):
+    ours, eager = one_layer("mistral", "cpu")
+    tokens = batch("cpu", length=4)[0][:1].repeat(1, 3)
+    run = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 8}
+    got = ours.generate(tokens, past_key_values=FP8Cache(ours.config, capacity), **run, **search)
+    beams = search.get("num_beams", 1)
+    assert torch.equal(
+        got, eager.generate(tokens, past_key_values=Rounding(config=eager.config), num_beams=beams, **run)
+    )
+
+
+@pytest.mark.parametrize(("name", "kind"), [("llama", StaticCache), ("gemma2", FP8Cache)])
+def test_generation_compiles_to_one_graph(real_device, name, kind):
+    """On a GPU it is also a CUDA graph, in which nothing can wait for the host."""
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model, (tokens, mask) = build(name, real_device), batch(real_device, length=8)
+    settings = transformers.CompileConfig(fullgraph=True)
+    if real_device.type == "cpu":
+        settings = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
+        settings._compile_all_devices = True
+    run = {"attention_mask": mask, "max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    got = model.generate(tokens, past_key_values=kind(model.config, CAPACITY), compile_config=settings, **run)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    mask, cache = torch.nn.functional.pad(mask, (0, 8), value=1), kind(model.config, CAPACITY)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    for logits, a, b in zip(got.logits, (0, *range(8, 15)), range(8, 16), strict=True):
+        step = model(got.sequences[:, a:b], mask[:, :b], positions[:, a:b], past_key_values=cache)
+        # Inductor rounds otherwise, which may tip an element to the next FP8 number: 2^-3 of one term in 16.
+        assert_same(logits, step.logits[:, -1], 2**-6 if logits.is_cuda else None)
+
+
+def test_masks_and_the_cache_are_built_inside_a_graph(real_device):
+    torch.compiler.reset()
+    model, (tokens, mask) = build("gemma2", real_device), batch(real_device)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert_same(*(in_steps(m, tokens, mask, FP8Cache(model.config, CAPACITY), (9, 10)) for m in (compiled, model)))
+
+
+def test_a_cache_that_cannot_work_is_an_error():
+    model, (tokens, _) = build("mistral", "cpu"), batch("cpu", length=200)
+    growing, static = FP8Cache(model.config), FP8Cache(model.config, 200)
+    for cache in (growing, static):
+        model(tokens, past_key_values=cache)
+        with pytest.raises(ValueError, match=r"tokens_to_remove is -3, .* sliding window"):
+            cache.crop(-3)
+        with pytest.raises(ValueError, match="tokens_to_remove is 3; it must be minus"):
+            cache.crop(3)
+        with pytest.raises(ValueError, match=r"key_states has shape \(1, 1, 1, 16\); it must have \(2, 1, 1, 16\)"):
+            model(tokens[:1, :1], past_key_values=cache)
+    with pytest.raises(ValueError, match="max_cache_len is 8; it must be at least the 200 tokens"):
+        model(tokens, past_key_values=FP8Cache(model.config, 8))
+    with pytest.raises(ValueError, match="max_cache_len is 0"):
+        FP8Cache(model.config, 0)
+    with pytest.raises(TypeError, match="config is a MistralForCausalLM"):
+        FP8Cache(model)
+    with pytest.raises(ValueError, match="caches latent vectors"):
+        FP8Cache(build("deepseek_v3", "cpu").config)
+    model.set_attn_implementation("sdpa")
+    for use in (lambda: FP8Cache(model.config), lambda: model(tokens, past_key_values=growing)):
+        with pytest.raises(ValueError, match="attn_implementation is 'sdpa'; it must be 'fewbits'"):
+            use()
+
+
+@torch.no_grad()
+def fp8_cache_fidelity(model, tokens):
+    model.set_attn_implementation("sdpa")
+    original, totals = model(tokens).logits[0, :-1], Totals()
+    model.set_attn_implementation("fewbits")
+    totals.add(original, model(tokens, past_key_values=FP8Cache(model.config)).logits[0, :-1], tokens[0, 1:])
+    return totals
+
+
+@pytest.mark.hub
+def test_a_real_model(real_device):
+    model, tokens = (each.to(real_device) for each in model_and_tokens())
+    mask = (torch.arange(40) >= torch.tensor([[0], [13], [39]])).long().to(real_device)
+    inputs = {"input_ids": tokens[0, :120].view(3, 40) * mask, "attention_mask": mask}
+    expected = model(**inputs).logits[mask.bool()]
+    model.set_attn_implementation("fewbits")
+    assert_same(model(**inputs).logits[mask.bool()], expected)
+    totals = fp8_cache_fidelity(model, tokens[:, :128])
+    assert 0 < totals.divergence / totals.predictions < 0.016  # what FP8 weights and activations cost
+
+
+if __name__ == "__main__":
+    totals = fp8_cache_fidelity(*model_and_tokens())
+    count = totals.predictions
+    print(f"{MODEL}, {count} tokens: KL {totals.divergence / count:.4f}, top-1 {totals.agreements / count:.1%}")
+    print("perplexity", *(f"{torch.e ** (loss / count):.2f}" for loss in (totals.original_loss, totals.converted_loss)))
