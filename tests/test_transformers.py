@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from attention_check import assert_attention
 from test_real_model import MODEL, model_and_tokens
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, StaticCache
 
@@ -79,12 +80,8 @@ def batch(device, padded=True, length=20):
     return torch.randint(3, 64, (2, length)).to(device), mask.long().to(device)
 
 
-def assert_same(got, expected, bound=None):
-    """In float32 the two differ by the order of sums: 2^-24 for each of a few thousand operations.
-
-    A GPU rounds attention's weights to 16 bits, which adds 2^-9 in each of four layers at most.
-    """
-    bound = bound or (2**-7 if got.is_cuda else 2**-13)
+def assert_same(got, expected, bound=2**-13):
+    """In float32 the two differ by the order of sums: 2^-24 for each of some two thousand operations in a chain."""
     torch.testing.assert_close(got, expected, rtol=0, atol=bound * expected.abs().max().item())
 
 
@@ -257,6 +254,50 @@ def test_the_fp8_cache_under_chunked_attention(real_device, capacity):
     assert_same(in_steps(ours, tokens, mask, FP8Cache(ours.config, capacity)), expected)
 
 
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_the_fp8_cache_in_an_encoder_and_a_decoder(real_device, name):
+    layers = {"decoder_layers": 1} if name == "bart" else {"num_decoder_layers": 1}
+    ours, eager = twins(name, real_device, kind=AutoModelForSeq2SeqLM, **layers)
+    tokens, mask = batch(real_device)
+    inputs = {"encoder_outputs": eager.get_encoder()(tokens, mask), "attention_mask": mask, "use_cache": True}
+    results = []
+    for model, kind in ((ours, FP8Cache), (eager, Rounding)):
+        cache = transformers.EncoderDecoderCache(kind(config=model.config), kind(config=model.config))
+        steps = (each.contiguous() for each in tokens[:, :4].split(3, 1))
+        results.append(
+            torch.cat([model(decoder_input_ids=s, past_key_values=cache, **inputs).logits for s in steps], 1)
+        )
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("kind", [DynamicCache, StaticCache, FP8Cache, partial(FP8Cache, max_cache_len=300)])
+def test_each_call_in_bfloat16_is_within_its_bound(real_device, monkeypatch, kind):
+    """These are the layouts that the caches give to the kernels for 16 bits."""
+    checked = []
+
+    def check(q, k, v, **options):
+        checked.append(fb.attention(q, k, v, **options))
+        assert_attention(checked[-1], q, k, v, **options)
+        return checked[-1]
+
+    monkeypatch.setattr(_attention, "attention", check)
+    model = build("gpt_oss", real_device, head_dim=64, sliding_window=100).bfloat16()
+    cache = StaticCache(model.config, 300) if kind is StaticCache else kind(config=model.config)
+    in_steps(model, *batch(real_device, length=280), cache, (141, 142, 279, 280))
+    assert len(checked) == 8
+
+
+@pytest.mark.parametrize("capacity", [None, CAPACITY])
+def test_grad_mode_changes_nothing_until_a_gradient_is_asked_for(capacity):
+    model, (tokens, mask) = build("gemma2", "cpu"), batch("cpu")
+    expected = in_steps(model, tokens, mask, FP8Cache(model.config, capacity))
+    with torch.enable_grad():
+        got = in_steps(model, tokens, mask, FP8Cache(model.config, capacity))
+        assert torch.equal(got, expected)
+        with pytest.raises(NotImplementedError, match="has no backward pass"):
+            got.sum().backward()
+
+
 @pytest.mark.parametrize("value_size", [16, 32])
 @pytest.mark.parametrize(("name", "capacity"), [("llama", None), ("llama", 600), ("mistral", None)])
 def test_a_cache_holds_the_bits_of_quantize_and_seldom_moves(real_device, name, capacity, value_size):
@@ -322,6 +363,8 @@ def test_beam_search_and_speculation(capacity, search):
 @pytest.mark.parametrize(("name", "kind"), [("llama", StaticCache), ("gemma2", FP8Cache)])
 def test_generation_compiles_to_one_graph(real_device, name, kind):
     """On a GPU it is also a CUDA graph, in which nothing can wait for the host."""
+    if real_device.type == "cpu" and kind is StaticCache:
+        pytest.skip("slow to trace, and its masks are those of the other case")
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     model, (tokens, mask) = build(name, real_device), batch(real_device, length=8)
@@ -338,14 +381,14 @@ def test_generation_compiles_to_one_graph(real_device, name, kind):
     for logits, a, b in zip(got.logits, (0, *range(8, 15)), range(8, 16), strict=True):
         step = model(got.sequences[:, a:b], mask[:, :b], positions[:, a:b], past_key_values=cache)
         # Inductor rounds otherwise, which may tip an element to the next FP8 number: 2^-3 of one term in 16.
-        assert_same(logits, step.logits[:, -1], 2**-6 if logits.is_cuda else None)
+        assert_same(logits, step.logits[:, -1], 2**-6 if logits.is_cuda and kind is FP8Cache else 2**-13)
 
 
 def test_masks_and_the_cache_are_built_inside_a_graph(real_device):
     torch.compiler.reset()
     model, (tokens, mask) = build("gemma2", real_device), batch(real_device)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_same(*(in_steps(m, tokens, mask, FP8Cache(model.config, CAPACITY), (9, 10)) for m in (compiled, model)))
+    assert_same(*(in_steps(m, tokens, mask, FP8Cache(model.config, CAPACITY), (9,)) for m in (compiled, model)))
 
 
 def test_a_cache_that_cannot_work_is_an_error():

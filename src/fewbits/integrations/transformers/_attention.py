@@ -29,9 +29,9 @@ class Excerpt(NamedTuple):
 
     def narrow(self, rule: Rule) -> Rule:
         batch, _, count, _ = self.keys.shape
-        mask, last = rule.mask, self.end - 1
+        mask = rule.mask
         if mask is not None and mask.shape[-1] > 1:
-            slots = torch.arange(count, device=last.device)
+            slots, last = torch.arange(count, device=mask.device), self.end - 1
             positions = last - (last - slots) % count if self.start is None else self.start + slots
             mask = mask.index_select(-1, positions.clamp(min=0).minimum(last))  # those out of range are not in use
         used = self.end if self.start is None else self.end - self.start

@@ -247,8 +247,8 @@ class RingLayer(StaticLayer):
         new, count, slots = self._quantized(key_states, value_states), key_states.shape[2], self._slots
         positions, seen, start = self._next(count), self.parts, None
         if count > 1:  # later tokens overwrite what earlier ones must see, so these get a copy, in order
-            start = (self._end - slots).clamp(min=0)
-            order = (start + torch.arange(slots + count, device=start.device)) % slots
+            start = (self._end - (slots - 1)).clamp(min=0)
+            order = (start + torch.arange(slots - 1 + count, device=start.device)) % slots
             seen = [part.index_select(_TOKENS, order) for part in self.parts]
             _write(seen, positions - start, new)
         _write(self.parts, positions[-slots:] % slots, [part[:, :, :, -slots:] for part in new])

@@ -114,7 +114,8 @@ def make_mask(
     shape, device = (batch_size, 1, q_length, kv_length), torch.device(device)
     window = _sliding_window(options)
     causal = mask_function is masking_utils.causal_mask_function or window is not None
-    used = q_offset + (q_length - kv_offset)  # a new tensor, if any: a static cache goes on to advance its own
+    earlier = q_offset.expand(batch_size) if isinstance(q_offset, Tensor) else q_offset
+    used = earlier + (q_length - kv_offset)  # a new tensor, if any: a static cache goes on to advance its own
     fits = isinstance(used, Tensor) or used <= kv_length
     if (causal and fits) or mask_function is masking_utils.bidirectional_mask_function:
         keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
@@ -122,7 +123,7 @@ def make_mask(
             keys = keys[:, None, None, kv_offset : kv_offset + kv_length].bool().contiguous()
         lengths = None
         if causal and isinstance(used, Tensor):
-            lengths = used.expand(batch_size)
+            lengths = used
         elif causal and used < kv_length:
             lengths = torch.full((batch_size,), used, device=device)
         return Mask(Rule(keys, causal, window, lengths), shape, dtype, device)
