@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/interface.md", "y"),
         ("docs/products.md", "y"),
         ("docs/formats.md", "c"),
+        ("docs/attention.md", "y"),
         ("docs/fusion.md", "own"),
         ("docs/experts.md", "y"),
     ],

@@ -4,9 +4,11 @@
 """
 
 import copy
+import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -435,6 +437,13 @@ def test_a_real_model(real_device):
     assert_same(model(**inputs).logits[mask.bool()], expected)
     totals = fp8_cache_fidelity(model, tokens[:, :128])
     assert 0 < totals.divergence / totals.predictions < 0.016  # what FP8 weights and activations cost
+
+
+@pytest.mark.hub
+def test_the_manuals_example():
+    page, names = (Path(__file__).parents[1] / "docs/attention.md").read_text(), {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    assert "Paris" in transformers.AutoTokenizer.from_pretrained(MODEL).decode(names["tokens"][0])
 
 
 if __name__ == "__main__":

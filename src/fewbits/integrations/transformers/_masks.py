@@ -115,7 +115,7 @@ def make_mask(
     window = _sliding_window(options)
     causal = mask_function is masking_utils.causal_mask_function or window is not None
     earlier = q_offset.expand(batch_size) if isinstance(q_offset, Tensor) else q_offset
-    used = earlier + (q_length - kv_offset)  # a new tensor, if any: a static cache goes on to advance its own
+    used: Any = earlier + (q_length - kv_offset)  # a new tensor, if any, since a static cache advances its own
     fits = isinstance(used, Tensor) or used <= kv_length
     if (causal and fits) or mask_function is masking_utils.bidirectional_mask_function:
         keys = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
