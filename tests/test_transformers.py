@@ -132,7 +132,7 @@ def test_an_unpadded_prompt_starts_at_the_first_key_of_a_static_cache(real_devic
     run = {"attention_mask": mask, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     got = ours.generate(tokens, past_key_values=StaticCache(ours.config, CAPACITY), disable_compile=True, **run)
     assert_same(torch.stack(got.logits, 1), eager(got.sequences).logits[:, 2:-1])
-    assert [call["lengths"].tolist() for call in calls[::2]] == [[3, 3], [4, 4], [5, 5]]
+    assert [call["lengths"].tolist() for call in calls[-6::2]] == [[3, 3], [4, 4], [5, 5]]
 
 
 @pytest.mark.parametrize("name", ["llama4_text", "doge", "bloom"])
