@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
 from fewbits.nn._layer import check_quantizable, layer_called, quantize_weight
-from fewbits.nn._linear import Linear, adopt
-from fewbits.nn._readers import leave_fused_paths
+from fewbits.nn._linear import adopt
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, survey
 
@@ -50,9 +50,7 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
         for _, job in sorted(jobs, key=lambda job: -job[0]):
             job(recipe)
     finally:
-        for module in model.modules():
-            if any(isinstance(inner, Linear) for inner in module.modules()):
-                leave_fused_paths(module)
+        arrange(model)
     return model
 
 

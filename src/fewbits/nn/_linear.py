@@ -1,5 +1,7 @@
 """The quantized linear layer."""
 
+from typing import Any
+
 import torch
 
 from fewbits._checks import check_device, check_floats, check_shape
@@ -25,6 +27,7 @@ class Linear(QuantizedLayer):
     __module__ = "fewbits.nn"  # pickles name the public path
 
     bias: torch.nn.Parameter | None
+    _siblings: Any = None  # the `Siblings` with which it shares its input
 
     def __init__(
         self, weight: QTensor, bias: torch.Tensor | None = None, *, activation: Format | str | None = None
@@ -72,9 +75,12 @@ class Linear(QuantizedLayer):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        dtype = result_dtype(input)
-        x = input.to(dtype) if self.activation is None else quantize(input, self.activation)
-        return gemm(x, self.weight, bias=self.bias, to=dtype)
+        if self._siblings is not None and self._siblings.is_open:
+            return self._siblings.product(self, input)
+        return gemm(self._operand(input), self.weight, bias=self.bias, to=result_dtype(input))
+
+    def _operand(self, input: torch.Tensor) -> torch.Tensor | QTensor:
+        return input.to(result_dtype(input)) if self.activation is None else quantize(input, self.activation)
 
     def extra_repr(self) -> str:
         return (

@@ -1,0 +1,1 @@
+"""Other projects' checkpoint conventions, read and written. Nothing here imports transformers when it is loaded."""
