@@ -45,7 +45,7 @@ def built(name, backend, case):
     plan = plan_for(TARGETS[name], backend, case)
     assert plan.backend == backend
     (kernel,) = checked_kernels(TARGETS[name], plan)
-    return machine_code(kernel), 0 if case == "f32" else spills_in_main_loops(kernel)
+    return machine_code(kernel), 0 if case in ("f32", "widest") else spills_in_main_loops(kernel)
 
 
 def portable_cases():

@@ -1,8 +1,8 @@
 """Flash attention for many queries, on sm90.
 
 A feeder fills two rings of shared memory, of keys and of values, by TMA. Two warpgroups take 64 rows each through
-them. A warpgroup starts the next tile's scores together with the last tile's values, and weighs those scores while the
-values multiply. The two start by turns, so that one's exponentials hide behind the other's products.
+them. A warpgroup starts one tile's scores together with the values of the tile before, and then weighs those
+scores. The two start by turns, so that one's exponentials hide behind the other's products.
 
 Tiles of keys are counted back from the last key in use. TMA reads zeros before the first, so what lies past the last
 is never read, and causal rows meet their diagonal in as few tiles as they can.
@@ -199,24 +199,24 @@ def steps(arguments, q, rings, vectors, where, span, factors, carried, EDGE: gl.
     sums, words, offset, totals = carried
     for i in range(span[0], span[1]):
         earlier = as_first_operand(words, sums, C)
-        if C.x & 1 == 0:
-            await_turn(GROUP)
+        await_turn(GROUP)
         products = start_scores(q, rings[0], i, C)
         await_tile(rings[1], i - 1)
         pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % STAGES), sums, is_async=True)
-        if C.x & 1 == 0:
-            pass_turn(GROUP)
+        pass_turn(GROUP)
         products = warpgroup_mma_wait(1, deps=[products])
         scores, offset, fading = tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE, C)
-        if C.x & 2 == 0:
-            await_tile(rings[0], i + 1, i + 1 < where[3])  # here, it keeps ptxas from waiting for the values any sooner
+        # A branch here keeps ptxas from waiting for the values any sooner. With 16-bit scores that gains 2%, and
+        # with FP8 it loses 5%.
+        if not C.q.dot.is_fp8():
+            await_tile(rings[0], i + 1, i + 1 < where[3])
         sums = warpgroup_mma_wait(0, deps=[pending])
         mbarrier.arrive(rings[2].index(i % STAGES))
         weights = weights_of(scores, factors, offset, C)
         sums *= beside(fading, sums)[:, None]
         totals = gl.fma(totals, beside(fading, totals)[:, None], thread_totals(weights, C))
         words = paired(weights, C)
-        if C.x & 2:
+        if C.q.dot.is_fp8():
             await_tile(rings[0], i + 1, i + 1 < where[3])
     return sums, words, offset, totals
 
@@ -241,7 +241,7 @@ def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constex
     total, count = gl.zeros_like(offset), last - first
     if count > 0:
         where = (job, rows, (last - 1) * C.step - shift, count)
-        if GROUP == 1 and C.x & 1 == 0:
+        if GROUP == 1:
             pass_turn(GROUP)
         await_tile(rings[0], 0)
         products = warpgroup_mma_wait(0, deps=[start_scores(q, rings[0], 0, C)])

@@ -13,7 +13,6 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
 TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
-X = 0
 FP8 = ("e4m3", "e5m2")
 K_SLOT, V_SLOT, MASK_SLOT, FIRST_NUMBER = 2, 4, 6, 10
 UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
@@ -62,7 +61,6 @@ class Config(Constants):
     natural: bool  # whether scores are kept in natural units, and not in powers of two
     native: bool  # see `codecs`
     pdl: str
-    x: int
 
 
 def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
@@ -134,7 +132,6 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         natural=adds or problem.capped,
         native=target.converts_fp8,
         pdl=pdl_mode(target),
-        x=X,
     )
     return {
         "pointers": tuple(pointers),
