@@ -212,6 +212,32 @@ def test_a_qtensor_is_decoded(device, format):
         assert_reduced(q, "max", dims, _reference.dequantize(q))
 
 
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp4", "int4_1x128"] if HAS_GPU else ["mxfp4"])
+@pytest.mark.parametrize("shape", [(70, 7168), (300, 352)] if HAS_GPU else [(9, 352)], ids=str)
+def test_sums_of_blocks_count_each_element_once(device, format, shape):
+    """Every block reaches its element type's largest value, so scales are powers of two, and sums are exact."""
+    largest, block = {"fp8_1x128": (448, 128), "mxfp4": (6, 32), "int4_1x128": (7, 128)}[format]
+    x = torch.randint(-4, 5, shape).float()
+    x[:, ::block] = largest
+    x *= 2.0 ** torch.randint(3, (shape[0], shape[1] // block + 1)).repeat_interleave(block, 1)[:, : shape[1]]
+    q = _reference.quantize(x, format)
+    assert torch.equal(_reference.dequantize(q), x)
+    for dims in ([0], [1], [0, 1]):
+        assert_reduced(q.to(device), "sum", dims, x)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_a_broadcast_row_of_4_bit_data(device, columns):
+    q, other = operand(1, columns, kind="mxfp4", device=device), terms((2, columns), "sum", [0], F32, device)
+    assert_reduced(fb.fuse(lambda q, other: q + other, q, other), "sum", [0, 1], _reference.dequantize(q) + other)
+
+
+def test_integer_sums_on_both_sides_of_32_bits(device):
+    for count in (1 << 15, (1 << 15) + 1):
+        x = torch.full((count,), 65535).to(torch.uint16).to(device)
+        assert fb.reduce(x, "sum").item() == count * 65535
+
+
 def test_special_scales_and_zero_points(device):
     data = torch.full((2, 32), 256.0).to(torch.float8_e4m3fn)
     scale = torch.tensor([[0], [255]], dtype=torch.uint8).view(torch.float8_e8m0fnu)

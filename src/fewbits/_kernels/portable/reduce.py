@@ -52,15 +52,18 @@ def weight(x, largest, M: tl.constexpr):
 
 
 @triton.jit
-def absorb(state, terms, counts, COMBINE: tl.constexpr, M: tl.constexpr):
-    """The state after some tiles of terms. In a softmax, each may count for a part's sum instead of 1."""
+def absorb(state, terms, counts, COMBINE: tl.constexpr, M: tl.constexpr, OF_PARTS: tl.constexpr = False):
+    """The state after some tiles of terms. In a softmax, a part's term counts for that part's sum instead of 1.
+
+    Without `OF_PARTS`, Triton 3.6 would take calls whose tuples only group the same tiles differently for one another.
+    """
     first = state[0]
     for i in tl.static_range(len(terms)):
         first = larger_number(first, terms[i]) if M.softmax else COMBINE.function(first, terms[i])
     if M.softmax:
         total = state[1] * weight(state[0], first, M)
         for i in tl.static_range(len(terms)):
-            total += weight(terms[i], first, M) * (counts[i] if len(counts) > 0 else 1.0)
+            total += weight(terms[i], first, M) * (counts[i] if OF_PARTS else 1.0)
         return first, total
     else:
         return (first,)
@@ -110,7 +113,7 @@ def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr,
                 if M.softmax:
                     counts += (tl.load(places + TILE.kept, real, 0, cache_modifier=".cg"),)
                 first += TILE.reduced
-            state = absorb(state, terms, counts, COMBINE, M)
+            state = absorb(state, terms, counts, COMBINE, M, True)
         own = settle(state, TILE.axis, COMBINE, None, None, M)
     return last, own
 
@@ -120,7 +123,7 @@ def frames_at(kept, step, extents, TILE: tl.constexpr):
     frames = ()
     for i in tl.static_range(TILE.unroll):
         first = (tl.cast(step, TILE.index) * TILE.unroll + i) * TILE.reduced
-        frames += (frame_at(kept, positions(first, TILE.reduced, TILE.axis), extents, TILE),)
+        frames += (frame_at(kept, first, extents, TILE, TILE.reduced),)
     return frames
 
 
@@ -134,7 +137,7 @@ def terms_at(arguments, frames, TERMS: tl.constexpr, M: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tiles", "splits", "steps"])
 def reduce_kernel(
-    pointers, strides, numbers, kept_extent, reduced_extent, scratch, tiles, splits, steps,
+    pointers, strides, numbers, grains, kept_extent, reduced_extent, scratch, tiles, splits, steps,
     TERMS: tl.constexpr, AGAIN: tl.constexpr, FINISH: tl.constexpr, COMBINE: tl.constexpr, COMBINE_WORDS: tl.constexpr,
     PACKING: tl.constexpr, TILE: tl.constexpr, M: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -142,8 +145,8 @@ def reduce_kernel(
     tile, split = tl.program_id(0), 0
     if scratch is not None:
         tile, split = tile % tiles, tile // tiles
-    arguments, extents = (pointers, strides, numbers), (kept_extent, reduced_extent)
-    kept = positions(tile.to(TILE.index) * TILE.kept, TILE.kept, 1 - TILE.axis)
+    arguments, extents = (pointers, strides, numbers, grains), (kept_extent, reduced_extent)
+    kept = tile.to(TILE.index) * TILE.kept
     await_producer(PDL)
     state = empty_state(TILE, M)
     if steps is None:
@@ -167,4 +170,4 @@ def reduce_kernel(
             for i in tl.static_range(TILE.unroll):
                 run((weight(logits[i], state[0], M) * state[1],), arguments, frames[i], FINISH)
     elif last:
-        run(state, arguments, frame_at(kept, tl.zeros((1, 1), TILE.index), extents, TILE), FINISH)
+        run(state, arguments, frame_at(kept, tl.cast(0, TILE.index), extents, TILE, 1), FINISH)

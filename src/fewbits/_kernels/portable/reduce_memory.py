@@ -1,8 +1,9 @@
 """How the reducing kernel reaches into tensors of any rank and strides.
 
 The kept axes are counted as one, and so are the reduced axes. A tile is a range of each, and its last axis is the one
-along which memory runs. `arguments` are the kernel's pointers, their strides and its numbers, and `extents` has, for
-the kept and then the reduced axes, their count of elements and then the size of each but the outermost.
+along which memory runs. `arguments` are the kernel's pointers, their strides, its numbers, and each tensor's extent in
+grains. The *extent* of some axes is their count of elements and then the size of each but the outermost. `extents` has
+those of the kept and of the reduced axes.
 """
 
 # mypy: disable-error-code="assignment, misc"
@@ -16,6 +17,16 @@ from fewbits._kernels.shared.routines import as_it_is, run_with
 
 
 @dataclass(frozen=True)
+class Grain(Constants):
+    """Neighbours along a tile's last axis that share a place in a tensor, and so one load."""
+
+    size: int
+    count: int  # in a tile
+    reduced: bool  # whether that axis is
+    unit: int  # that its extent in grains is counted in
+
+
+@dataclass(frozen=True)
 class Reach(Constants):
     """How the kernel reaches into one tensor. Axes are numbered from the innermost, the kept ones first."""
 
@@ -26,8 +37,9 @@ class Reach(Constants):
     varies: tuple[bool, bool]  # along any kept axis, and along any reduced one
     dense_axis: int  # one whose stride is 1, or -1
     unit: int  # that the other strides are counted in. Triton itself sees no factor but 16
-    eviction: str
-    column_block: int = 0  # tells a routine that each 4-bit element is fetched with its byte
+    grain: Grain | None  # with one, the block along its axis is in grains
+    column_block: int  # 2 tells a routine that 4-bit data comes as one byte for each pair
+    eviction: str = ""
 
 
 @dataclass(frozen=True)
@@ -59,12 +71,23 @@ def coordinates(index, extent, UNIT: tl.constexpr):
 
 
 @triton.jit
-def frame_at(kept, reduced, extents, TILE: tl.constexpr):
-    """A routine reads item 2, for the half of a byte that a 4-bit element is in."""
-    along_kept, kept_real = coordinates(kept, extents[0], TILE.units[0])
-    along_reduced, reduced_real = coordinates(reduced, extents[1], TILE.units[1])
+def frame_at(kept, reduced, extents, TILE: tl.constexpr, LENGTH: tl.constexpr):
+    """For the tile that starts at these places. Item 2 tells a routine which half of a byte an element is in."""
+    along_kept, kept_real = coordinates(positions(kept, TILE.kept, 1 - TILE.axis), extents[0], TILE.units[0])
+    along_reduced, reduced_real = coordinates(positions(reduced, LENGTH, TILE.axis), extents[1], TILE.units[1])
     along = along_kept + along_reduced
-    return kept, along, along[TILE.last_axis], kept_real, reduced_real
+    return reduced if TILE.axis == 1 else kept, along, along[TILE.last_axis], kept_real, reduced_real
+
+
+@triton.jit
+def in_grains(arguments, frame, T: tl.constexpr):
+    """The same frame with one column for each grain."""
+    G: tl.constexpr = T.grain
+    own, real = coordinates(positions(frame[0] // G.size, G.count, 1), arguments[3][T.place], G.unit)
+    if G.reduced:
+        return frame[0], frame[1][: len(frame[1]) - len(own)] + own, frame[2], frame[3], real
+    else:
+        return frame[0], own + frame[1][len(own) :], frame[2], real, frame[4]
 
 
 @triton.jit
@@ -79,11 +102,17 @@ def locate(arguments, frame, T: tl.constexpr):
 
 @triton.jit
 def fetch(arguments, frame, T: tl.constexpr):
-    mask = tl.full((1, 1), True, tl.int1)
+    """A routine takes 4-bit data as bytes, one for each grain or for each element."""
+    own, mask = frame if T.grain is None else in_grains(arguments, frame, T), tl.full((1, 1), True, tl.int1)
     for i in tl.static_range(2):
         if T.varies[i]:
-            mask &= frame[3 + i]
-    return tl.load(locate(arguments, frame, T), mask, eviction_policy=T.eviction)
+            mask &= own[3 + i]
+    stored = tl.load(locate(arguments, own, T), mask, eviction_policy=T.eviction)
+    if T.grain is None or T.packed:
+        return stored
+    else:
+        repeated = tl.broadcast_to(stored[:, :, None], stored.shape[0], T.grain.count, T.grain.size)
+        return repeated.reshape(stored.shape[0], T.grain.count * T.grain.size)
 
 
 @triton.jit

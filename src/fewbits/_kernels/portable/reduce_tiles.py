@@ -55,14 +55,15 @@ def work_of(terms: Map, reduced: tuple[bool, ...]) -> Work:
 
 def tiling(work: Work, target: Target, lanes: int) -> Tiling:
     """`lanes` results are to share a word, so a thread must hold that many."""
-    vector, length = 16 if lanes == 4 else min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
+    vector, length = 16 // work.itemsize, next_power_of_2(work.reduced)
     if not work.runs_along_reduced:
         return _down_columns(work, target, vector)
     if length <= THREADS * vector:
         return Tiling(THREADS * 4 * vector // length, length, 1, THREADS, 1)
     kept = 1 if work.kept == 1 else lanes
     threads = min(max(length // (4 * vector), THREADS), MOST_THREADS // max(kept // 2, 1))
-    return split(Tiling(kept, threads * vector, VECTORS // max(kept, 2), threads, 1), work, target)
+    unroll = 2 if kept > 1 and threads == MOST_THREADS else VECTORS // max(kept, 2)
+    return split(Tiling(kept, threads * vector, unroll, threads, 1), work, target)
 
 
 def _down_columns(work: Work, target: Target, vector: int) -> Tiling:

@@ -22,7 +22,7 @@ from fewbits._kernels.shared.target import Target
 from fewbits._program import Node, accumulator, apply, flatten, load, rebuild, store, substituted
 
 LONGEST_HELD = 32768
-QUICKEST_HELD = 16384  # a longer row takes so many registers that two sweeps are quicker, where they can be had
+QUICKEST_HELD = 8192  # a longer row takes so many registers that two sweeps are quicker, where they can be had
 UNROLL = 4  # each step takes one more exponential
 
 
@@ -54,8 +54,9 @@ def _tiling(work: Work, target: Target) -> Tiling:
     vector, length = min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
     if work.runs_along_reduced and work.reduced > QUICKEST_HELD and _fills(work, target):
         # The more threads a row has, the fewer rows are under way, and they stay in the cache for their second sweep.
+        vector = vector if work.vector > 1 else vector // 2  # lone elements take a register each
         threads = min(next_power_of_2(work.reduced + 1) // (4 * UNROLL * vector), 1024)
-        return Tiling(1, threads * vector, UNROLL if work.vector > 1 else UNROLL // 2, threads, 1)
+        return Tiling(1, threads * vector, UNROLL, threads, 1)
     size = THREADS * vector
     if work.runs_along_reduced:
         kept = size // min(length, size)
