@@ -7,7 +7,17 @@ import random
 import pytest
 import torch
 from reduction_check import FLOAT_KINDS, INTEGER_DTYPES, INTEGER_KINDS, assert_reduced, terms
-from tensors import FLOATS, LAYOUTS, assert_same_bits, assert_same_values, operand, poisoned, relaid, varied
+from tensors import (
+    FLOATS,
+    LAYOUTS,
+    OperatorCalls,
+    assert_same_bits,
+    assert_same_values,
+    operand,
+    poisoned,
+    relaid,
+    varied,
+)
 
 import fewbits as fb
 from fewbits import _reference
@@ -336,6 +346,37 @@ def test_splits_ignore_what_their_scratch_memory_held(leftover):
     x = terms((70000, 64), "sum", [0], F32, "cuda")
     torch.full((fb.explain(fb.reduce, x, "sum", 0).workspace // 8,), leftover, device="cuda")  # and frees it
     assert torch.equal(fb.reduce(x, "sum", 0), x.sum(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("name", ["reduce", "softmax"])
+def test_dependent_launch_beside_a_slow_neighbour(monkeypatch, name):
+    import test_pdl as pdl
+
+    if pdl.CAPABILITY < 9:
+        pytest.skip("needs sm90 or later")
+
+    def case():
+        """Both are split, and the softmax is two kernels."""
+        if name == "reduce":
+            return lambda x, out: fb.reduce(x, "sum", 0, keepdim=True, out=out), [x], pdl.blank(1, BF16)
+        return lambda x, out: fb.softmax(x, 0, out=out), [x], pdl.blank(len(x), BF16)
+
+    x = pdl.floats(512, pdl.WIDTH)
+    monkeypatch.setitem(pdl.CASES, name, case)
+    pdl.assert_never_wrong(pdl.with_late_inputs(name) + pdl.with_late_reader(name))
+
+
+def test_opcheck(real_device):
+    x = varied(4, 64, device=real_device)
+    with OperatorCalls() as calls:
+        fb.reduce(x, "max", 0, init=x[0].clone())
+        fb.reduce(x.to(torch.int8), "sum", keepdim=True)
+        fb.softmax(x, to="fp8_row")
+    assert len(calls) == 3
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 def test_compiles_whole_with_dynamic_rows(real_device):

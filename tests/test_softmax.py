@@ -117,7 +117,9 @@ def test_many_rows(real_device, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1031, 7168), (70, 32768), (130, 131072), (300, 50257), (2, 3_000_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1031, 7168), (70, 32768), (3, 32768), (130, 131072), (300, 50257), (2, 3_000_001)], ids=str
+)
 def test_large_shapes(shape):
     x = (3 * torch.randn(shape, device="cuda")).half()
     for dim in (0, 1):
