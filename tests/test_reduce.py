@@ -103,6 +103,10 @@ def test_long_axes_are_split(device, shape, dim, kind, dtype):
     assert_reduced(x, kind, [dim])
 
 
+def test_columns_enough_for_every_processor(device):
+    check((70, 70000 if HAS_GPU else 2100), "sum", [0], F32, device)
+
+
 def test_shapes_and_dtypes():
     x = torch.ones(2, 3, 4, dtype=BF16)
     assert fb.reduce(x, "sum").shape == (2, 3)

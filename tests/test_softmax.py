@@ -54,6 +54,7 @@ def test_any_strides(device, layout):
 
 
 @pytest.mark.parametrize(("length", "dim"), [(100, 1), (20, 0), (2500, 0), (33001, 1)][: 4 if HAS_GPU else 3])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 def test_extreme_logits(device, length, dim):
     x = varied(8, length, device=device)
     x[0, : length - 2], x[1, 1:], x[2], x[3, 7], x[4, -1] = -torch.inf, -torch.inf, -torch.inf, torch.nan, torch.inf

@@ -72,8 +72,10 @@ def plan_tiled(problem: Reduce, work: Work, tiling: Tiling, target: Target, swee
     }
     warps, pdl = max(tiling.threads // target.warp_size, 1), pdl_mode(target, followed_by_ours=softmax and not sweeps)
     options: dict[str, Any] = {"num_warps": warps, **evaluator.options(target)}
-    if target.vendor == "cuda" and len(terms.program) <= 2 and work.vector * work.itemsize == 16 and work.itemsize > 1:
-        options["maxnreg"] = 64  # left to itself, ptxas saves registers by asking for fewer vectors at a time
+    is_light = len(terms.program) <= 2 and work.itemsize > 1 and work.vector * work.itemsize == 16
+    if target.vendor == "cuda" and is_light and tiling.kept > 1 and not (softmax or target.batch_invariant):
+        # Left to itself, ptxas saves registers by asking for fewer vectors at a time. A lone row needs only 32.
+        options["maxnreg"] = 64
     launch = Launch(reduce_kernel, tiles * tiling.splits, arguments, pdl, **options)
 
     def with_scratch(*given: Any) -> None:

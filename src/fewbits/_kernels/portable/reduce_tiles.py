@@ -75,6 +75,8 @@ def _down_columns(work: Work, target: Target, vector: int) -> Tiling:
         kept = min(next_power_of_2(work.kept), max(width * vector, size // cdiv(length, unroll)))
         return split(Tiling(kept, min(size // kept, length), unroll, threads, 1), work, target)
 
+    if length >= LINE * unroll and 2 * work.kept >= target.processors * RESIDENT_THREADS * vector // LINE:
+        return tiled(THREADS // 2, LINE)._replace(splits=1)  # columns enough, and small programs end closer together
     if (wide := tiled(THREADS, 2 * LINE)).splits == 1:
         return wide
     # One program combines a tile's splits while the others are idle, so they must be few.

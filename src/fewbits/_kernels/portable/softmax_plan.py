@@ -55,7 +55,8 @@ def _tiling(work: Work, target: Target) -> Tiling:
     if work.runs_along_reduced and work.reduced > QUICKEST_HELD and _fills(work, target):
         # The more threads a row has, the fewer rows are under way, and they stay in the cache for their second sweep.
         vector = vector if work.vector > 1 else vector // 2  # lone elements take a register each
-        threads = min(next_power_of_2(work.reduced + 1) // (4 * UNROLL * vector), 1024)
+        most = 256 if work.vector == 1 and work.kept >= 4 * target.processors else 1024
+        threads = min(next_power_of_2(work.reduced + 1) // (4 * UNROLL * vector), most)
         return Tiling(1, threads * vector, UNROLL, threads, 1)
     size = THREADS * vector
     if work.runs_along_reduced:
