@@ -30,17 +30,17 @@ from fewbits._kernels.shared.attention import (
     NO_SCORE,
     key_tiles,
     make_job,
-    positive_factors,
     query_tile,
     scales_of,
     scores_of,
     sees,
     store_result,
     tile_places,
-    weigh,
+    raised,
+    weights_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
-from fewbits._kernels.shared.codecs import decode
+from fewbits._kernels.shared.halves import as_f16
 from fewbits._kernels.shared.pdl import await_producer
 
 STAGES = gl.constexpr(2)
@@ -68,7 +68,7 @@ def start_load(descriptor, job, key, done, tile, wanted=True):
 @jit
 def feed_tile(descriptor, ring, job, key, i, count, scales, X: gl.constexpr, SCALED: gl.constexpr, C: gl.constexpr):
     """Tile `i` of k or v, whose stage is empty."""
-    tiles, full, _, raw, arrived = ring
+    tiles, full, raw, arrived = ring
     stage = i % STAGES
     if X.decoded:
         ALONG: gl.constexpr = X.width // 8
@@ -76,12 +76,12 @@ def feed_tile(descriptor, ring, job, key, i, count, scales, X: gl.constexpr, SCA
         mbarrier.wait(arrived.index(stage), i // STAGES & 1)
         codes = raw.index(stage).slice(0, SLICE).load(LAYOUT)
         for first in gl.static_range(0, C.step, SLICE):
-            values = decode(codes, X.data.storage, True).to(gl.float32)
+            values = as_f16(codes, X.data.storage, True)
             if SCALED:
-                values *= scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]
+                values = (values.to(gl.float32) * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
             if first + SLICE < C.step:
                 codes = raw.index(stage).slice(first + SLICE, SLICE).load(LAYOUT)
-            tiles.index(stage).slice(first, SLICE).store(values.to(X.dot))
+            tiles.index(stage).slice(first, SLICE).store(values)
         fence_async_shared()  # before wgmma reads what was written, and before TMA overwrites what was read
         barrier()
         mbarrier.arrive(full.index(stage))
@@ -106,7 +106,6 @@ def key_vectors(arguments, job, key, C: gl.constexpr):
 
 @jit
 def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr):
-    """Each tile of keys goes with the values of the tile before."""
     await_producer(C.pdl)
     job, tiles, shift = find_job(arguments, sizes, section, C)
     count, top = tiles[3] - tiles[0], (tiles[3] - 1) * C.step - shift
@@ -114,12 +113,13 @@ def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr
         for i in gl.static_range(STAGES):
             for x in gl.static_range(2):
                 if C.v.decoded if x else C.k.decoded:
-                    start_load(descriptors[x], job, top - i * C.step, rings[x][4].index(i), rings[x][3].index(i), i < count)
+                    raw, arrived = rings[x][2:]
+                    start_load(descriptors[x], job, top - i * C.step, arrived.index(i), raw.index(i), i < count)
         ahead = key_vectors(arguments, job, top, C)
         for i in range(count + 1):
             stage, key = i % STAGES, top - i * C.step
+            mbarrier.wait(rings[2].index(stage), i // STAGES & 1 ^ 1)
             if i < count:
-                mbarrier.wait(rings[0][2].index(stage), i // STAGES & 1 ^ 1)
                 if C.k.token_scales:
                     vectors[0].index(stage).store(ahead[0])
                 if C.mask is not None:
@@ -130,7 +130,6 @@ def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr
                 ahead = key_vectors(arguments, job, key - C.step, C)
                 feed_tile(descriptors[0], rings[0], job, key, i, count, None, C.k, False, C)
             if i > 0:
-                mbarrier.wait(rings[1][2].index(stage ^ 1), (i - 1) // STAGES & 1 ^ 1)
                 scales = vectors[2].index(stage ^ 1)
                 feed_tile(descriptors[1], rings[1], job, key + C.step, i - 1, count, scales, C.v, C.v.token_scales, C)
 
@@ -148,28 +147,37 @@ def start_scores(q, ring, i, C: gl.constexpr):
 
 
 @jit
-def await_tile(ring, i):
-    mbarrier.wait(ring[1].index(i % STAGES), i // STAGES & 1)
+def await_tile(ring, i, wanted=True):
+    mbarrier.wait(ring[1].index(i % STAGES), i // STAGES & 1, wanted)
 
 
 @jit
-def release_tile(ring, i):
-    mbarrier.arrive(ring[2].index(i % STAGES))
+def beside(vector, tile):
+    return gl.convert_layout(vector, gl.SliceLayout(1, tile.type.layout), True)
 
 
 @jit
-def tile_weights(arguments, products, ring, vectors, where, i, factors, state, EDGE: gl.constexpr, C: gl.constexpr):
-    job, rows, top = where
+def tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE: gl.constexpr, C: gl.constexpr):
+    """The scores, and what `raised` gives for them."""
+    job, rows, top, _ = where
     ALONG: gl.constexpr = gl.SliceLayout(0, products.type.layout)
     if C.k.token_scales:
         products *= vectors[0].index(i % STAGES).load(ALONG)[None, :]
     mask = 0 if C.mask is None else vectors[1].index(i % STAGES).load(ALONG)[None, :]
-    release_tile(ring, i)
     scores = scores_of(arguments, products, factors[:, None], mask, C)
     if EDGE:
         keys = top - i * C.step + gl.arange(0, C.step, ALONG)
         scores = gl.where(sees(job, rows[:, None], keys[None, :], C), scores, NO_SCORE)
-    return weigh(scores, factors, state, C)
+    # A thread's share of a row is taken in four chains at once, since nothing else can start until they end.
+    largest = gl.max(gl.max(scores.reshape(SLAB, C.step // 16, 16), 1), 1)
+    offset, fading = raised(offset, beside(largest, scores), factors, C)
+    return scores, offset, fading
+
+
+@jit
+def thread_totals(weights, C: gl.constexpr):
+    """Sums that need no other thread."""
+    return gl.sum(weights.reshape(SLAB, C.step // 8, 8), 1)
 
 
 @jit
@@ -187,29 +195,30 @@ def as_first_operand(words, sums, C: gl.constexpr):
 
 
 @jit
-def beside(vector, sums):
-    return gl.convert_layout(vector, gl.SliceLayout(1, sums.type.layout), True)
-
-
-@jit
-def steps(arguments, q, rings, vectors, where, start, end, factors, carried, EDGE: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
-    sums, words, state = carried
-    for i in range(start, end):
+def steps(arguments, q, rings, vectors, where, span, factors, carried, EDGE: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+    sums, words, offset, totals = carried
+    for i in range(span[0], span[1]):
         earlier = as_first_operand(words, sums, C)
-        await_tile(rings[0], i)
-        await_turn(GROUP)
+        if C.x & 1 == 0:
+            await_turn(GROUP)
         products = start_scores(q, rings[0], i, C)
         await_tile(rings[1], i - 1)
         pending = warpgroup_mma(earlier, rings[1][0].index((i - 1) % STAGES), sums, is_async=True)
-        pass_turn(GROUP)
+        if C.x & 1 == 0:
+            pass_turn(GROUP)
         products = warpgroup_mma_wait(1, deps=[products])
-        weights, state, fading = tile_weights(arguments, products, rings[0], vectors, where, i, factors, state, EDGE, C)
-        await_tile(rings[1], i - 1)  # long since there, but ptxas would otherwise put the next wait before the weighing
-        sums, _ = warpgroup_mma_wait(0, deps=[pending, earlier])
-        release_tile(rings[1], i - 1)
+        scores, offset, fading = tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE, C)
+        if C.x & 2 == 0:
+            await_tile(rings[0], i + 1, i + 1 < where[3])  # here, it keeps ptxas from waiting for the values any sooner
+        sums = warpgroup_mma_wait(0, deps=[pending])
+        mbarrier.arrive(rings[2].index(i % STAGES))
+        weights = weights_of(scores, factors, offset, C)
         sums *= beside(fading, sums)[:, None]
+        totals = gl.fma(totals, beside(fading, totals)[:, None], thread_totals(weights, C))
         words = paired(weights, C)
-    return sums, words, state
+        if C.x & 2:
+            await_tile(rings[0], i + 1, i + 1 < where[3])
+    return sums, words, offset, totals
 
 
 @jit
@@ -219,33 +228,39 @@ def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constex
     first, whole_first, whole_last, last = tiles
     RUN: gl.constexpr = 16 if C.q.scale is not None else 8
     LOADED: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // C.q.width, C.q.width // RUN], [4, 1], [1, 0])
-    q, columns = queries.index(GROUP), gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
-    q.store(query_tile(arguments, job, GROUP * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, LOADED))[:, None], columns, C))
+    SCORES: gl.constexpr = zeros(C.step, C.q.dot).type.layout
+    DOWN: gl.constexpr = gl.SliceLayout(1, SCORES)
+    columns = gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
+    tile, factors = query_tile(arguments, job, GROUP * SLAB + gl.arange(0, SLAB, gl.SliceLayout(1, LOADED)), columns, C)
+    queries.index(GROUP).store(tile)
     fence_async_shared()
     barrier()
-
-    sums = zeros(C.v.width, C.v.dot)
-    DOWN: gl.constexpr = gl.SliceLayout(1, zeros(C.step, C.q.dot).type.layout)
-    rows = GROUP * SLAB + gl.arange(0, SLAB, DOWN)
-    state = (gl.full((SLAB,), LEAST, gl.float32, DOWN), gl.zeros((SLAB,), gl.float32, DOWN))
-    if last > first:
-        factors = positive_factors(arguments, job, rows, C) + state[1]
-        where, count = (job, rows, (last - 1) * C.step - shift), last - first
-        if GROUP == 1:
+    q = queries.index(GROUP).load(gl.DotOperandLayout(0, SCORES, 4)) if C.q.dot.is_fp8() else queries.index(GROUP)
+    rows, factors = GROUP * SLAB + gl.arange(0, SLAB, DOWN), gl.convert_layout(factors, DOWN)
+    sums, offset = zeros(C.v.width, C.v.dot), gl.full((SLAB,), LEAST, gl.float32, DOWN)
+    total, count = gl.zeros_like(offset), last - first
+    if count > 0:
+        where = (job, rows, (last - 1) * C.step - shift, count)
+        if GROUP == 1 and C.x & 1 == 0:
             pass_turn(GROUP)
         await_tile(rings[0], 0)
         products = warpgroup_mma_wait(0, deps=[start_scores(q, rings[0], 0, C)])
-        weights, state, _ = tile_weights(arguments, products, rings[0], vectors, where, 0, factors, state, True, C)
-        carried = (sums, paired(weights, C), state)
+        scores, offset, _ = tile_scores(arguments, products, vectors, where, 0, factors, offset, True, C)
+        mbarrier.arrive(rings[2].index(0))
+        weights = weights_of(scores, factors, offset, C)
+        carried = (sums, paired(weights, C), offset, thread_totals(weights, C))
+        await_tile(rings[0], 1, count > 1)
         start, end = gl.maximum(last - whole_last, 1), gl.maximum(last - whole_first, 1)
         if C.causal:
-            carried = steps(arguments, q, rings, vectors, where, 1, start, factors, carried, True, GROUP, C)
-        carried = steps(arguments, q, rings, vectors, where, start, end, factors, carried, False, GROUP, C)
-        sums, words, state = steps(arguments, q, rings, vectors, where, end, count, factors, carried, True, GROUP, C)
+            carried = steps(arguments, q, rings, vectors, where, (1, start), factors, carried, True, GROUP, C)
+        carried = steps(arguments, q, rings, vectors, where, (start, end), factors, carried, False, GROUP, C)
+        carried = steps(arguments, q, rings, vectors, where, (end, count), factors, carried, True, GROUP, C)
+        sums, words, offset, totals = carried
         await_tile(rings[1], count - 1)
         sums = warpgroup_mma(as_first_operand(words, sums, C), rings[1][0].index((count - 1) % STAGES), sums)
+        total = gl.convert_layout(gl.sum(totals, 1), DOWN, True)
     columns = gl.arange(0, C.v.width, gl.SliceLayout(0, sums.type.layout))[None, :]
-    store_result(arguments, job, beside(rows, sums), columns, sums, (beside(state[0], sums), beside(state[1], sums)), C)
+    store_result(arguments, job, beside(rows, sums), columns, sums, (beside(offset, sums), beside(total, sums)), C)
 
 
 @jit
@@ -257,15 +272,17 @@ def tiles_of(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, TYPE:
 
 @jit
 def ring_of(descriptor, X: gl.constexpr, C: gl.constexpr):
-    """The tiles, the barriers that say that one is full and empty, and the stored tiles with theirs."""
-    ring = (tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1), barriers(STAGES, 2))
-    return ring + ((tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1)) if X.decoded else ring[:2])
+    """The tiles as they are multiplied and as they are stored, each with the barriers that say that one is there."""
+    ring = (tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1))
+    return ring + ((tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1)) if X.decoded else ring)
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "section"])
 def attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, window, section, C: gl.constexpr):
     arguments, sizes = (pointers, strides, numbers), (heads, queries, keys, window)
-    q, rings, vectors = tiles_of(2, SLAB, C.q.width, C.q.dot), (ring_of(k, C.k, C), ring_of(v, C.v, C)), ()
+    q, vectors = tiles_of(2, SLAB, C.q.width, C.q.dot), ()
+    # The last says that step i has finished with its keys, and with the values of the step before.
+    rings = (ring_of(k, C.k, C), ring_of(v, C.v, C), barriers(STAGES, 2))
     for _ in gl.static_range(3):
         vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
     fence_async_shared()  # TMA must see the barriers initialised
@@ -276,5 +293,5 @@ def attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, win
             (feed, (arguments, (k, v), rings, vectors, sizes, section, C)),
         ],
         [4, 4],
-        [216, 72],
+        [232, 40],
     )
