@@ -7,7 +7,17 @@ import random
 import pytest
 import torch
 from reduction_check import FLOAT_KINDS, INTEGER_DTYPES, INTEGER_KINDS, assert_reduced, terms
-from tensors import FLOATS, LAYOUTS, assert_same_bits, assert_same_values, operand, poisoned, relaid, varied
+from tensors import (
+    FLOATS,
+    LAYOUTS,
+    OperatorCalls,
+    assert_same_bits,
+    assert_same_values,
+    operand,
+    poisoned,
+    relaid,
+    varied,
+)
 
 import fewbits as fb
 from fewbits import _reference
@@ -91,6 +101,10 @@ def test_long_axes_are_split(device, shape, dim, kind, dtype):
     plan = fb.explain(fb.reduce, x, kind, dim)
     assert plan.backend == "cpu" or (plan.tiles["splits"] > 1 and plan.workspace > 0)
     assert_reduced(x, kind, [dim])
+
+
+def test_columns_enough_for_every_processor(device):
+    check((70, 70000 if HAS_GPU else 2100), "sum", [0], F32, device)
 
 
 def test_shapes_and_dtypes():
@@ -212,6 +226,32 @@ def test_a_qtensor_is_decoded(device, format):
         assert_reduced(q, "max", dims, _reference.dequantize(q))
 
 
+@pytest.mark.parametrize("format", ["fp8_1x128", "mxfp4", "int4_1x128"] if HAS_GPU else ["mxfp4"])
+@pytest.mark.parametrize("shape", [(70, 7168), (300, 352)] if HAS_GPU else [(9, 352)], ids=str)
+def test_sums_of_blocks_count_each_element_once(device, format, shape):
+    """Every block reaches its element type's largest value, so scales are powers of two, and sums are exact."""
+    largest, block = {"fp8_1x128": (448, 128), "mxfp4": (6, 32), "int4_1x128": (7, 128)}[format]
+    x = torch.randint(-4, 5, shape).float()
+    x[:, ::block] = largest
+    x *= 2.0 ** torch.randint(3, (shape[0], shape[1] // block + 1)).repeat_interleave(block, 1)[:, : shape[1]]
+    q = _reference.quantize(x, format)
+    assert torch.equal(_reference.dequantize(q), x)
+    for dims in ([0], [1], [0, 1]):
+        assert_reduced(q.to(device), "sum", dims, x)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_a_broadcast_row_of_4_bit_data(device, columns):
+    q, other = operand(1, columns, kind="mxfp4", device=device), terms((2, columns), "sum", [0], F32, device)
+    assert_reduced(fb.fuse(lambda q, other: q + other, q, other), "sum", [0, 1], _reference.dequantize(q) + other)
+
+
+def test_integer_sums_on_both_sides_of_32_bits(device):
+    for count in (1 << 15, (1 << 15) + 1):
+        x = torch.full((count,), 65535).to(torch.uint16).to(device)
+        assert fb.reduce(x, "sum").item() == count * 65535
+
+
 def test_special_scales_and_zero_points(device):
     data = torch.full((2, 32), 256.0).to(torch.float8_e4m3fn)
     scale = torch.tensor([[0], [255]], dtype=torch.uint8).view(torch.float8_e8m0fnu)
@@ -310,6 +350,37 @@ def test_splits_ignore_what_their_scratch_memory_held(leftover):
     x = terms((70000, 64), "sum", [0], F32, "cuda")
     torch.full((fb.explain(fb.reduce, x, "sum", 0).workspace // 8,), leftover, device="cuda")  # and frees it
     assert torch.equal(fb.reduce(x, "sum", 0), x.sum(0))
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+@pytest.mark.parametrize("name", ["reduce", "softmax"])
+def test_dependent_launch_beside_a_slow_neighbour(monkeypatch, name):
+    import test_pdl as pdl
+
+    if pdl.CAPABILITY < 9:
+        pytest.skip("needs sm90 or later")
+
+    def case():
+        """Both are split, and the softmax is two kernels."""
+        if name == "reduce":
+            return lambda x, out: fb.reduce(x, "sum", 0, keepdim=True, out=out), [x], pdl.blank(1, BF16)
+        return lambda x, out: fb.softmax(x, 0, out=out), [x], pdl.blank(len(x), BF16)
+
+    x = pdl.floats(512, pdl.WIDTH)
+    monkeypatch.setitem(pdl.CASES, name, case)
+    pdl.assert_never_wrong(pdl.with_late_inputs(name) + pdl.with_late_reader(name))
+
+
+def test_opcheck(real_device):
+    x = varied(4, 64, device=real_device)
+    with OperatorCalls() as calls:
+        fb.reduce(x, "max", 0, init=x[0].clone())
+        fb.reduce(x.to(torch.int8), "sum", keepdim=True)
+        fb.softmax(x, to="fp8_row")
+    assert len(calls) == 3
+    for operator, arguments in calls:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 
 
 def test_compiles_whole_with_dynamic_rows(real_device):

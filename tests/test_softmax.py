@@ -54,6 +54,7 @@ def test_any_strides(device, layout):
 
 
 @pytest.mark.parametrize(("length", "dim"), [(100, 1), (20, 0), (2500, 0), (33001, 1)][: 4 if HAS_GPU else 3])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 def test_extreme_logits(device, length, dim):
     x = varied(8, length, device=device)
     x[0, : length - 2], x[1, 1:], x[2], x[3, 7], x[4, -1] = -torch.inf, -torch.inf, -torch.inf, torch.nan, torch.inf
@@ -117,7 +118,9 @@ def test_many_rows(real_device, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1031, 7168), (70, 32768), (130, 131072), (300, 50257), (2, 3_000_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1031, 7168), (70, 32768), (3, 32768), (130, 131072), (300, 50257), (2, 3_000_001)], ids=str
+)
 def test_large_shapes(shape):
     x = (3 * torch.randn(shape, device="cuda")).half()
     for dim in (0, 1):

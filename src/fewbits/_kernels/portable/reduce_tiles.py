@@ -55,14 +55,15 @@ def work_of(terms: Map, reduced: tuple[bool, ...]) -> Work:
 
 def tiling(work: Work, target: Target, lanes: int) -> Tiling:
     """`lanes` results are to share a word, so a thread must hold that many."""
-    vector, length = 16 if lanes == 4 else min(16 // work.itemsize, 8), next_power_of_2(work.reduced)
+    vector, length = 16 // work.itemsize, next_power_of_2(work.reduced)
     if not work.runs_along_reduced:
         return _down_columns(work, target, vector)
     if length <= THREADS * vector:
         return Tiling(THREADS * 4 * vector // length, length, 1, THREADS, 1)
     kept = 1 if work.kept == 1 else lanes
     threads = min(max(length // (4 * vector), THREADS), MOST_THREADS // max(kept // 2, 1))
-    return split(Tiling(kept, threads * vector, VECTORS // max(kept, 2), threads, 1), work, target)
+    unroll = 2 if kept > 1 and threads == MOST_THREADS else VECTORS // max(kept, 2)
+    return split(Tiling(kept, threads * vector, unroll, threads, 1), work, target)
 
 
 def _down_columns(work: Work, target: Target, vector: int) -> Tiling:
@@ -74,6 +75,8 @@ def _down_columns(work: Work, target: Target, vector: int) -> Tiling:
         kept = min(next_power_of_2(work.kept), max(width * vector, size // cdiv(length, unroll)))
         return split(Tiling(kept, min(size // kept, length), unroll, threads, 1), work, target)
 
+    if length >= LINE * unroll and 2 * work.kept >= target.processors * RESIDENT_THREADS * vector // LINE:
+        return tiled(THREADS // 2, LINE)._replace(splits=1)  # columns enough, and small programs end closer together
     if (wide := tiled(THREADS, 2 * LINE)).splits == 1:
         return wide
     # One program combines a tile's splits while the others are idle, so they must be few.
