@@ -31,12 +31,12 @@ from fewbits._kernels.shared.attention import (
     key_tiles,
     make_job,
     query_tile,
+    raised,
     scales_of,
     scores_of,
     sees,
     store_result,
     tile_places,
-    raised,
     weights_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
@@ -78,7 +78,9 @@ def feed_tile(descriptor, ring, job, key, i, count, scales, X: gl.constexpr, SCA
         for first in gl.static_range(0, C.step, SLICE):
             values = as_f16(codes, X.data.storage, True)
             if SCALED:
-                values = (values.to(gl.float32) * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
+                values = (
+                    values.to(gl.float32) * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]
+                ).to(X.dot)
             if first + SLICE < C.step:
                 codes = raw.index(stage).slice(first + SLICE, SLICE).load(LAYOUT)
             tiles.index(stage).slice(first, SLICE).store(values)
@@ -184,7 +186,9 @@ def thread_totals(weights, C: gl.constexpr):
 def paired(weights, C: gl.constexpr):
     """Words of two weights. Carried round a loop as 16-bit floats, they would be taken apart and put together again."""
     PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.v.dot == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(PACK, "=r,f,f", gl.split(weights.reshape(SLAB, C.step // 2, 2)), gl.uint32, True, 1)
+    return gl.inline_asm_elementwise(
+        PACK, "=r,f,f", gl.split(weights.reshape(SLAB, C.step // 2, 2)), gl.uint32, True, 1
+    )
 
 
 @jit
@@ -195,7 +199,19 @@ def as_first_operand(words, sums, C: gl.constexpr):
 
 
 @jit
-def steps(arguments, q, rings, vectors, where, span, factors, carried, EDGE: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+def steps(
+    arguments,
+    q,
+    rings,
+    vectors,
+    where,
+    span,
+    factors,
+    carried,
+    EDGE: gl.constexpr,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+):
     sums, words, offset, totals = carried
     for i in range(span[0], span[1]):
         earlier = as_first_operand(words, sums, C)

@@ -18,14 +18,14 @@ from fewbits._kernels.shared.attention import (
     make_job,
     owners,
     query_tile,
+    raised,
     scores_of,
     sees,
     store_result,
     tile_places,
     token_places,
-    raised,
-    weights_of,
     weight_of,
+    weights_of,
 )
 from fewbits._kernels.shared.attention_config import UNSPECIALIZED
 from fewbits._kernels.shared.codecs import decode_scale, narrow, widen
@@ -103,7 +103,10 @@ def join_parts(sums, state, parts, counter, split, splits, count, C: tl.constexp
     """Whether this program is the last of its tile, and if so the tile's sums and state. `count` rows are in use."""
     SIZE: tl.constexpr = C.rows * (C.v.width + 2)
     rows = tl.arange(0, C.rows)
-    sum_places, state_places = parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width), parts + C.rows * C.v.width + rows
+    sum_places, state_places = (
+        parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width),
+        parts + C.rows * C.v.width + rows,
+    )
     tl.store(sum_places + split * SIZE, sums, rows[:, None] < count)
     tl.store(state_places + split * SIZE, state[0])
     tl.store(state_places + split * SIZE + C.rows, state[1])

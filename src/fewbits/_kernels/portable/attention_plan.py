@@ -88,5 +88,7 @@ def plan_attention(problem: Attention, target: Target, tile: Tile | None = None)
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    reason = f"{problem.q.shape[2] * problem.group} rows to a head of keys, with scores in {scores} and values in {values}"
+    reason = (
+        f"{problem.q.shape[2] * problem.group} rows to a head of keys, with scores in {scores} and values in {values}"
+    )
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

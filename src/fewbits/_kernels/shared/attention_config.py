@@ -83,7 +83,9 @@ def width_of(heads: Heads) -> int:
 def tiles_of(problem: Attention, rows: int) -> int:
     (batch, heads, _, _), packed = problem.k.shape, problem.q.shape[2] * problem.group
     if max(packed, batch * heads * cdiv(packed, rows)) >= 1 << 30:
-        raise ValueError(f"q has shape {problem.q.shape}; it must have fewer than 2^30 tiles, and queries to a key head")
+        raise ValueError(
+            f"q has shape {problem.q.shape}; it must have fewer than 2^30 tiles, and queries to a key head"
+        )
     return batch * heads * cdiv(packed, rows)
 
 
