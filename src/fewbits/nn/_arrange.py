@@ -1,13 +1,34 @@
 """What the modules round quantized layers need, once those are in place."""
 
+from collections import defaultdict
+from functools import cache
+
 import torch
 
+from fewbits.nn._calls import called_alike
+from fewbits.nn._gated import fuse_gate
 from fewbits.nn._linear import Linear
 from fewbits.nn._readers import leave_fused_paths
+from fewbits.nn._siblings import Siblings
 
 
 def arrange(model: torch.nn.Module) -> None:
     """Call this when the layers have their weights. It may be called again."""
+    runs_of = cache(called_alike)
     for module in model.modules():
         if any(isinstance(inner, Linear) for inner in module.modules()):
             leave_fused_paths(module)
+        if sum(isinstance(child, Linear) for child in module.children()) > 1:
+            fuse_gate(module)
+            for run in runs_of(type(module)) if "forward" not in vars(module) else ():
+                _share_input(module, run)
+
+
+def _share_input(parent: torch.nn.Module, names: list[str]) -> None:
+    alike: dict[object, list[Linear]] = defaultdict(list)
+    for layer in dict.fromkeys(parent._modules.get(name) for name in names):
+        if isinstance(layer, Linear) and layer._siblings is None:
+            alike[getattr(layer.activation, "format", layer.activation)].append(layer)
+    for layers in alike.values():
+        if len(layers) > 1:
+            Siblings(parent, layers)

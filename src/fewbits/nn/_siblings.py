@@ -1,0 +1,87 @@
+"""Linear layers that take the same input, such as attention's projections."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fewbits._fusion import fuse
+from fewbits._ops.gemm import gemm
+from fewbits._qtensor import Calibrated
+from fewbits.nn._layer import result_dtype
+from fewbits.nn._linear import Linear
+
+
+class Peers:
+    """Layers that may multiply one operand, for as long as they would quantize it alike."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = tuple(layers)
+        self.compare()
+        for layer in layers:
+            layer.register_load_state_dict_post_hook(self.compare)  # it may bring other calibrated scales
+
+    def compare(self, *_: Any) -> None:
+        self.agree = all(_is_same(self.layers[0].activation, layer.activation) for layer in self.layers[1:])
+
+
+class Siblings(Peers):
+    """While their parent's `forward` runs, the first to be called quantizes the input for all.
+
+    Two neighbours of one shape are also multiplied in one kernel. Each layer is still called, so its hooks run, and one
+    that is handed any other tensor works alone.
+    """
+
+    def __init__(self, parent: torch.nn.Module, layers: Sequence[Linear]) -> None:
+        super().__init__(layers)
+        self._both = fuse(lambda first, second: (first, second))
+        self._paired = [False] * len(layers)  # whether each is multiplied together with the next
+        for i in reversed(range(len(layers) - 1)):
+            self._paired[i] = not self._paired[i + 1] and can_pair(layers[i], layers[i + 1])
+        self.close()
+        parent.register_forward_pre_hook(self.open)
+        parent.register_forward_hook(self.close, always_call=True)
+        for layer in layers:
+            layer._siblings = self
+
+    def open(self, *_: Any) -> None:
+        self.is_open = self.agree
+
+    def close(self, *_: Any) -> None:
+        self.is_open = False
+        # The last layer's number, input, dtype and operand, and any result for the next. Threads swap it whole.
+        self._last: tuple[Any, ...] | None = None
+
+    def product(self, layer: Linear, input: torch.Tensor) -> torch.Tensor:
+        # A replica, as `DataParallel` makes, is none of the layers.
+        place = next((i for i, each in enumerate(self.layers) if each is layer), -1)
+        last, dtype, result, following = self._last, result_dtype(input), None, None
+        if last is not None and last[0] < place and last[1] is input and last[2] == dtype:
+            x, result = last[3], last[4] if last[0] + 1 == place else None
+        else:
+            x = layer._operand(input)
+        if result is None and place >= 0 and self._paired[place]:
+            pair = self.layers[place : place + 2]
+            result, following = gemm(x, (pair[0].weight, pair[1].weight), bias=biases(*pair), epilogue=self._both, to=dtype)
+        elif result is None:
+            result = gemm(x, layer.weight, bias=layer.bias, to=dtype)
+        self._last = (place, input, dtype, x, following) if 0 <= place < len(self.layers) - 1 else None
+        return result
+
+
+def can_pair(first: Linear, second: Linear) -> bool:
+    kinds = [(each.weight.format, each.weight.shape, each.bias is None) for each in (first, second)]
+    return kinds[0] == kinds[1]
+
+
+def biases(first: Linear, second: Linear) -> Any:
+    return None if first.bias is None else (first.bias, second.bias)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Calibrated) and isinstance(second, Calibrated):
+        names = ("format", "scale", "zero_point", "global_scale")
+        return all(_is_same(getattr(first, name), getattr(second, name)) for name in names)
+    if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
+        return not (first.is_meta or second.is_meta) and first.flatten().tolist() == second.flatten().tolist()
+    return type(first) is type(second) and first == second
