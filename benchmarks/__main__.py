@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import casts, chain, cpu, dense, epilogues, experts, formats, grouped
+from benchmarks import attention, casts, chain, cpu, dense, epilogues, experts, formats, grouped, models, reductions
 
 SUITES = {
     "cuda": {
@@ -23,6 +23,10 @@ SUITES = {
         "experts": experts.measure,
         "weights": formats.measure_few_rows,
         "formats": formats.measure_many_rows,
+        "reductions": reductions.measure,
+        "decode": attention.measure_decode,
+        "prefill": attention.measure_prefill,
+        "models": models.measure,
     },
     "cpu": {"cpu": cpu.measure},
 }

@@ -39,7 +39,7 @@ def row(shape: tuple[int, ...], causal: bool, kinds: dict[str, tuple[str | None,
         calls[name] = [partial(fb.attention, *each, causal=causal) for each in operands]
         assert error(calls[name][0](), *operands[0], causal) < 2**-7  # weights, values and result are rounded to bf16
     errors = {name: round(error(each[0](), *sets[0], causal), 4) for name, each in calls.items()}
-    return {"shape": shape, "causal": causal, "times": race_graphs(calls), "errors": errors}
+    return {"name": "causal" if causal else "all keys", "shape": shape, "times": race_graphs(calls), "errors": errors}
 
 
 def measure_decode() -> Iterator[dict[str, Any]]:

@@ -1,16 +1,12 @@
 """Each operation on the CPU, beside PyTorch."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed
 import torch.nn.functional as F
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the checks import each other by their own names
 
 import fewbits as fb
 from benchmarks.casts import eager_1x128

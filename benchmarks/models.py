@@ -18,7 +18,7 @@ SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads":
 LAYERS, VOCABULARY, CACHE, PROMPT = 36, 151936, 512, 500
 CASES = [(1, 4096), (1, 1), (16, 1)]  # the batch, and the tokens of one step
 # The recipe and the attention of each contender.
-CONTENDERS = {"bf16": (None, "sdpa"), "bf16 with our attention": (None, "fewbits"), "fewbits": ("fp8", "fewbits")}
+CONTENDERS = {"sdpa in bf16": (None, "sdpa"), "bf16, our attention": (None, "fewbits"), "fewbits": ("fp8", "fewbits")}
 
 
 def original(layers: int = LAYERS) -> Any:
@@ -68,6 +68,6 @@ def measure() -> Iterator[dict[str, Any]]:
     for case in CASES:
         torch.compiler.reset()
         steps = {name: step(each, *case) for name, each in models.items()}
-        errors = {name: difference(run(), steps["bf16"]()) for name, run in steps.items()}
+        errors = {name: difference(run(), steps["sdpa in bf16"]()) for name, run in steps.items()}
         assert max(errors.values()) < 0.7, errors  # unrelated logits differ by 1.4
         yield {"shape": case, "times": race_graphs({name: [run] for name, run in steps.items()}), "errors": errors}

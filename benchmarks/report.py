@@ -26,6 +26,10 @@ RATIOS = {
     "formats": ("PyTorch", "fewbits"),
     "casts": ("copy limit", "fewbits"),
     "chain": ("off", "eager"),
+    "reductions": ("copy limit", "fewbits"),
+    "decode": ("cuDNN", "FP8"),
+    "prefill": ("cuDNN", "bf16"),
+    "models": ("sdpa", "fewbits"),
     "cpu": ("PyTorch", "fewbits"),
 }
 

@@ -31,7 +31,8 @@ def assert_attention(result, q, k, v, **options):
     - A weight is rounded to the 16-bit type of the second product, and a value that is decoded may be too.
     - A score is off by a share of scale * |q| @ |k|.T, which `gemm_check` derives. It changes a weight, and the sum
       of the weights, by as much.
-    - Exponentials and sums in float32 add 64 units of 2^-24 for arguments up to 32, and more as the square root of the keys.
+    - Exponentials and sums in float32 add 64 units of 2^-24 for arguments up to 32, and more as the square root
+      of the keys.
     """
     expected, size = reference(q, k, v, **options), reference(q, k, exact(v).abs(), **options)
     plain = [each.dtype for each in (v, q, k) if isinstance(each, torch.Tensor)]

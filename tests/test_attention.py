@@ -128,7 +128,11 @@ def test_scales_of_any_sign_and_size(device, kinds, factor, lengths):
 @shapes
 def test_large_scores_and_a_long_faint_tail(device, lengths):
     q, k, v = operands(device, F16, 1, lengths=lengths)
-    attend(q, k, v, scale=30.0)
+    attend(q, k, v, scale=30.0), attend(q, k, v, scale=2.0**21)
+    beyond, one_value = fb.attention(q, k, torch.ones_like(v), scale=2.0**28, to=F32), torch.ones((), device=device)
+    assert (beyond.isnan() | beyond.isclose(one_value, rtol=2**-10)).all()
+    shifted = fb.attention(q, k, torch.ones_like(v), mask=torch.full(lengths[1:], -2e8, device=device), to=F32)
+    assert shifted.isclose(one_value, rtol=2**-10).all()
     q, k, v = torch.ones_like(q), torch.zeros_like(k), torch.ones_like(v)
     k[:, :, 0], v[:, :, 0] = 0.53, 0  # every other weight is 2^-24.5 of this one's, and half a place of f16
     attend(q, k, v, scale=1.0)
@@ -203,12 +207,12 @@ def test_memory_grows_linearly(real_device):
 
 
 def test_torch_compile(real_device):
-    def call(q, k, v, used):
-        return fb.attention(q, fb.quantize(k, "fp8_row"), v, causal=True, lengths=used, window=9).transpose(1, 2)
+    def call(q, k, v, used, window):
+        return fb.attention(q, fb.quantize(k, "fp8_row"), v, causal=True, lengths=used, window=window).transpose(1, 2)
 
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
-    for lengths in ((3, 20), (17, 41)):
-        arguments = (*operands(real_device, BF16, lengths=lengths), torch.tensor([11, 20], device=real_device))
+    for lengths, window in (((3, 20), 9), ((7, 41), 5)):
+        arguments = (*operands(real_device, BF16, lengths=lengths), torch.tensor([11, 20], device=real_device), window)
         assert_same_bits(compiled(*arguments), call(*arguments))
 
 

@@ -66,6 +66,11 @@ def test_packing_divides_the_shuffles(compiler, name, dtype, kind, dim, lanes):
     assert 0 < packed * lanes <= unpacked
 
 
+def test_rows_that_are_loaded_element_by_element_are_not_packed():
+    lanes = [planned("sm90", fb.reduce, (65536, length), F16, "max").tiles["lanes"] for length in (1000, 1001)]
+    assert lanes == [2, 1]
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_few_kernels_serve_every_row_count(dim):
     """No more than one for each doubling."""

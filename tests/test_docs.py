@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/products.md", "y"),
         ("docs/formats.md", "c"),
         ("docs/attention.md", "y"),
+        ("docs/reductions.md", "y"),
         ("docs/fusion.md", "own"),
         ("docs/experts.md", "y"),
     ],

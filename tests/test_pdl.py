@@ -141,11 +141,33 @@ def grouped_gemm(backend):
     return run, [x, w, offs, floats(48, WIDTH)], blank(48, "fp8_1x128")
 
 
+def reduce(rows, dim):
+    x = floats(rows, WIDTH)
+    return partial(fb.reduce, kind="sum", dim=dim), [x], torch.zeros_like(x.sum(dim))
+
+
+def softmax():
+    return fb.softmax, [floats(16, WIDTH)], blank(16, torch.bfloat16)
+
+
+def attention(queries):
+    def run(q, k, v, lengths, out):
+        fb.attention(q, k, v, causal=True, lengths=lengths, out=out)
+
+    k, v = (operand(2, 2, 700, 32, kind="fp8_row", device=DEVICE) for _ in range(2))
+    q = floats(2, 4, queries, 32)
+    return run, [q, k, v, torch.tensor([600, 333], device=DEVICE)], torch.zeros_like(q, dtype=torch.float32)
+
+
 CASES = {
+    "reduce": partial(reduce, 16, 1),
+    "reduce_in_parts": partial(reduce, 4096, 0),
+    "attention_decode": partial(attention, 1),
+    "attention_prefill": partial(attention, 200),
     **{f"{backend}_groups": partial(grouped_gemm, backend) for backend in ("hopper", "portable")},
     "quantize": partial(quantize, "fp8_1x128", 16, passes=1),
     "quantize_two_passes": partial(quantize, "fp8_tensor", 1024, passes=2),
-    **{case.__name__: case for case in (dequantize, fuse, glu, rms_norm, layer_norm)},
+    **{case.__name__: case for case in (dequantize, fuse, glu, rms_norm, layer_norm, softmax)},
     **{
         f"{backend}_{name}": partial(gemm, backend, rows, depth, split=name == "split_k")
         for backend in ("hopper", "portable")

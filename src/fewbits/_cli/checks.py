@@ -20,6 +20,8 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 ELEMENTWISE = 32 * 2.0**-24  # 16 roundings to float32, in the kernel and again in the reference
 F32_SUM = K * 2.0**-23  # K additions in float32, each of which a matrix instruction may truncate
 NARROW_SUM = 2.0**-10  # FP8 instructions keep 13 bits of each term, over a run of at most 128 with mixed signs
+# A weight and a value are rounded to bf16. Scores are off by a `NARROW_SUM` of at most 4, in a weight and in their sum.
+ATTENTION = 2 * 2.0**-8 + 2 * 4 * NARROW_SUM
 
 
 class Check(NamedTuple):
@@ -54,6 +56,16 @@ def integers(*numbers: int) -> torch.Tensor:
 
 def product(x: torch.dtype | str, w: str, tolerance: float, rows: int = M) -> Check:
     return Check(lambda: (values(x, rows, K), values(w, N, K)), partial(partial, fb.gemm, to=F32), tolerance)
+
+
+def attention(q: torch.dtype | str, cache: torch.dtype | str, queries: int) -> Check:
+    call = partial(partial, fb.attention, causal=True, scale=2.0**-6, to=F32)
+    return Check(
+        lambda: (values(q, 2, 4, queries, 80), values(cache, 2, 2, K, 80), values(cache, 2, 2, K, 80)),
+        call,
+        ATTENTION,
+        lambda q, k, v: call(_reference.exact(q).float(), _reference.exact(k).float(), magnitudes(v)),
+    )
 
 
 def _expert_operands() -> tuple[Any, ...]:
@@ -133,4 +145,17 @@ CHECKS = {
         NARROW_SUM,
     ),
     "moe, fp8": Check(_expert_operands, _experts, NARROW_SUM, _expert_sizes),
+    "reduce, f16 maxima of rows": Check(lambda: (values(F16, M, K),), lambda x: partial(fb.reduce, x, "max")),
+    "reduce, sums of long columns": Check(
+        lambda: (values(BF16, M * K, 8),), lambda x: partial(fb.reduce, x, "sum", 0, to=F32), F32_SUM
+    ),
+    "softmax": Check(
+        lambda: (values(F16, M, K),),
+        partial(partial, fb.softmax, to=F32),
+        F32_SUM,
+        partial(partial, fb.softmax, to=F32),
+    ),
+    "attention, bf16": attention(BF16, BF16, M),
+    "attention, fp8": attention("fp8_row", "fp8_row", M),
+    "attention, one query by fp8": attention(BF16, "fp8_row", 1),
 }

@@ -1,5 +1,6 @@
 """`attention`."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,12 +71,13 @@ def attention(
         tensors.append(tensor)
     if not isinstance(causal, bool):
         raise TypeError(f"causal is a {type(causal).__name__}; it must be True or False")
-    if window is not None and (type(window) is not int or window < 1 or not causal):
+    if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1 or not causal):
         raise ValueError(f"window is {window!r}; it must be a positive integer, and come with causal=True")
+    span = min(operator.index(window or 0), LONGEST)  # `index` makes Dynamo fix a symbolic number
     factor = max(q.shape[3], 1) ** -0.5 if scale is None else _finite("scale", scale, 0)
     numbers = [factor, 1.0 if softcap is None else _finite("softcap", softcap, 2**-64)]
     shape, to = (*q.shape[:3], v.shape[3]), results.resolve("to", to, out, natural_dtype(q))
-    words += [results.flatten_sink(to, shape, out, tensors, numbers), "causal" if causal else "all", f"{window or 0}"]
+    words += [results.flatten_sink(to, shape, out, tensors, numbers), "causal" if causal else "all", str(span)]
     words.append("free" if softcap is None else "capped")
     written = _operation(tensors, tuple(words), numbers, results.written(out, shape))
     return results.result(to, shape, written) if out is None else out

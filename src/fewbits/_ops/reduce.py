@@ -128,8 +128,9 @@ def _flatten_init(init: Any, kind: Kind, tensors: list[Any], numbers: list[float
         numbers.append(float(init))
         return NUMBER
     limits = torch.iinfo(kind.result_dtype)
-    if not limits.min <= init <= limits.max:
-        raise ValueError(f"init is {init}; it must be from {limits.min} to {limits.max}, like the result")
+    least = -limits.max if kind.name == "absmax" else limits.min
+    if not least <= init <= limits.max:
+        raise ValueError(f"init is {init}; it must be from {least} to {limits.max}, like the result")
     numbers.extend([float(init // 2**32), float(init % 2**32)])  # a run-time number has only 53 bits
     return NUMBER
 

@@ -1,6 +1,7 @@
 """What the modules round quantized layers need, once those are in place."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -14,7 +15,7 @@ from fewbits.nn._siblings import Siblings
 
 def arrange(model: torch.nn.Module) -> None:
     """Call this when the layers have their weights. It may be called again."""
-    runs_of = cache(called_alike)
+    runs_of: Callable[[type], list[list[str]]] = cache(called_alike)
     for module in model.modules():
         if any(isinstance(inner, Linear) for inner in module.modules()):
             leave_fused_paths(module)

@@ -62,7 +62,9 @@ class Siblings(Peers):
             x = layer._operand(input)
         if result is None and place >= 0 and self._paired[place]:
             pair = self.layers[place : place + 2]
-            result, following = gemm(x, (pair[0].weight, pair[1].weight), bias=biases(*pair), epilogue=self._both, to=dtype)
+            result, following = gemm(
+                x, (pair[0].weight, pair[1].weight), bias=biases(*pair), epilogue=self._both, to=dtype
+            )
         elif result is None:
             result = gemm(x, layer.weight, bias=layer.bias, to=dtype)
         self._last = (place, input, dtype, x, following) if 0 <= place < len(self.layers) - 1 else None

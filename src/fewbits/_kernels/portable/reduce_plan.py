@@ -23,6 +23,8 @@ SOFTMAX = "softmax"  # a further kind, whose `finish` has the largest logit and 
 def plan_reduce(problem: Reduce, target: Target) -> Plan:
     work = reduce_tiles.work_of(problem.terms, problem.reduced)
     problem = _in_32_bits(problem, work.reduced)
+    if work.runs_along_reduced and work.vector * work.itemsize < 16:
+        problem = problem._replace(narrow=None)  # packing takes a thread's elements for neighbours
     if is_ordered(problem, target):
         return plan_tiled(problem._replace(narrow=None), work, reduce_tiles.ordered_tiling(work), target)
     return plan_tiled(problem, work, reduce_tiles.tiling(work, target, _lanes(problem)), target)

@@ -17,6 +17,7 @@ from fewbits._kernels.shared.halves import as_f16
 
 LEAST = tl.constexpr(-3.4028234663852886e38)  # the first offset. It is finite, so that a masked row gives no NaN
 LIFT = tl.constexpr(12.0)  # the largest weight is 2^12, so that faint ones survive in f16
+LARGEST_OFFSET = tl.constexpr(2.0**28)  # beyond it, its rounding could make every weight of a row 0
 NO_SCORE = tl.constexpr(float("-inf"))
 
 
@@ -171,7 +172,10 @@ def weight_of(difference, C: tl.constexpr):
 @triton.jit
 def raised(offset, largest, factors, C: tl.constexpr):
     """The offset that suits a tile's largest scores too, and what that multiplies earlier weights by."""
-    higher = tl.maximum(offset, largest - LIFT / LOG2_E if C.natural else tl.fma(largest, factors, -LIFT))
+    top = largest if C.natural else largest * factors
+    if C.v.dot == tl.float16:  # the rounding of a larger offset would use up the room that is left
+        top -= tl.where(tl.abs(top) < 2.0**20, LIFT / LOG2_E if C.natural else LIFT, 0.0)
+    higher = tl.maximum(offset, top)
     return higher, weight_of(offset - higher, C)
 
 
@@ -186,6 +190,8 @@ def weights_of(scores, factors, offset, C: tl.constexpr):
 @triton.jit
 def store_result(arguments, job, rows, columns, sums, state, C: tl.constexpr):
     offset, total = state
+    if not C.natural:
+        total = tl.where((tl.abs(offset) > LARGEST_OFFSET) & (offset != LEAST), float("nan"), total)
     if C.sinks is not None:
         sinks = widen(tl.load(token_places(arguments, job[0] * 0, owners(job, rows, C)[0], rows * 0, C.sinks)))
         total += weight_of((sinks if C.natural else sinks * LOG2_E) - offset, C)

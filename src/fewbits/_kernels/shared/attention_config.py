@@ -119,7 +119,9 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
 
     adds = problem.mask is not None and problem.mask.storage != "bool"
     config = Config(
-        *(operand(2 * i, problem[i], dot) for i, dot in enumerate(dots)),  # type: ignore[arg-type]
+        q=operand(0, problem.q, dots[0]),
+        k=operand(K_SLOT, problem.k, dots[1]),
+        v=operand(V_SLOT, problem.v, dots[2]),
         mask=view(MASK_SLOT, problem.mask),
         lengths=view(7, problem.lengths),
         sinks=view(8, problem.sinks, first_axis=1),
