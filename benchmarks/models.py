@@ -62,12 +62,28 @@ def difference(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return round(float((logits.float() - expected.float()).norm() / expected.float().norm()), 3)
 
 
+@torch.no_grad()
+def check_one_layer() -> None:
+    """Many random layers amplify every rounding, so it takes a short model to hold the kernels to the reference.
+
+    A last bit that differs moves few activations by a step of FP8, while quantizing moves them all.
+    """
+    model = original(layers=1)
+    ours = contender(model, "fewbits")
+    for shape in ((1, 1024), (16, 1)):
+        text = torch.randint(VOCABULARY, shape, device="cuda")
+        with fb.options(backend="reference"):
+            expected = ours(text, logits_to_keep=1).logits
+        errors = [difference(each(text, logits_to_keep=1).logits, expected) for each in (ours, model)]
+        assert errors[0] < errors[1] < 0.15, errors
+
+
 def measure() -> Iterator[dict[str, Any]]:
+    check_one_layer()
     model = original()
     models = {name: contender(model, name) for name in CONTENDERS}
     for case in CASES:
         torch.compiler.reset()
         steps = {name: step(each, *case) for name, each in models.items()}
         errors = {name: difference(run(), steps["sdpa in bf16"]()) for name, run in steps.items()}
-        assert max(errors.values()) < 0.7, errors  # unrelated logits differ by 1.4
         yield {"shape": case, "times": race_graphs({name: [run] for name, run in steps.items()}), "errors": errors}

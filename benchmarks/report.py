@@ -53,6 +53,8 @@ def table(suite: str, rows: list[Row], source: str) -> str:
         add(label(row), row["times"])
         if "peak_bytes" in row:
             add("its peak memory, in MB", {name: size / 1e6 for name, size in row["peak_bytes"].items()})
+        if "errors" in row:
+            lines.append(["its error", *(f"{row['errors'][name]:.2%}" for name in names), ""])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\nMicroseconds. {source}."
 
 
