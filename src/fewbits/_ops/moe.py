@@ -13,16 +13,18 @@ from fewbits._fusion import Fused
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import MOST_CHOICES, MOST_EXPERTS
 from fewbits._ops import sinks
+from fewbits._ops.by_expert import check_for_sorted_rows, differs_by_expert, experts_of_rows, for_rows
 from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
 from fewbits._ops.pairing import check_pairing
 from fewbits._ops.product import broadcasts
+from fewbits._ops.quantize import dequantize, quantize
 from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
-from fewbits._ops.sources import PARTS, Source, natural_dtype
+from fewbits._ops.sources import Source, natural_dtype
 from fewbits._options import options, state
-from fewbits._qtensor import Calibrated, QTensor, assemble, fit_parameter, is_odd
+from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
 
 Weight = torch.Tensor | QTensor
 
@@ -53,8 +55,9 @@ def moe(
         down: [E, H, I].
         index: [T, k] int32 or int64: each token's experts. One outside [0, E) adds nothing, whatever its weight.
         weights: [T, k]: what each choice's result is multiplied by.
-        input_format: What `x` is quantized to, once. By default it is used as it is.
-        hidden_format: What the input of `down` is quantized to. By default it has the dtype of `x`.
+        input_format: What `x` is quantized to, once. By default it is used as it is. A `Calibrated`
+            may have parameters of shape [E, 1, 1], one for each expert; `x` is then quantized for each choice.
+        hidden_format: What the input of `down` is quantized to, likewise. By default it has the dtype of `x`.
         gate_up_bias: [E, 2I], or a pair of [E, I].
         down_bias: [E, H].
         activation: As in `glu`, or a `fuse` whose function takes the gate and up. If it takes one argument the experts
@@ -77,15 +80,25 @@ def moe(
     gate = gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
     _check_product("input_format" if first else "x", first or own, "gate_up", gate)
     _check_product("hidden_format" if hidden else "x", hidden or dtype, "down", down)
-    _check_same_in_every_row(hidden, (index.numel(), inner))
+    first_differs, hidden_differs = differs_by_expert(first), differs_by_expert(hidden)
+    if first_differs:
+        check_for_sorted_rows("input_format", first, experts, (index.numel(), columns), down.device)
+    check_for_sorted_rows("hidden_format", hidden, experts, (index.numel(), inner), down.device)
     for tensor in epilogue.tensors:
         _check_by_expert(tensor, (experts, 1, inner), down.device)
     if epilogue.accumulators == 2:
         gate_up, gate_up_bias = as_pair(gate_up), gate_up_bias if gate_up_bias is None else as_pair(gate_up_bias)
 
-    # Each of these kernels is followed by one of ours, unless a compiler orders them.
-    with options(pdl=None if torch.compiler.is_compiling() or "pdl=off" in state.text else "eager"):
-        rows, places, offs = dispatch(x, index, experts, first)
+    # Each of these kernels is followed by one of ours, unless a compiler orders them or PyTorch gathers parameters.
+    strangers = first_differs or hidden_differs or torch.compiler.is_compiling()
+    with options(pdl=None if strangers or "pdl=off" in state.text else "eager"):
+        if first_differs and isinstance(x, Fused):
+            x = dequantize(x)  # as float32, so that it is still rounded once
+        rows, places, offs = dispatch(x, index, experts, None if first_differs else first)
+        if first_differs or hidden_differs:
+            owners = experts_of_rows(offs, index.numel())
+            rows = quantize(rows, for_rows(first, owners)) if first_differs else rows
+            hidden = for_rows(hidden, owners) if hidden_differs else hidden
         # One name for all three, so that each is freed as soon as it has been read.
         rows = grouped_gemm(rows, gate_up, offs, bias=gate_up_bias, epilogue=epilogue, to=hidden or dtype)
         rows = grouped_gemm(rows, down, offs, bias=down_bias, to=to if isinstance(to, torch.dtype) else dtype)
@@ -216,22 +229,10 @@ def _check_by_expert(tensor: Weight, shape: tuple[int, int, int], device: torch.
     check_device("a tensor of activation", tensor.device, "down", device)
 
 
-def _check_same_in_every_row(hidden: Format | Calibrated | None, shape: tuple[int, int]) -> None:
-    """A parameter for each row would meet another token's row, since they are sorted by expert."""
-    if isinstance(hidden, Calibrated):
-        for name in PARTS[1:]:
-            if isinstance(given := getattr(hidden, name), torch.Tensor):
-                fitted = fit_parameter(f"hidden_format.{name}", given, hidden.format, shape)
-                if fitted.ndim and fitted.shape[0] > 1:
-                    raise ValueError(
-                        f"hidden_format.{name} has shape {tuple(given.shape)}; it must be the same in every row, "
-                        "since the rows are sorted by expert"
-                    )
-
-
 def _summary(plans: list[Plan]) -> Plan:
     """The first product's plan, under the names of all the kernels."""
     first = next(i for i, plan in enumerate(plans) if plan.kernel.endswith(("dispatch", "none"))) + 1
+    first += plans[first].kernel.endswith("map")  # which quantizes the rows by expert
     kernels = " + ".join(plan.kernel for plan in plans if plan.kernel != "none")
     workspace, launches = max(plan.workspace for plan in plans), sum((plan.launches for plan in plans), ())
     return replace(plans[first], kernel=kernels or "none", workspace=workspace, launches=launches)

@@ -104,11 +104,12 @@ def fit_parameter(name: str, tensor: torch.Tensor, format: Format, shape: Sequen
 
 def _check_dtype(name: str, tensor: torch.Tensor, format: Format) -> None:
     check_tensor(name, tensor)
-    if name == "zero_point":
+    part = name.rpartition(".")[2]  # the name may say whose it is
+    if part == "zero_point":
         if tensor.dtype not in _INTEGERS:
-            raise TypeError(f"zero_point has dtype {tensor.dtype}; it must have an integer dtype such as torch.int32")
-    elif tensor.dtype not in _FLOATS and not (name == "scale" and tensor.dtype == SCALES[format.scale]):
-        own = f", or {SCALES[format.scale]}" if name == "scale" and SCALES[format.scale] not in _FLOATS else ""
+            raise TypeError(f"{name} has dtype {tensor.dtype}; it must have an integer dtype such as torch.int32")
+    elif tensor.dtype not in _FLOATS and not (part == "scale" and tensor.dtype == SCALES[format.scale]):
+        own = f", or {SCALES[format.scale]}" if part == "scale" and SCALES[format.scale] not in _FLOATS else ""
         raise TypeError(f"{name} has dtype {tensor.dtype}; it must be float32, float64, float16 or bfloat16{own}")
 
 

@@ -6,13 +6,23 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_floats, check_shape, check_tensor
-from fewbits._formats import WHOLE, Format, as_format, has_global_scale
+from fewbits._formats import WHOLE, Format, has_global_scale
 from fewbits._fusion import Fused
+from fewbits._ops.by_expert import check_for_sorted_rows
 from fewbits._ops.moe import check_experts, gate_epilogue, moe
 from fewbits._ops.pairing import check_pairing
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
-from fewbits.nn._layer import QuantizedLayer, as_parameter, quantize_weight, result_dtype
+from fewbits.nn._layer import (
+    Input,
+    QuantizedLayer,
+    as_input,
+    as_parameter,
+    describe_input,
+    format_of,
+    quantize_weight,
+    result_dtype,
+)
 from fewbits.nn._recipes import Recipe, as_recipe
 
 
@@ -26,7 +36,8 @@ class Experts(QuantizedLayer):
         down: [E, H, I]. Likewise.
         gate_up_bias: [E, 2I] with the gate first. It becomes a parameter, and is not quantized.
         down_bias: [E, H]. Likewise.
-        input_format: The format to which each input is quantized. None uses the input as it is.
+        input_format: The format to which each input is quantized. None uses the input as it is. The layer keeps a
+            copy of the parameters of a `Calibrated`, which may be [E, 1, 1] for a value in each expert.
         hidden_format: The same for the input of `down`.
         activation: As in `moe`. A `fuse` must have no tensors.
         limit: As in `glu`.
@@ -46,8 +57,8 @@ class Experts(QuantizedLayer):
         *,
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
-        input_format: Format | str | None = None,
-        hidden_format: Format | str | None = None,
+        input_format: Format | str | Calibrated | None = None,
+        hidden_format: Format | str | Calibrated | None = None,
         activation: str | Fused = "silu",
         limit: float | None = None,
         alpha: float = 1.0,
@@ -61,8 +72,9 @@ class Experts(QuantizedLayer):
             check_floats("gate_up_bias", gate_up_bias)
         sizes = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
         self.num_experts, self.hidden_size, self.intermediate_size = sizes
-        self.input_format = None if input_format is None else as_format(input_format, "input_format")
-        self.hidden_format = None if hidden_format is None else as_format(hidden_format, "hidden_format")
+        for name, to, columns in (("input_format", input_format, sizes[1]), ("hidden_format", hidden_format, sizes[2])):
+            check_for_sorted_rows(name, to, self.num_experts, (1, columns), down.device)
+            self._hold_input(name, as_input(to, name), down.device)
         self.activation, self.limit, self.alpha, self.up_offset = activation, limit, alpha, up_offset
         weights = {"gate": gate_up[0], "up": gate_up[1]} if isinstance(gate_up, tuple | list) else {"gate_up": gate_up}
         for name, weight in (weights | {"down": down}).items():
@@ -72,7 +84,7 @@ class Experts(QuantizedLayer):
                     "To quantize the experts of a transformers model, use Experts.from_float"
                 )
             option = "hidden_format" if name == "down" else "input_format"
-            check_pairing(getattr(self, option), weight.format, weight.shape[-1], (option, name))
+            check_pairing(format_of(self._input(option)), weight.format, weight.shape[-1], (option, name))
         self._hold(**weights, down=down)
         self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
         self.register_parameter("down_bias", as_parameter(down_bias))
@@ -88,7 +100,9 @@ class Experts(QuantizedLayer):
         except Unsupported as error:
             raise ValueError(f"experts cannot be converted: {error}") from None
         found.check("experts")
-        return _quantized(cls, found, recipe).train(experts.training)
+        return experts_like(found, _quantized(found, recipe), recipe.activation, recipe.activation, cls).train(
+            experts.training
+        )
 
     @property
     def gate_up(self) -> QTensor | tuple[QTensor, QTensor]:
@@ -98,6 +112,14 @@ class Experts(QuantizedLayer):
     @property
     def down(self) -> QTensor:
         return self._weight("down")
+
+    @property
+    def input_format(self) -> Input:
+        return self._input("input_format")
+
+    @property
+    def hidden_format(self) -> Input:
+        return self._input("hidden_format")
 
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
@@ -111,13 +133,14 @@ class Experts(QuantizedLayer):
             check_shape("top_k_index", index.shape, (*x.shape[:-1], *index.shape[-1:]))
             check_shape("top_k_weights", weights.shape, index.shape)
             x, index, weights = [torch.atleast_2d(each).flatten(0, -2) for each in (x, index, weights)]
+        input_format = self.input_format
         result = moe(
-            x.to(dtype) if self.input_format is None else x,
+            x.to(dtype) if input_format is None else x,
             self.gate_up,
             self.down,
             index,
             weights,
-            input_format=self.input_format,
+            input_format=input_format,
             hidden_format=self.hidden_format,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
@@ -135,7 +158,7 @@ class Experts(QuantizedLayer):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, "
             f"bias={self.gate_up_bias is not None or self.down_bias is not None}, weight={self.down.format}, "
-            f"input_format={self.input_format}, hidden_format={self.hidden_format}, "
+            f"input_format={describe_input(self.input_format)}, hidden_format={describe_input(self.hidden_format)}, "
             f"activation={self.activation if isinstance(self.activation, str) else 'fused'}"
         ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
 
@@ -153,8 +176,11 @@ def quantize_experts(weight: torch.Tensor, format: Format) -> QTensor:
 
 
 def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:
+    become(found.module, experts_like(found, _quantized(found, recipe), recipe.activation, recipe.activation))
+
+
+def become(module: torch.nn.Module, layer: Experts) -> None:
     """Turns the module into an `Experts`. It stays the same object, so its hooks and every reference to it hold."""
-    module, layer = found.module, _quantized(Experts, found, recipe)
     hooks_and_mode = vars(torch.nn.Module()).keys() - {
         "_parameters",
         "_buffers",
@@ -165,8 +191,19 @@ def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:
     module.__class__ = Experts
 
 
-def _quantized(kind: type[Experts], found: FloatExperts, recipe: Recipe) -> Experts:
-    *first, down = [quantize_experts(weight, recipe.weight) for weight in found.weights()]
+def _quantized(found: FloatExperts, recipe: Recipe) -> list[QTensor]:
+    return [quantize_experts(weight, recipe.weight) for weight in found.weights()]
+
+
+def experts_like(
+    found: FloatExperts,
+    weights: list[QTensor],
+    input_format: Input,
+    hidden_format: Input,
+    kind: type[Experts] = Experts,
+) -> Experts:
+    """A layer with the biases and the activation of the module, and these weights, of which down is the last."""
+    *first, down = weights
     gate_up: Any = tuple(first) if len(first) == 2 else first[0]
     gate_up_bias, down_bias = found.biases()
     return kind(
@@ -174,7 +211,7 @@ def _quantized(kind: type[Experts], found: FloatExperts, recipe: Recipe) -> Expe
         down,
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
-        input_format=recipe.activation,
-        hidden_format=recipe.activation,
+        input_format=input_format,
+        hidden_format=hidden_format,
         activation=found.activation,
     )

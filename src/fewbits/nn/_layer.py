@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import FLOATS, check_shape
-from fewbits._formats import ELEMENTS, SCALES, Format, has_global_scale
+from fewbits._checks import FLOATS, check_device, check_shape
+from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale
 from fewbits._formats.elements import INTEGER_OF_SIZE
 from fewbits._ops.backends import backend_for
 from fewbits._ops.quantize import quantize
 from fewbits._options import Settings, options, state
-from fewbits._qtensor import QTensor, assemble, is_odd, part_names
+from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
+
+Input = Format | Calibrated | None  # what a layer quantizes an input to
 
 _EXACT_IN_F32 = (*FLOATS, torch.float8_e8m0fnu)
 
@@ -19,11 +21,12 @@ _EXACT_IN_F32 = (*FLOATS, torch.float8_e8m0fnu)
 class QuantizedLayer(torch.nn.Module):
     """A module with frozen weights, each saved under its name as `QTensor.state_dict` saves it.
 
-    Its buffers are integer views of their parts. Whatever changes a model's precision casts every floating-point
-    buffer, FP8 included, and passes over integers.
+    Its buffers are integer views of their parts, and of the given parameters of its inputs. Whatever changes a
+    model's precision casts every floating-point buffer, FP8 included, and passes over integers.
     """
 
     _held: dict[str, tuple[Format, bool]]  # each weight's format, and whether it is 4-bit data with odd rows
+    _inputs: dict[str, tuple[Format | None, tuple[str, ...]]]  # each input's format, and which parameters are given
 
     def _weight(self, name: str) -> QTensor:
         format, odd = self._held[name]
@@ -43,8 +46,31 @@ class QuantizedLayer(torch.nn.Module):
             for part in part_names(weight.format):
                 self.register_buffer(f"_{name}_{part}", _as_bits(getattr(weight, part)), persistent=False)
 
+    def _input(self, name: str) -> Input:
+        format, given = self._inputs[name]
+        if format is None or not given:
+            return format
+        parts = {part: getattr(self, f"_{name}_{part}").view(_given_dtype(format, part)) for part in given}
+        return Calibrated(format, **parts)
+
+    def _hold_input(self, name: str, to: Input, device: torch.device) -> None:
+        """Numbers become tensors, so that a state holds them too."""
+        given = _given(to)
+        self._inputs = vars(self).get("_inputs", {}) | {name: (format_of(to), tuple(given))}
+        for part, value in given.items():
+            assert isinstance(to, Calibrated)
+            if isinstance(value, torch.Tensor):
+                check_device(f"{name}.{part}", value.device, "the weight", device)
+                value = value.detach().view(()) if value.numel() == 1 else value.detach()
+            held = torch.as_tensor(value, dtype=_given_dtype(to.format, part), device=device)
+            self.register_buffer(f"_{name}_{part}", _as_bits(held.clone()), persistent=False)
+
+    def _given_state(self) -> dict[str, torch.Tensor]:
+        return {f"{name}.{part}": value for name in self._inputs for part, value in _given(self._input(name)).items()}
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         own = {id(getattr(self, f"_{name}_{part}")) for name, (f, _) in self._held.items() for part in part_names(f)}
+        own |= {id(getattr(self, f"_{name}_{part}")) for name, (_, given) in self._inputs.items() for part in given}
 
         def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
             result = fn(tensor)
@@ -56,6 +82,7 @@ class QuantizedLayer(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name in self._held:
             destination.update(self._weight(name).state_dict(f"{prefix}{name}."))
+        destination.update({prefix + key: value.contiguous() for key, value in self._given_state().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -85,7 +112,27 @@ class QuantizedLayer(torch.nn.Module):
             except (TypeError, ValueError, RuntimeError) as error:
                 what = name if name == "weight" else f"{name} weight"
                 error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load its {what}: {error}")
+        held = self._given_state()
+        missing_keys.extend(prefix + key for key in held if prefix + key not in unclaimed)
+        for key in [key for key in unclaimed if key.removeprefix(prefix).partition(".")[0] in self._inputs]:
+            unclaimed.remove(key)
+            try:
+                assign = local_metadata.get("assign_to_params_buffers", False)
+                self._load_given(key.removeprefix(prefix), state_dict[key], held, assign)
+            except (TypeError, ValueError, RuntimeError) as error:
+                error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load {key!r}: {error}")
         unexpected_keys.extend(unclaimed)
+
+    def _load_given(self, key: str, saved: torch.Tensor, held: dict[str, torch.Tensor], assign: bool) -> None:
+        if key not in held:
+            raise ValueError("the layer has no such parameter; it must be made with a Calibrated that has")
+        if saved.dtype != held[key].dtype and saved.dtype not in FLOATS:
+            raise TypeError(f"it has dtype {saved.dtype}; it must have {held[key].dtype}")
+        check_shape("it", saved.shape, held[key].shape)
+        if assign:
+            setattr(self, "_" + key.replace(".", "_"), _as_bits(saved.to(held[key].dtype)))
+        else:
+            held[key].copy_(saved)
 
     def _load(self, name: str, saved: QTensor, assign: bool) -> None:
         held = self._weight(name)
@@ -103,6 +150,18 @@ class QuantizedLayer(torch.nn.Module):
                     target.copy_(bits)
                 else:  # the format leaves open how many global scales there are
                     setattr(self, f"_{name}_{part}", bits.to(target.device, copy=True))
+
+
+def as_input(to: Any, name: str) -> Input:
+    return to if to is None or isinstance(to, Calibrated) else as_format(to, name)
+
+
+def format_of(to: Input) -> Format | None:
+    return to.format if isinstance(to, Calibrated) else to
+
+
+def describe_input(to: Input) -> str:
+    return f"{to.format} (calibrated)" if isinstance(to, Calibrated) else str(to)
 
 
 def layer_called(name: str) -> str:
@@ -143,6 +202,15 @@ def check_quantizable(name: str, weight: torch.Tensor) -> None:
 def quantize_weight(weight: torch.Tensor, format: Format) -> QTensor:
     with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
         return quantize(weight.detach(), format)
+
+
+def _given(to: Input) -> dict[str, Any]:
+    parts = {name: getattr(to, name) for name in part_names(to.format)[1:]} if isinstance(to, Calibrated) else {}
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def _given_dtype(format: Format, part: str) -> torch.dtype:
+    return torch.int32 if part == "zero_point" else torch.float64 if format.scale == "f64" else torch.float32
 
 
 def _as_bits(part: torch.Tensor) -> torch.Tensor:
