@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fewbits._cli import arguments, block, conformance, environment, experts, language_model, tables
+from fewbits._checkpoints.publishing import SHARD_SIZE
+from fewbits._cli import arguments, block, checkpoint, conformance, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED
 
@@ -33,7 +34,11 @@ def compare(
     model: Annotated[
         str | None, typer.Argument(help="A causal language model for transformers: a hub id or a folder.")
     ] = None,
-    recipe: Annotated[str, typer.Option(help=f"One of {', '.join(NAMED)}.")] = "fp8",
+    recipe: Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. By default fp8.")] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="QUANTIZED", help="A quantized checkpoint of MODEL, to measure in place of a recipe."),
+    ] = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text to score. By default, built-in English prose.")
     ] = None,
@@ -48,18 +53,48 @@ def compare(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Convert a model and measure it beside the original.
+    """Convert a model, or load its quantized checkpoint, and measure it beside the original.
 
     Without a model, it runs offline on a built-in feed-forward block and expert layer.
     """
-    setup = arguments.setup(recipe, device, dtype)
+    if against is not None and recipe is not None:
+        raise Failure("--recipe cannot go with --against, since a checkpoint has its own")
+    if against is not None and model is None:
+        raise Failure("--against needs a MODEL, the original to compare it with")
+    setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype)
     if model is not None:
         prose = arguments.read_text(text, tokens or arguments.TOKENS)
-        _report(lambda: language_model.compare(model, prose, setup), tables.show_language_model, as_json)
+        _report(lambda: language_model.compare(model, prose, setup, against), tables.show_language_model, as_json)
     elif text is not None or tokens is not None:
         raise Failure("--text and --tokens need a MODEL; the built-in block reads no text")
     else:
         _report(lambda: block.compare(setup) | {"expert_layer": experts.compare(setup)}, tables.show_block, as_json)
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, typer.Argument(help="A model for transformers, in safetensors: a folder or a hub id.")],
+    destination: Annotated[Path, typer.Argument(help="The folder to make.")],
+    recipe: Annotated[str, typer.Option(help=f"One of {', '.join(NAMED)}.")] = "fp8",
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Modules to leave, besides heads and routers. It may be repeated."),
+    ] = None,
+    device: Device = None,
+    shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most in one file, which is held in memory.")
+    ] = SHARD_SIZE,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION and all that it holds.")] = False,
+    portable: Annotated[bool, typer.Option(help="Write only what transformers reads correctly.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Write a quantized copy of a checkpoint, in a public convention."""
+    setup = arguments.setup(recipe, device, None)
+    _report(
+        lambda: checkpoint.quantize(source, destination, setup, skip or (), shard_size, overwrite, portable),
+        tables.show_checkpoint,
+        as_json,
+    )
 
 
 @app.command()

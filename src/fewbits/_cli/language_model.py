@@ -10,6 +10,7 @@ from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits.nn import Experts, Linear
+from fewbits.nn._recipes import describe
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
 _TIMED_PROMPT = 512
@@ -19,15 +20,16 @@ _MAX_LOSS = 700  # exp of more overflows a float
 
 
 @torch.no_grad()
-def compare(name: str, text: Text, setup: Setup) -> dict[str, Any]:
+def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> dict[str, Any]:
     config, tokenizer = pretrained.load_config_and_tokenizer(name)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     context = min(positions, _WINDOW) if positions > 0 else _WINDOW  # some models have no limit, and say -1
     windows = [window.to(setup.device) for window in _windows(text, tokenizer, context)]
+    loaded = None if against is None else pretrained.load_quantized(against, name, config, setup)
     original = pretrained.load_model(name, config, setup)
     if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
         raise Failure(f"the tokenizer of {name} gives tokens that its model does not have")
-    converted, warnings = converted_twin(original, setup.recipe)
+    converted, warnings = loaded or converted_twin(original, setup.recipe)
 
     totals = Totals()
     for window in windows:
@@ -63,7 +65,9 @@ def compare(name: str, text: Text, setup: Setup) -> dict[str, Any]:
 
     return {
         "model": name,
+        "against": against,
         **setup.describe(),
+        **({"recipe": _formats(converted)} if loaded else {}),
         "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
         "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
         "tokens": totals.predictions,
@@ -74,6 +78,17 @@ def compare(name: str, text: Text, setup: Setup) -> dict[str, Any]:
         "converted": measure(converted, losses["converted"]),
         "warnings": warnings,
     }
+
+
+def _formats(model: torch.nn.Module) -> str:
+    found = [
+        (layer.weight.format, layer.activation)
+        if isinstance(layer, Linear)
+        else (layer.down.format, layer.input_format)
+        for layer in model.modules()
+        if isinstance(layer, Linear | Experts)
+    ]
+    return "; ".join(dict.fromkeys(describe(weight, getattr(each, "format", each)) for weight, each in found))
 
 
 def _windows(text: Text, tokenizer: Any, context: int) -> list[torch.Tensor]:

@@ -1,15 +1,19 @@
-"""Loading a causal language model with transformers, which is imported only here."""
+"""Loading a causal language model with transformers, which is imported only when it is needed."""
 
 import os
 import sys
+import warnings
 from typing import Any
 
+import fewbits
 from fewbits._cli.arguments import Failure, Setup, failing_as
+
+_IDENTITY = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
 def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
     """The small files, so that what is wrong with them shows before any weights are fetched."""
-    transformers = _transformers()
+    transformers = import_transformers()
     if os.path.isdir(name):
         if not os.path.isfile(os.path.join(name, "config.json")):
             raise Failure(f"the folder {name} has no config.json; it must hold a model saved by transformers")
@@ -35,7 +39,7 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
 
 
 def load_model(name: str, config: Any, setup: Setup) -> Any:
-    transformers = _transformers()
+    transformers = import_transformers()
     with failing_as(f"cannot load the weights of {name}: ", Exception):
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
@@ -48,16 +52,34 @@ def load_model(name: str, config: Any, setup: Setup) -> Any:
     # transformers fills these with random numbers.
     if absent := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
         raise Failure(f"the weights of {name} do not fit its config: {absent[0]} is missing or has another shape")
-    # The checkpoint's own settings may ask for sampling, penalties, an early stop or a compiled cache.
-    model.generation_config = transformers.GenerationConfig(do_sample=False)
-    return model.to(setup.device).eval()
+    return _greedy(model.to(setup.device))
 
 
-def _transformers() -> Any:
+def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple[Any, list[str]]:
+    """The model, and the warnings of `load`."""
+    with warnings.catch_warnings(record=True) as caught, failing_as(f"cannot load {name}: ", ValueError, TypeError):
+        warnings.simplefilter("always", UserWarning)
+        model = fewbits.load(name, device=setup.device, dtype=setup.dtype)
+    for field in _IDENTITY:
+        ours, theirs = (getattr(each.get_text_config(), field, None) for each in (model.config, config))
+        if ours != theirs:
+            raise Failure(f"{name} is no copy of {original}: its {field} is {ours}, and must be {theirs}")
+    if not model.can_generate():
+        raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
+    return _greedy(model), [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def _greedy(model: Any) -> Any:
+    """The checkpoint's own settings may ask for sampling, penalties, an early stop or a compiled cache."""
+    model.generation_config = import_transformers().GenerationConfig(do_sample=False)
+    return model.eval()
+
+
+def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise Failure("comparing a model needs transformers: pip install 'fewbits[models]'") from error
+        raise Failure("reading a model needs transformers: pip install 'fewbits[models]'") from error
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

@@ -9,6 +9,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fewbits._ops.explain import Explanation
+from fewbits.nn._convert import _reasons
+
+_WORST = 5
 
 
 def printable(text: str) -> str:
@@ -77,6 +80,7 @@ def show_language_model(report: dict[str, Any]) -> None:
     _table(
         [
             ("model", report["model"]),
+            *([("against", report["against"])] if report["against"] else []),
             *_setup(report),
             ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
             ("scored", f"{report['tokens']} tokens"),
@@ -94,8 +98,35 @@ def show_language_model(report: dict[str, Any]) -> None:
             ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
             ("sample", *[side["sample"].strip() for side in sides]),
         ],
-        ("", f"original ({report['dtype']})", report["recipe"]),
+        ("", f"original ({report['dtype']})", "quantized" if report["against"] else report["recipe"]),
     )
+
+
+def show_checkpoint(report: dict[str, Any]) -> None:
+    layers = report["layers"]
+    notes = [(label, _reasons(report[label])) for label in ("unquantized", "unportable") if report[label]]
+    if report["portable_only"]:
+        notes.append(("", "--no-portable quantizes more of them, for fewbits.load and other readers"))
+    _table(
+        [
+            ("source", report["source"]),
+            ("destination", report["destination"]),
+            *_setup(report),
+            ("written as", f"{report['convention']}: {report['formats']}"),
+            ("time", f"{report['seconds']:.1f} s"),
+            *notes,
+        ]
+    )
+    before, after = (sum(layer[key] for layer in layers) for key in ("source_bytes", "bytes"))
+    sizes = [
+        (f"{len(layers)} quantized layers", before, after),
+        ("the rest", report["source_bytes"] - before, report["destination_bytes"] - after),
+        ("total", report["source_bytes"], report["destination_bytes"]),
+    ]
+    rows = [(name, _megabytes(old), _megabytes(new), f"{new / old:.2f}x" if old else "") for name, old, new in sizes]
+    _table(rows, ("", "source", "destination", "ratio"))
+    worst = sorted(layers, key=lambda layer: -layer["relative_error"])[:_WORST]
+    _table([(f"{layer['relative_error']:.2%}", layer["name"]) for layer in worst], ("relative error", "worst layers"))
 
 
 def _setup(report: dict[str, Any]) -> list[tuple[str, str]]:
