@@ -14,6 +14,7 @@ from fewbits._ops.reduce import reduce
 from fewbits._ops.softmax import softmax
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
+from fewbits.integrations._load import load
 from fewbits.nn._convert import convert
 from fewbits.nn._recipes import Recipe
 
@@ -33,6 +34,7 @@ __all__ = [
     "glu",
     "grouped_gemm",
     "layer_norm",
+    "load",
     "moe",
     "nn",
     "options",

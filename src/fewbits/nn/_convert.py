@@ -35,9 +35,8 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     recipe = as_recipe(recipe)
-    found = survey(model, recipe)
-    _check(found, recipe)
-    for doubt in _doubts(model, found, recipe):
+    found, doubts = checked_survey(model, recipe)
+    for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
 
     sharing: dict[tuple[int, bool], list[torch.nn.Module]] = defaultdict(list)
@@ -52,6 +51,13 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
     finally:
         arrange(model)
     return model
+
+
+def checked_survey(model: torch.nn.Module, recipe: Recipe) -> tuple[Survey, list[str]]:
+    """What the recipe converts, and what to warn of."""
+    found = survey(model, recipe)
+    _check(found, recipe)
+    return found, list(_doubts(model, found, recipe))
 
 
 def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:
