@@ -10,11 +10,13 @@ from fewbits.nn._calls import called_alike
 from fewbits.nn._gated import fuse_gate
 from fewbits.nn._linear import Linear
 from fewbits.nn._readers import leave_fused_paths
+from fewbits.nn._saving import take_over_saving
 from fewbits.nn._siblings import Siblings
 
 
 def arrange(model: torch.nn.Module) -> None:
     """Call this when the layers have their weights. It may be called again."""
+    take_over_saving(model)
     runs_of: Callable[[type], list[list[str]]] = cache(called_alike)
     for module in model.modules():
         if any(isinstance(inner, Linear) for inner in module.modules()):
