@@ -74,7 +74,7 @@ def _best(sites: Sequence[Site], recipe: str, portable: bool) -> Choice:
 
 def _variants(sites: Sequence[Site], scheme: Scheme, portable: bool) -> Iterator[Scheme]:
     """The recipe's own scheme and, where its readers need that, the same weights with smaller groups of inputs."""
-    weight, activation, _ = scheme
+    weight, activation = scheme[:2]
     if has_global_scale(weight):  # only compressed-tensors' way is read by transformers
         yield Scheme(replace(weight, divide_global=True), activation and replace(activation, divide_global=True))
         return
@@ -111,7 +111,7 @@ def _nearest(sites: Sequence[Site], wanted: Scheme, size: float, portable: bool)
     def distance(name: str) -> list[bool]:
         return [ours != theirs for ours, theirs in zip(traits(*wanted[:2]), traits(*_named(name)[:2]), strict=True)]
 
-    others = [name for name in sorted(NAMED, key=distance) if _named(name) != wanted]
+    others = [name for name in sorted(NAMED, key=distance) if _named(name)[:2] != wanted[:2]]
     return next((name for name in others if _best(sites, name, portable).size >= size), None)
 
 

@@ -21,6 +21,7 @@ class Scheme(NamedTuple):
     weight: Format
     activation: Format | None
     static: bool = False  # whether the input's scale, or its global scale, is calibrated
+    wide: bool = False  # whether the model has scales that its dtype cannot hold
 
 
 class Matrix(NamedTuple):
@@ -48,6 +49,7 @@ _BIASED = Obstacle(Harm.IMPOSSIBLE, "only gpt-oss's MXFP4 has experts with biase
 
 class Encoder:
     name: str
+    mixes = False  # whether layers may differ in their schemes
 
     def holds(self, scheme: Scheme) -> bool:
         raise NotImplementedError
@@ -68,8 +70,6 @@ class Encoder:
             for suffix, tensor in self.matrix(get(expert, number), scheme, dtype).items():
                 yield f"{site.stem(expert, number)}.{suffix}", tensor
 
-    mixes = False  # whether layers may differ in their schemes
-
     def takes_plain_pieces(self, schemes: Sequence[Scheme]) -> bool:
         """Whether transformers finds unquantized experts that are stored one by one."""
         return True
@@ -79,7 +79,7 @@ class BlockFp8(Encoder):
     name = "Hugging Face fp8"
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static = scheme
+        weight, activation, static, _ = scheme
         if not _is_plain(weight, "e4m3") or activation is None or not _is_plain(activation, "e4m3"):
             return False
         if weight.block is None or static:
@@ -111,7 +111,7 @@ class BlockFp8(Encoder):
         return min(found, default=None)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        weight, _, static = next(iter(schemes.values()))
+        weight, _, static, _ = next(iter(schemes.values()))
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -165,10 +165,12 @@ class ModelOpt(Encoder):
 
     def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
         unknown = Obstacle(Harm.FAILS, "transformers does not read ModelOpt's convention")
-        return _BIASED if site.biased else _partial_group(site, 16) or unknown
+        if site.biased:
+            return _BIASED
+        return _partial_group(site, 16) or (unknown if site.parts[0].stems else _FUSED)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        _, activation, static = next(iter(schemes.values()))
+        _, activation, static, _ = next(iter(schemes.values()))
         elements = {"num_bits": 4, "type": "float", "group_size": 16}
         group = {
             "weights": elements | {"dynamic": False},
@@ -196,7 +198,7 @@ class CompressedTensors(Encoder):
         self._packs_all = packs_all  # transformers reads integer experts only if they are packed
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static = scheme
+        weight, activation, static, _ = scheme
         if _arguments(weight, False) is None:
             return False
         if activation is None:
@@ -215,6 +217,8 @@ class CompressedTensors(Encoder):
             return _FUSED
         if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
             return found
+        if site.experts and scheme.wide and layout == "pack-quantized":
+            return Obstacle(Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype")
         if scheme.activation and not site.experts and (found := _partial_group(site, _block(scheme.activation)[1])):
             return Obstacle(Harm.FAILS, f"transformers cannot quantize the input, since {found.reason}")
         return None
@@ -234,7 +238,7 @@ class CompressedTensors(Encoder):
         return all(scheme.weight.element == "e4m3" for scheme in schemes)
 
     def _layout(self, scheme: Scheme) -> str:
-        weight, activation, _ = scheme
+        weight, activation = scheme[:2]
         if weight.element == "e2m1":
             return "nvfp4-pack-quantized" if has_global_scale(weight) else "mxfp4-pack-quantized"
         if weight.element == "e4m3":
@@ -269,7 +273,7 @@ class CompressedTensors(Encoder):
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         (q, input_scale), element = matrix, ELEMENTS[scheme.weight.element]
         grid = (1,) if scheme.weight.block is None else q.scale.shape
-        scale = raw(q.scale) if q.format.scale == "e8m0" else _narrowed(q.scale, dtype)
+        scale = raw(q.scale) if q.format.scale == "e8m0" else narrowed(q.scale, dtype)
         found = {"weight_scale": scale.reshape(grid)}
         if self._layout(scheme) == "pack-quantized":
             # The offset is half the range, so a signed code differs in its top bit and an unsigned one not at all.
@@ -287,7 +291,7 @@ class CompressedTensors(Encoder):
         if input_scale is not None and scheme.activation and has_global_scale(scheme.activation):
             found["input_global_scale"] = input_scale.reshape(1)
         elif input_scale is not None:
-            found["input_scale"] = _narrowed(input_scale, dtype).reshape(1)
+            found["input_scale"] = narrowed(input_scale, dtype).reshape(1)
         return found
 
 
@@ -324,6 +328,8 @@ def _block(format: Format) -> tuple[int, int]:
 
 def _is_plain(format: Format, element: str) -> bool:
     """Whether a reader that knows the element, the block and the kind of scale would quantize alike."""
+    if format.element != element:
+        return False
     return format == Format(element, format.block, scale=format.scale, zero_point=format.zero_point is True)
 
 
@@ -359,7 +365,7 @@ def _global_scale(q: QTensor) -> torch.Tensor:
     return scales
 
 
-def _narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """In the model's dtype, where compressed-tensors keeps scales, unless that would round them."""
     return scale.to(dtype) if scale.dtype == torch.float32 and torch.equal(scale.to(dtype).float(), scale) else scale
 

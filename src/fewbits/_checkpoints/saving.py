@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fewbits._checkpoints.choosing import Choice, for_layers
-from fewbits._checkpoints.encoders import Matrix, Scheme, Tensors
+from fewbits._checkpoints.encoders import Matrix, Scheme, Tensors, narrowed
 from fewbits._checkpoints.publishing import CONFIG, SHARD_SIZE, as_bytes, updating, write_json, write_shards
 from fewbits._checkpoints.shards import read_json
 from fewbits._checkpoints.sites import Keys, Site, as_saved
@@ -52,8 +52,9 @@ def save_pretrained(
     if strangers := sorted(layers.keys() - {site.name for site in sites}):
         raise ValueError(f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it")
     plain = _plain_state(model, keys, sites, layers)
+    wide = any(_has_wide_scales(site, layers[site.name], model.dtype) for site in sites)
     try:
-        choice = for_layers(sites, {site.name: _scheme(site, layers[site.name]) for site in sites}, portable)
+        choice = for_layers(sites, {site.name: _scheme(site, layers[site.name], wide) for site in sites}, portable)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
     if portable and choice.obstacles:
@@ -164,12 +165,17 @@ def _matrix(site: Site, layer: Any, expert: int, number: int) -> Matrix:
     return Matrix(weight, torch.as_tensor(scale, dtype=torch.float32))
 
 
-def _scheme(site: Site, layer: Any) -> Scheme:
+def _has_wide_scales(site: Site, layer: Any, dtype: torch.dtype) -> bool:
+    scales = [_operands(layer, number, len(site.parts))[0].scale for number in range(len(site.parts))]
+    return any(narrowed(scale, dtype).itemsize > dtype.itemsize for scale in scales)
+
+
+def _scheme(site: Site, layer: Any, wide: bool) -> Scheme:
     found = set()
     for number in range(len(site.parts)):
         weight, activation = _operands(layer, number, len(site.parts))
         format = activation.format if isinstance(activation, Calibrated) else activation
-        found.add(Scheme(_of_a_matrix(weight.format), format, isinstance(activation, Calibrated)))
+        found.add(Scheme(_of_a_matrix(weight.format), format, isinstance(activation, Calibrated), wide))
     if len(found) > 1:
         raise ValueError(f"the matrices of {layer_called(site.name)} differ in their formats")
     return found.pop()
