@@ -48,7 +48,9 @@ def run(source: str | Path, options: list[str], scratch: Path) -> Run:
 
 
 def make(folder: Path, what: str) -> str:
-    return subprocess.run([sys.executable, "-c", _MAKE, folder, what], stdout=subprocess.PIPE, check=True).stdout.decode()
+    return subprocess.run(
+        [sys.executable, "-c", _MAKE, folder, what], stdout=subprocess.PIPE, check=True
+    ).stdout.decode()
 
 
 def main() -> None:

@@ -96,6 +96,25 @@ def refusal(fewbits):
     return run
 
 
+def test_a_checkpoint_is_measured_as_the_same_conversion_is(fewbits, report, refusal, folder, text, tmp_path):
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    options = ("--text", text, "--device", "cpu")
+    assert not fewbits("quantize", folder, tmp_path / "[b]q", "--recipe", "mxfp4", "--device", "cpu")[0]
+    measured = report("compare", folder, "--against", tmp_path / "[b]q", *options)
+    converted = report("compare", folder, "--recipe", "mxfp4", *options)
+    assert measured["recipe"] == "mxfp4 weights, mxfp4 activations"
+    assert measured["kl_divergence"] == converted["kl_divergence"] > 0
+    assert measured["converted"]["bytes"] == converted["converted"]["bytes"]
+    assert "[b]q" in fewbits("compare", folder, "--against", tmp_path / "[b]q", *options)[1]
+
+    assert "--against needs a MODEL" in refusal("compare", "--against", folder)
+    assert "--recipe cannot go with" in refusal("compare", folder, "--against", folder, "--recipe", "fp8")
+    assert "there is no folder" in refusal("compare", folder, "--against", tmp_path / "absent")
+    original.config.num_hidden_layers = 2
+    fb.convert(transformers.LlamaForCausalLM(original.config), "fp8_row").save_pretrained(tmp_path / "other")
+    assert "its num_hidden_layers is 2, and must be 1" in refusal("compare", folder, "--against", tmp_path / "other")
+
+
 def test_info_names_the_versions_and_the_backend(fewbits, report, real_device):
     info = report("info", "--device", real_device)
     x = torch.ones(64, 128, device=real_device)

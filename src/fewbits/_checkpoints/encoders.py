@@ -27,6 +27,7 @@ class Scheme(NamedTuple):
 class Matrix(NamedTuple):
     weight: QTensor
     input_scale: torch.Tensor | None = None  # where the scheme is static
+    input_zero_point: torch.Tensor | None = None
 
 
 Matrices = Callable[[int, int], Matrix]  # of an expert and a part
@@ -122,7 +123,7 @@ class BlockFp8(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        q, input_scale = matrix
+        q, input_scale, _ = matrix
         found = {"weight": q.data, "weight_scale_inv": q.scale.reshape(()) if scheme.weight.block is None else q.scale}
         return found if input_scale is None else found | {"activation_scale": input_scale.reshape(())}
 
@@ -185,7 +186,7 @@ class ModelOpt(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        q, input_scale = matrix
+        q, input_scale, _ = matrix
         found = {"weight": q.data, "weight_scale": q.scale, "weight_scale_2": _global_scale(q).reshape(())}
         return found if input_scale is None else found | {"input_scale": input_scale.reshape(())}
 
@@ -205,7 +206,7 @@ class CompressedTensors(Encoder):
             return True
         found = _arguments(activation, True)
         strategies = ("tensor", "tensor_group") if static else ("tensor", "token", "group", "tensor_group")
-        return found is not None and found["strategy"] in strategies and not (static and activation.zero_point)
+        return found is not None and found["strategy"] in strategies
 
     def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
         (rows, columns), layout = _block(scheme.weight), self._layout(scheme)
@@ -218,7 +219,9 @@ class CompressedTensors(Encoder):
         if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
             return found
         if site.experts and scheme.wide and layout == "pack-quantized":
-            return Obstacle(Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype")
+            return Obstacle(
+                Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype"
+            )
         if scheme.activation and not site.experts and (found := _partial_group(site, _block(scheme.activation)[1])):
             return Obstacle(Harm.FAILS, f"transformers cannot quantize the input, since {found.reason}")
         return None
@@ -271,7 +274,7 @@ class CompressedTensors(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        (q, input_scale), element = matrix, ELEMENTS[scheme.weight.element]
+        (q, input_scale, input_zero_point), element = matrix, ELEMENTS[scheme.weight.element]
         grid = (1,) if scheme.weight.block is None else q.scale.shape
         scale = raw(q.scale) if q.format.scale == "e8m0" else narrowed(q.scale, dtype)
         found = {"weight_scale": scale.reshape(grid)}
@@ -292,6 +295,8 @@ class CompressedTensors(Encoder):
             found["input_global_scale"] = input_scale.reshape(1)
         elif input_scale is not None:
             found["input_scale"] = narrowed(input_scale, dtype).reshape(1)
+        if input_zero_point is not None:
+            found["input_zero_point"] = input_zero_point.to(torch.int8).reshape(1)
         return found
 
 
@@ -312,7 +317,7 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
     if format.element not in known or format.scale != "f32" or (input and not _is_plain(format, format.element)):
         return None
     if format.block is None:
-        return None if format.zero_point else found | {"strategy": "tensor"}
+        return None if format.zero_point and not input else found | {"strategy": "tensor"}
     if rows == 1 and columns == WHOLE:
         return found | {"strategy": "token" if input else "channel"}
     if rows == 1:

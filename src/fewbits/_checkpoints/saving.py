@@ -161,8 +161,12 @@ def _matrix(site: Site, layer: Any, expert: int, number: int) -> Matrix:
     check_shape(f"the weight of {layer_called(site.name)}", weight.shape, site.parts[number].shape)
     if not isinstance(activation, Calibrated):
         return Matrix(weight)
-    scale = activation.global_scale if has_global_scale(activation.format) else activation.scale
-    return Matrix(weight, torch.as_tensor(scale, dtype=torch.float32))
+    two_levels = has_global_scale(activation.format)
+    given: list[Any] = [activation.global_scale] if two_levels else [activation.scale, activation.zero_point]
+    given = [each[expert % len(each)] if each.ndim == 3 else each for each in given if each is not None]
+    if (two_levels and activation.scale is not None) or any(each.numel() != 1 for each in given):
+        raise ValueError(f"the input of {layer_called(site.name)} has many given scales; every convention has one")
+    return Matrix(weight, *given)
 
 
 def _has_wide_scales(site: Site, layer: Any, dtype: torch.dtype) -> bool:
