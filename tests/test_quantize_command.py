@@ -163,14 +163,17 @@ def test_conv1d_is_refused(refusal, tmp_path, out):
 
 
 def test_the_table_lists_what_is_left_and_stays_plain_text(fewbits, saved, tmp_path):
-    status, text, _ = fewbits("quantize", saved("granitemoe"), tmp_path / "[/]\x1b[2J:smile:", *CPU)
+    source = shutil.copytree(saved("granitemoe"), tmp_path / "[red] granitemoe é")
+    edit(source, lambda tensors: tensors.update({"[/]\x1b[2J:smile:": torch.ones(1)}))
+    status, text, _ = fewbits("quantize", source, tmp_path / "out", *CPU)
     assert not status and "\x1b" not in text
     for words in ("[red] granitemoe é", r"[/]\x1b[2J:smile:", "block_sparse_moe.experts (", "--no-portable", "worst"):
         assert words in text
 
 
-def test_a_cache_of_links_keeps_its_other_files_and_unknown_tensors(report, source, tmp_path, out):
-    edit(source, lambda tensors: tensors.update({"model.mtp.proj.weight": torch.ones(4, 4)}))
+def test_a_cache_of_links_keeps_its_other_files_and_spare_layers(report, source, tmp_path, out):
+    edit(source, lambda tensors: tensors.update({"model.layers.1.proj.weight": torch.ones(4, 4)}))
+    configured(num_nextn_predict_layers=1)(source)
     (source / "additional_chat_templates").mkdir()
     kept = ["tokenizer.model", "chat_template.jinja", "additional_chat_templates/tools.jinja", "LICENSE"]
     for name in (*kept, "pytorch_model.bin", "consolidated.safetensors"):
@@ -183,9 +186,9 @@ def test_a_cache_of_links_keeps_its_other_files_and_unknown_tensors(report, sour
     assert written.keys() == {*kept, "additional_chat_templates", "config.json", "generation_config.json", SINGLE}
     assert all(written[name] == before[name] for name in (*kept, "generation_config.json"))
     config = json.loads(written["config.json"])
-    assert config.pop("quantization_config")["modules_to_not_convert"] == ["lm_head", "model.mtp.proj"]
+    assert config.pop("quantization_config")["modules_to_not_convert"] == ["lm_head", "model.layers.1.proj"]
     assert config == json.loads(before["config.json"])
-    assert Shards(out).read("model.mtp.proj.weight").eq(1).all()
+    assert Shards(out).read("model.layers.1.proj.weight").eq(1).all()
     assert len({path.stat().st_mode for path in out.iterdir() if path.is_file()}) == 1
 
 
@@ -219,7 +222,7 @@ def edited(change):
         (configured(model_type="unheard_of"), "unheard_of"),
         (edited(lambda tensors: tensors[QUERY][3, 5].fill_(torch.nan)), f"{QUERY!r} in"),
         (edited(lambda tensors: tensors[QUERY][3, 5].fill_(-torch.inf)), "holds NaN or infinity"),
-        (edited(lambda tensors: tensors.update({"\x1b[2J[b]": torch.tensor([1, torch.nan])})), r"'\x1b[2J[b]' in"),
+        (edited(lambda tensors: tensors["model.norm.weight"][3].fill_(torch.nan)), "'model.norm.weight' in"),
         (edited(lambda tensors: tensors.pop(QUERY)), f"{QUERY!r}, which the config calls for, is missing"),
         (edited(lambda tensors: tensors.update({QUERY: tensors[QUERY][1:]})), f"{QUERY!r} has shape (127, 256)"),
         (edited(lambda tensors: tensors.update({QUERY: tensors[QUERY].to(torch.float8_e4m3fn)})), "be unquantized"),

@@ -21,7 +21,6 @@ class Scheme(NamedTuple):
     weight: Format
     activation: Format | None
     static: bool = False  # whether the input's scale, or its global scale, is calibrated
-    wide: bool = False  # whether the model has scales that its dtype cannot hold
 
 
 class Matrix(NamedTuple):
@@ -80,7 +79,7 @@ class BlockFp8(Encoder):
     name = "Hugging Face fp8"
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static, _ = scheme
+        weight, activation, static = scheme
         if not _is_plain(weight, "e4m3") or activation is None or not _is_plain(activation, "e4m3"):
             return False
         if weight.block is None or static:
@@ -112,7 +111,7 @@ class BlockFp8(Encoder):
         return min(found, default=None)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        weight, _, static, _ = next(iter(schemes.values()))
+        weight, _, static = next(iter(schemes.values()))
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -171,7 +170,7 @@ class ModelOpt(Encoder):
         return _partial_group(site, 16) or (unknown if site.parts[0].stems else _FUSED)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        _, activation, static, _ = next(iter(schemes.values()))
+        _, activation, static = next(iter(schemes.values()))
         elements = {"num_bits": 4, "type": "float", "group_size": 16}
         group = {
             "weights": elements | {"dynamic": False},
@@ -199,7 +198,7 @@ class CompressedTensors(Encoder):
         self._packs_all = packs_all  # transformers reads integer experts only if they are packed
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static, _ = scheme
+        weight, activation, static = scheme
         if _arguments(weight, False) is None:
             return False
         if activation is None:
@@ -218,7 +217,7 @@ class CompressedTensors(Encoder):
             return _FUSED
         if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
             return found
-        if site.experts and scheme.wide and layout == "pack-quantized":
+        if site.experts and site.wide_scales and layout == "pack-quantized":
             return Obstacle(
                 Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype"
             )

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 
 from fewbits._checkpoints.choosing import Choice, for_recipe
+from fewbits._checkpoints.configs import empty_model
+from fewbits._checkpoints.decoders import called
 from fewbits._checkpoints.encoders import CompressedTensors, Matrix, Tensors
+from fewbits._checkpoints.loading import _read_plain, _spare_names
 from fewbits._checkpoints.publishing import CONFIG, replacing, workplace, write_json, write_shards
 from fewbits._checkpoints.shards import Shards, local_folder, read_json
 from fewbits._checkpoints.sites import Keys, Site
-from fewbits._checkpoints.skeleton import skeleton
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.quantize import dequantize, quantize
@@ -52,11 +54,14 @@ def quantize_checkpoint(
     folder, target = local_folder(source, also=_FETCHED), Path(os.path.realpath(destination.expanduser()))
     settings = read_json(folder / CONFIG)
     parts = [settings, *(each for each in settings.values() if isinstance(each, dict))]
-    if any(each.get("quantization_config") for each in parts) or (folder / "hf_quant_config.json").exists():
+    if (
+        any(each.get("quantization_config") or each.get("compression_config") for each in parts)
+        or (folder / "hf_quant_config.json").exists()
+    ):
         raise ValueError(f"{folder / CONFIG} is that of a quantized model; the source must be in 16 or 32 bits")
     shards, companions = Shards(folder), _companions(folder)
     _check_destination(folder, [folder / CONFIG, *shards.files, *companions], target, overwrite)
-    keys = Keys(skeleton(folder), {name: entry.shape for name, entry in shards.items()})
+    keys = Keys(empty_model(folder), {name: entry.shape for name, entry in shards.items()})
     modules = [name for name, _ in keys.model.named_modules(remove_duplicate=False)]
     for pattern in skip:
         if not any(matches(name, pattern) for name in modules):
@@ -87,6 +92,7 @@ def quantize_checkpoint(
         "destination_bytes": size,
         "layers": job.layers,
         "unquantized": found.left | choice.reasons(False),
+        "dropped": dict.fromkeys(job.dropped, f"a {type(keys.model).__name__} has no such tensor"),
         "unportable": choice.reasons(True),
         "portable_only": portable and bool(left) and _has_more_unportable(sites, recipe, choice),
     }
@@ -108,12 +114,15 @@ class _Job:
         self.total, self.done = sum(entry.nbytes for entry in shards.values()), 0
         self.layers: list[dict[str, Any]] = []
         self.dtype: torch.dtype = keys.model.config.dtype or shards[self._sources(sites[0])[0]].dtype
+        spare = _spare_names(keys.model)  # which `load` passes over, as it does no other
+        self.dropped = [key for key in keys.foreign if not spare.search(key)]
         self._named = {site.name: site for site in sites}
         self._extremes: dict[tuple[str, int, int], float] = {}
         self._last: tuple[tuple[str, int | None], torch.Tensor] | None = None
 
     def tensors(self) -> Tensors:
-        replaced = {key for site in self.sites for key in self._sources(site)}
+        replaced = {*self.dropped, *(key for site in self.sites for key in self._sources(site))}
+        self._advance(sum(self.shards[key].nbytes for key in self.dropped))
         if not self.choice.encoder.takes_plain_pieces(list(self.choice.schemes.values())):
             for parameter in self.keys.stacked:
                 if replaced.isdisjoint(pieces := self.keys.sources(parameter)):
@@ -133,9 +142,7 @@ class _Job:
         self.progress(self.done, self.total)
 
     def _copied(self, key: str) -> torch.Tensor:
-        tensor = self.shards.read(key)
-        if tensor.dtype in FLOATS and tensor.numel() and tensor.max().isnan():  # infinity may be a mask's
-            raise ValueError(f"{self._called(key)} holds NaN")
+        tensor = _read_plain(self.shards, key)
         self._advance(tensor.nbytes)
         return tensor
 
@@ -180,7 +187,7 @@ class _Job:
         if self._last is None or self._last[0] != (key, item):
             self._last = None
             self._last = (key, item), self.shards.read(key, item).to(self.device)
-            check_quantizable(self._called(key), self._last[1])
+            check_quantizable(called(self.shards, key), self._last[1])
         return (self._last[1].mT if site.transposed else self._last[1])[rows].contiguous()
 
     def _global_scale(self, site: Site, expert: int, number: int) -> torch.Tensor:
@@ -198,9 +205,6 @@ class _Job:
                 self._extremes[other.name, expert, each] = max(-float(low), float(high))
         factor = 1 / torch.tensor(max(self._extremes[other.name, expert, each] for other, each in joined)) * _NVFP4_SPAN
         return factor.where(factor.isfinite(), 1.0).to(self.device)
-
-    def _called(self, key: str) -> str:
-        return f"the tensor {key!r} in {self.shards[key].path}"
 
 
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -224,7 +228,7 @@ def _check_unquantized(keys: Keys, shards: Shards, sites: Sequence[Site]) -> Non
     for key in (key for site in sites for part in site.parts for key in keys.sources(part.parameter)):
         if shards[key].dtype not in FLOATS:
             raise ValueError(
-                f"the tensor {key!r} in {shards[key].path} has dtype {shards[key].dtype}; "
+                f"{called(shards, key)} has dtype {shards[key].dtype}; "
                 "the source must be unquantized, in float32, float16 or bfloat16"
             )
 

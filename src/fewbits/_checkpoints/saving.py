@@ -52,9 +52,9 @@ def save_pretrained(
     if strangers := sorted(layers.keys() - {site.name for site in sites}):
         raise ValueError(f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it")
     plain = _plain_state(model, keys, sites, layers)
-    wide = any(_has_wide_scales(site, layers[site.name], model.dtype) for site in sites)
+    sites = [site._replace(wide_scales=_has_wide_scales(site, layers[site.name], model.dtype)) for site in sites]
     try:
-        choice = for_layers(sites, {site.name: _scheme(site, layers[site.name], wide) for site in sites}, portable)
+        choice = for_layers(sites, {site.name: _scheme(site, layers[site.name]) for site in sites}, portable)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
     if portable and choice.obstacles:
@@ -174,12 +174,12 @@ def _has_wide_scales(site: Site, layer: Any, dtype: torch.dtype) -> bool:
     return any(narrowed(scale, dtype).itemsize > dtype.itemsize for scale in scales)
 
 
-def _scheme(site: Site, layer: Any, wide: bool) -> Scheme:
+def _scheme(site: Site, layer: Any) -> Scheme:
     found = set()
     for number in range(len(site.parts)):
         weight, activation = _operands(layer, number, len(site.parts))
         format = activation.format if isinstance(activation, Calibrated) else activation
-        found.add(Scheme(_of_a_matrix(weight.format), format, isinstance(activation, Calibrated), wide))
+        found.add(Scheme(_of_a_matrix(weight.format), format, isinstance(activation, Calibrated)))
     if len(found) > 1:
         raise ValueError(f"the matrices of {layer_called(site.name)} differ in their formats")
     return found.pop()

@@ -38,6 +38,7 @@ class Site(NamedTuple):
     biased: bool = False  # whether experts have biases
     gpt_oss: bool = False
     kept_wide: bool = False  # whether the model wants it in float32
+    wide_scales: bool = False  # whether it is quantized already, with scales that the model's dtype cannot hold
     obstacle: str | None = None  # why no convention can hold it
 
     @property

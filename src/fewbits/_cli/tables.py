@@ -104,7 +104,7 @@ def show_language_model(report: dict[str, Any]) -> None:
 
 def show_checkpoint(report: dict[str, Any]) -> None:
     layers = report["layers"]
-    notes = [(label, _reasons(report[label])) for label in ("unquantized", "unportable") if report[label]]
+    notes = [(label, _reasons(report[label])) for label in ("unquantized", "unportable", "dropped") if report[label]]
     if report["portable_only"]:
         notes.append(("", "--no-portable quantizes more of them, for fewbits.load and other readers"))
     _table(
