@@ -21,12 +21,12 @@ class Scheme(NamedTuple):
     weight: Format
     activation: Format | None
     static: bool = False  # whether the input's scale, or its global scale, is calibrated
-    wide: bool = False  # whether the model has scales that its dtype cannot hold
 
 
 class Matrix(NamedTuple):
     weight: QTensor
     input_scale: torch.Tensor | None = None  # where the scheme is static
+    input_zero_point: torch.Tensor | None = None
 
 
 Matrices = Callable[[int, int], Matrix]  # of an expert and a part
@@ -79,7 +79,7 @@ class BlockFp8(Encoder):
     name = "Hugging Face fp8"
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static, _ = scheme
+        weight, activation, static = scheme
         if not _is_plain(weight, "e4m3") or activation is None or not _is_plain(activation, "e4m3"):
             return False
         if weight.block is None or static:
@@ -111,7 +111,7 @@ class BlockFp8(Encoder):
         return min(found, default=None)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        weight, _, static, _ = next(iter(schemes.values()))
+        weight, _, static = next(iter(schemes.values()))
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -122,7 +122,7 @@ class BlockFp8(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        q, input_scale = matrix
+        q, input_scale, _ = matrix
         found = {"weight": q.data, "weight_scale_inv": q.scale.reshape(()) if scheme.weight.block is None else q.scale}
         return found if input_scale is None else found | {"activation_scale": input_scale.reshape(())}
 
@@ -170,7 +170,7 @@ class ModelOpt(Encoder):
         return _partial_group(site, 16) or (unknown if site.parts[0].stems else _FUSED)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        _, activation, static, _ = next(iter(schemes.values()))
+        _, activation, static = next(iter(schemes.values()))
         elements = {"num_bits": 4, "type": "float", "group_size": 16}
         group = {
             "weights": elements | {"dynamic": False},
@@ -185,7 +185,7 @@ class ModelOpt(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        q, input_scale = matrix
+        q, input_scale, _ = matrix
         found = {"weight": q.data, "weight_scale": q.scale, "weight_scale_2": _global_scale(q).reshape(())}
         return found if input_scale is None else found | {"input_scale": input_scale.reshape(())}
 
@@ -198,14 +198,14 @@ class CompressedTensors(Encoder):
         self._packs_all = packs_all  # transformers reads integer experts only if they are packed
 
     def holds(self, scheme: Scheme) -> bool:
-        weight, activation, static, _ = scheme
+        weight, activation, static = scheme
         if _arguments(weight, False) is None:
             return False
         if activation is None:
             return True
         found = _arguments(activation, True)
         strategies = ("tensor", "tensor_group") if static else ("tensor", "token", "group", "tensor_group")
-        return found is not None and found["strategy"] in strategies and not (static and activation.zero_point)
+        return found is not None and found["strategy"] in strategies
 
     def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
         (rows, columns), layout = _block(scheme.weight), self._layout(scheme)
@@ -217,8 +217,10 @@ class CompressedTensors(Encoder):
             return _FUSED
         if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
             return found
-        if site.experts and scheme.wide and layout == "pack-quantized":
-            return Obstacle(Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype")
+        if site.experts and site.wide_scales and layout == "pack-quantized":
+            return Obstacle(
+                Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype"
+            )
         if scheme.activation and not site.experts and (found := _partial_group(site, _block(scheme.activation)[1])):
             return Obstacle(Harm.FAILS, f"transformers cannot quantize the input, since {found.reason}")
         return None
@@ -271,7 +273,7 @@ class CompressedTensors(Encoder):
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        (q, input_scale), element = matrix, ELEMENTS[scheme.weight.element]
+        (q, input_scale, input_zero_point), element = matrix, ELEMENTS[scheme.weight.element]
         grid = (1,) if scheme.weight.block is None else q.scale.shape
         scale = raw(q.scale) if q.format.scale == "e8m0" else narrowed(q.scale, dtype)
         found = {"weight_scale": scale.reshape(grid)}
@@ -292,6 +294,8 @@ class CompressedTensors(Encoder):
             found["input_global_scale"] = input_scale.reshape(1)
         elif input_scale is not None:
             found["input_scale"] = narrowed(input_scale, dtype).reshape(1)
+        if input_zero_point is not None:
+            found["input_zero_point"] = input_zero_point.to(torch.int8).reshape(1)
         return found
 
 
@@ -312,7 +316,7 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
     if format.element not in known or format.scale != "f32" or (input and not _is_plain(format, format.element)):
         return None
     if format.block is None:
-        return None if format.zero_point else found | {"strategy": "tensor"}
+        return None if format.zero_point and not input else found | {"strategy": "tensor"}
     if rows == 1 and columns == WHOLE:
         return found | {"strategy": "token" if input else "channel"}
     if rows == 1:
