@@ -17,7 +17,8 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-    if value.layout != torch.strided or value.is_nested:
+    # Dynamo takes no sparse tensor, and forbids asking for a layout in a backward pass.
+    if value.is_nested or not (torch.compiler.is_dynamo_compiling() or value.layout == torch.strided):
         raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
 
 

@@ -2,5 +2,6 @@
 
 from fewbits.nn._experts import Experts
 from fewbits.nn._linear import Linear
+from fewbits.nn._trainable_linear import TrainableLinear
 
-__all__ = ["Experts", "Linear"]
+__all__ = ["Experts", "Linear", "TrainableLinear"]

@@ -12,15 +12,19 @@ from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
 from fewbits.nn._layer import check_quantizable, layer_called, quantize_weight
 from fewbits.nn._linear import adopt
+from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, survey
+from fewbits.nn._trainable_linear import adopt_trainable
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 _NAMES_SHOWN = 3
 
 
-def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
+def convert(
+    model: Model, recipe: Recipe | str = "fp8", *, trainable: bool = False, generator: torch.Generator | None = None
+) -> Model:
     """Turns the model's linear layers into `fewbits.nn.Linear` and transformers' experts into `fewbits.nn.Experts`.
 
     It works in place and returns the model. Every check comes before the first change. Layers that cannot be
@@ -31,13 +35,23 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
         recipe: A `Recipe`, or a name. "fp8", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" and "int8" quantize
             weights and activations. "fp8_weights", "int8_weights", "int4_weights", "mxfp4_weights" and
             "nvfp4_weights" quantize weights alone.
+        trainable: Whether the layers keep their parameters, and quantize them for each product. The names "fp8",
+            "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
+        generator: For a recipe that rounds gradients at random. By default it is the device's own.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    recipe = as_recipe(recipe)
-    found, doubts = checked_survey(model, recipe)
+    if not isinstance(trainable, bool):
+        raise TypeError(f"trainable is {trainable!r}; it must be True or False")
+    recipe = as_recipe(recipe, trainable)
+    if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
+        raise ValueError("generator is given; it must be a torch.Generator, for training that rounds at random")
+    found, doubts = checked_survey(model, recipe, trainable)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
+    if trainable:
+        make_trainable(model, found, recipe, generator)
+        return model
 
     sharing: dict[tuple[int, bool], list[torch.nn.Module]] = defaultdict(list)
     for layer in found.linear.values():
@@ -53,11 +67,22 @@ def convert(model: Model, recipe: Recipe | str = "fp8") -> Model:
     return model
 
 
-def checked_survey(model: torch.nn.Module, recipe: Recipe) -> tuple[Survey, list[str]]:
+def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> tuple[Survey, list[str]]:
     """What the recipe converts, and what to warn of."""
-    found = survey(model, recipe)
+    found = survey(model, recipe, trainable)
+    if trainable and found.converted:
+        raise ValueError(
+            f"{layer_called(next(iter(found.converted)))} has lost its master weights; skip it to train the rest"
+        )
     _check(found, recipe)
     return found, list(_doubts(model, found, recipe))
+
+
+def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, generator: torch.Generator | None) -> None:
+    for layer in found.linear.values():
+        adopt_trainable(layer, is_transposed(layer), recipe, generator)
+    for module in model.modules():
+        leave_fused_paths(module)
 
 
 def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:

@@ -21,6 +21,7 @@ from fewbits.nn._layer import (
     result_dtype,
 )
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
+from fewbits.nn._trainable import TrainableLayer
 
 
 class Linear(QuantizedLayer):
@@ -123,6 +124,8 @@ def adopt(module: torch.nn.Module, weight: QTensor, activation: Input) -> None:
     It stays the same object, so its hooks and every reference to it hold, and none keeps the old weight alive.
     """
     del module.weight
+    if isinstance(module, TrainableLayer):
+        module._leave_training()
     module.__class__ = Linear
     assert isinstance(module, Linear)
     module._configure(weight, activation)

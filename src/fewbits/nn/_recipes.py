@@ -34,40 +34,86 @@ class Recipe:
     Attributes:
         weight: The format of the weights, given as a `Format` or a preset's name.
         activation: The format to which a layer quantizes its input at each call. None uses the input as it is.
+        gradient: In training, the format of the gradient of a layer's result. None uses it as it is.
         skip: Glob patterns for the modules to leave alone, with all that they contain. A pattern matches
             whole parts of a dotted name: "layers.1" matches "model.layers.1.mlp" and not "model.layers.10".
             The default, `Recipe.skip`, has the usual names of output heads and routers.
+        history: If not 0, training has delayed scaling: a scale comes from the largest magnitude of this many earlier
+            steps. All three formats must then be FP8, with one float32 scale for the tensor.
+        margin: Delayed scales leave room for magnitudes `2 ** margin` times as large.
+        hadamard: Whether both operands of the weight gradient are first rotated, 16 tokens at a time.
+        stochastic: Whether gradients are rounded at random, without bias.
     """
 
     __module__ = "fewbits"  # pickles name the public path
 
     weight: Format
     activation: Format | None = None
+    gradient: Format | None = None
     _: KW_ONLY
     skip: tuple[str, ...] = HEADS + ROUTERS
+    history: int = 0
+    margin: int = 0
+    hadamard: bool = False
+    stochastic: bool = False
 
     def __init__(
-        self, weight: Format | str, activation: Format | str | None = None, *, skip: str | Sequence[str] = skip
+        self,
+        weight: Format | str,
+        activation: Format | str | None = None,
+        gradient: Format | str | None = None,
+        *,
+        skip: str | Sequence[str] = skip,
+        history: int = 0,
+        margin: int = 0,
+        hadamard: bool = False,
+        stochastic: bool = False,
     ) -> None:
         patterns = (skip,) if isinstance(skip, str) else skip
         if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"skip is {skip!r}; it must be a glob pattern or a sequence of them")
-        object.__setattr__(self, "weight", as_format(weight, "weight"))
-        object.__setattr__(self, "activation", None if activation is None else as_format(activation, "activation"))
-        object.__setattr__(self, "skip", tuple(patterns))
+        optional = {"activation": activation, "gradient": gradient}
+        formats = {"weight": as_format(weight, "weight")}
+        formats |= {name: as_format(each, name) for name, each in optional.items() if each is not None}
+        training = {"history": history, "margin": margin, "hadamard": hadamard, "stochastic": stochastic}
+        vars(self).update(optional | formats | training, skip=tuple(patterns))
         check_formats(self.weight, self.activation)
-        for name, format in (("weight", self.weight), ("activation", self.activation)):
-            if format is not None and any(size != 1 for size in (format.block or ())[:-2]):
+        _check_training(self)
+        for name, format in formats.items():
+            if any(size != 1 for size in (format.block or ())[:-2]):
                 raise ValueError(f"{name} is {format}; its blocks must lie within a matrix")
 
 
-def as_recipe(recipe: Any) -> Recipe:
+def _check_training(recipe: Recipe) -> None:
+    for name, most in (("history", 1 << 16), ("margin", 64)):
+        if type(value := getattr(recipe, name)) is not int or not 0 <= value <= most:
+            raise ValueError(f"{name} is {value!r}; it must be an integer from 0 to {most}")
+    for name in ("hadamard", "stochastic"):
+        if not isinstance(value := getattr(recipe, name), bool):
+            raise TypeError(f"{name} is {value!r}; it must be True or False")
+        if value and (recipe.gradient is None or recipe.activation is None or recipe.history):
+            raise ValueError(f"{name} is True; it needs formats for activations and gradients, and no history")
+    if recipe.margin and not recipe.history:
+        raise ValueError(f"margin is {recipe.margin}; it must come with a history")
+    delayed = (Format("e4m3", None), Format("e5m2", None))
+    if recipe.history and any(each not in delayed for each in (recipe.weight, recipe.activation, recipe.gradient)):
+        raise ValueError(f"history is {recipe.history}; all three formats must then be {delayed[0]} or {delayed[1]}")
+    if recipe.gradient is not None:
+        check_pairing(recipe.gradient, recipe.weight, names=("gradient", "weight"))
+        check_pairing(recipe.gradient, recipe.activation, names=("gradient", "activation"))
+
+
+def as_recipe(recipe: Any, trainable: bool = False) -> Recipe:
     """A recipe from itself or its name."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
         raise TypeError(f"recipe is a {type(recipe).__name__}; it must be a Recipe or one of {', '.join(NAMED)}")
-    check_choice("recipe", recipe, NAMED)
+    if trainable and recipe in TRAINING:
+        return TRAINING[recipe]
+    if recipe in TRAINING.keys() - NAMED.keys():
+        raise ValueError(f"recipe is {recipe!r}, which is for training; it must come with trainable=True")
+    check_choice("recipe", recipe, NAMED | TRAINING if trainable else NAMED)
     return Recipe(*NAMED[recipe])
 
 
@@ -83,3 +129,14 @@ def describe(weight: Format, activation: Format | None) -> str:
 def check_formats(weight: Format, activation: Format | None) -> None:
     """The first forward pass would be too late to refuse a format, since the original weights are gone by then."""
     check_pairing(activation, weight, names=("activation", "weight"))
+
+
+_WIDE = Format("e5m2", None)
+TRAINING = {
+    "fp8": Recipe(*NAMED["fp8"], "fp8_1x128"),
+    "fp8_row": Recipe(*NAMED["fp8_row"], "fp8_row"),
+    "fp8_tensor": Recipe(*NAMED["fp8_tensor"], _WIDE),
+    "fp8_delayed": Recipe(*NAMED["fp8_tensor"], _WIDE, history=1024),
+    "mxfp8": Recipe(*NAMED["mxfp8"], "mxfp8"),
+    "nvfp4": Recipe(Format("e2m1", (16, 16), scale="e4m3"), "nvfp4", "nvfp4", hadamard=True, stochastic=True),
+}

@@ -11,6 +11,7 @@ from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, 
 from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._readers import weights_read_by
 from fewbits.nn._recipes import Recipe, matches
+from fewbits.nn._trainable_linear import TrainableLinear
 
 
 class Survey(NamedTuple):
@@ -22,7 +23,8 @@ class Survey(NamedTuple):
     left: dict[str, str]  # why each cannot be converted
 
 
-def survey(model: torch.nn.Module, recipe: Recipe) -> Survey:
+def survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> Survey:
+    """A `trainable` conversion keeps every parameter, so ties are no obstacle to it."""
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[int, list[str]] = defaultdict(list)
     for name, module in modules.items():
@@ -45,6 +47,8 @@ def survey(model: torch.nn.Module, recipe: Recipe) -> Survey:
                 found.experts[name] = read_experts(module)
             except Unsupported as error:
                 found.left[name] = str(error)
+    if trainable:
+        return found
 
     converting = {id(module) for module in found.linear.values()}
     staying = {
@@ -67,6 +71,8 @@ def survey(model: torch.nn.Module, recipe: Recipe) -> Survey:
 
 def is_transposed(module: torch.nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer whose weight is [in_features, out_features]."""
+    if isinstance(module, TrainableLinear):
+        return module._transposed
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
@@ -86,7 +92,7 @@ def _not_plain(module: torch.nn.Module) -> str | None:
     parameters = dict(module.named_parameters(recurse=False))
     if "weight" not in parameters or ("bias" not in parameters and module.bias is not None):
         return "the weight or bias is computed, by a parametrization or a hook"
-    if type(module) is not torch.nn.Linear and not is_transposed(module):
+    if type(module) not in (torch.nn.Linear, TrainableLinear) and not is_transposed(module):
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if "forward" in vars(module):
         return "forward has been replaced, as offloading does"

@@ -1,0 +1,89 @@
+"""The linear layer whose three products are in low precision."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from fewbits._checks import check_floats
+from fewbits._ops.gemm import gemm
+from fewbits.nn._layer import result_dtype
+from fewbits.nn._recipes import Recipe
+from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableLayer, save_operands, saved_operands
+
+
+class TrainableLinear(TrainableLayer, torch.nn.Linear):
+    """A `torch.nn.Linear` that `convert(model, recipe, trainable=True)` has given low-precision products.
+
+    Its `weight` and `bias` are the parameters that it had. The result has the input's dtype or, under autocast, the
+    dtype of autocast.
+    """
+
+    __module__ = "fewbits.nn"  # pickles name the public path
+
+    _transposed: bool  # whether the weight is [in_features, out_features], as in GPT-2
+
+    def __init__(self) -> None:
+        raise TypeError("a TrainableLinear is made by fewbits.convert(torch.nn.Linear(...), recipe, trainable=True)")
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        check_floats("input", input)
+        if input.shape[-1:] != (self.in_features,):
+            raise ValueError(f"input has shape {tuple(input.shape)}; it must have a last axis of {self.in_features}")
+        x, weight = input.reshape(-1, self.in_features), self.weight.mT if self._transposed else self.weight
+        result = linear(x, weight, self.bias, self._quantizer(0, x, weight), result_dtype(input))
+        return result.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        recipe = self.recipe
+        return f"{super().extra_repr()}, weight={recipe.weight}, activation={recipe.activation}, gradient={recipe.gradient}"
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, quantize: Quantizer, dtype: torch.dtype
+) -> torch.Tensor:
+    """`x @ weight.mT + bias` for a matrix x."""
+    return _Linear.apply(x, weight, bias, quantize, dtype, torch.is_grad_enabled() and weight.requires_grad)
+
+
+class _Linear(torch.autograd.Function):
+    """The input is saved as its column-wise copy alone.
+
+    The weight's is made in the backward pass: saved, it would keep every layer's whole weight alive under FSDP.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, quantize: Quantizer, dtype: Any, trains: bool
+    ) -> torch.Tensor:
+        scales = quantize.scales()
+        inputs = quantize(x, INPUT, scales, dtype, columns=trains)
+        weights = quantize(weight, WEIGHT, scales, dtype, columns=False)
+        save_operands(ctx, inputs.columns if trains else None, weight, scales, inputs.amax, weights.amax)
+        ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype)
+        return gemm(inputs.rows, weights.rows, bias=bias, to=dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        inputs, weight, scales, *maxima = saved_operands(ctx)
+        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, gradient.dtype
+        gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight, sums=of_bias)
+        results: list[Any] = [None] * 6
+        if of_x:
+            weights = quantize(weight, WEIGHT, scales, dtype, rows=False)
+            results[0] = gemm(gradients.rows, weights.columns, to=ctx.dtypes[0])
+        if of_weight:
+            results[1] = gemm(gradients.columns, inputs, to=weight.dtype)
+        if of_bias:
+            results[2] = gradients.sums.to(ctx.dtypes[1])
+        quantize.record(*maxima, gradients.amax)
+        return tuple(results)
+
+
+def adopt_trainable(module: Any, transposed: bool, recipe: Recipe, generator: torch.Generator | None) -> None:
+    """Turns a linear module into a `TrainableLinear`. It stays the same object, with the same parameters."""
+    module.__class__ = TrainableLinear
+    module.out_features, module.in_features = module.weight.shape[:: -1 if transposed else 1]
+    module._transposed = transposed
+    module._configure(recipe, generator, 1, module.weight.device)
