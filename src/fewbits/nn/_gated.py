@@ -45,10 +45,7 @@ class GatedForward:
             return False
         if modules._global_forward_hooks or modules._global_forward_pre_hooks or self._block.training:
             return False
-        for name, child in self._children:
-            if now.get(name) is not child or not _is_plain(child):
-                return False
-        return True
+        return all(now.get(name) is child and _is_plain(child) for name, child in self._children)
 
 
 def _is_plain(child: Any) -> bool:
