@@ -35,8 +35,8 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
         return result.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
-        recipe = self.recipe
-        return f"{super().extra_repr()}, weight={recipe.weight}, activation={recipe.activation}, gradient={recipe.gradient}"
+        formats = (f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
+        return ", ".join([super().extra_repr(), *formats])
 
 
 def linear(
