@@ -69,7 +69,7 @@ def assert_read_alike(source, out, result):
         names = [name for name in original if name.rpartition(".")[0] == layer["name"] and not name.endswith("bias")]
         exact = torch.cat([original.pop(name).detach().double().flatten() for name in names])
         error = (torch.cat([ours[name].flatten() for name in names]) - exact).norm() / exact.norm()
-        assert layer["relative_error"] == pytest.approx(error.item(), rel=1e-6)  # it subtracts in float32
+        assert layer["relative_error"] == pytest.approx(error.item(), rel=1536 * 2**-24)  # rows sum in float32
         assert error < (0.2 if "4" in result["recipe"] else 2**-4)  # half a step of e4m3, or 1/3 of that of 4 bits
     for name, parameter in original.items():
         assert torch.equal(parameter, ours[name].to(parameter.dtype)), name

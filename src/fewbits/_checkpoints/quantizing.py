@@ -1,8 +1,10 @@
 """Quantizing a checkpoint from one folder into another, a matrix at a time."""
 
+import ctypes
 import math
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -33,6 +35,7 @@ _TEMPLATES = "additional_chat_templates"
 # Servers join these into one matrix, which has one global scale.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _CHUNK = 2**19  # elements decoded at once to measure the error
+_TRIM_BYTES = 2**23
 _NVFP4_SPAN = 2688.0
 
 Progress = Callable[[int, int], None]  # of the bytes done and their total
@@ -139,6 +142,8 @@ class _Job:
 
     def _advance(self, count: int) -> None:
         self.done += count
+        if self.done % _TRIM_BYTES < count:
+            _trim_heap()
         self.progress(self.done, self.total)
 
     def _copied(self, key: str) -> torch.Tensor:
@@ -207,6 +212,12 @@ class _Job:
         return factor.where(factor.isfinite(), 1.0).to(self.device)
 
 
+def _trim_heap() -> None:
+    """glibc keeps the holes that freed matrices leave between held ones, which can be several times the shard."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """compressed-tensors rounds scales to the model's dtype as it loads them. These lose nothing, and clip nothing."""
     near = scale.to(dtype)
@@ -221,7 +232,8 @@ def _add_error(sums: list[float], q: QTensor, weight: torch.Tensor, format: Form
         exact = weight[start : start + step].float()
         error = dequantize(q[start : start + step]).sub_(exact)
         for place, each in enumerate((error, exact)):
-            sums[place] += float(torch.linalg.vector_norm(each, dtype=torch.float64)) ** 2
+            norm = float(each.norm(dim=1).double().norm())  # only rows are summed in float32, which is quicker
+            sums[place] += (norm if norm < math.inf else float(each.double().norm())) ** 2
 
 
 def _check_unquantized(keys: Keys, shards: Shards, sites: Sequence[Site]) -> None:
