@@ -148,6 +148,7 @@ def test_matrices_that_servers_join_share_a_global_scale(report, saved, out):
         ("ragged", "int4_weights", "rows of 192 do not divide into groups of 128", "nvfp4_weights"),
         ("qwen3_moe", "nvfp4", "transformers misreads experts", "mxfp4"),
         ("qwen3_moe", "mxfp8", "--no-portable", "fp8"),
+        ("llama4_text", "fp8_row", "transformers loses other weights", "fp8"),
         ("gpt_oss", "fp8", "experts with biases", "mxfp4_weights"),
     ],
 )
@@ -155,6 +156,18 @@ def test_a_recipe_that_cannot_be_written_is_refused(refusal, saved, out, kind, r
     message = refusal("quantize", saved(kind), out, "--recipe", recipe)
     assert reason in message and f"The nearest recipe that works is {nearest}." in message
     assert not out.parent.exists()
+
+
+def test_names_that_transformers_changes_are_kept(report, tmp_path, out):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = {"model_type": "llama", "vocab_size": 64}, {"image_size": 28, "patch_size": 14}
+    config = transformers.LlavaConfig(text_config=sizes | text, vision_config=sizes | vision)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
+    report("quantize", tmp_path / "llava", out, "--skip", "vision_tower", *CPU)
+    assert f"language_model.{QUERY}_scale_inv" in Shards(out)
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    theirs = transformers.LlavaForConditionalGeneration.from_pretrained(out, **options)
+    assert_same_weights(dict(theirs.named_parameters()), our_weights(fb.load(out, device="cpu")))
 
 
 def test_conv1d_is_refused(refusal, tmp_path, out):

@@ -14,6 +14,7 @@ from written_cases import assert_same_layers, assert_same_weights, described, ou
 import fewbits as fb
 from fewbits._checkpoints import saving
 from fewbits._checkpoints.shards import SINGLE, Shards
+from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
 
 pytestmark = pytest.mark.filterwarnings("error:fewbits.load reads")
@@ -133,6 +134,14 @@ def test_calibrated_scales_are_saved(tmp_path, weight, given, key):
     model.eval().save_pretrained(tmp_path / "saved", portable=False)
     assert f"model.layers.0.mlp.experts.11.up_proj.{key}" in Shards(tmp_path / "saved")
     assert_round_trip(model, tmp_path / "saved", portable=False)
+
+
+def test_a_model_that_was_quantized_while_loading_is_saved(tmp_path):
+    small_model("mixtral").save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source", quantization_config=FewbitsConfig())
+    model.save_pretrained(tmp_path / "saved")
+    assert_round_trip(model, tmp_path / "saved")
+    assert_same_weights(their_weights(tmp_path / "saved"), our_weights(model))
 
 
 def test_a_folder_keeps_its_other_files_and_survives_a_failure(tmp_path, monkeypatch):

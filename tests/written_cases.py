@@ -41,6 +41,7 @@ MODELS = {
         "head_dim": 128,
         "num_key_value_heads": 2,
     },
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 128},
     "gpt_oss": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 4, "head_dim": 128},
 }

@@ -215,6 +215,8 @@ class CompressedTensors(Encoder):
             return found
         if site.experts and not site.parts[0].stems:
             return _FUSED
+        if site.beside_rebuilt or (site.beside_rearranged and not self.takes_plain_pieces([scheme])):
+            return Obstacle(Harm.MISREAD, "with compressed-tensors, transformers loses other weights of this model")
         if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
             return found
         if site.experts and site.wide_scales and layout == "pack-quantized":

@@ -39,6 +39,8 @@ class Site(NamedTuple):
     gpt_oss: bool = False
     kept_wide: bool = False  # whether the model wants it in float32
     wide_scales: bool = False  # whether it is quantized already, with scales that the model's dtype cannot hold
+    beside_rebuilt: bool = False  # whether the model has experts that transformers rebuilds for compressed-tensors
+    beside_rearranged: bool = False  # whether it has weights that transformers cuts or joins, other than by stacking
     obstacle: str | None = None  # why no convention can hold it
 
     @property
@@ -69,6 +71,7 @@ class Keys:
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.whole: dict[str, str] = {}  # those stored as the model holds them
         self.rearranged: set[str] = set()
+        self._rearranges_weights = False
         self.foreign: list[str] = []  # tensors that the model does not have
         pieces: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for key in sorted(shapes, key=_in_natural_order):
@@ -81,6 +84,7 @@ class Keys:
             elif _stacks(rule := next(each for each in self._converters if pattern in each.source_patterns)):
                 pieces[target][rule.source_patterns.index(pattern)].append(key)
             else:
+                self._rearranges_weights |= pattern.rstrip("$").endswith(".weight")
                 self.rearranged.update(target.replace(rule.target_patterns[0], each) for each in rule.target_patterns)
         # For each parameter, a list of its gates, ups or downs; or two lists, which lie side by side in it.
         self.stacked = {target: [each[i] for i in sorted(each)] for target, each in pieces.items()}
@@ -118,7 +122,7 @@ class Keys:
     def sites(self, found: Survey) -> list[Site]:
         """In the model's order."""
         uses = Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
-        sites = []
+        sites, rebuilt = [], any(type(each).__name__ == "Llama4TextExperts" for each in self.model.modules())
         for name, module in self.model.named_modules():
             if name in found.linear or name in found.experts:
                 site = self._linear(name, module) if name in found.linear else self._experts(name, found.experts[name])
@@ -126,7 +130,7 @@ class Keys:
                     site = site._replace(obstacle="the weight is shared between layers")
                 elif not all(self.sources(part.parameter) for part in site.parts):
                     site = site._replace(obstacle="transformers rearranges the weight as it loads it")
-                sites.append(site)
+                sites.append(site._replace(beside_rebuilt=rebuilt, beside_rearranged=self._rearranges_weights))
         return sites
 
     def plain(self, quantized: set[str]) -> list[str]:
