@@ -26,7 +26,7 @@ from loaded_cases import (
     write,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
-from written_cases import TOKENS, assert_same_layers, assert_same_weights, described, our_weights, their_weights
+from written_cases import TOKENS, assert_same_layers, assert_same_weights, our_weights, their_weights
 
 import fewbits as fb
 
@@ -292,11 +292,9 @@ def test_importing_fewbits_does_not_import_transformers():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.filterwarnings("ignore:fewbits.load reads")
 @pytest.mark.parametrize("scheme", ["FP8", "NVFP4", "W4A16_ASYM"])
 def test_a_loaded_model_saves_and_loads_back(tmp_path, scheme):
     compressed(tmp_path / "first", "qwen3_moe", GROUPS[scheme], **FEW)
     model = load(tmp_path / "first")
-    model.save_pretrained(tmp_path / "second")
-    assert described(tmp_path / "second")
+    model.save_pretrained(tmp_path / "second", portable=False)
     assert_same_layers(load(tmp_path / "second"), model)

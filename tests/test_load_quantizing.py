@@ -8,13 +8,13 @@ import pytest
 import torch
 import transformers
 from layer_cases import RECIPES
-from loaded_cases import EXPERTS, Q, block_fp8, edit, load, quantized_layers, saved
+from loaded_cases import EXPERTS, Q, block_fp8, edit, load, quantized_layers, saved, write
 from written_cases import TOKENS, assert_same_layers
 
 import fewbits as fb
 from fewbits.integrations.transformers import FewbitsConfig, _quantizer
 
-pytestmark = pytest.mark.filterwarnings("error:some layers stay", "ignore:fewbits.load reads")
+pytestmark = pytest.mark.filterwarnings("error:some layers stay")
 
 
 def opened(folder, recipe=None, **options):
@@ -49,7 +49,7 @@ def test_it_gives_the_bits_of_convert_and_they_load_back(tmp_path, kind, recipe)
     model, converted = opened(tmp_path / "source", recipe), fb.convert(opened(tmp_path / "source"), recipe)
     assert_same_state(model, converted)
     assert_same_layers(model, converted)
-    model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", portable=False)
     loaded = load(tmp_path / "saved")
     assert_same_state(loaded, converted)
     assert_same_layers(loaded, converted)
@@ -108,6 +108,9 @@ def test_bad_input(tmp_path):
         opened(tmp_path, "fp8")
     block_fp8(tmp_path, "llama")
     with pytest.raises(ValueError, match="is quantized with"):
+        opened(tmp_path, "fp8")
+    write(tmp_path, quantization_config={"quant_method": "one that transformers passes over"})
+    with pytest.raises(ValueError, match=r"_proj.weight' in .* is already quantized"):
         opened(tmp_path, "fp8")
 
 

@@ -69,7 +69,7 @@ class Shards(Mapping[str, Entry]):
         else:
             raise ValueError(f"the folder {self.folder} has neither {SINGLE} nor {INDEX}; pickles are never read")
         for path in self.files:
-            for name, entry in _read_header(path):
+            for name, entry in read_header(path):
                 if name in self._entries:
                     raise ValueError(f"the tensor {name!r} is in both {self._entries[name].path} and {path}")
                 self._entries[name] = entry
@@ -162,7 +162,7 @@ def _read_index(path: Path) -> dict[str, str]:
     return files
 
 
-def _read_header(path: Path) -> list[tuple[str, Entry]]:
+def read_header(path: Path) -> list[tuple[str, Entry]]:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file")
     try:

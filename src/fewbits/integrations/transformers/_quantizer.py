@@ -5,6 +5,7 @@ class only at the end, since transformers empties every buffer that it did not l
 """
 
 import warnings
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fewbits._checkpoints.loading import stand_in
+from fewbits._checkpoints.shards import read_header
 from fewbits._checks import check_shape
 from fewbits._formats import canonical
 from fewbits._qtensor import QTensor
@@ -106,7 +108,8 @@ class Quantizer(HfQuantizer):
             self._errors.append(type(error)(str(error)))
         return stand_in(empty.shape, weight.dtype, weight.device)
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
+        _check_unquantized([Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")])
         model.tie_weights()
         found, doubts = checked_survey(model, self._recipe)
         for doubt in doubts:
@@ -149,6 +152,15 @@ class _Quantize(ConversionOps):
         tensors = {name: each[0] if isinstance(each, list) else each for name, each in input_dict.items()}
         wanted = self.quantizer.param_needs_quantization
         return {name: self.quantizer.take(model, name, t) if wanted(model, name) else t for name, t in tensors.items()}
+
+
+def _check_unquantized(files: list[Path]) -> None:
+    """transformers passes over a convention that it does not know, and would cast the codes and drop their scales."""
+    for path in files:
+        for name, entry in read_header(path):
+            is_wide = entry.dtype.is_floating_point and entry.dtype.itemsize > 1
+            if name.endswith(("weight", "_proj", "_packed", "_blocks")) and not is_wide:
+                raise ValueError(f"the tensor {name!r} in {path} is already quantized; open it with fewbits.load")
 
 
 def _rebind(module: Any) -> None:
