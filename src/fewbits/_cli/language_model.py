@@ -10,6 +10,7 @@ from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits.nn import Experts, Linear
+from fewbits.nn._layer import format_of
 from fewbits.nn._recipes import describe
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
@@ -88,7 +89,7 @@ def _formats(model: torch.nn.Module) -> str:
         for layer in model.modules()
         if isinstance(layer, Linear | Experts)
     ]
-    return "; ".join(dict.fromkeys(describe(weight, getattr(each, "format", each)) for weight, each in found))
+    return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 
 
 def _windows(text: Text, tokenizer: Any, context: int) -> list[torch.Tensor]:
