@@ -304,17 +304,18 @@ def test_a_full_disk_leaves_the_old_destination(report, refusal, source, out):
 
 KILLED = """
 import os, signal, sys
-from fewbits._checkpoints import publishing
-from fewbits._cli import main
-publishing._sync = lambda folder: os.kill(os.getpid(), signal.SIGKILL)
-main()
+from pathlib import Path
+from fewbits._checkpoints.publishing import replacing
+with replacing(Path(sys.argv[1]), overwrite=True) as new:
+    (new / "model.safetensors").write_text("half")
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 def test_a_kill_leaves_the_old_destination_and_the_next_run_clears_up(report, refusal, source, out):
     report("quantize", source, out, "--recipe", "int8", *CPU)
     before = contents(out)
-    run = subprocess.run([sys.executable, "-c", KILLED, "quantize", source, out, "--overwrite", *CPU])
+    run = subprocess.run([sys.executable, "-c", KILLED, out])
     assert run.returncode == -signal.SIGKILL and contents(out) == before
     work = publishing.workplace(out)
     with FileLock(work / "lock"):

@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import subprocess
 import sys
 
 import pytest
@@ -198,6 +197,8 @@ def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_converting_any_other_model_does_not_import_transformers():
-    code = "import sys, torch, fewbits; fewbits.convert(torch.nn.Linear(8, 8, device='meta')); print(*sys.modules)"
-    assert "transformers" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+def test_converting_any_other_model_does_not_import_transformers(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+        monkeypatch.delitem(sys.modules, name)
+    fb.convert(torch.nn.Linear(8, 8, device="meta"))
+    assert "transformers" not in sys.modules

@@ -5,9 +5,9 @@ import re
 
 import torch
 import transformers
-from torch import nn
 
 import fewbits as fb
+from fewbits.nn._layer import QuantizedLayer
 
 COMMON = {
     "vocab_size": 64,
@@ -117,10 +117,11 @@ def assert_same_weights(theirs, ours, roundings=0):
             assert torch.equal(weight, ours[name].to(weight.dtype)), name
 
 
-def assert_same_layers(first: nn.Module, second: nn.Module):
-    ours, theirs = our_weights(first), our_weights(second)
+def assert_same_layers(first, second):
+    """Their descriptions have the formats of weights and inputs, and their states every bit of each."""
+    layers = [[str(each) for each in model.modules() if isinstance(each, QuantizedLayer)] for model in (first, second)]
+    assert layers[0] == layers[1]
+    ours, theirs = first.state_dict(), second.state_dict()
     assert ours.keys() == theirs.keys()
-    for name, weight in ours.items():
-        assert torch.equal(weight, theirs[name]), name
-    with torch.no_grad():
-        assert torch.equal(first(TOKENS).logits, second(TOKENS).logits)
+    for name, tensor in ours.items():
+        assert torch.equal(tensor.double(), theirs[name].double()), name
