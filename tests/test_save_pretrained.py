@@ -41,7 +41,7 @@ def assert_round_trip(model, folder, **options):
     [
         *[("llama", name) for name in NAMED if "nvfp4" not in name],
         ("llama", fb.Recipe(DIVIDING, DIVIDING)),
-        ("llama", fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True))),
+        ("llama", fb.Recipe(fb.Format("int4", (1, 64), zero_point=True))),
         ("llama", fb.Recipe(fb.Format("int8", (1, -1), zero_point=True), "int8_row")),
         ("deepseek_v3", "fp8"),
         ("qwen3_moe", "fp8_tensor"),
@@ -106,6 +106,13 @@ def test_what_no_convention_holds_is_refused(tmp_path, kind, recipe, words):
     with pytest.raises(ValueError, match=words):
         fb.convert(small_model(kind), recipe).save_pretrained(tmp_path / "saved", portable=False)
     assert not os.listdir(tmp_path)
+
+
+def test_unsigned_codes_come_back_signed_with_the_same_values(tmp_path):
+    model = fb.convert(small_model("llama", torch.float32), fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True)))
+    model.save_pretrained(tmp_path)
+    assert_same_weights(our_weights(fb.load(tmp_path, device="cpu")), our_weights(model))
+    assert_same_weights(their_weights(tmp_path), our_weights(model))
 
 
 def test_layers_may_differ_in_their_recipes(tmp_path):

@@ -85,7 +85,8 @@ class BlockFp8(Encoder):
         if weight.block is None or static:
             return static and activation.block is None and (weight.block is None or min(_block(weight)) > 1)
         rows, columns = _block(weight)
-        alike = (weight.scale == "f32") == (activation.scale == "f32")
+        # Some checkpoints promise powers of two, and keep that only for inputs.
+        alike = weight.scale == activation.scale or (weight.scale, activation.scale) == ("f32", "pow2")
         return min(rows, columns) > 1 and _block(activation) == (1, columns) and alike
 
     def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
@@ -111,13 +112,14 @@ class BlockFp8(Encoder):
         return min(found, default=None)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
-        weight, _, static = next(iter(schemes.values()))
+        weight, activation, static = next(iter(schemes.values()))
+        assert activation is not None
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "static" if static else "dynamic",
             "weight_block_size": None if weight.block is None else list(_block(weight)),
-            **({} if weight.scale == "f32" else {"scale_fmt": "ue8m0"}),
+            **({} if weight.scale == activation.scale == "f32" else {"scale_fmt": "ue8m0"}),
             "modules_to_not_convert": plain,
         }
 
