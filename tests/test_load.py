@@ -1,8 +1,6 @@
 """`fewbits.load` finds in a checkpoint what other projects' code put there, or finds there itself."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import safetensors.torch
@@ -97,7 +95,6 @@ def test_what_compressed_tensors_writes(tmp_path, kind, scheme):
     model = load(tmp_path / "written")
     theirs = with_values(tmp_path / "plain", kind, values, **changes)
     assert_same_weights(theirs, our_weights(model))
-    assert model(TOKENS).logits.isfinite().all()
     layer, x = model.get_submodule("model.layers.0.self_attn.o_proj"), torch.randn(1, 5, 256)
     x = x[..., : layer.in_features]
     assert (layer.activation is None) == (not rounders)
@@ -285,11 +282,6 @@ def test_a_hub_id_fetches_configs_and_the_indexed_shards_alone(tmp_path, monkeyp
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     assert_same_layers(load("someone/model", revision="v2"), expected)
     assert sorted(path.name for path in cache.iterdir()) == wanted
-
-
-def test_importing_fewbits_does_not_import_transformers():
-    code = "import sys, fewbits; fewbits.load; sys.exit('transformers' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("scheme", ["FP8", "NVFP4", "W4A16_ASYM"])

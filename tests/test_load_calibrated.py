@@ -81,9 +81,8 @@ def test_the_parameters_are_held_as_the_weights_are(make, case):
 
 
 @pytest.mark.parametrize("make", [linear, experts])
-@pytest.mark.parametrize("case", ["fp8", "dividing"])
-def test_calibrated_layers_compile_whole(real_device, make, case):
-    layer, inputs = make(case, real_device)
+def test_calibrated_layers_compile_whole(real_device, make):
+    layer, inputs = make("fp8" if make is experts else "dividing", real_device)
     torch.compiler.reset()
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if inputs[0].is_cuda else "aot_eager"

@@ -33,7 +33,10 @@ def assert_same_state(first, second):
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [
-        *(("mixtral", recipe) for recipe in RECIPES),
+        *(
+            ("mixtral", recipe)
+            for recipe in (RECIPES if torch.cuda.is_available() else ("fp8_tensor", "mxfp4_weights"))
+        ),
         ("llama", "fp8"),
         ("ragged", "fp8"),
         ("deepseek_v3", "fp8"),

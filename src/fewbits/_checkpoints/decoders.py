@@ -25,16 +25,19 @@ _OF_EXPERTS = re.compile(rf"(.*_proj)_(?:(?:weight_)?({_OF_WEIGHT})|({_OF_INPUT}
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
-def group_tensors(shards: Shards, is_own: Callable[[str], bool]) -> dict[str, dict[str, str]]:
+def group_tensors(shards: Shards, is_own: Callable[[str], bool], activations: bool) -> dict[str, dict[str, str]]:
     """For each name that an unquantized checkpoint would have, the tensors that stand for it, by their suffixes.
 
-    `is_own` says whether a tensor that is named like a scale is simply one of the model's parameters.
+    `is_own` says whether a tensor that is named like a scale is simply one of the model's parameters. Without
+    `activations`, the parameters of inputs are left out.
     """
     groups: dict[str, dict[str, str]] = defaultdict(dict)
     for key in shards:
         match = _OF_LAYER.fullmatch(key) or _OF_EXPERTS.fullmatch(key)
         if match is None or is_own(key):
             groups[key][""] = key
+            continue
+        if match[3] and not activations:
             continue
         name = f"{match[1]}.weight" if match.re is _OF_LAYER else match[1]
         if (other := groups[name].setdefault(match[2] or match[3], key)) != key:

@@ -37,7 +37,7 @@ def load_folder(
     generation = generation_config(folder, empty.config)
     dtype = dtype or (empty.config.dtype if empty.config.dtype in FLOATS else torch.bfloat16)
     own = set(Keys(empty, dict.fromkeys(shards, ())).whole.values())
-    groups = group_tensors(shards, own.__contains__)
+    groups = group_tensors(shards, own.__contains__, activations)
     keys = Keys(empty, dict.fromkeys(groups, ()))
     layers = find_layers(keys, shards, groups, convention)
     plain, cached = _plain_tensors(keys, shards, groups, layers, activations)
