@@ -43,6 +43,7 @@ def assert_round_trip(model, folder, **options):
         ("llama", fb.Recipe(DIVIDING, DIVIDING)),
         ("llama", fb.Recipe(fb.Format("int4", (1, 64), zero_point=True))),
         ("llama", fb.Recipe(fb.Format("int8", (1, -1), zero_point=True), "int8_row")),
+        ("llama", fb.Recipe(fb.Format("int4", None, zero_point=True))),
         ("deepseek_v3", "fp8"),
         ("qwen3_moe", "fp8_tensor"),
         ("qwen3_moe", but("int4_weights", "experts")),
@@ -113,6 +114,15 @@ def test_unsigned_codes_come_back_signed_with_the_same_values(tmp_path):
     model.save_pretrained(tmp_path)
     assert_same_weights(our_weights(fb.load(tmp_path, device="cpu")), our_weights(model))
     assert_same_weights(their_weights(tmp_path), our_weights(model))
+
+
+def test_blocks_that_span_the_gate_and_up_stay_in_one_tensor(tmp_path):
+    model = small_model("qwen3_moe", moe_intermediate_size=192)
+    mlp, inputs = model.model.layers[0].mlp, dict.fromkeys(("input_format", "hidden_format"), "fp8_1x128")
+    weights = [fb.quantize(each.detach(), "fp8_128x128") for each in (mlp.experts.gate_up_proj, mlp.experts.down_proj)]
+    mlp.experts = fb.nn.Experts(*weights, **inputs)
+    fb.convert(model).save_pretrained(tmp_path / "saved", portable=False)
+    assert_round_trip(model, tmp_path / "saved", portable=False)
 
 
 def test_layers_may_differ_in_their_recipes(tmp_path):

@@ -44,6 +44,7 @@ class Obstacle(NamedTuple):
 
 
 _FUSED = Obstacle(Harm.MISREAD, "transformers loses the scales of this model's experts, which it stores in one tensor")
+_SPANNED = Obstacle(Harm.IMPOSSIBLE, "a scale would span the gate and up, which are stored in one tensor")
 _BIASED = Obstacle(Harm.IMPOSSIBLE, "only gpt-oss's MXFP4 has experts with biases")
 
 
@@ -95,8 +96,9 @@ class BlockFp8(Encoder):
             return _BIASED
         block = _block(scheme.weight)
         if site.experts and not site.parts[0].stems:
-            if block[0] == WHOLE or scheme.static or site.parts[0].shape[0] % block[0] or site.parts[0].rows.step:
-                return Obstacle(Harm.IMPOSSIBLE, "a block would span the gate and up, which are stored in one tensor")
+            ragged = site.parts[0].shape[0] % block[0] and not site.straddled
+            if block[0] == WHOLE or scheme.static or ragged or site.parts[0].rows.step:
+                return _SPANNED
             found.append(_FUSED)
         if site.kept_wide:
             found.append(Obstacle(Harm.MISREAD, "transformers keeps this layer in float32"))
@@ -213,6 +215,8 @@ class CompressedTensors(Encoder):
         (rows, columns), layout = _block(scheme.weight), self._layout(scheme)
         if site.biased:
             return _BIASED
+        if site.straddled:
+            return _SPANNED
         if rows == 1 and (found := _partial_group(site, columns)):
             return found
         if site.experts and not site.parts[0].stems:
@@ -287,11 +291,11 @@ class CompressedTensors(Encoder):
             found |= {"weight_packed": _words(q.data.view(torch.uint8) ^ flip), "weight_shape": torch.tensor(q.shape)}
         else:
             found["weight_packed" if element.packed else "weight"] = q.data
-        if q.zero_point is not None and "weight_packed" in found:
+        if q.zero_point is not None and "weight_packed" in found and scheme.weight.block is not None:
             codes = (q.zero_point.mT - int(element.min)).to(torch.uint8)
             found["weight_zero_point"] = _words(pack(codes) if element.packed else codes).mT
         elif q.zero_point is not None:
-            found["weight_zero_point"] = q.zero_point.to(torch.int8)
+            found["weight_zero_point"] = q.zero_point.to(torch.int8).reshape(grid)
         if q.global_scale is not None:
             found["weight_global_scale"] = _global_scale(q).reshape(1)
         if input_scale is not None and scheme.activation and has_global_scale(scheme.activation):
@@ -316,11 +320,11 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
         return found | ({"dynamic": "local"} if static else {})
     if _is_mx(format, "e2m1") or _is_mx(format, "e4m3"):
         return found | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-    known = ("e4m3", "int4", "int8", *(["uint4"] if format.zero_point and not input else []))
+    known = ("e4m3", "int4", "int8", *(["uint4"] if format.zero_point and format.block and not input else []))
     if format.element not in known or format.scale != "f32" or (input and not _is_plain(format, format.element)):
         return None
     if format.block is None:
-        return None if format.zero_point and not input else found | {"strategy": "tensor"}
+        return found | {"strategy": "tensor"}
     if rows == 1 and columns == WHOLE:
         return found | {"strategy": "token" if input else "channel"}
     if rows == 1:

@@ -14,7 +14,7 @@ from fewbits._checkpoints.choosing import Choice, for_layers
 from fewbits._checkpoints.encoders import Matrix, Scheme, Tensors, narrowed
 from fewbits._checkpoints.publishing import CONFIG, SHARD_SIZE, as_bytes, updating, write_json, write_shards
 from fewbits._checkpoints.shards import read_json
-from fewbits._checkpoints.sites import Keys, Site, as_saved
+from fewbits._checkpoints.sites import Keys, Part, Site, as_saved
 from fewbits._checks import check_shape
 from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks
 from fewbits._qtensor import Calibrated, QTensor
@@ -52,7 +52,7 @@ def save_pretrained(
     if strangers := sorted(layers.keys() - {site.name for site in sites}):
         raise ValueError(f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it")
     plain = _plain_state(model, keys, sites, layers)
-    sites = [site._replace(wide_scales=_has_wide_scales(site, layers[site.name], model.dtype)) for site in sites]
+    sites = [_as_held(site, layers[site.name], model.dtype) for site in sites]
     try:
         choice = for_layers(sites, {site.name: _scheme(site, layers[site.name]) for site in sites}, portable)
     except ValueError as error:
@@ -169,9 +169,15 @@ def _matrix(site: Site, layer: Any, expert: int, number: int) -> Matrix:
     return Matrix(weight, *given)
 
 
-def _has_wide_scales(site: Site, layer: Any, dtype: torch.dtype) -> bool:
+def _as_held(site: Site, layer: Any, dtype: torch.dtype) -> Site:
     scales = [_operands(layer, number, len(site.parts))[0].scale for number in range(len(site.parts))]
-    return any(narrowed(scale, dtype).itemsize > dtype.itemsize for scale in scales)
+    site = site._replace(wide_scales=any(narrowed(scale, dtype).itemsize > dtype.itemsize for scale in scales))
+    if len(site.parts) == 3 and isinstance(layer.gate_up, QTensor):
+        rows, columns = site.parts[0].shape
+        if rows % max(axis_blocks(layer.gate_up.format, 3)[1], 1):
+            both = Part(site.parts[0].parameter, (2 * rows, columns), slice(None), ())
+            return site._replace(parts=(both, site.parts[2]), straddled=True)
+    return site
 
 
 def _scheme(site: Site, layer: Any) -> Scheme:

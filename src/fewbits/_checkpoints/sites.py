@@ -39,6 +39,7 @@ class Site(NamedTuple):
     gpt_oss: bool = False
     kept_wide: bool = False  # whether the model wants it in float32
     wide_scales: bool = False  # whether it is quantized already, with scales that the model's dtype cannot hold
+    straddled: bool = False  # whether the gate and up are one part, since quantized blocks span them
     beside_rebuilt: bool = False  # whether the model has experts that transformers rebuilds for compressed-tensors
     beside_rearranged: bool = False  # whether it has weights that transformers cuts or joins, other than by stacking
     obstacle: str | None = None  # why no convention can hold it
