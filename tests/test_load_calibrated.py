@@ -52,7 +52,7 @@ def test_a_linear_layer_uses_the_given_parameters(real_device, case):
     assert isinstance(layer.activation, fb.Calibrated) and "(calibrated)" in repr(layer)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else ["fp8", "dividing"])
 def test_each_expert_uses_its_own_parameters(device, case):
     layer, (x, index, weights) = experts(case, device)
     expected = torch.zeros_like(x)

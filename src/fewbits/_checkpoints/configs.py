@@ -25,7 +25,7 @@ def empty_model(folder: Path) -> Any:
     try:
         config_class = transformers.CONFIG_MAPPING[kind]
         config = config_class.from_dict(config_class._decode_special_floats(settings))
-        named = [getattr(transformers, name, None) for name in config.architectures or ()]
+        named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
         classes = [each for each in named if getattr(each, "config_class", None) is type(config)]
         with torch.device("meta"):
             model = classes[0](config) if classes else transformers.AutoModelForCausalLM.from_config(config)

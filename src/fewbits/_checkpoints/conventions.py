@@ -5,7 +5,7 @@ spell names as some other version of the model did.
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,7 +29,8 @@ _MODELOPT = {
 
 
 class Convention(NamedTuple):
-    """
+    """What a config says of its tensors.
+
     Attributes:
         scheme: Of a layer, from its names, the names of its classes and the suffixes of its tensors.
         suffixes: What may follow a weight's name for each of its parts and its input's, the usual one first.
@@ -37,7 +38,7 @@ class Convention(NamedTuple):
     """
 
     scheme: Callable[[Sequence[str], Sequence[str], Collection[str]], Scheme]
-    suffixes: dict[str, tuple[str, ...]]
+    suffixes: Mapping[str, tuple[str, ...]]
     quantizes_cache: bool = False
 
 

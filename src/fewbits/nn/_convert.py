@@ -10,7 +10,7 @@ import torch
 
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
-from fewbits.nn._layer import check_quantizable, layer_called, quantize_weight
+from fewbits.nn._layer import check_quantizable, describe_input, layer_called, quantize_weight
 from fewbits.nn._linear import adopt
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, survey
@@ -83,7 +83,7 @@ def _check(found: Survey, recipe: Recipe) -> None:
             has, wanted = (done.weight.format, done.activation), recipe.weight
         if has != (wanted, recipe.activation):
             raise ValueError(
-                f"{layer_called(name)} already has {describe(*has)}; "
+                f"{layer_called(name)} already has {describe(has[0], has[1] and describe_input(has[1]))}; "
                 f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
             )
     for name, layer in found.linear.items():

@@ -76,7 +76,7 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def describe(weight: Format, activation: Format | None) -> str:
+def describe(weight: Format, activation: Format | str | None) -> str:
     return f"{weight} weights, {activation or 'unquantized'} activations"
 
 
