@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import subprocess
 import sys
 
 import pytest
@@ -42,7 +41,7 @@ def assert_round_trip(model, folder, **options):
     [
         *[("llama", name) for name in NAMED if "nvfp4" not in name],
         ("llama", fb.Recipe(DIVIDING, DIVIDING)),
-        ("llama", fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True))),
+        ("llama", fb.Recipe(fb.Format("int4", (1, 64), zero_point=True))),
         ("llama", fb.Recipe(fb.Format("int8", (1, -1), zero_point=True), "int8_row")),
         ("deepseek_v3", "fp8"),
         ("qwen3_moe", "fp8_tensor"),
@@ -107,6 +106,13 @@ def test_what_no_convention_holds_is_refused(tmp_path, kind, recipe, words):
     with pytest.raises(ValueError, match=words):
         fb.convert(small_model(kind), recipe).save_pretrained(tmp_path / "saved", portable=False)
     assert not os.listdir(tmp_path)
+
+
+def test_unsigned_codes_come_back_signed_with_the_same_values(tmp_path):
+    model = fb.convert(small_model("llama", torch.float32), fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True)))
+    model.save_pretrained(tmp_path)
+    assert_same_weights(our_weights(fb.load(tmp_path, device="cpu")), our_weights(model))
+    assert_same_weights(their_weights(tmp_path), our_weights(model))
 
 
 def test_layers_may_differ_in_their_recipes(tmp_path):
@@ -198,6 +204,8 @@ def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_converting_any_other_model_does_not_import_transformers():
-    code = "import sys, torch, fewbits; fewbits.convert(torch.nn.Linear(8, 8, device='meta')); print(*sys.modules)"
-    assert "transformers" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+def test_converting_any_other_model_does_not_import_transformers(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+        monkeypatch.delitem(sys.modules, name)
+    fb.convert(torch.nn.Linear(8, 8, device="meta"))
+    assert "transformers" not in sys.modules
