@@ -82,8 +82,9 @@ def _check(found: Survey, recipe: Recipe) -> None:
         else:
             has, wanted = (done.weight.format, done.activation), recipe.weight
         if has != (wanted, recipe.activation):
+            inputs = None if has[1] is None else describe_input(has[1])
             raise ValueError(
-                f"{layer_called(name)} already has {describe(has[0], has[1] and describe_input(has[1]))}; "
+                f"{layer_called(name)} already has {describe(has[0], inputs)}; "
                 f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
             )
     for name, layer in found.linear.items():
