@@ -13,11 +13,11 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
-# Every kernel is compiled with the oldest Triton and run with the newest, and a sample the other way round.
+# Every kernel is compiled with the oldest Triton. The rest of the Triton tests are sampled, to keep this to 20 minutes.
 test: lint $(OLDEST_TRITON)/installed
-	$(PYTEST) -m 'not alone' --sample compiled
+	$(PYTEST) -m 'not alone' --compile-one-in 16 --interpret-one-in 5 --keep-every-function
 	$(BIN)/pytest -m alone
-	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton --sample run
+	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton --interpret-one-in 16
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

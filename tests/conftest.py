@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import zlib
+from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy
@@ -95,20 +96,31 @@ def pytest_runtest_call(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--sample",
-        choices=["compiled", "run"],
-        help="of the Triton tests that only compile kernels, or of those that run them, take one in eight",
-    )
+    parser.addoption("--compile-one-in", type=int, default=1, help="of the tests that only compile Triton kernels")
+    parser.addoption("--interpret-one-in", type=int, default=1, help="of the tests that run Triton's interpreter")
+    parser.addoption("--keep-every-function", action="store_true", help="in at least one of its interpreted cases")
 
 
 def pytest_collection_modifyitems(config, items):
-    def is_kept(item):
-        kind = "compiled" if "compiler" in item.fixturenames else "run"
-        sampled = item.get_closest_marker("triton") and kind == config.getoption("sample")
-        return not sampled or zlib.crc32(item.nodeid.encode()) % 8 == 0
+    """Each seed takes another sample."""
 
-    items[:] = filter(is_kept, items)
+    def lot(item):
+        return zlib.crc32(item.nodeid.encode()) + FIRST_SEED
+
+    def is_kept(item):
+        if "compiler" in item.fixturenames:
+            return lot(item) % config.getoption("compile_one_in") == 0
+        return HAS_GPU or lot(item) % config.getoption("interpret_one_in") == 0
+
+    sampled = [item for item in items if item.get_closest_marker("triton")]
+    dropped = {item for item in sampled if not is_kept(item)}
+    if config.getoption("keep_every_function"):
+        cases = defaultdict(list)
+        for item in sampled:
+            if "compiler" not in item.fixturenames:
+                cases[item.function].append(item)
+        dropped -= {min(each, key=lot) for each in cases.values() if dropped.issuperset(each)}
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

@@ -49,9 +49,8 @@ def built(name, backend, case):
 
 
 def portable_cases():
-    """Every target takes the first two cases, and the others take turns."""
-    for i, name in enumerate(TARGETS):
-        yield from ((name, case) for case in ("decode", "prefill", list(CASES)[2 + i % 4]))
+    yield from ((name, case) for name in TARGETS for case in ("decode", "prefill"))
+    yield from {"sm89": "fp8", "sm120": "widest", "gfx942": "f32", "gfx1201": "fp8", "gfx950": "int8 decode"}.items()
 
 
 @pytest.mark.parametrize(("name", "case"), list(portable_cases()))
