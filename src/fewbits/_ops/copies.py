@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from fewbits._formats import Format
-from fewbits._ops.quantize import dequantize, quantize
+from fewbits._ops.hadamard import rotated
+from fewbits._ops.quantize import _quantize, dequantize
 from fewbits._ops.sources import Source
 from fewbits._qtensor import Calibrated, QTensor
 
@@ -33,13 +34,14 @@ def copies(
     With `hadamard` the column-wise copy is of x with zero rows up to a multiple of 16, each 16 rows transformed by one
     orthogonal matrix. With `stochastic` both copies round at random, from `generator` or the device's default one.
     """
-    if hadamard or stochastic:
-        raise NotImplementedError
     values = x if isinstance(x, torch.Tensor) else dequantize(x)
     matrix = values.reshape(-1, x.shape[-1])
     return Copies(
-        rows and quantize(values, rows),
-        columns and quantize(matrix.mT, columns),
+        rows and _quantize((values,), rows, None, stochastic=stochastic, generator=generator)[0],
+        columns
+        and _quantize(
+            ((rotated(matrix) if hadamard else matrix).mT,), columns, None, stochastic=stochastic, generator=generator
+        )[0],
         matrix.float().sum(0) if sums else None,
         matrix.float().abs().nan_to_num(0, 0).amax() if amax else None,
     )

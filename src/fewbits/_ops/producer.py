@@ -50,6 +50,8 @@ class Producer:
         numbers: Sequence[float] = (),
         side_dtype: torch.dtype | None = None,
         side_out: torch.Tensor | None = None,
+        stochastic: bool = False,
+        generator: torch.Generator | None = None,
     ) -> tuple[Any, torch.Tensor]:
         """The result, and the side result if there is a `side_dtype`."""
         tensors: list[Any] = []
@@ -60,7 +62,9 @@ class Producer:
         scalars.extend(numbers)
         shape = operands[0].shape
         to = sinks.resolve(to_name, to, out, natural_dtype(operands[0]))
-        words += [sinks.flatten_sink(to, shape, out, tensors, scalars), variant]
+        if stochastic:
+            tensors += sinks.draw_noise(shape, tensors[0].device, generator)
+        words += [sinks.flatten_sink(to, shape, out, tensors, scalars) + (sinks.RANDOM if stochastic else ""), variant]
         targets = sinks.written(out, shape)
         if side_dtype is not None:
             words.append(FLOATS[side_dtype])

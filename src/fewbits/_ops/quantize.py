@@ -19,6 +19,7 @@ def quantize(
     scale: torch.Tensor | float | None = None,
     zero_point: torch.Tensor | int | None = None,
     global_scale: torch.Tensor | float | None = None,
+    generator: torch.Generator | None = None,
     out: QTensor | None = None,
 ) -> QTensor:
     """Quantizes in one pass, unless a computed scale covers more than a kernel's tile.
@@ -32,6 +33,7 @@ def quantize(
         scale: The scales of the blocks.
         zero_point: Their zero points, in a format that has them.
         global_scale: The scale of the scales, in a format that has one.
+        generator: If given, each element rounds up or down at random, without bias. It is on the device of `x`.
         out: Where to write the result. It keeps its strides.
     """
     if out is not None:
@@ -42,7 +44,7 @@ def quantize(
         if isinstance(to, Calibrated):
             raise ValueError("format is a Calibrated, which holds the parameters; they must not be given again")
         to = Calibrated(to, scale=scale, zero_point=zero_point, global_scale=global_scale)
-    return _quantize((x,), to, out, to_name="format")[0]
+    return _quantize((x,), to, out, to_name="format", stochastic=generator is not None, generator=generator)[0]
 
 
 def dequantize(

@@ -1,7 +1,8 @@
 """Where a producer's result goes: `to=` and `out=`, on their way through an operator.
 
 A sink is flattened like an operand. Its word is a dtype's name, or `format|scale|zero point|global scale`, where
-each of the three says whether that is computed, a tensor or a number.
+each of the three says whether that is computed, a tensor or a number. It ends in `|random` if the elements round at
+random; a random integer for each row and one for each column then come before the given tensors.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import torch
 from fewbits import _rules
 from fewbits._checks import FLOATS, check_shape, output_dtype
 from fewbits._formats import ELEMENTS, WHOLE, Format, as_format, axis_blocks, block_sizes, canonical, has_global_scale
+from fewbits._ops.explain import recorder
 from fewbits._ops.sources import PARTS
 from fewbits._ops.wiring import Wiring
 from fewbits._options import Settings
@@ -20,6 +22,7 @@ from fewbits._qtensor import Calibrated, QTensor, assemble, check_overwritable, 
 
 To = torch.dtype | Format | str | Calibrated | None
 COMPUTED, TENSOR, NUMBER = "c", "t", "n"
+RANDOM = "|random"
 
 
 def resolve(name: str, to: Any, out: Any, default: torch.dtype) -> torch.dtype | Format | Calibrated:
@@ -69,6 +72,20 @@ def flatten_sink(
     return word
 
 
+def draw_noise(shape: Sequence[int], device: torch.device, generator: torch.Generator | None) -> list[torch.Tensor]:
+    """What a `RANDOM` sink takes. Without a generator it comes from the device's own."""
+    if generator is not None:
+        if not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator is a {type(generator).__name__}; it must be a torch.Generator")
+        if generator.device.type != device.type or generator.device.index not in (None, device.index):
+            raise ValueError(f"generator is on {generator.device}; it must be on {device}, like x")
+    shapes = [(*shape[:-1], 1), (shape[-1],)] if shape else [(), ()]
+    if not torch.compiler.is_compiling() and recorder.plans is not None:  # explaining leaves the generator as it is
+        return [torch.empty(each, dtype=torch.int32, device=device) for each in shapes]
+    source: dict[str, Any] = {} if generator is None else {"generator": generator}  # Dynamo takes no generator
+    return [torch.randint(0, 1 << 31, each, dtype=torch.int32, device=device, **source) for each in shapes]
+
+
 def own_parameters(to: Any, out: Any) -> list[torch.Tensor]:
     """The parameters that `to` gives by naming those that `out` already holds."""
     if out is None or not isinstance(to, Calibrated):
@@ -99,15 +116,15 @@ def result(to: torch.dtype | Format | Calibrated, shape: Sequence[int], tensors:
 
 def sink_names(word: str) -> tuple[list[str], list[str]]:
     """What errors call the sink's given tensors, and its outputs."""
-    text, *kinds = word.split("|")
+    text, *kinds = word.removesuffix(RANDOM).split("|")
     if not kinds:
         return [], ["out"]
     given = [name for name, kind in zip(PARTS[1:], kinds, strict=True) if kind == TENSOR]
-    return given, [f"out.{name}" for name in part_names(as_format(text))]
+    return ["generator"] * 2 * word.endswith(RANDOM) + given, [f"out.{name}" for name in part_names(as_format(text))]
 
 
 def allocate_sink(word: str, shape: Sequence[int], given: Sequence[Any], device: torch.device) -> list[torch.Tensor]:
-    text, *kinds = word.split("|")
+    text, *kinds = word.removesuffix(RANDOM).split("|")
     if not kinds:
         return [torch.empty(shape, dtype=getattr(torch, text), device=device)]
     outputs = written(QTensor.empty(shape, text, device=device), shape)
@@ -118,17 +135,19 @@ def allocate_sink(word: str, shape: Sequence[int], given: Sequence[Any], device:
 
 def wire_sink(wiring: Wiring, word: str, shape: Sequence[int], value: Node) -> list[Node]:
     """The stores that write `value`. The sink's given tensors, numbers and outputs must be the next ones."""
-    text, *kinds = word.split("|")
+    text, *kinds = word.removesuffix(RANDOM).split("|")
     if not kinds:
         return [wiring.store(value)]
     format, given = as_format(text), {}
     blocks = block_sizes(format, shape)
+    seeds: list[Any] = [wiring.tensor(), wiring.tensor()] if word.endswith(RANDOM) else []
     for name, kind in zip(PARTS[1:], kinds, strict=True):
         if kind != COMPUTED:
             given[name] = wiring.tensor(blocks) if kind == TENSOR else wiring.number()
         if (name, kind) == ("scale", NUMBER):
             given["reciprocal"] = wiring.number()
-    data, *parameters = (part for part in _rules.quantized(value, format, _rules.Given(**given)) if part is not None)
+    parts = _rules.quantized(value, format, _rules.Given(**given), _rules.uniform(*seeds) if seeds else None)
+    data, *parameters = (part for part in parts if part is not None)
     wiring.blocks = blocks or (1,)
     stores = [wiring.store(data, storage=ELEMENTS[format.element].storage)]
     return stores + [wiring.store(parameter, blocks) for parameter in parameters]
@@ -136,7 +155,7 @@ def wire_sink(wiring: Wiring, word: str, shape: Sequence[int], value: Node) -> l
 
 def block_in_row(word: str, shape: Sequence[int]) -> int | None:
     """How many columns of one row a sink's maximum covers: 0 if it takes none, and None if it covers more rows."""
-    text, *kinds = word.split("|")
+    text, *kinds = word.removesuffix(RANDOM).split("|")
     if not kinds:
         return 0
     format = as_format(text)

@@ -7,21 +7,25 @@ put there all that they can. `_reference` says the same things plainly.
 from fewbits._formats import ELEMENTS, Format, has_global_scale
 from fewbits._program import Node
 from fewbits._qtensor import check_given
-from fewbits._rules import floats, integers, two_levels
+from fewbits._rules import floats, integers, stochastic, two_levels
 from fewbits._rules.floats import block_factor
 from fewbits._rules.integers import steps
 from fewbits._rules.parts import Given, Parts
+from fewbits._rules.stochastic import uniform
 from fewbits._rules.two_levels import global_factor
 
-__all__ = ["Given", "Parts", "block_factor", "dequantized", "global_factor", "quantized", "steps"]
+__all__ = ["Given", "Parts", "block_factor", "dequantized", "global_factor", "quantized", "steps", "uniform"]
 
 
-def quantized(x: Node, format: Format, given: Given) -> Parts:
-    """What to store for the f32 `x`."""
+def quantized(x: Node, format: Format, given: Given, noise: Node | None = None) -> Parts:
+    """What to store for the f32 `x`. With `noise`, which is `uniform`, the elements round at random."""
     check_given(format, given.scale, given.zero_point, given.global_scale)
     if ELEMENTS[format.element].is_integer:
-        return integers.quantized(x, format, given)
-    return (two_levels if has_global_scale(format) else floats).quantized(x, format, given)
+        return integers.quantized(x, format, given, noise)
+    parts = (two_levels if has_global_scale(format) else floats).quantized(x, format, given)
+    if noise is None:
+        return parts
+    return parts._replace(data=stochastic.to_element(parts.data, ELEMENTS[format.element], noise))
 
 
 def dequantized(parts: Parts, format: Format) -> Node:

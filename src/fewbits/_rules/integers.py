@@ -5,6 +5,7 @@ import math
 from fewbits._formats import ELEMENTS, MIN_SCALE, Format, integer_range, symmetric_zero
 from fewbits._program import Node, apply, constant, where
 from fewbits._rules.parts import Given, Parts, at_least, block_max, is_number, nan_unless, reciprocal, settled
+from fewbits._rules.stochastic import to_integer
 
 # Adding this to a float below 2^22 rounds it to an integer, ties to even, which the sum's low bits then hold.
 # On a GPU that has four times the rate of a conversion.
@@ -15,7 +16,7 @@ _CPP_MIN_SCALE = 6.0999998822808266e-05  # the float32 nearest to 6.1e-5
 _CPP = ("executorch_portable", "cadence", "hifi")
 
 
-def quantized(x: Node, format: Format, given: Given) -> Parts:
+def quantized(x: Node, format: Format, given: Given, noise: Node | None) -> Parts:
     zero = constant(symmetric_zero(format), "i32")
     if given.scale is None:
         scale, zero = _affine(x, format) if format.zero_point is True else (_symmetric(x, format), zero)
@@ -31,12 +32,13 @@ def quantized(x: Node, format: Format, given: Given) -> Parts:
         product = x.to(type) * reciprocal(given, source).to(type)
     # A computed scale is NaN wherever a product is, so one test serves the whole block.
     product = where(is_number(scale if given.scale is None else product), product, 0.0)
+    product = product if noise is None else to_integer(product, noise)
     if product.type == "f64" or ELEMENTS[format.element].bits > 16:
         data = _wide_codes(product, zero, format)
     else:
         low, high = integer_range(format)
         fits = given.scale is None and format.arithmetic == "fewbits" and not format.zero_point and low <= -high
-        data = _narrow_codes(product, zero, format, fits)
+        data = _narrow_codes(product, zero, format, fits and noise is None)  # the amax may round up
     return Parts(data, scale, zero if format.zero_point else None)
 
 
