@@ -42,6 +42,9 @@ def evaluate(
             value = _load(arguments[step.constant], tensors[step.constant], problem.shape, window)
         elif step.op == "store":
             _store(arguments[step.constant], tensors[step.constant], problem.shape, window, args[0].expand(shape))
+        elif step.op == "store_max":
+            place = arguments[step.constant], tensors[step.constant], problem.shape, window
+            _store(*place, torch.maximum(_load(*place), _largest(args[0].expand(shape), problem.blocks)).expand(shape))
         elif step.op == "accumulator":
             value = accumulators[step.constant]
         elif step.op in ("number", "constant"):

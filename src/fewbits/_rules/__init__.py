@@ -8,13 +8,23 @@ from fewbits._formats import ELEMENTS, Format, has_global_scale
 from fewbits._program import Node
 from fewbits._qtensor import check_given
 from fewbits._rules import floats, integers, stochastic, two_levels
-from fewbits._rules.floats import block_factor
+from fewbits._rules.floats import block_factor, fp8_quotient
 from fewbits._rules.integers import steps
 from fewbits._rules.parts import Given, Parts
 from fewbits._rules.stochastic import uniform
 from fewbits._rules.two_levels import global_factor
 
-__all__ = ["Given", "Parts", "block_factor", "dequantized", "global_factor", "quantized", "steps", "uniform"]
+__all__ = [
+    "Given",
+    "Parts",
+    "block_factor",
+    "dequantized",
+    "fp8_quotient",
+    "global_factor",
+    "quantized",
+    "steps",
+    "uniform",
+]
 
 
 def quantized(x: Node, format: Format, given: Given, noise: Node | None = None) -> Parts:

@@ -1,0 +1,108 @@
+"""The kernel that reads a tile once, and writes it quantized both as it is and transposed.
+
+It runs three programs as `map` does: that of the source, and that of each copy on its own view of the tile. The source
+has one block in each row, because Triton 3.6 may reduce the wrong lanes of an axis that a reshape has merged.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.portable.map import Span, Steps, along, as_rows, run
+from fewbits._kernels.shared.codecs import bits_of, decode
+from fewbits._kernels.shared.launch import Constants
+from fewbits._kernels.shared.pdl import await_producer
+
+
+@dataclass(frozen=True)
+class Part(Constants):
+    """A program, and how it sees the tile."""
+
+    program: Steps
+    rows: Span
+    columns: Span
+    result: int  # the place of the value to return, counted from 1
+
+
+@triton.jit
+def with_strides(fixed, loose, FIXED: tl.constexpr):
+    """Four for each tensor. Any that may follow the row count comes from `loose`, which is never specialised."""
+    strides = ()
+    for i in tl.static_range(len(loose) // 4):
+        own = ()
+        for j in tl.static_range(4 * i, 4 * i + 4):
+            own += (tl.cast(fixed[j] if FIXED >> j & 1 else loose[j], tl.int32 if j % 4 == 2 else tl.int64),)
+        strides += (own,)
+    return strides
+
+
+@triton.jit
+def along_rows(values, data, never, STORAGE: tl.constexpr):
+    """The same values, with each thread's in runs along the rows. Only for NVIDIA's GPUs.
+
+    Left alone, Triton moves the finished bytes. Each thread then computes the scales of 16 columns, whose maxima
+    cross all the warps. A load that never happens gives the tile the layout in which `data` is stored.
+    """
+    HEIGHT: tl.constexpr = values.shape[0]
+    WIDTH: tl.constexpr = values.shape[2]
+    unread = tl.load(data + tl.arange(0, HEIGHT)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :], never)
+    if STORAGE == "bf16":
+        COPY: tl.constexpr = "mov.b32 $0, $1;"
+        moved = tl.inline_asm_elementwise(COPY, "=r,r,r", [values, unread.to(tl.int16)], tl.bfloat16, True, 2)
+        return decode(moved, STORAGE, True)
+    else:
+        return tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=f,f,r", [values, unread.to(tl.int32)], tl.float32, True, 1
+        )
+
+
+@triton.jit
+def run_part(
+    given, arguments, tile, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RESULT: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    values = (tile[0],)
+    for i in tl.static_range(PROGRAM.count):
+        if PROGRAM.steps[i].op == "accumulator":
+            values += (given.reshape(given.shape[0], COLUMNS.blocks, COLUMNS.width),)
+        else:
+            values += (run(
+                values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
+                arguments, tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
+            ),)  # fmt: skip
+    return values[RESULT]
+
+
+@triton.jit(do_not_specialize=["rows", "row_tiles"])
+def copies_kernel(
+    pointers, numbers, fixed, loose, sums, amax, rows, columns, length, row_tiles, column_tiles,
+    FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIKE: tl.constexpr,
+    MOVED: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    band, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
+    row_tile, outer = band, ()
+    if row_tiles is not None:
+        row_tile, outer = band % row_tiles, (band // row_tiles,)
+    tile = (row_tile, column_tile, rows, columns, outer)
+    arguments = (pointers, numbers, with_strides(fixed, loose, FIXED))
+    _, places, real = along(column_tile, columns, SOURCE.columns)
+    await_producer(PDL)
+    values = run_part(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
+    # Zeros change no sum and no maximum, so nothing below needs to know where the tensor ends.
+    values = tl.where(as_rows(along(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], values, 0.0)
+    if sums is not None:
+        tl.store(sums + band.to(tl.int64) * columns + places, tl.sum(values, 0), real)
+    if amax is not None:
+        finite = tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0)
+        tl.atomic_max(amax, bits_of(tl.max(tl.max(tl.max(finite, 2), 0), 0)), sem="relaxed")
+    if ROWS is not None:
+        elements = run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
+    if COLUMNS is not None:
+        if MOVED is None:
+            turned = tl.permute(elements if ALIKE else values, 2, 1, 0)
+        else:
+            turned = tl.permute(values.to(tl.bfloat16 if MOVED == "bf16" else tl.float32), 2, 1, 0)
+            turned = along_rows(turned, pointers[DATA], rows < 0, MOVED)
+        across = (column_tile, row_tile, columns, length, outer)
+        run_part(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)
