@@ -1,5 +1,6 @@
 """What a layer with quantized weights does besides computing: holding, moving, saving and loading them."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
 
+THEIR_MODELS = "transformers.modeling_utils"
 _EXACT_IN_F32 = (*FLOATS, torch.float8_e8m0fnu)
 
 
@@ -80,6 +82,7 @@ class QuantizedLayer(torch.nn.Module):
         return super()._apply(keeping_bits, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        _refuse_their_saving()
         for name in self._held:
             destination.update(self._weight(name).state_dict(f"{prefix}{name}."))
         destination.update({prefix + key: value.contiguous() for key, value in self._given_state().items()})
@@ -238,3 +241,15 @@ def _converted_exactly(name: str, part: torch.Tensor, dtype: torch.dtype) -> tor
     if dtype.itemsize < 4 and not part.is_meta and not ((result.float() == values) | values.isnan()).all():
         raise ValueError(f"{name} has dtype {part.dtype}, and values that {dtype} cannot hold; they must fit exactly")
     return result
+
+
+def _refuse_their_saving() -> None:
+    """Where only a part was converted, a transformers model round it has kept its own `save_pretrained`."""
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "save_pretrained" and frame.f_globals.get("__name__") == THEIR_MODELS:
+            raise ValueError(
+                "transformers cannot save quantized layers; give fewbits.convert the whole model, "
+                "with a recipe that skips the rest, and its save_pretrained can"
+            )
+        frame = frame.f_back
