@@ -83,3 +83,10 @@ class options:
     def __exit__(self, *exception: object) -> None:
         state.text = state.outer[-1]
         state.outer = state.outer[:-1]
+
+
+def restored(text: str) -> options:
+    """The options that `state.text` once held. A backward pass runs outside them, and often in another thread."""
+    context = options()
+    context._text = text
+    return context
