@@ -109,6 +109,11 @@ class QTensor:
         return self.data.device
 
     @property
+    def dtype(self) -> torch.dtype:
+        """bfloat16, which it counts as in `fuse` and for `to=None`. That of the elements is `data.dtype`."""
+        return torch.bfloat16
+
+    @property
     def nbytes(self) -> int:
         """The size of the data, the scales and the zero points together."""
         return sum([part.nbytes for part in _parts(self).values()])
