@@ -9,6 +9,9 @@ from collections.abc import Callable
 
 from fewbits._program import Node, apply
 
+LINEAR = math.sqrt(8 / math.pi)  # and CUBIC: the terms of the sigmoid's argument in `gelu_tanh`
+CUBIC = LINEAR * 0.044715
+SETTLED = 15  # from here on the tail of either GELU is 0
 _GELU_TAIL = (-54.7721898, -3.73014928, -4.72043189, -1.22093635, -0.400044096)  # of t^5 down to t, negated
 
 
@@ -25,8 +28,7 @@ def silu(x: Node) -> Node:
 
 
 def gelu_tanh(x: Node) -> Node:
-    slope = math.sqrt(8 / math.pi)
-    return x * _quick("sigmoid", x * apply("fma", x * x, slope * 0.044715, slope))
+    return x * _quick("sigmoid", x * apply("fma", x * x, CUBIC, LINEAR))
 
 
 def gelu(x: Node) -> Node:
@@ -35,13 +37,19 @@ def gelu(x: Node) -> Node:
     The constants are a minimax fit on [0, 13.5]. Its relative error is below `3.2e-7 * (1 + x^2 / 2)`, and the
     second term is also how the rounding of `x^2` grows.
     """
-    size = apply("min", abs(x), 15)  # the tail is 0 from here on, and infinity times 0 is not
+    size, t, polynomial, bell = normal_tail(x)
+    return apply("fma", size * t * polynomial, bell, relu(x))
+
+
+def normal_tail(x: Node) -> tuple[Node, Node, Node, Node]:
+    """|x|, and three factors of `-P(Z > |x|)`, of which the last is `exp(-x^2 / 2)`."""
+    size = apply("min", abs(x), SETTLED)  # infinity times 0 is not 0
     shifted = size + 3.181
     t = _quick("rsqrt", apply("fma", shifted, shifted, 1.309))
     polynomial = apply("fma", t, *_GELU_TAIL[:2])
     for coefficient in _GELU_TAIL[2:]:
         polynomial = apply("fma", polynomial, t, coefficient)
-    return apply("fma", size * t * polynomial, apply("exp2", size * (size * (-0.5 / math.log(2)))), relu(x))
+    return size, t, polynomial, apply("exp2", size * (size * (-0.5 / math.log(2))))
 
 
 def _quick(op: str, x: Node) -> Node:

@@ -9,12 +9,15 @@ import torch
 from fewbits._checks import check_choice, check_number, check_shape
 from fewbits._fusion import Fused
 from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.derivatives import SLOPES
 from fewbits._fusion.text import as_text
+from fewbits._ops.backward import Backward, are_plain
 from fewbits._ops.explain import explainable
+from fewbits._ops.library import DERIVATIVES, Constants, Derivative, Numbers
 from fewbits._ops.producer import Producer
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source
-from fewbits._program import Node, apply, load, number
+from fewbits._program import Node, apply, load, number, where
 from fewbits._qtensor import QTensor
 
 
@@ -71,12 +74,39 @@ def _variant(activation: str, limit: float | None, alpha: float, up_offset: floa
 
 
 def _formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
-    (gate, up), (activation, *names) = values, variant.split(",")
-    given = {name: number().to("f32") for name in names}
+    _, activated, up = _factors(values, *_read(variant, number))
+    return [activated * up]
+
+
+def _read(variant: str, number: Callable[[], Node]) -> tuple[str, dict[str, Node]]:
+    activation, *names = variant.split(",")
+    return activation, {name: number().to("f32") for name in names}
+
+
+def _factors(values: list[Node], activation: str, given: dict[str, Node]) -> tuple[Node, Node, Node]:
+    """The clamped gate, and the two factors of the result."""
+    gate, up = values
     if "limit" in given:
         gate, up = apply("min", gate, given["limit"]), up.clamp(-given["limit"], given["limit"])
     activated = gate * apply("sigmoid", given["alpha"] * gate) if "alpha" in given else ACTIVATIONS[activation](gate)
-    return [activated * (up + given["up_offset"] if "up_offset" in given else up)]
+    return gate, activated, up + given["up_offset"] if "up_offset" in given else up
+
+
+def _backward_formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
+    (gate, up, gradient), (activation, given) = values, _read(variant, number)
+    clamped, activated, factor = _factors([gate, up], activation, given)
+    # The slope of x * sigmoid(alpha * x) is that of silu at alpha * x.
+    slope = SLOPES[activation](given["alpha"] * clamped if "alpha" in given else clamped)
+    of_gate, of_up = gradient * factor * slope, gradient * activated
+    if "limit" in given:  # as in PyTorch, a value at the limit has a gradient
+        return [where(gate > given["limit"], 0, of_gate), where(abs(up) > given["limit"], 0, of_up)]
+    return [of_gate, of_up]
+
+
+def _gradients(
+    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+) -> list[Any]:
+    return _backward([*inputs, *gradients], dtypes, constants[3], numbers)
 
 
 def _text(variant: str) -> str:
@@ -88,4 +118,6 @@ def _text(variant: str) -> str:
 _VARIANTS = itertools.product(ACTIVATIONS, ("", ",limit"), ("", ",alpha"), ("", ",up_offset"))
 _TEXTS = {variant: _text(variant) for variant in map("".join, _VARIANTS) if "alpha" not in variant or "silu" in variant}
 _glu = Producer("glu", ("gate", "up"), _formula, lambda gate, up: check_shape("up", up, gate))
+_backward = Backward("glu", ("gate", "up", "the gradient"), _backward_formula)
+DERIVATIVES["glu"] = Derivative(lambda constants: are_plain(constants, 2), _gradients)
 explainable(glu)

@@ -1,9 +1,11 @@
 """Registration with `torch.library`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+
+from fewbits._options import restored
 
 _library = torch.library.Library("fewbits", "DEF")
 # PyTorch's checks and compilers lack these types on some devices, so they travel as integers.
@@ -19,9 +21,26 @@ _RARE = {
 Inputs = Sequence[torch.Tensor | None]
 Constants = tuple[str, ...]
 Numbers = Sequence[float]
+_INTO_OUT = " out"  # follows the inputs' words where the results are to be copied to `out`
 
 
-def packed(inputs: Inputs, constants: Constants) -> tuple[list[torch.Tensor], str, str]:
+class Derivative(NamedTuple):
+    """An operator's backward pass.
+
+    Attributes:
+        covers: Takes the constants, and says whether it serves such a call.
+        gradients: Takes the inputs, the constants, the numbers, the outputs' gradients, and for each input the dtype
+            of its gradient, or None if it needs none. It gives the inputs' gradients.
+    """
+
+    covers: Callable[[Constants], bool]
+    gradients: Callable[[list[Any], Constants, Numbers, list[torch.Tensor], list[Any]], Sequence[Any]]
+
+
+DERIVATIVES: dict[str, Derivative] = {}  # by the operator's name
+
+
+def packed(inputs: Inputs, constants: Constants, into_out: bool = False) -> tuple[list[torch.Tensor], str, str]:
     """An operator's first arguments: the tensors, a word for each input, and the constants.
 
     Autograd overlooks a list that may hold None, so absent inputs are left out.
@@ -37,31 +56,47 @@ def packed(inputs: Inputs, constants: Constants) -> tuple[list[torch.Tensor], st
         else:
             tensors.append(tensor)
             kinds.append("tensor")
-    return tensors, " ".join(kinds), " ".join(constants)
+    return tensors, " ".join(kinds) + (_INTO_OUT if into_out else ""), " ".join(constants)
+
+
+def _unpacked(tensors: Sequence[torch.Tensor], kinds: str) -> list[Any]:
+    rest = iter(tensors)
+    return [
+        None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
+        for kind in kinds.removesuffix(_INTO_OUT).split()
+    ]
 
 
 def _unpacking(function: Callable[[Inputs, Constants, Numbers, str], Any]) -> Callable[..., Any]:
     def call(tensors: list[torch.Tensor], kinds: str, constants: str, numbers: Numbers, options: str) -> Any:
-        rest = iter(tensors)
-        inputs = [
-            None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
-            for kind in kinds.split()
-        ]
-        return function(inputs, tuple(constants.split()), numbers, options)
+        return function(_unpacked(tensors, kinds), tuple(constants.split()), numbers, options)
 
     return call
 
 
 def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
-    """Defines `torch.ops.fewbits.<name>`, with a backward pass that raises."""
+    """Defines `torch.ops.fewbits.<name>`, whose backward pass raises unless one of `DERIVATIVES` covers the call."""
 
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in inputs[0]]
-        ctx.numbers = None if inputs[3] else []  # autograd takes an empty list for a list of tensors
+        tensors, kinds, constants, numbers, options = inputs
+        ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
+        ctx.numbers = None if numbers else []  # autograd takes an empty list for a list of tensors
+        ctx.call, constants = None, tuple(constants.split())
+        if name in DERIVATIVES and not kinds.endswith(_INTO_OUT) and DERIVATIVES[name].covers(constants):
+            ctx.call = kinds, constants, numbers, options
+            ctx.save_for_backward(*tensors)
 
     def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-        missing = [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs]
-        return missing, None, None, ctx.numbers, None
+        if ctx.call is None:
+            results = [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs]
+        else:
+            kinds, constants, numbers, options = ctx.call
+            inputs, wanted = _unpacked(ctx.saved_tensors, kinds), iter(ctx.inputs)
+            dtypes = [x.dtype if x is not None and next(wanted) else None for x in inputs]
+            with restored(options):
+                found = DERIVATIVES[name].gradients(inputs, constants, numbers, gradients, dtypes)
+            results = [each for each, x in zip(found, inputs, strict=True) if x is not None]
+        return results, None, None, ctx.numbers, None
 
     schema = f"{name}(Tensor[] inputs, str kinds, str constants, float[] numbers, str options) -> Tensor[]"
     operator = _define(schema, _unpacking(run), _unpacking(fake))
@@ -77,7 +112,10 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
 
 
 def _refuse(gradients: list[torch.Tensor], operation: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-    raise NotImplementedError(f"fewbits.{operation} has no backward pass, so no gradient can flow through it")
+    if operation.endswith("_backward"):
+        raise NotImplementedError(f"fewbits' {operation} has no backward pass, so there are no second derivatives")
+    unless = " unless its operands and its result are plain tensors, without out" if operation in DERIVATIVES else ""
+    raise NotImplementedError(f"fewbits.{operation} has no backward pass{unless}, so no gradient can flow through it")
 
 
 # torch.compile traces the backward pass along with the forward one. Raising from an operator puts the

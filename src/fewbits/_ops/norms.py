@@ -1,15 +1,20 @@
 """`rms_norm` and `layer_norm`."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from fewbits._checks import check_number, check_shape, output_dtype
+from fewbits._ops.backward import Backward, are_plain
 from fewbits._ops.explain import explainable
+from fewbits._ops.library import DERIVATIVES, Constants, Derivative, Numbers
 from fewbits._ops.producer import Producer
+from fewbits._ops.reduce import reduce
 from fewbits._ops.sinks import To
-from fewbits._ops.sources import Source, natural_dtype
+from fewbits._ops.sources import ABSENT, Source, natural_dtype
 from fewbits._program import Node, apply
 from fewbits._qtensor import QTensor
 
@@ -77,14 +82,61 @@ def _check(x: tuple[int, ...], residual: Any, weight: Any, bias: Any) -> None:
 def _formula(values: list[Any], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
     x, residual, weight, bias = values
     total = x if residual is None else x + residual
-    # The variance is taken about the mean, since mean(x * x) - mean(x)^2 cancels.
-    y = total - apply("row_sum", total) / length if variant == "centred" else total
-    y = y * apply("rsqrt", apply("row_sum", y * y) * (1 / length) + number().to("f32"))
+    y, _ = _normalized(total, number(), length, variant)
     y = y if weight is None else y * weight
     y = y if bias is None else y + bias
     return [y] if residual is None else [y, total]
 
 
+def _normalized(x: Node, eps: Node, length: int, variant: str) -> tuple[Node, Node]:
+    """The result before the weight, and the factor that made it."""
+    # The variance is taken about the mean, since mean(x * x) - mean(x)^2 cancels.
+    y = _centred(x, length) if variant == "centred" else x
+    factor = apply("rsqrt", apply("row_sum", y * y) * (1 / length) + eps.to("f32"))
+    return y * factor, factor
+
+
+def _centred(x: Node, length: int) -> Node:
+    return x - apply("row_sum", x) / length
+
+
+def _backward_formula(values: list[Any], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
+    """The gradients of x and of the residual, and the terms of the weight's."""
+    x, residual, weight, gradient, of_sum = values
+    y, factor = _normalized(x if residual is None else x + residual, number(), length, variant)
+    of_y = gradient if weight is None else gradient * weight
+    of_y = _centred(of_y, length) if variant == "centred" else of_y
+    of_x = (of_y - y * (apply("row_sum", of_y * y) * (1 / length))) * factor
+    of_x = of_x if of_sum is None else of_x + of_sum
+    return [of_x, of_x, gradient * y]
+
+
+def _gradients(
+    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+) -> list[Any]:
+    present = [word != ABSENT for word in constants[:4]]
+    x, residual, weight, _ = _spread(inputs, present)
+    for_x, for_residual, for_weight, for_bias = _spread(dtypes, present)
+    tensors = [x, residual, weight, gradients[0], None if residual is None else gradients[1]]
+    # Where the two have one dtype they get one tensor, as from an addition.
+    wanted = [for_x, None if for_residual == for_x else for_residual, for_weight and torch.float32]
+    of_x, of_residual, terms = _backward(tensors, wanted, constants[5], numbers)
+    of_residual = of_x if for_residual == for_x else of_residual
+    results = [of_x, of_residual, _sum_of_rows(terms, for_weight), _sum_of_rows(gradients[0], for_bias)]
+    return [result for result, is_present in zip(results, present, strict=True) if is_present]
+
+
+def _spread(values: list[Any], present: list[bool]) -> list[Any]:
+    rest = iter(values)
+    return [next(rest) if is_present else None for is_present in present]
+
+
+def _sum_of_rows(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
+    return dtype and reduce(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "sum", 0, to=dtype)
+
+
 _rms_norm = Producer("rms_norm", ("x", "residual", "weight", "bias"), _formula, _check)
 _layer_norm = Producer("layer_norm", ("x", "residual", "weight", "bias"), _formula, _check)
+_backward = Backward("norm", ("x", "residual", "weight", "the gradient", "that of the sum"), _backward_formula)
+DERIVATIVES["rms_norm"] = DERIVATIVES["layer_norm"] = Derivative(partial(are_plain, count=4), _gradients)
 explainable(rms_norm, layer_norm)

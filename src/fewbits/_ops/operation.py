@@ -58,7 +58,7 @@ class Operation:
     ) -> Sequence[torch.Tensor]:
         if not torch.compiler.is_compiling() and not _needs_dispatcher((*inputs, *out)):
             return self._run(inputs, constants, numbers, state.text, out)
-        results = self._operator(*library.packed(inputs, constants), list(numbers), state.text)
+        results = self._operator(*library.packed(inputs, constants, len(out) > 0), list(numbers), state.text)
         if not out:
             return results
         self._check_out(constants, out, results, results[0].device)

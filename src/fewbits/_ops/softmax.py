@@ -6,17 +6,21 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_axis
+from fewbits._fusion import Fused
+from fewbits._fusion.text import as_text
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._kernels.reductions import Softmax
 from fewbits._ops import backends, reduction_plans, sinks
 from fewbits._ops.backends import Site
+from fewbits._ops.backward import Backward, are_plain
 from fewbits._ops.explain import explainable
-from fewbits._ops.library import Constants
+from fewbits._ops.library import DERIVATIVES, Constants, Derivative, Numbers
 from fewbits._ops.operation import Operation
+from fewbits._ops.reduce import reduce
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source, flatten_source, natural_dtype, source_shape, tensor_names
 from fewbits._ops.wiring import Wiring
-from fewbits._program import accumulator, constant, flatten
+from fewbits._program import accumulator, constant, flatten, load
 from fewbits._qtensor import QTensor
 
 
@@ -65,5 +69,18 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
     return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), site)
 
 
+def _gradients(
+    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+) -> list[Any]:
+    """The probabilities are computed again, since the result may have been rounded."""
+    axis, (gradient,) = int(constants[2]), gradients
+    y = softmax(inputs[0], axis, to=torch.float32)
+    terms = Fused(_PRODUCT, (y, gradient), (), y.shape, (torch.float32,), False, 0)
+    return _backward([y, gradient, reduce(terms, "sum", axis, keepdim=True)], dtypes)
+
+
+_PRODUCT = as_text(2, [load(0, "f32") * load(1, "f32")])  # made ahead, since a compiler would record a trace's tensors
 _operation = Operation("softmax", _names, _allocate, _plan)
+_backward = Backward("softmax", ("y", "the gradient", "its mean"), lambda v, *_: [v[0] * (v[1] - v[2])])
+DERIVATIVES["softmax"] = Derivative(lambda constants: are_plain(constants, 1), _gradients)
 explainable(softmax)
