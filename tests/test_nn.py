@@ -110,17 +110,6 @@ def test_autocast_sets_the_dtype_and_does_not_reach_the_accumulation(real_device
     assert_layer(layer, x if layer.activation else x.bfloat16(), result)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_weights"])
-def test_a_gradient_is_refused_and_never_dropped(real_device, recipe):
-    model = fb.convert(mlp(real_device), recipe)
-    x = torch.randn(3, 160, device=real_device)
-    with pytest.raises(NotImplementedError, match="no backward"):
-        model(x).sum().backward()
-    assert not model.requires_grad_(False)(x).requires_grad
-    with pytest.raises(NotImplementedError, match="no backward"):
-        model(x.requires_grad_()).sum().backward()
-
-
 @pytest.mark.parametrize(
     ("recipe", "backend", "grad"),
     [

@@ -14,12 +14,12 @@ from fewbits._fusion import Fused, fuse
 from fewbits._ops.gemm import gemm
 from fewbits.nn._float_experts import _GateUp
 from fewbits.nn._layer import result_dtype
-from fewbits.nn._linear import Linear
+from fewbits.nn._linear import Linear, as_operand, needs_gradient
 from fewbits.nn._siblings import Peers, biases, can_pair
 
 
 class GatedForward:
-    """Takes the place of a block's `forward`, and hands back to it whenever the block is no longer as it was traced."""
+    """Takes the place of a block's `forward`, and hands back to it for a gradient, or if the block has changed."""
 
     def __init__(self, block: torch.nn.Module, first: list[Linear], down: Linear, gate: Fused) -> None:
         self._block, self._first, self._down, self._gate = block, Peers(first), down, gate
@@ -30,12 +30,14 @@ class GatedForward:
             return type(self._block).forward(self._block, *args, **kwargs)
         check_floats("input", args[0])
         layers, down, dtype = self._first.layers, self._down, result_dtype(args[0])
+        if needs_gradient(args[0], (*layers, down)):
+            return type(self._block).forward(self._block, *args)
         if len(layers) == 2:
             weights, bias = (layers[0].weight, layers[1].weight), biases(*layers)
         else:
             weights, bias = _halves(layers[0]), None if layers[0].bias is None else layers[0].bias.chunk(2)
         to = dtype if down.activation is None else down.activation
-        hidden = gemm(layers[0]._operand(args[0]), weights, bias=bias, epilogue=self._gate, to=to)
+        hidden = gemm(as_operand(args[0], layers[0].activation, dtype), weights, bias=bias, epilogue=self._gate, to=to)
         return gemm(hidden, down.weight, bias=down.bias, to=dtype)
 
     def _is_as_traced(self) -> bool:

@@ -1,5 +1,7 @@
 """The quantized linear layer."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +10,10 @@ from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
 from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
+from fewbits._ops.transposed import times_weight
+from fewbits._options import state
 from fewbits._qtensor import Calibrated, QTensor, fit_parameter, part_names
+from fewbits.nn._adapters import guard_against_merging
 from fewbits.nn._layer import (
     Input,
     QuantizedLayer,
@@ -21,13 +26,14 @@ from fewbits.nn._layer import (
     result_dtype,
 )
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
-from fewbits.nn._trainable import TrainableLayer
+from fewbits.nn._trainable import TrainableLayer, save_operands, saved_operands
 
 
-class Linear(QuantizedLayer):
+class Linear(QuantizedLayer, torch.nn.Linear):
     """`x @ weight.mT + bias` with a frozen, quantized weight.
 
-    The result has the input's dtype or, under autocast, the dtype of autocast.
+    The result has the input's dtype or, under autocast, the dtype of autocast. The input and the bias get gradients,
+    which pass straight through the input's quantization. It is a `torch.nn.Linear` so that peft adapts it.
 
     Args:
         weight: [out_features, in_features]. The layer shares its memory.
@@ -38,13 +44,14 @@ class Linear(QuantizedLayer):
 
     __module__ = "fewbits.nn"  # pickles name the public path
 
-    bias: torch.nn.Parameter | None
+    bias: torch.nn.Parameter | None  # type: ignore[assignment]
+    compute_dtype = torch.float32  # in which peft makes and loads an adapter
     _siblings: Any = None  # the `Siblings` with which it shares its input
 
     def __init__(
         self, weight: QTensor, bias: torch.Tensor | None = None, *, activation: Format | str | Calibrated | None = None
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         if not isinstance(weight, QTensor):
             raise TypeError(
                 f"weight is a {type(weight).__name__}; it must be a QTensor. "
@@ -71,6 +78,8 @@ class Linear(QuantizedLayer):
 
         Nothing else is carried over: neither hooks nor a subclass's `forward`.
         """
+        if isinstance(linear, Linear):
+            raise TypeError("linear is already quantized; it must be a torch.nn.Linear with a floating weight")
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}; it must be a torch.nn.Linear")
         recipe = as_recipe(recipe)
@@ -83,9 +92,17 @@ class Linear(QuantizedLayer):
         self.out_features, self.in_features = weight.shape
         self._hold(weight=weight)
         self._hold_input("activation", activation, weight.device)
+        guard_against_merging()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        guard_against_merging()
+
+    def reset_parameters(self) -> None:
+        """The weight is frozen, so nothing changes."""
 
     @property
-    def weight(self) -> QTensor:
+    def weight(self) -> QTensor:  # type: ignore[override]
         """The quantized weight, which shares the layer's memory."""
         return self._weight("weight")
 
@@ -96,19 +113,49 @@ class Linear(QuantizedLayer):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        if self._siblings is not None and self._siblings.is_open:
-            return self._siblings.product(self, input)
-        return gemm(self._operand(input), self.weight, bias=self.bias, to=result_dtype(input))
-
-    def _operand(self, input: torch.Tensor) -> torch.Tensor | QTensor:
-        to = self.activation
-        return input.to(result_dtype(input)) if to is None else quantize(input, to)
+        siblings = self._siblings
+        if siblings is not None and siblings.is_open and not needs_gradient(input, siblings.layers):
+            return siblings.product(self, input)
+        if needs_gradient(input, (self,)):
+            return _Frozen.apply(input, self.bias, self.weight, self.activation, result_dtype(input))
+        dtype = result_dtype(input)
+        return gemm(as_operand(input, self.activation, dtype), self.weight, bias=self.bias, to=dtype)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"weight={self.weight.format}, activation={describe_input(self.activation)}"
         )
+
+
+def needs_gradient(input: torch.Tensor, layers: Iterable[Linear]) -> bool:
+    return torch.is_grad_enabled() and (
+        input.requires_grad or any(layer.bias is not None and layer.bias.requires_grad for layer in layers)
+    )
+
+
+class _Frozen(torch.autograd.Function):
+    """Nothing is saved but the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, bias: Any, weight: QTensor, to: Input, dtype: torch.dtype) -> torch.Tensor:
+        save_operands(ctx, weight)
+        ctx.dtypes, ctx.settings = (x.dtype, None if bias is None else bias.dtype), state.text
+        return gemm(as_operand(x, to, dtype), weight, bias=bias, to=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        of_x = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_x = times_weight(gradient, saved_operands(ctx)[0], ctx.dtypes[0], ctx.settings)
+        if ctx.needs_input_grad[1]:
+            rows = gradient.reshape(math.prod(gradient.shape[:-1]), gradient.shape[-1])
+            of_bias = rows.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
+        return of_x, of_bias, None, None, None
+
+
+def as_operand(input: torch.Tensor, to: Input, dtype: torch.dtype) -> torch.Tensor | QTensor:
+    return input.to(dtype) if to is None else quantize(input, to)
 
 
 def _check_for_any_rows(name: str, given: torch.Tensor, format: Format, columns: int) -> None:

@@ -9,7 +9,7 @@ from fewbits._fusion import fuse
 from fewbits._ops.gemm import gemm
 from fewbits._qtensor import Calibrated
 from fewbits.nn._layer import result_dtype
-from fewbits.nn._linear import Linear
+from fewbits.nn._linear import Linear, as_operand
 
 
 class Peers:
@@ -29,7 +29,7 @@ class Siblings(Peers):
     """While their parent's `forward` runs, the first to be called quantizes the input for all.
 
     Two neighbours of one shape are also multiplied in one kernel. Each layer is still called, so its hooks run, and one
-    that is handed any other tensor works alone.
+    that is handed any other tensor works alone. So do all, where any needs a gradient.
     """
 
     def __init__(self, parent: torch.nn.Module, layers: Sequence[Linear]) -> None:
@@ -59,7 +59,7 @@ class Siblings(Peers):
         if last is not None and last[0] < place and last[1] is input and last[2] == dtype:
             x, result = last[3], last[4] if last[0] + 1 == place else None
         else:
-            x = layer._operand(input)
+            x = as_operand(input, layer.activation, dtype)
         if result is None and place >= 0 and self._paired[place]:
             pair = self.layers[place : place + 2]
             result, following = gemm(
