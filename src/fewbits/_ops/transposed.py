@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import FLOATS
-from fewbits._formats import as_format, axis_blocks
+from fewbits._formats import ELEMENTS, as_format, axis_blocks
 from fewbits._ops import library
 from fewbits._ops.gemm import gemm
 from fewbits._ops.library import Constants, Numbers
@@ -43,7 +43,12 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
     scratch = torch.empty((*groups, min(width, columns), rows), dtype=dtype, device=weight.device)
     for start in range(0, columns, width):
         run, slab = slice(start, min(start + width, columns)), scratch[..., : columns - start, :]
-        dequantize(weight if width >= columns else weight[..., run], out=slab.mT)
+        part = weight if width >= columns else weight[..., run]
+        # A GPU's tile is square, as transposing needs, only if the first tensor of whole elements is column-major.
+        if ELEMENTS[weight.format.element].packed:
+            dequantize(part, out=slab.mT)
+        else:
+            dequantize(part.mT, out=slab)
         yield run, slab
 
 
