@@ -132,7 +132,7 @@ def _spread(values: list[Any], present: list[bool]) -> list[Any]:
 
 
 def _sum_of_rows(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor | None:
-    return dtype and reduce(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "sum", 0, to=dtype)
+    return None if dtype is None else reduce(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), "sum", 0, to=dtype)
 
 
 _rms_norm = Producer("rms_norm", ("x", "residual", "weight", "bias"), _formula, _check)

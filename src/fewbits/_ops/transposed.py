@@ -53,7 +53,8 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
 
 
 def _weight(inputs: Any, word: str) -> QTensor:
-    return assemble(*inputs[1:3], as_format(word.removesuffix(ODD)), *inputs[3:], word.endswith(ODD))
+    data, scale, zero_point, global_scale = inputs[1:5]
+    return assemble(data, scale, as_format(word.removesuffix(ODD)), zero_point, global_scale, word.endswith(ODD))
 
 
 def _allocate(inputs: Any, constants: Constants, *_: Any) -> list[torch.Tensor]:
