@@ -1,5 +1,6 @@
 """What layers with master weights have in common: their recipe, and how it quantizes each operand of their products."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +95,8 @@ class TrainableLayer(torch.nn.Module):
     """A module whose parameters stay as they were, and are quantized for each product.
 
     The history of delayed scaling is [products, 3, steps] in float32, oldest first. It is held as integers, because
-    whatever changes a model's precision casts every floating-point buffer.
+    whatever changes a model's precision casts every floating-point tensor. It is no buffer, because
+    `DistributedDataParallel` would overwrite each rank's with the first rank's.
     """
 
     recipe: Recipe
@@ -106,9 +108,23 @@ class TrainableLayer(torch.nn.Module):
     ) -> None:
         self.recipe, self.generator = recipe, generator
         history = torch.zeros(products, 3, recipe.history, dtype=torch.int32, device=device)
-        self.register_buffer("_history", history if recipe.history else None, persistent=False)
+        self._history = history if recipe.history else None
         # For each product, whether the history has seen its operands, and its gradient.
         self._seen = [(False, False)] * products
+
+    @property
+    def amax_history(self) -> torch.Tensor | None:
+        """The history of delayed scaling, as the state holds it, or None for other recipes."""
+        if self._history is None:
+            return None
+        history = self._history.view(torch.float32)
+        return history if self._seen[0][0] else torch.zeros_like(history)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        if self._history is not None:
+            moved = fn(self._history)
+            self._history = moved if moved.dtype == torch.int32 else self._history.to(moved.device)
+        return super()._apply(fn, recurse)
 
     def _leave_training(self) -> None:
         del self.recipe, self.generator, self._history, self._seen
@@ -117,6 +133,8 @@ class TrainableLayer(torch.nn.Module):
         """An empty history would give scales of 1, so the first pass measures its own operands."""
         if self._history is None:
             return Quantizer(self.recipe, None, self.generator, False)
+        if self._history.device != weight.device:  # `fully_shard` moves parameters and buffers alone
+            self._history = self._history.to(weight.device)
         history, (operands, gradient) = self._history[product], self._seen[product]
         if not operands:
             with torch.no_grad():
@@ -129,8 +147,7 @@ class TrainableLayer(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._history is not None:
-            history = self._history.view(torch.float32)
-            destination[prefix + HISTORY] = history if self._seen[0][0] else torch.zeros_like(history)
+            destination[prefix + HISTORY] = self.amax_history
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """A state without a history, such as the original model's, starts one afresh."""
