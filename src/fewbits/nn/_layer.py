@@ -177,6 +177,11 @@ def result_dtype(input: torch.Tensor) -> torch.dtype:
     return input.dtype
 
 
+def is_sharded(tensor: torch.Tensor | None) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "device_mesh")
+
+
 def as_parameter(tensor: torch.Tensor | None) -> torch.nn.Parameter | None:
     if tensor is None or isinstance(tensor, torch.nn.Parameter):
         return tensor

@@ -33,6 +33,10 @@ def _has_quantized(model: torch.nn.Module) -> bool:
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     if not _has_quantized(model):
         return type(model).save_pretrained(model, *args, **kwargs)
+    if any(hasattr(module.forward, "device_mesh") for module in model.modules()):
+        raise ValueError(
+            "the model has tensor-parallel layers; save it before sharding, or with distributed checkpoints"
+        )
     # The writer lies in a higher layer, which this one does not need until now.
     importlib.import_module("fewbits._checkpoints.saving").save_pretrained(model, *args, **kwargs)
 

@@ -7,7 +7,7 @@ from torch.autograd.function import once_differentiable
 
 from fewbits._checks import check_floats
 from fewbits._ops.gemm import gemm
-from fewbits.nn._layer import result_dtype
+from fewbits.nn._layer import is_sharded, result_dtype
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableLayer, save_operands, saved_operands
 
@@ -28,22 +28,38 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
+        if is_sharded(self.weight):
+            raise TypeError(
+                "the weight is a DTensor; shard this layer with the styles of fewbits.parallel, "
+                "or under fully_shard call it through the module that was sharded"
+            )
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {tuple(input.shape)}; it must have a last axis of {self.in_features}")
         x, weight = input.reshape(-1, self.in_features), self.weight.mT if self._transposed else self.weight
         result = linear(x, weight, self.bias, self._quantizer(0, x, weight), result_dtype(input))
-        return result.view(*input.shape[:-1], self.out_features)
+        return with_batch_axes(result, input)
 
     def extra_repr(self) -> str:
         formats = (f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
         return ", ".join([super().extra_repr(), *formats])
 
 
+def with_batch_axes(result: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    """Not as a view, like `torch.matmul`: a write in place to a view drops the hooks that `fully_shard` puts on it."""
+    return torch.ops.aten._unsafe_view(result, [*input.shape[:-1], result.shape[-1]])
+
+
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, quantize: Quantizer, dtype: torch.dtype
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    quantize: Quantizer,
+    dtype: torch.dtype,
+    to: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`x @ weight.mT + bias` for a matrix x."""
-    return _Linear.apply(x, weight, bias, quantize, dtype, torch.is_grad_enabled() and weight.requires_grad)
+    """`x @ weight.mT + bias` for a matrix x. Unquantized operands have `dtype`, and by default so has the result."""
+    trains = torch.is_grad_enabled() and weight.requires_grad
+    return _Linear.apply(x, weight, bias, quantize, (dtype, to or dtype), trains)
 
 
 class _Linear(torch.autograd.Function):
@@ -54,20 +70,20 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, quantize: Quantizer, dtype: Any, trains: bool
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, quantize: Quantizer, dtypes: Any, trains: bool
     ) -> torch.Tensor:
-        scales = quantize.scales()
+        (dtype, to), scales = dtypes, quantize.scales()
         inputs = quantize(x, INPUT, scales, dtype, columns=trains)
         weights = quantize(weight, WEIGHT, scales, dtype, columns=False)
         save_operands(ctx, inputs.columns if trains else None, weight, scales, inputs.amax, weights.amax)
-        ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype)
-        return gemm(inputs.rows, weights.rows, bias=bias, to=dtype)
+        ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype, dtype)
+        return gemm(inputs.rows, weights.rows, bias=bias, to=to)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         inputs, weight, scales, *maxima = saved_operands(ctx)
-        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, gradient.dtype
+        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
         gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight, sums=of_bias)
         results: list[Any] = [None] * 6
         if of_x:
