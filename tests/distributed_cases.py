@@ -1,0 +1,349 @@
+"""What each of two ranks does in test_distributed.py. Each also works out for itself what one process would give."""
+
+import argparse
+import copy
+import os
+import runpy
+import sys
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from gemm_check import assert_product
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import fewbits as fb
+from fewbits.parallel import ColwiseParallel, RowwiseParallel, sync_history
+
+STYLES = {"column": ColwiseParallel, "row": RowwiseParallel}
+PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+
+
+def join(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", timedelta(minutes=5), 2, rank)
+
+
+def run(name, *args):
+    torch.manual_seed(0)
+    globals()[name](*args)
+
+
+@cache
+def mesh():
+    return init_device_mesh("cpu", (2,))
+
+
+def own(tensor, dim=0):
+    return tensor.chunk(2, dim)[dist.get_rank()]
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_reordered(result, expected):
+    """The same few hundred products, added in another order: some roundings of 2^-24 of the largest sum."""
+    torch.testing.assert_close(whole(result), expected, rtol=0, atol=2.0**-19 * expected.abs().max().item())
+
+
+def assert_same(result, expected):
+    torch.testing.assert_close(whole(result), whole(expected), rtol=0, atol=0)
+
+
+def assert_gradients(model, expected, check=assert_reordered):
+    for parameter, other in zip(model.parameters(), expected.parameters(), strict=True):
+        check(parameter.grad, other.grad)
+
+
+def mlp(recipe, trainable=True):
+    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+    return fb.convert(model, recipe, trainable=trainable)
+
+
+def batch():
+    """The second rank's half is the larger, so the first rank's scales would clip it."""
+    x, gradient = torch.randn(2, 256, 128)
+    x[128:] *= 4
+    return x, gradient
+
+
+def spread(model, how, **policy):
+    if how == "ddp":
+        return DistributedDataParallel(model)
+    if "tp" in how:
+        parallelize_module(model, mesh() if how == "tp" else init_2d()["tp"], PLAN)
+    for module in (model[0], model[2], model) if "fsdp" in how else ():
+        fully_shard(module, mesh=mesh() if how == "fsdp" else init_2d()["dp"], mp_policy=MixedPrecisionPolicy(**policy))
+    return model
+
+
+@cache
+def init_2d():
+    return init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+
+
+def blocks_match_the_whole_batch(how):
+    model, (x, gradient) = mlp("fp8"), batch()
+    single = copy.deepcopy(model)
+    single(x).backward(gradient)
+    wrapped = spread(model, how)
+    if "tp" in how:
+        wrapped(x).backward(gradient)
+    else:
+        wrapped(own(x)).backward(2 * own(gradient))  # the ranks' gradients are averaged
+    assert_gradients(model, single)
+
+
+def tensor_scales_are_each_ranks_own(how, recipe):
+    model = mlp(recipe)
+    singles = [copy.deepcopy(model) for _ in range(2)]
+    wrapped = spread(model, how)
+    for _ in range(3):
+        x, gradient = batch()
+        for each in (model, *singles):
+            each.zero_grad()
+        for single, rows, part in zip(singles, x.chunk(2), gradient.chunk(2), strict=True):
+            single(rows).backward(part)
+        wrapped(own(x)).backward(own(gradient))
+        for parameter, first, second in zip(*[each.parameters() for each in (model, *singles)], strict=True):
+            assert_reordered(parameter.grad, (first.grad + second.grad) / 2)
+
+
+def a_synced_history_matches_the_whole_batch(how):
+    model = mlp("fp8_delayed")
+    single = copy.deepcopy(model)
+    single(batch()[0]).backward(batch()[1])
+    model.load_state_dict(single.state_dict())
+    wrapped = spread(model, how)
+    for _ in range(2):
+        x, gradient = batch()
+        model.zero_grad()
+        single.zero_grad()
+        single(x).backward(gradient)
+        wrapped(x if how == "tp" else own(x)).backward(gradient if how == "tp" else own(gradient))
+        sync_history(model)
+        for parameter, other in zip(model.parameters(), single.parameters(), strict=True):
+            assert_reordered(parameter.grad, other.grad / (1 if how == "tp" else 2))
+        for i in (0, 2):
+            assert_reordered(model[i].amax_history, single[i].amax_history)
+
+
+def mixed_precision_matches_a_bfloat16_model():
+    model, (x, gradient) = mlp("fp8_delayed"), batch()
+    single = copy.deepcopy(model).bfloat16()
+    expected = single(own(x).bfloat16())
+    expected.backward(own(gradient).bfloat16())
+    result = spread(model, "fsdp", param_dtype=torch.bfloat16, reduce_dtype=torch.float32)(own(x))
+    result.backward(own(gradient).bfloat16())
+    assert_same(result, expected)
+    assert result._base is None  # a write in place to a view would drop FSDP's hook
+    for parameter, other in zip(model.parameters(), single.parameters(), strict=True):
+        dist.all_reduce(mean := other.grad.float() / 2)
+        assert_same(parameter.grad, mean)
+
+
+def a_checkpoint_restores_a_model_built_on_meta(how, trainable, folder):
+    recipe = "fp8_delayed" if trainable else "fp8"
+    model, (x, gradient) = mlp(recipe, trainable), batch()
+    x, gradient = (x, gradient) if "tp" in how else (own(x), own(gradient))
+    wrapped = spread(model, how)
+    if trainable:
+        wrapped(x).backward(gradient)
+        model.zero_grad()
+        sync_history(model)
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    with torch.device("meta"):
+        restored, single = mlp(recipe, trainable), mlp(recipe, trainable)
+    if how != "ddp":
+        spread(restored, how)
+    for each in (restored, single):
+        state = get_model_state_dict(each.to_empty(device="cpu"))
+        dcp.load(state, checkpoint_id=folder)
+        set_model_state_dict(each, state)
+    again = spread(restored, how) if how == "ddp" else restored
+    with torch.set_grad_enabled(trainable):
+        # Smaller than what was recorded, so a history started afresh would give other scales.
+        result, expected, alone = again(x / 3), wrapped(x / 3), single(x / 3)
+    assert_same(result, expected)
+    assert_reordered(alone, expected)
+    if trainable:
+        result.backward(gradient)
+        expected.backward(gradient)
+        assert_gradients(restored, model, assert_same)
+
+
+def frozen_layers_stay_as_they_are(how):
+    model = mlp("fp8", trainable=False).requires_grad_(False).append(nn.Linear(128, 128))
+    single, (x, gradient) = copy.deepcopy(model), batch()
+    wrapped = spread(model, how)
+    for _ in range(2):
+        single(x).backward(gradient)
+        wrapped(own(x)).backward(2 * own(gradient))
+    assert_gradients(model[3], single[3])
+    for buffer, other in zip(model.buffers(), single.buffers(), strict=True):
+        assert_same(buffer, other)
+
+
+def frozen(kind):
+    if kind != "calibrated":
+        return fb.nn.Linear.from_float(nn.Linear(256, 256), kind)
+    weight = fb.quantize(torch.randn(256, 256), fb.Format("uint4", (1, 32), zero_point=True))
+    scale = torch.tensor([[0.01, 0.02]])
+    return fb.nn.Linear(weight, torch.randn(256), activation=fb.Calibrated("fp8_1x128", scale=scale))
+
+
+@torch.no_grad()
+def a_frozen_shard_is_exact(style, kind):
+    layer, x = frozen(kind), torch.randn(2, 3, 256).bfloat16()
+    weight, bias, to = layer.weight, layer.bias.clone(), layer.activation
+    operand = x if to is None else fb.quantize(x, to)
+    parallelize_module(layer, mesh(), STYLES[style]())
+    assert_same(fb.dequantize(layer.weight), own(fb.dequantize(weight), int(style == "row")))
+    assert layer.weight.data.untyped_storage().nbytes() == weight.data.nbytes // 2
+    if style == "column":
+        assert_product(layer(x), operand, own(fb.dequantize(weight)), own(bias))
+        return
+    if kind in ("fp8_row", "nvfp4"):  # the input's computed scales are each shard's own
+        operand = torch.cat([fb.dequantize(fb.quantize(half, to)) for half in x.chunk(2, -1)], -1)
+    result = layer(own(x, -1))
+    assert result.dtype == torch.bfloat16
+    assert_product(result, operand, weight, bias)  # whose bound allows for one rounding to bfloat16, and not two
+
+
+def a_trainable_shard_matches(style, sequence, transposed):
+    layer = nn.Linear(256, 256)
+    single = fb.convert(copy.deepcopy(layer), "fp8", trainable=True)
+    if transposed:  # as GPT-2's Conv1D is known
+        layer.__class__ = type("Conv1D", (nn.Module,), {"__module__": "transformers.pytorch_utils"})
+        layer.weight = nn.Parameter(layer.weight.detach().mT.contiguous())
+    fb.convert(layer, "fp8", trainable=True)
+    x, gradient = torch.randn(2, 2, 64, 256).bfloat16()
+    expected = single(wide := x.float().requires_grad_())
+    expected.backward(gradient.float())
+
+    def by_token(tensor):
+        return own(tensor, 1) if sequence else tensor
+
+    def by_feature(tensor):
+        return own(tensor, -1)
+
+    layouts = {"input_layouts" if style == "column" else "output_layouts": Shard(1)} if sequence else {}
+    parallelize_module(layer, mesh(), STYLES[style](**layouts))
+    before, after = (by_token, by_feature) if style == "column" else (by_feature, by_token)
+    result = layer(given := before(x).clone().requires_grad_())
+    result.backward(after(gradient))
+    # One rounding to bfloat16, of sums that differ as in `assert_reordered`. Rounded partial sums would not pass.
+    for narrow, exact in ((result, after(expected)), (given.grad, before(wide.grad))):
+        assert narrow.dtype == torch.bfloat16
+        torch.testing.assert_close(narrow.float(), exact, rtol=2.0**-8, atol=2.0**-19 * exact.abs().max().item())
+    assert_reordered(layer.weight.grad, single.weight.grad.mT if transposed else single.weight.grad)
+    assert_reordered(layer.bias.grad, single.bias.grad)
+
+
+def current_scales_are_each_shards_own():
+    layer, (x, gradient) = nn.Linear(256, 128, bias=False), torch.randn(2, 128, 256)
+    half = nn.Linear(128, 128, bias=False)
+    half.weight = nn.Parameter(own(layer.weight.detach(), 1).clone())
+    expected = fb.convert(half, "fp8_tensor", trainable=True)(own(x, 1))
+    expected.backward(gradient[:, :128])
+    dist.all_reduce(expected := expected.detach())
+    result = parallelize_module(fb.convert(layer, "fp8_tensor", trainable=True), mesh(), RowwiseParallel())(own(x, 1))
+    result.backward(gradient[:, :128])
+    assert_same(result, expected)
+    assert_same(layer.weight.grad.to_local(), half.weight.grad)
+
+
+class Gated(nn.Module):
+    def __init__(self, bias):
+        super().__init__()
+        self.first, self.second, self.last = (nn.Linear(256, 256, bias) for _ in range(3))
+
+    def forward(self, x):
+        return self.last(F.silu(self.first(x)) * self.second(x))
+
+
+class Projections(Gated):
+    def forward(self, x):
+        return self.first(x), self.second(x), self.last(x)
+
+
+@torch.no_grad()
+def fused_paths_stay_right(bias):
+    gated, projections = (fb.convert(kind(bias)).eval() for kind in (Gated, Projections))
+    assert "forward" in vars(gated) and projections.first._siblings is not None
+    x = torch.randn(5, 256)
+    expected = Gated.forward(gated, x)
+    plan = {"first": ColwiseParallel(), "second": ColwiseParallel(), "last": RowwiseParallel()}
+    assert_reordered(parallelize_module(gated, mesh(), plan)(x), expected)
+    expected = Projections.forward(projections, x)
+    for names in (["last"], ["first", "second", "last"]):
+        sharded = parallelize_module(copy.deepcopy(projections), mesh(), dict.fromkeys(names, ColwiseParallel()))
+        for name, result, each in zip(plan, sharded(x), expected, strict=True):
+            assert_reordered(result, own(each, 1) if name in names else each)
+    for layer in projections.children():  # a neighbour's bias is then sharded until that layer is called
+        fully_shard(layer, mesh=mesh())
+    for result, each in zip(fully_shard(projections, mesh=mesh())(x), expected, strict=True):
+        assert_reordered(result, each)
+
+
+@torch.no_grad()
+def other_layers_and_layouts_work():
+    model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), frozen("fp8"))
+    x = torch.randn(4, 128)
+    hidden = model[0](x)
+    expected = model[2](hidden)
+    plan = {"0": ColwiseParallel(use_local_output=False), "2": ColwiseParallel(output_layouts=Replicate())}
+    parallelize_module(model, mesh(), plan)
+    assert_reordered(model[0](x), hidden)
+    assert_reordered(model[2](DTensor.from_local(own(hidden, 1), mesh(), [Shard(1)])), expected)
+
+
+def bad_shards_are_refused():
+    def shard(layer, style, on=None):
+        return parallelize_module(layer, on or mesh(), style())
+
+    layer = fb.convert(nn.Linear(384, 384))
+    for style, name in ((ColwiseParallel, "out_features"), (RowwiseParallel, "in_features")):
+        with pytest.raises(ValueError, match=rf"{name} is 384 .* block of 128 .* 256 or 512\. .* fit are 3$"):
+            shard(layer, style)
+    assert layer.weight.shape == (384, 384) and not isinstance(layer.bias, DTensor)
+    for recipe, style, block in (
+        (fb.Recipe("fp8_row", "fp8_1x128"), RowwiseParallel, 128),
+        (fb.Recipe("fp8_row", "fp8_row", "fp8_1x128"), ColwiseParallel, 128),
+        ("mxfp8", ColwiseParallel, 32),  # the transposed weight's
+    ):
+        with pytest.raises(ValueError, match=f"block of {block}"):
+            shard(fb.convert(nn.Linear(96, 96), recipe, trainable=True), style)
+    with pytest.raises(ValueError, match="must have one"):
+        shard(frozen("fp8"), ColwiseParallel, init_2d())
+    with pytest.raises(ValueError, match="already sharded"):
+        shard(shard(frozen("fp8"), ColwiseParallel), RowwiseParallel)
+    with pytest.raises(RuntimeError, match="shape"):
+        shard(frozen("fp8"), RowwiseParallel).load_state_dict(frozen("fp8").state_dict())
+    with pytest.raises(ValueError, match="last axis must be 128"):
+        shard(mlp("fp8")[2], RowwiseParallel)(torch.ones(1, 256))
+    for style in (parallel.ColwiseParallel, parallel.RowwiseParallel):
+        with pytest.raises(NotImplementedError, match="only support"):
+            shard(frozen("fp8"), style)
+        with pytest.raises(TypeError, match=r"fewbits\.parallel"):
+            shard(mlp("fp8")[0], style)(torch.ones(1, 128))
+
+
+def the_example_learns(how, folder):
+    train = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_distributed.py"))["train"]
+    losses = train(argparse.Namespace(parallel=how, recipe="fp8", steps=6, save=folder), torch.device("cpu"))
+    assert losses[-1] < 0.85 * losses[0]
+    assert (Path(folder) / ".metadata").exists()
