@@ -186,15 +186,25 @@ def a_checkpoint_restores_a_model_built_on_meta(how, trainable, folder):
 
 
 def frozen_layers_stay_as_they_are(how):
-    model = mlp("fp8", trainable=False).requires_grad_(False).append(nn.Linear(128, 128))
+    model = mlp("fp8", trainable=False)
+    model[1] = nn.LayerNorm(256)  # which trains, as do the biases
     single, (x, gradient) = copy.deepcopy(model), batch()
     wrapped = spread(model, how)
     for _ in range(2):
         single(x).backward(gradient)
         wrapped(own(x)).backward(2 * own(gradient))
-    assert_gradients(model[3], single[3])
+    assert_gradients(model, single)
     for buffer, other in zip(model.buffers(), single.buffers(), strict=True):
         assert_same(buffer, other)
+
+
+def gradients_pass_through_frozen_shards():
+    model, (x, gradient) = mlp("fp8", trainable=False), batch()
+    single, inputs = copy.deepcopy(model), [x.clone().requires_grad_() for _ in range(2)]
+    single(inputs[0]).backward(gradient)
+    spread(model, "tp")(inputs[1]).backward(gradient)
+    assert_reordered(inputs[1].grad, inputs[0].grad)
+    assert_gradients(model, single)
 
 
 def frozen(kind):
@@ -335,9 +345,11 @@ def bad_shards_are_refused():
         shard(frozen("fp8"), RowwiseParallel).load_state_dict(frozen("fp8").state_dict())
     with pytest.raises(ValueError, match="last axis must be 128"):
         shard(mlp("fp8")[2], RowwiseParallel)(torch.ones(1, 256))
+    with pytest.raises(AttributeError, match="QTensor"):
+        shard(frozen("fp8"), parallel.RowwiseParallel)
+    with pytest.raises(TypeError, match=r"fewbits\.parallel"):
+        shard(fb.convert(nn.Linear(128, 256, bias=False)), parallel.ColwiseParallel)(torch.ones(1, 128))
     for style in (parallel.ColwiseParallel, parallel.RowwiseParallel):
-        with pytest.raises(NotImplementedError, match="only support"):
-            shard(frozen("fp8"), style)
         with pytest.raises(TypeError, match=r"fewbits\.parallel"):
             shard(mlp("fp8")[0], style)(torch.ones(1, 128))
 

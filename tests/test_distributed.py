@@ -89,6 +89,10 @@ def test_a_trainable_shard_matches(ranks, style, sequence, transposed):
     ranks("a_trainable_shard_matches", style, sequence, transposed)
 
 
+def test_gradients_pass_through_frozen_shards(ranks):
+    ranks("gradients_pass_through_frozen_shards")
+
+
 def test_current_scales_are_each_shards_own(ranks):
     ranks("current_scales_are_each_shards_own")
 

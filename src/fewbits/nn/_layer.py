@@ -182,6 +182,14 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def check_local(input: torch.Tensor, parameter: torch.Tensor | None) -> None:
+    if is_sharded(input) or is_sharded(parameter):
+        raise TypeError(
+            "the layer's input or a parameter is a DTensor; shard the layer with the styles of fewbits.parallel, "
+            "or under fully_shard call it through the module that was sharded"
+        )
+
+
 def as_parameter(tensor: torch.Tensor | None) -> torch.nn.Parameter | None:
     if tensor is None or isinstance(tensor, torch.nn.Parameter):
         return tensor

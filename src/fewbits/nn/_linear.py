@@ -19,6 +19,7 @@ from fewbits.nn._layer import (
     QuantizedLayer,
     as_input,
     as_parameter,
+    check_local,
     check_quantizable,
     describe_input,
     format_of,
@@ -113,13 +114,18 @@ class Linear(QuantizedLayer, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        siblings = self._siblings
+        bias, siblings = self.bias, self._siblings
+        check_local(input, bias)
         if siblings is not None and siblings.is_open and not needs_gradient(input, siblings.layers):
             return siblings.product(self, input)
-        if needs_gradient(input, (self,)):
-            return _Frozen.apply(input, self.bias, self.weight, self.activation, result_dtype(input))
         dtype = result_dtype(input)
-        return gemm(as_operand(input, self.activation, dtype), self.weight, bias=self.bias, to=dtype)
+        return self._product(input, bias, dtype, dtype)
+
+    def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
+        """Unquantized operands have `dtype`, and the result has `to`."""
+        if needs_gradient(x, (self,)):
+            return _Frozen.apply(x, bias, self.weight, self.activation, (dtype, to))
+        return gemm(as_operand(x, self.activation, dtype), self.weight, bias=bias, to=to)
 
     def extra_repr(self) -> str:
         return (
@@ -138,16 +144,16 @@ class _Frozen(torch.autograd.Function):
     """Nothing is saved but the weight."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, bias: Any, weight: QTensor, to: Input, dtype: torch.dtype) -> torch.Tensor:
+    def forward(ctx: Any, x: torch.Tensor, bias: Any, weight: QTensor, to: Input, dtypes: Any) -> torch.Tensor:
         save_operands(ctx, weight)
-        ctx.dtypes, ctx.settings = (x.dtype, None if bias is None else bias.dtype), state.text
-        return gemm(as_operand(x, to, dtype), weight, bias=bias, to=dtype)
+        ctx.dtypes, ctx.settings = (x.dtype, None if bias is None else bias.dtype, dtypes[0]), state.text
+        return gemm(as_operand(x, to, dtypes[0]), weight, bias=bias, to=dtypes[1])
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
-            of_x = times_weight(gradient, saved_operands(ctx)[0], ctx.dtypes[0], ctx.settings)
+            of_x = times_weight(gradient.to(ctx.dtypes[2]), saved_operands(ctx)[0], ctx.dtypes[0], ctx.settings)
         if ctx.needs_input_grad[1]:
             rows = gradient.reshape(math.prod(gradient.shape[:-1]), gradient.shape[-1])
             of_bias = rows.sum(0, dtype=torch.float32).to(ctx.dtypes[1])

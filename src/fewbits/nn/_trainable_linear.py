@@ -7,7 +7,7 @@ from torch.autograd.function import once_differentiable
 
 from fewbits._checks import check_floats
 from fewbits._ops.gemm import gemm
-from fewbits.nn._layer import is_sharded, result_dtype
+from fewbits.nn._layer import check_local, result_dtype
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableLayer, save_operands, saved_operands
 
@@ -28,11 +28,7 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        if is_sharded(self.weight):
-            raise TypeError(
-                "the weight is a DTensor; shard this layer with the styles of fewbits.parallel, "
-                "or under fully_shard call it through the module that was sharded"
-            )
+        check_local(input, self.weight)
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {tuple(input.shape)}; it must have a last axis of {self.in_features}")
         x, weight = input.reshape(-1, self.in_features), self.weight.mT if self._transposed else self.weight

@@ -7,7 +7,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, parallel
 
 from fewbits._checks import check_floats
-from fewbits._ops.gemm import gemm
 from fewbits.nn import Linear, TrainableLinear
 from fewbits.nn._layer import is_sharded, result_dtype
 from fewbits.nn._trainable_linear import linear, with_batch_axes
@@ -66,8 +65,7 @@ class _Forward:
     def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
         layer = self._layer
         if isinstance(layer, Linear):
-            operand = x.to(dtype) if layer.activation is None else layer._operand(x)
-            return gemm(operand, layer.weight, bias=bias, to=to)
+            return layer._product(x, bias, dtype, to)
         weight = _own(layer.weight).mT if layer._transposed else _own(layer.weight)
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"this rank's input has shape {tuple(x.shape)}; its last axis must be {weight.shape[1]}")
