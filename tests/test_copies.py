@@ -208,7 +208,7 @@ def test_one_graph_serves_a_backward_pass_of_any_length(name):
         x, gradient, results = torch.ones(rows, 32, requires_grad=True), varied(rows, 32, device="cpu"), []
         for function in (Gram.apply, compiled):
             torch.manual_seed(rows)
-            with torch._dynamo.config.patch(error_on_recompile=rows == 300):
+            with torch._dynamo.config.patch(error_on_recompile=True):
                 results += torch.autograd.grad(function(x), x, gradient)
         assert_same_bits(*results)
 

@@ -17,6 +17,8 @@ from fewbits._ops.sources import ABSENT, Source, flatten_source, source_shape, t
 from fewbits._qtensor import Calibrated, QTensor
 
 To = Format | Calibrated | None
+# For a compiler, whether padded rows are contiguous would be a guard on the row count. With this flag they never are.
+_SPARE = "spare"
 
 
 class Copies(NamedTuple):
@@ -53,6 +55,7 @@ def copy_matrices(
     if rows is None and columns is None and not sums and not amax:
         return Copies(None, None, None, None)
     flags = [(SUMS, sums), (AMAX, amax), (PADDED, not out), (ALIKE, _has_same_parameters(rows, columns))]
+    flags += [(_SPARE, torch.compiler.is_compiling() and _is_dynamic(x.shape[-2]))]
     constants = (*words, *[flag for flag, is_set in flags if is_set])
     results = list(_operation(tensors, constants, numbers, [*targets, *out[2:]]))
     if out:
@@ -64,6 +67,12 @@ def copy_matrices(
         made.append(None if to is None else sinks.result(to, shape, results))
         results = results[len(_sink_names(word)[1]) :]
     return Copies(made[0], made[1], results[0] if sums else None, results[-1] if amax else None)
+
+
+def _is_dynamic(size: int) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
 
 
 def _has_same_parameters(rows: To, columns: To) -> bool:
@@ -91,7 +100,9 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
             continue
         parts = sinks.allocate_sink(word, own, [next(rest) for _ in sinks.sink_names(word)[0]], device)
         if padded:
-            parts[0] = parts[0].new_empty((*own[:-1], (parts[0].shape[-1] + 15) // 16 * 16))
+            used = parts[0].shape[-1]
+            room = (used // 128 + 1) * 128 if _SPARE in constants else (used + 15) // 16 * 16
+            parts[0] = parts[0].new_empty((*own[:-1], room))
         text, *_, outer = word.removesuffix(sinks.RANDOM).split("|")
         if len(shape) > 2 and has_global_scale(as_format(text)) and outer == sinks.COMPUTED:
             parts[-1] = parts[-1].new_empty((shape[0], 1, 1))
