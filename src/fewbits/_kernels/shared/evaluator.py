@@ -106,8 +106,9 @@ def divide_by_scale(x, scale):
     arranged so that -0 stays -0.
     """
     lift = tl.where(scale < 2.0**-60, 2.0**60, 1.0)
-    divisor, minus_x = scale * lift, x * -lift
+    divisor = scale * lift
     minus_reciprocal = tl.div_rn(-1.0, divisor)
+    minus_x = x * -lift  # after the division's branch, across which a second tile would otherwise be held
     quotient = minus_x * minus_reciprocal
     return tl.fma(tl.fma(quotient, divisor, minus_x), minus_reciprocal, quotient)
 
