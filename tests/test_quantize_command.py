@@ -69,7 +69,7 @@ def assert_read_alike(source, out, result):
         names = [name for name in original if name.rpartition(".")[0] == layer["name"] and not name.endswith("bias")]
         exact = torch.cat([original.pop(name).detach().double().flatten() for name in names])
         error = (torch.cat([ours[name].flatten() for name in names]) - exact).norm() / exact.norm()
-        assert layer["relative_error"] == pytest.approx(error.item(), rel=1e-6)  # it subtracts in float32
+        assert layer["relative_error"] == pytest.approx(error.item(), rel=1536 * 2**-24)  # rows sum in float32
         assert error < (0.2 if "4" in result["recipe"] else 2**-4)  # half a step of e4m3, or 1/3 of that of 4 bits
     for name, parameter in original.items():
         assert torch.equal(parameter, ours[name].to(parameter.dtype)), name
@@ -148,6 +148,7 @@ def test_matrices_that_servers_join_share_a_global_scale(report, saved, out):
         ("ragged", "int4_weights", "rows of 192 do not divide into groups of 128", "nvfp4_weights"),
         ("qwen3_moe", "nvfp4", "transformers misreads experts", "mxfp4"),
         ("qwen3_moe", "mxfp8", "--no-portable", "fp8"),
+        ("llama4_text", "fp8_row", "transformers loses other weights", "fp8"),
         ("gpt_oss", "fp8", "experts with biases", "mxfp4_weights"),
     ],
 )
@@ -155,6 +156,18 @@ def test_a_recipe_that_cannot_be_written_is_refused(refusal, saved, out, kind, r
     message = refusal("quantize", saved(kind), out, "--recipe", recipe)
     assert reason in message and f"The nearest recipe that works is {nearest}." in message
     assert not out.parent.exists()
+
+
+def test_names_that_transformers_changes_are_kept(report, tmp_path, out):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = {"model_type": "llama", "vocab_size": 64}, {"image_size": 28, "patch_size": 14}
+    config = transformers.LlavaConfig(text_config=sizes | text, vision_config=sizes | vision)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
+    report("quantize", tmp_path / "llava", out, "--skip", "vision_tower", *CPU)
+    assert f"language_model.{QUERY}_scale_inv" in Shards(out)
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    theirs = transformers.LlavaForConditionalGeneration.from_pretrained(out, **options)
+    assert_same_weights(dict(theirs.named_parameters()), our_weights(fb.load(out, device="cpu")))
 
 
 def test_conv1d_is_refused(refusal, tmp_path, out):
@@ -291,17 +304,18 @@ def test_a_full_disk_leaves_the_old_destination(report, refusal, source, out):
 
 KILLED = """
 import os, signal, sys
-from fewbits._checkpoints import publishing
-from fewbits._cli import main
-publishing._sync = lambda folder: os.kill(os.getpid(), signal.SIGKILL)
-main()
+from pathlib import Path
+from fewbits._checkpoints.publishing import replacing
+with replacing(Path(sys.argv[1]), overwrite=True) as new:
+    (new / "model.safetensors").write_text("half")
+    os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 def test_a_kill_leaves_the_old_destination_and_the_next_run_clears_up(report, refusal, source, out):
     report("quantize", source, out, "--recipe", "int8", *CPU)
     before = contents(out)
-    run = subprocess.run([sys.executable, "-c", KILLED, "quantize", source, out, "--overwrite", *CPU])
+    run = subprocess.run([sys.executable, "-c", KILLED, out])
     assert run.returncode == -signal.SIGKILL and contents(out) == before
     work = publishing.workplace(out)
     with FileLock(work / "lock"):
