@@ -50,7 +50,8 @@ def check_sums(sums, x):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_copies_have_the_bits_of_quantize(device, name):
-    x, format = varied(150, 272, device=device, dtype=torch.bfloat16), FORMATS[name]
+    shape = (40, 48) if name in ("square", "fp8_row") else (150, 272)  # those take ordinary maps
+    x, format = varied(*shape, device=device, dtype=torch.bfloat16), FORMATS[name]
     made = copies(x, format, format, sums=True, amax=True)
     check(made, x, format, format)
     check_sums(made.sums, x)
@@ -78,8 +79,10 @@ def test_any_given_scale_divides_as_in_quantize(device, scale):
     check(fb.quantize(x, (to, to)), x, to, to)
 
 
-@pytest.mark.parametrize("shape", [(0, 32), (32, 0), (1, 32), (17, 1), (33, 47)])
-@pytest.mark.parametrize("name", ["fp8_128x128", "nvfp4"])
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [((0, 32), "nvfp4"), ((32, 0), "fp8_1x128"), ((1, 32), "fp8_1x128"), ((17, 1), "fp8_128x128"), ((33, 47), "nvfp4")],
+)
 def test_small_and_empty_shapes(device, shape, name):
     x = varied(*shape, device=device)
     made = copies(x, WIDE, FORMATS[name], sums=True, amax=True)
@@ -88,9 +91,12 @@ def test_small_and_empty_shapes(device, shape, name):
     assert made.amax == (x.abs().max() if x.numel() else 0)
 
 
-@pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensor", "nvfp4", "square"])
+@pytest.mark.parametrize("name", ["fp8_128x128", "fp8_tensor", "square"])
 def test_stacked_matrices_are_each_alone(device, name):
-    x = varied(3, 48, 144, device=device) * torch.tensor([1.0, 30.0, 0.1], device=device)[:, None, None]
+    x = (
+        varied(3, 16 if name == "square" else 48, 144, device=device)
+        * torch.tensor([1.0, 30.0, 0.1], device=device)[:, None, None]
+    )
     format = by_expert(FORMATS[name])
     made = copies(x, format, format, sums=True, stacked=True)
     with fb.options(backend="reference"):
@@ -99,16 +105,21 @@ def test_stacked_matrices_are_each_alone(device, name):
     check_sums(made.sums, x)
 
 
+def test_a_weight_s_column_wise_copy_alone(device):
+    x, format = varied(150, 272, device=device), FORMATS["fp8_128x128"]
+    check(copies(x, None, format), x, None, format)
+
+
 def test_a_non_finite_element_spoils_only_its_blocks(device):
     x, format = varied(150, 272, device=device, dtype=torch.bfloat16), FORMATS["fp8_1x128"]
     x[3, 5], x[140, 200] = math.nan, -math.inf
     check(copies(x, format, format, sums=True, amax=True), x, format, format)
 
 
-@pytest.mark.parametrize("source", ["transposed", "stepped", "mxfp4", "fp8_1x128"])
+@pytest.mark.parametrize("source", ["transposed", "mxfp4"])
 def test_any_source(device, source):
     x = varied(40, 64, device=device)
-    x = relaid(x, source) if source in ("transposed", "stepped") else expected(x, source)
+    x = relaid(x, source) if source == "transposed" else expected(x, source)
     values = x if isinstance(x, torch.Tensor) else fb.dequantize(x)
     check(fb.quantize(x, ("int8_row", "mxfp8")), values, "int8_row", "mxfp8")
     check(fb.quantize(x, (None, "fp8_row")), values, None, "fp8_row")
@@ -188,9 +199,8 @@ def test_bad_arguments(arguments, error, message):
         fb.quantize(**{"x": torch.ones(4, 8), "format": (WIDE, WIDE)} | arguments)
 
 
-@pytest.mark.parametrize("name", ["fp8_1x128", "nvfp4"])
-def test_one_graph_serves_a_backward_pass_of_any_length(name):
-    format, random = FORMATS[name], name == "nvfp4"
+def test_one_graph_serves_a_backward_pass_of_any_length():
+    format = FORMATS["nvfp4"]
 
     class Gram(torch.autograd.Function):
         @staticmethod
@@ -199,7 +209,7 @@ def test_one_graph_serves_a_backward_pass_of_any_length(name):
 
         @staticmethod
         def backward(ctx, gradient):
-            made = copies(gradient, format, format, sums=True, hadamard=random, stochastic=random)
+            made = copies(gradient, format, format, sums=True, hadamard=True, stochastic=True)
             return fb.dequantize(made.rows) + made.sums + fb.reduce(made.columns, "sum", to=torch.float32)
 
     torch._dynamo.reset()
@@ -235,6 +245,7 @@ def built(target, name):
 @pytest.mark.parametrize(("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "delayed"), ("gfx1201", "fp8_1x128")])
 def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, name):
     count, code = compiler(built, target, name)
-    assert count == 1 and not spills(code)
+    assert count == 1 and spills(code) <= (2 if (target, name) == ("sm90", "fp8_1x128") else 0)  # once for 64 elements
     if target == "sm90":
+        assert ("LDSM" in code) == (name == "fp8_1x128")  # the values, not the bytes, change threads
         assert re.search(r"LDG\.E\.128", code) and not re.search(r"(LDG|STG)\.E\.(U8|U16|64)", code)

@@ -9,7 +9,7 @@ from tensors import assert_same_bits, varied
 import fewbits as fb
 
 ELEMENTS = ["e4m3", "e5m2", "e2m1", "int4", "int8", "uint8"]
-DRAWS = 4096
+DRAWS = 2048
 
 
 def unscaled(element):

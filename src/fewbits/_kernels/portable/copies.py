@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fewbits._kernels.portable.map import Span, Steps, along, as_rows, run
+from fewbits._kernels.portable.map import Span, Steps, along, as_rows, locate, run
 from fewbits._kernels.shared.codecs import bits_of, decode
 from fewbits._kernels.shared.launch import Constants
 from fewbits._kernels.shared.pdl import await_producer
@@ -38,8 +38,8 @@ def with_strides(fixed, loose, FIXED: tl.constexpr):
 
 
 @triton.jit
-def along_rows(values, data, never, STORAGE: tl.constexpr):
-    """The same values, with each thread's in runs along the rows. Only for NVIDIA's GPUs.
+def along_rows(values, data, never):
+    """The same values in f32, with each thread's in runs along the rows. Only for NVIDIA's GPUs.
 
     Left alone, Triton moves the finished bytes. Each thread then computes the scales of 16 columns, whose maxima
     cross all the warps. A load that never happens gives the tile the layout in which `data` is stored.
@@ -47,14 +47,12 @@ def along_rows(values, data, never, STORAGE: tl.constexpr):
     HEIGHT: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[2]
     unread = tl.load(data + tl.arange(0, HEIGHT)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :], never)
-    if STORAGE == "bf16":
-        COPY: tl.constexpr = "mov.b32 $0, $1;"
+    COPY: tl.constexpr = "mov.b32 $0, $1;"
+    if values.dtype == tl.bfloat16:
         moved = tl.inline_asm_elementwise(COPY, "=r,r,r", [values, unread.to(tl.int16)], tl.bfloat16, True, 2)
-        return decode(moved, STORAGE, True)
+        return decode(moved, "bf16", True)
     else:
-        return tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=f,f,r", [values, unread.to(tl.int32)], tl.float32, True, 1
-        )
+        return tl.inline_asm_elementwise(COPY, "=f,f,r", [values, unread.to(tl.int32)], tl.float32, True, 1)
 
 
 @triton.jit
@@ -78,8 +76,9 @@ def run_part(
 def copies_kernel(
     pointers, numbers, fixed, loose, sums, amax, rows, columns, length, row_tiles, column_tiles,
     FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIKE: tl.constexpr,
-    MOVED: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+    PLAIN: tl.constexpr, MOVED: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """`PLAIN` says that the source is a bf16 tensor, and `ALIKE` that the two copies have the same elements."""
     band, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     row_tile, outer = band, ()
     if row_tiles is not None:
@@ -88,21 +87,29 @@ def copies_kernel(
     arguments = (pointers, numbers, with_strides(fixed, loose, FIXED))
     _, places, real = along(column_tile, columns, SOURCE.columns)
     await_producer(PDL)
-    values = run_part(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
-    # Zeros change no sum and no maximum, so nothing below needs to know where the tensor ends.
-    values = tl.where(as_rows(along(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], values, 0.0)
+    # Zeros outside change no sum and no maximum, so nothing below needs to know where the tensor ends.
+    if PLAIN:
+        pointer, mask, _ = locate(
+            pointers, arguments[2], tile, SOURCE.program.steps[0].detail, SOURCE.rows, SOURCE.columns
+        )
+        stored = tl.load(pointer, mask, other=0.0)
+        values = decode(stored, "bf16", NATIVE)
+    else:
+        stored = run_part(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
+        stored = tl.where(as_rows(along(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], stored, 0.0)
+        values = stored
     if sums is not None:
         tl.store(sums + band.to(tl.int64) * columns + places, tl.sum(values, 0), real)
     if amax is not None:
-        finite = tl.where(tl.abs(values) < float("inf"), tl.abs(values), 0.0)
-        tl.atomic_max(amax, bits_of(tl.max(tl.max(tl.max(finite, 2), 0), 0)), sem="relaxed")
+        finite = tl.abs(tl.fma(values, 0.0, values))  # infinity becomes NaN, which `tl.max` passes over
+        largest = tl.max(tl.max(tl.max(finite, 2), 0), 0)
+        tl.atomic_max(amax, bits_of(tl.where(largest > 0, largest, 0.0)), sem="relaxed")
     if ROWS is not None:
         elements = run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
     if COLUMNS is not None:
-        if MOVED is None:
-            turned = tl.permute(elements if ALIKE else values, 2, 1, 0)
+        if MOVED:
+            turned = along_rows(tl.permute(stored, 2, 1, 0), pointers[DATA], rows < 0)
         else:
-            turned = tl.permute(values.to(tl.bfloat16 if MOVED == "bf16" else tl.float32), 2, 1, 0)
-            turned = along_rows(turned, pointers[DATA], rows < 0, MOVED)
+            turned = tl.permute(elements if ALIKE else values, 2, 1, 0)
         across = (column_tile, row_tile, columns, length, outer)
         run_part(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)

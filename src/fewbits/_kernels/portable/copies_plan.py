@@ -22,6 +22,8 @@ from fewbits._program import PACKED, Node, accumulator, flatten, rebuild, store,
 from fewbits._rules import fp8_quotient
 
 _SIDE = 128  # of the largest block
+_BLOCKS = ((1, 16), (1, 32), (1, 64), (1, _SIDE), (_SIDE, _SIDE))
+_MOST_STEPS = 48  # of a program whose values fit the registers when a thread has 64 elements
 _LONGER = 1 << 40  # added to each size that the kernel is compiled for, so that no block is a whole axis by chance
 
 
@@ -36,12 +38,15 @@ def holds(copy: Copy) -> bool:
     *outer, rows, columns = copy.blocks
     if max(copy.stores.shape) > 1 << 30:  # its indices are 32-bit
         return False
-    return copy.has_one_scale or (set(outer) <= {1} and rows in (1, _SIDE) and columns in (16, 32, 64, _SIDE))
+    return copy.has_one_scale or (set(outer) <= {1} and (rows, columns) in _BLOCKS)
 
 
 def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Tile:
     """A tile's sides are powers of two that hold whole blocks. One with blocks of several rows is a single block."""
-    return Tile(_SIDE, _SIDE, 256 // target.warp_size)
+    is_wide = (rows and _SIDE in rows.blocks[-2:]) or (columns and columns.blocks[-2] == _SIDE)
+    width = _SIDE if is_wide else _SIDE // 2  # more programs at once hide more of each other's loads
+    is_long = any(each and len(each.stores.program) > _MOST_STEPS for each in (rows, columns))
+    return Tile(_SIDE, width, (256 if is_wide or is_long else 128) // target.warp_size)
 
 
 def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
@@ -74,7 +79,8 @@ def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
         "row_tiles": row_tiles if outer else None,
         "column_tiles": column_tiles,
         "ALIKE": problem.alike,
-        "MOVED": _moved(source, transposed) if native else None,
+        "PLAIN": _is_plain(source),
+        "MOVED": native and transposed is not None and transposed.blocks[-2] == 1,
         "DATA": transposed and max(i for i, each in enumerate(tensors.pointers) if each.slot == _data(transposed)),
         "NATIVE": native,
     }
@@ -83,7 +89,7 @@ def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
         raise ValueError(f"x has shape {source.shape}, which is {programs} tiles; it must have fewer than 2^31")
     options: dict[str, Any] = evaluator.options(target)
     if target.vendor == "cuda":  # ptxas would take all the registers, and leave no second program to hide the loads
-        options |= {"maxnreg": min(target.registers // (2 * tile.warps * target.warp_size), 255)}
+        options |= {"maxnreg": min(target.registers // (2 * tile.warps * target.warp_size), 128)}
     launch = Launch(copies_kernel, programs, arguments, pdl_mode(target), num_warps=tile.warps, **options)
     return Plan("portable", "copies", tile._asdict(), "one read for all the results", launch, 0, (launch,))
 
@@ -111,13 +117,11 @@ def _data(copy: Copy) -> int:
     return tensors_of(copy.stores.program, ["store"])[0]
 
 
-def _moved(source: Map, transposed: Copy | None) -> str | None:
-    """The type in which the values change threads before they are quantized, or None if the bytes do afterwards."""
-    if transposed is None or transposed.blocks[-2] != 1:
-        return None
-    last = source.program[-1]
-    access = source.tensors[last.constant] if last.op == "load" else None
-    return "bf16" if access and access.storage == "bf16" else "f32"
+def _is_plain(source: Map) -> bool:
+    access = source.tensors[source.program[0].constant] if [step.op for step in source.program] == ["load"] else None
+    return (
+        access is not None and access.storage == "bf16" and access.blocks[-2:] == (1, 1) and 1 not in source.shape[-2:]
+    )
 
 
 def _writable(copy: Copy) -> int:
