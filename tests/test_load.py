@@ -290,3 +290,17 @@ def test_a_loaded_model_saves_and_loads_back(tmp_path, scheme):
     model = load(tmp_path / "first")
     model.save_pretrained(tmp_path / "second", portable=False)
     assert_same_layers(load(tmp_path / "second"), model)
+
+
+def test_tied_linear_layers_share_the_weight_that_is_stored_once(tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 64, "num_attention_heads": 2, "n_mamba_heads": 2, "mamba_d_state": 8}
+    config = transformers.Zamba2Config(num_hidden_layers=2, layers_block_type=["hybrid"] * 2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tensors, name = tensors_of(tmp_path), "model.layers.{}.shared_transformer.feed_forward.down_proj"
+    key = f"{name.format(0)}.weight"
+    q = fb.quantize(tensors[key], "fp8_128x128")
+    write(tmp_path, tensors | {key: q.data, f"{key}_scale_inv": q.scale}, quantization_config=FP8)
+    first, second = map(load(tmp_path).get_submodule, map(name.format, range(2)))
+    assert isinstance(second, fb.nn.Linear) and second.activation == first.activation
+    assert torch.equal(fb.dequantize(second.weight), fb.dequantize(q))
+    assert second.weight.data.data_ptr() == first.weight.data.data_ptr()

@@ -55,17 +55,33 @@ def load_folder(
     state = {key: _read_plain(shards, key) for key in plain} | stand_ins
     model = _from_state(empty, state, dtype, generation, attention, folder)
     del state
+    tied = _tied_layers(model, layers)
     for name, parameters in layers.items():
         try:
-            _install(model.get_submodule(name), list(parameters.values()), device)
+            _install(layer := model.get_submodule(name), list(parameters.values()), device)
         except ValueError as error:
             raise failure(name, error) from None
+        for other in tied[name]:
+            adopt(other, layer.weight, layer.activation)
     arrange(model.to(device))
     return model
 
 
 def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
     return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def _tied_layers(model: Any, layers: dict[str, dict[str, Parameter]]) -> dict[str, list[torch.nn.Module]]:
+    """For each layer, those that transformers has given its stand-in, since a checkpoint holds a tied weight once.
+
+    They are all plain linear layers, or `find_layers` would have refused the weight.
+    """
+    owners = {id(model.get_parameter(target)): name for name, parameters in layers.items() for target in parameters}
+    tied: dict[str, list[torch.nn.Module]] = {name: [] for name in layers}
+    for name, module in model.named_modules():
+        if name not in layers and (key := id(module._parameters.get("weight"))) in owners:
+            tied[owners[key]].append(module)
+    return tied
 
 
 def _plain_tensors(
