@@ -205,6 +205,10 @@ def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     model = fb.convert(small_model("llama"))
     with pytest.raises(ValueError, match="state_dict is given"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    model.value_head = torch.nn.Linear(4, 1)
+    with pytest.raises(ValueError, match=r"has value_head\.weight, which its config does not give"):
+        model.save_pretrained(tmp_path)
+    del model.value_head
     model.config.intermediate_size = 64
     with pytest.raises(ValueError, match=r"gate_proj' has shape \(128, 256\)"):
         model.save_pretrained(tmp_path)

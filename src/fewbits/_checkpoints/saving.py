@@ -108,13 +108,16 @@ def _plain_state(model: Any, keys: Keys, sites: list[Site], layers: dict[str, An
                 bias[:, part.rows] = half
             state[f"{site.parts[-1].parameter}_bias"] = state.pop(f"{site.name}.down_bias")
     quantized = {part.parameter for site in sites for part in site.parts}
-    for key, expected in keys.model.state_dict().items():
+    wanted = keys.model.state_dict()
+    for key, expected in wanted.items():
         if key in state:
             check_shape(key, state[key].shape, expected.shape)
         elif key not in quantized:
             raise ValueError(f"the model has no {key}, which its config calls for")
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
+    if strangers := [key for key in state if key not in wanted]:
+        raise ValueError(f"the model has {strangers[0]}, which its config does not give, so nothing reads it")
     return remove_tied_weights_from_state_dict(state, model)
 
 
