@@ -100,6 +100,7 @@ def test_what_transformers_would_misread_is_saved_only_on_request(tmp_path, kind
     [
         ("ragged", "int4_weights", "groups of 128.*The nearest recipe that works is nvfp4_weights"),
         ("llama", fb.Recipe(fb.Format("e5m2", (1, -1))), "holds e5m2.*The nearest recipe that works is fp8_weights"),
+        ("llama", fb.Recipe("mxfp4", fb.Format("e2m1", (1, 32), scale="e8m0", scale_rounding="down")), "holds .*down"),
         ("gpt_oss", "mxfp4_weights", "q_proj.*A recipe that skips those layers can be saved"),
     ],
 )

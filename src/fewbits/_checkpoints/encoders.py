@@ -318,10 +318,12 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
     if format == Format("e2m1", (1, 16), scale="e4m3", divide_global=True):
         found |= {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
         return found | ({"dynamic": "local"} if static else {})
+    if input and not _is_plain(format, format.element):
+        return None
     if _is_mx(format, "e2m1") or _is_mx(format, "e4m3"):
         return found | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
     known = ("e4m3", "int4", "int8", *(["uint4"] if format.zero_point and format.block and not input else []))
-    if format.element not in known or format.scale != "f32" or (input and not _is_plain(format, format.element)):
+    if format.element not in known or format.scale != "f32":
         return None
     if format.block is None:
         return found | {"strategy": "tensor"}
