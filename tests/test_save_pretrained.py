@@ -1,9 +1,12 @@
 """`save_pretrained` of a model with quantized layers."""
 
+import contextlib
 import copy
+import itertools
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ import transformers
 from written_cases import assert_same_layers, assert_same_weights, described, our_weights, small_model, their_weights
 
 import fewbits as fb
-from fewbits._checkpoints import saving
+from fewbits._checkpoints import publishing, saving
 from fewbits._checkpoints.shards import SINGLE, Shards
 from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
@@ -181,6 +184,27 @@ def test_a_folder_keeps_its_other_files_and_survives_a_failure(tmp_path, monkeyp
     assert sorted(os.listdir(tmp_path)) == ["config.json", "generation_config.json", SINGLE, "tokenizer.json"]
     assert_same_layers(model, fb.load(tmp_path, device="cpu"))
     assert not hasattr(model.config, "quantization_config")
+
+
+def test_an_interrupt_at_any_rename_leaves_the_old_model(tmp_path, monkeypatch):
+    before = dict.fromkeys(["config.json", "generation_config.json", "model-1-of-1.safetensors", "notes"], "old")
+    for name in before:
+        (tmp_path / name).write_text("old")
+    rename, written = Path.rename, ["config.json", "generation_config.json", SINGLE]
+
+    def interrupted(source, target):
+        rename(source, target)
+        if next(calls) == last:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    for last in range(7):  # three files leave, and three come
+        calls = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt), publishing.updating(tmp_path) as new:
+            for name in written:
+                (new / name).write_text("new")
+        after = {path.name: path.read_text() for path in tmp_path.iterdir()}
+        assert after == (before if last < 6 else dict.fromkeys(written, "new") | {"notes": "old"})
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

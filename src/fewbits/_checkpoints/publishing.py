@@ -121,14 +121,28 @@ def updating(destination: Path) -> Iterator[Path]:
         _empty(work)
         yield work / "new"
         _sync(work / "new")
-        (destination / CONFIG).unlink(missing_ok=True)
-        _sync_one(destination)
-        for path in list(destination.iterdir()):
-            if _WEIGHTS.fullmatch(path.name):
-                path.unlink()
-        for path in sorted((work / "new").iterdir(), key=lambda path: path.name == CONFIG):
-            path.replace(destination / path.name)
-        _sync_one(destination)
+        names = sorted(os.listdir(work / "new"), key=lambda name: name != CONFIG)
+        stale = [name for name in os.listdir(destination) if _WEIGHTS.fullmatch(name) and name not in names]
+        (work / "old").mkdir()
+        moves = [(destination / name, work / "old" / name) for name in (*names, *stale)]
+        moves += [(work / "new" / name, destination / name) for name in reversed(names)]
+        _move_all([(source, target) for source, target in moves if os.path.lexists(source)], destination)
+
+
+def _move_all(moves: list[tuple[Path, Path]], folder: Path) -> None:
+    """After an error or an interrupt, every file is where it was."""
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.rename(target)
+            if source.name == CONFIG:  # the old one leaves first, and the new one comes last
+                _sync_one(folder)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.rename(source)
+        raise
 
 
 @contextmanager
