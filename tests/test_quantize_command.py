@@ -289,6 +289,9 @@ def test_only_a_model_is_overwritten(refusal, source, out):
     assert "it is no model" in refusal("quantize", source, out, "--overwrite")
     assert "is a file" in refusal("quantize", source, out / "file", "--overwrite")
     assert "cannot write" in refusal("quantize", source, out / "file" / "below")
+    for name in ("holiday.jpg", "config.json"):
+        (out / "photos" / name).write_text("{}")
+        assert "it is no model" in refusal("quantize", source, out / "photos", "--overwrite")
 
 
 def test_a_full_disk_leaves_the_old_destination(report, refusal, source, out):

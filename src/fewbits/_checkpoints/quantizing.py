@@ -276,8 +276,16 @@ def _check_destination(folder: Path, files: Sequence[Path], target: Path, overwr
         raise ValueError(f"{target} exists; to replace it, pass --overwrite")
     if _is_within(Path.cwd(), target) or os.path.ismount(target):
         raise ValueError(f"{target} is a mount point or holds the working folder; name a new folder inside it")
-    if not (target / CONFIG).exists() and any(path.is_dir() for path in target.iterdir()):
-        raise ValueError(f"{target} holds other folders and no {CONFIG}, so it is no model; it is not overwritten")
+    if any(target.iterdir()) and not _holds_a_model(target):
+        raise ValueError(f"{target} has no {CONFIG} with a model_type, so it is no model; it is not overwritten")
+
+
+def _holds_a_model(folder: Path) -> bool:
+    """Many other programs have a config.json too."""
+    try:
+        return "model_type" in read_json(folder / CONFIG)
+    except ValueError:
+        return False
 
 
 def _is_within(path: Path, folder: Path) -> bool:
