@@ -14,6 +14,7 @@ from torch import nn
 
 import fewbits as fb
 import fewbits.integrations.transformers
+from fewbits.nn._arrange import arrange
 from fewbits.nn._calls import called_alike
 
 pytestmark = pytest.mark.filterwarnings("error:some layers stay")
@@ -37,15 +38,24 @@ class Overwriting(Projections):
         return q, k, self.v(x)
 
 
+class Rectifying(Projections):
+    def __init__(self):
+        super().__init__()
+        self.rectify = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        return self.k(x), self.rectify(x), self.v(x)
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()
         self.w1, self.w3, self.w2 = nn.Linear(160, 192), nn.Linear(160, 192), nn.Linear(192, 48)
-        self.drop = nn.Dropout(0.5)
+        self.drop, self.limit = nn.Dropout(0.5), 1.0
 
     def forward(self, x):
         up = self.w3(x)
-        return self.drop(self.w2(F.gelu(self.w1(x).clamp(max=1.0)) * up))
+        return self.drop(self.w2(F.gelu(self.w1(x).clamp(max=self.limit)) * up))
 
 
 class Residual(Gated):
@@ -92,6 +102,8 @@ def test_a_changed_input_is_quantized_again():
     assert called_alike(Overwriting) == [["q", "k"]]
     model, x = fb.convert(Overwriting()), torch.randn(5, 160)
     assert_layer(model.v, x * 2, model(x)[2])
+    model = fb.convert(Rectifying())
+    assert_layer(model.v, x.relu(), model(x.clone())[2])
     model = fb.convert(Projections())
     model.k(x), x.neg_()  # outside the parent's forward nothing is kept
     assert_layer(model.v, x, model.v(x))
@@ -109,6 +121,28 @@ def test_a_gated_block_is_two_products(real_device, recipe):
     given = {"bias": (model.w3.bias, model.w1.bias), "epilogue": epilogue, "to": format}
     hidden = fb.gemm(fb.quantize(x, format) if format else x, (model.w3.weight, model.w1.weight), **given)
     assert_product(model(x), hidden, model.w2.weight, model.w2.bias)
+
+
+@pytest.mark.parametrize("kind", [Projections, Gated])
+@pytest.mark.parametrize("change", ["bias", "scale", "number"])
+@torch.no_grad()
+def test_a_change_after_conversion_takes_effect(kind, change):
+    plain, x = kind().eval(), torch.randn(5, 160)
+    for name, layer in list(plain.named_children())[:3]:
+        weight, to = fb.quantize(layer.weight, "fp8_tensor"), fb.Calibrated("fp8_tensor", scale=torch.tensor(0.01))
+        setattr(plain, name, fb.nn.Linear(weight, activation=to).eval())
+    arranged = copy.deepcopy(plain)
+    arrange(arranged)
+    assert launches(arranged, x) == (1, 2)
+    for model in (plain, arranged):
+        second = model.v if kind is Projections else model.w1
+        if change == "bias":
+            second.bias = nn.Parameter(torch.ones(second.out_features))
+        elif change == "scale":
+            second.activation.scale.fill_(1e-3)
+        else:
+            model.limit = 0.1
+    torch.testing.assert_close(arranged(x)[-1], plain(x)[-1])
 
 
 @pytest.mark.parametrize("kind", [Residual, Normalised, Remembering])

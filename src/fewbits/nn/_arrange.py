@@ -29,9 +29,11 @@ def arrange(model: torch.nn.Module) -> None:
 
 def _share_input(parent: torch.nn.Module, names: list[str]) -> None:
     alike: dict[object, list[Linear]] = defaultdict(list)
-    for layer in dict.fromkeys(parent._modules.get(name) for name in names):
-        if isinstance(layer, Linear) and layer._siblings is None:
-            alike[getattr(layer.activation, "format", layer.activation)].append(layer)
+    stretch = 0  # anything but a linear layer may write to its input
+    for child in (getattr(parent, name, None) for name in names):
+        stretch += child is not None and not isinstance(child, Linear) and type(child) is not torch.nn.Linear
+        if isinstance(child, Linear) and child._siblings is None:
+            alike[stretch, getattr(child.activation, "format", child.activation)].append(child)
     for layers in alike.values():
-        if len(layers) > 1:
+        if len(layers) == len(set(layers)) > 1:
             Siblings(parent, layers)

@@ -15,7 +15,7 @@ from fewbits._ops.gemm import gemm
 from fewbits.nn._float_experts import _GateUp
 from fewbits.nn._layer import result_dtype
 from fewbits.nn._linear import Linear
-from fewbits.nn._siblings import Peers, biases, can_pair
+from fewbits.nn._siblings import Peers, biased_alike, biases, can_pair
 
 
 class GatedForward:
@@ -24,6 +24,12 @@ class GatedForward:
     def __init__(self, block: torch.nn.Module, first: list[Linear], down: Linear, gate: Fused) -> None:
         self._block, self._first, self._down, self._gate = block, Peers(first), down, gate
         self._children = tuple(block._modules.items())
+        self._settings = [
+            (module, name, value)
+            for module in block.modules()
+            for name, value in vars(module).items()
+            if isinstance(value, int | float | str) and name != "training" and not isinstance(module, Linear)
+        ]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not self._is_as_traced():
@@ -41,7 +47,9 @@ class GatedForward:
     def _is_as_traced(self) -> bool:
         """The children are not called, so none may have been replaced, or have a hook, or drop anything out."""
         now = self._block._modules
-        if not self._first.agree or len(now) != len(self._children):
+        if not (self._first.still_agree() and biased_alike(self._first.layers)) or len(now) != len(self._children):
+            return False
+        if any(getattr(module, name, None) != value for module, name, value in self._settings):
             return False
         if modules._global_forward_hooks or modules._global_forward_pre_hooks or self._block.training:
             return False

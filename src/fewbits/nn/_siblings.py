@@ -23,6 +23,19 @@ class Peers:
 
     def compare(self, *_: Any) -> None:
         self.agree = all(_is_same(self.layers[0].activation, layer.activation) for layer in self.layers[1:])
+        self._compared = self._versions()
+
+    def still_agree(self) -> bool:
+        """Calibrated scales may have been written in place. A compiled graph cannot tell."""
+        if not torch.compiler.is_compiling() and self._compared and self._compared != self._versions():
+            self.compare()
+        return self.agree
+
+    def _versions(self) -> list[int]:
+        held = (
+            each for layer in self.layers for name, each in layer._buffers.items() if name.startswith("_activation")
+        )
+        return [each._version for each in held if each is not None and not each.is_inference()]
 
 
 class Siblings(Peers):
@@ -45,7 +58,7 @@ class Siblings(Peers):
             layer._siblings = self
 
     def open(self, *_: Any) -> None:
-        self.is_open = self.agree
+        self.is_open = self.still_agree()
 
     def close(self, *_: Any) -> None:
         self.is_open = False
@@ -60,7 +73,7 @@ class Siblings(Peers):
             x, result = last[3], last[4] if last[0] + 1 == place else None
         else:
             x = layer._operand(input)
-        if result is None and place >= 0 and self._paired[place]:
+        if result is None and place >= 0 and self._paired[place] and biased_alike(self.layers[place : place + 2]):
             pair = self.layers[place : place + 2]
             result, following = gemm(
                 x, (pair[0].weight, pair[1].weight), bias=biases(*pair), epilogue=self._both, to=dtype
@@ -72,8 +85,11 @@ class Siblings(Peers):
 
 
 def can_pair(first: Linear, second: Linear) -> bool:
-    kinds = [(each.weight.format, each.weight.shape, each.bias is None) for each in (first, second)]
-    return kinds[0] == kinds[1]
+    return (first.weight.format, first.weight.shape) == (second.weight.format, second.weight.shape)
+
+
+def biased_alike(layers: Sequence[Linear]) -> bool:
+    return (layers[0].bias is None) == (layers[-1].bias is None)
 
 
 def biases(first: Linear, second: Linear) -> Any:
