@@ -1,9 +1,12 @@
 """`save_pretrained` of a model with quantized layers."""
 
+import contextlib
 import copy
+import itertools
 import os
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ import transformers
 from written_cases import assert_same_layers, assert_same_weights, described, our_weights, small_model, their_weights
 
 import fewbits as fb
-from fewbits._checkpoints import saving
+from fewbits._checkpoints import publishing, saving
 from fewbits._checkpoints.shards import SINGLE, Shards
 from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
@@ -100,6 +103,7 @@ def test_what_transformers_would_misread_is_saved_only_on_request(tmp_path, kind
     [
         ("ragged", "int4_weights", "groups of 128.*The nearest recipe that works is nvfp4_weights"),
         ("llama", fb.Recipe(fb.Format("e5m2", (1, -1))), "holds e5m2.*The nearest recipe that works is fp8_weights"),
+        ("llama", fb.Recipe("mxfp4", fb.Format("e2m1", (1, 32), scale="e8m0", scale_rounding="down")), "holds .*down"),
         ("gpt_oss", "mxfp4_weights", "q_proj.*A recipe that skips those layers can be saved"),
     ],
 )
@@ -182,6 +186,27 @@ def test_a_folder_keeps_its_other_files_and_survives_a_failure(tmp_path, monkeyp
     assert not hasattr(model.config, "quantization_config")
 
 
+def test_an_interrupt_at_any_rename_leaves_the_old_model(tmp_path, monkeypatch):
+    before = dict.fromkeys(["config.json", "generation_config.json", "model-1-of-1.safetensors", "notes"], "old")
+    for name in before:
+        (tmp_path / name).write_text("old")
+    rename, written = Path.rename, ["config.json", "generation_config.json", SINGLE]
+
+    def interrupted(source, target):
+        rename(source, target)
+        if next(calls) == last:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    for last in range(7):  # three files leave, and three come
+        calls = itertools.count()
+        with contextlib.suppress(KeyboardInterrupt), publishing.updating(tmp_path) as new:
+            for name in written:
+                (new / name).write_text("new")
+        after = {path.name: path.read_text() for path in tmp_path.iterdir()}
+        assert after == (before if last < 6 else dict.fromkeys(written, "new") | {"notes": "old"})
+
+
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_saves_itself(tmp_path, copied):
     model = fb.convert(small_model("llama"))
@@ -205,6 +230,10 @@ def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     model = fb.convert(small_model("llama"))
     with pytest.raises(ValueError, match="state_dict is given"):
         model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    model.value_head = torch.nn.Linear(4, 1)
+    with pytest.raises(ValueError, match=r"has value_head\.weight, which its config does not give"):
+        model.save_pretrained(tmp_path)
+    del model.value_head
     model.config.intermediate_size = 64
     with pytest.raises(ValueError, match=r"gate_proj' has shape \(128, 256\)"):
         model.save_pretrained(tmp_path)
