@@ -245,7 +245,8 @@ def built(target, name):
 @pytest.mark.parametrize(("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "delayed"), ("gfx1201", "fp8_1x128")])
 def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, name):
     count, code = compiler(built, target, name)
-    assert count == 1 and spills(code) <= (2 if (target, name) == ("sm90", "fp8_1x128") else 0)  # once for 64 elements
+    # Two programs of 128 x 128 leave a thread 128 registers, of which its elements take 96. A few words then spill.
+    assert count == 1 and spills(code) <= (8 if (target, name) == ("sm90", "fp8_1x128") else 0)
     if target == "sm90":
         assert ("LDSM" in code) == (name == "fp8_1x128")  # the values, not the bytes, change threads
         assert re.search(r"LDG\.E\.128", code) and not re.search(r"(LDG|STG)\.E\.(U8|U16|64)", code)
