@@ -8,8 +8,8 @@ import torch
 from fewbits._fusion import fuse
 from fewbits._ops.gemm import gemm
 from fewbits._qtensor import Calibrated
-from fewbits.nn._layer import result_dtype
-from fewbits.nn._linear import Linear
+from fewbits.nn._layer import is_sharded, result_dtype
+from fewbits.nn._linear import Linear, as_operand
 
 
 class Peers:
@@ -29,20 +29,24 @@ class Siblings(Peers):
     """While their parent's `forward` runs, the first to be called quantizes the input for all.
 
     Two neighbours of one shape are also multiplied in one kernel. Each layer is still called, so its hooks run, and one
-    that is handed any other tensor works alone.
+    that is handed any other tensor works alone. So do all, where any needs a gradient.
     """
 
     def __init__(self, parent: torch.nn.Module, layers: Sequence[Linear]) -> None:
         super().__init__(layers)
         self._both = fuse(lambda first, second: (first, second))
-        self._paired = [False] * len(layers)  # whether each is multiplied together with the next
-        for i in reversed(range(len(layers) - 1)):
-            self._paired[i] = not self._paired[i + 1] and can_pair(layers[i], layers[i + 1])
         self.close()
         parent.register_forward_pre_hook(self.open)
         parent.register_forward_hook(self.close, always_call=True)
         for layer in layers:
             layer._siblings = self
+
+    def compare(self, *_: Any) -> None:
+        super().compare()
+        layers = self.layers
+        self._paired = [False] * len(layers)  # whether each is multiplied together with the next
+        for i in reversed(range(len(layers) - 1)):
+            self._paired[i] = not self._paired[i + 1] and can_pair(layers[i], layers[i + 1])
 
     def open(self, *_: Any) -> None:
         self.is_open = self.agree
@@ -59,8 +63,8 @@ class Siblings(Peers):
         if last is not None and last[0] < place and last[1] is input and last[2] == dtype:
             x, result = last[3], last[4] if last[0] + 1 == place else None
         else:
-            x = layer._operand(input)
-        if result is None and place >= 0 and self._paired[place]:
+            x = as_operand(input, layer.activation, dtype)
+        if result is None and place >= 0 and self._paired[place] and not is_sharded(self.layers[place + 1].bias):
             pair = self.layers[place : place + 2]
             result, following = gemm(
                 x, (pair[0].weight, pair[1].weight), bias=biases(*pair), epilogue=self._both, to=dtype
