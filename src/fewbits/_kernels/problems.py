@@ -13,6 +13,8 @@ import torch
 from fewbits._formats import Format
 from fewbits._program import Program, tensors_of
 
+K_GROUP_UNIT = 128  # every kernel's step along K divides it
+
 
 class Strided(NamedTuple):
     """A tensor without its memory."""
@@ -94,11 +96,16 @@ class Operand(NamedTuple):
 
 
 class Groups(NamedTuple):
-    """Which rows each matrix of w multiplies. On a GPU the tensor may hold any values, and they are clamped."""
+    """Which rows each matrix of w multiplies. On a GPU the tensor may hold any values, and they are clamped.
+
+    With `along_k` each group has all of its own rows, and the tensor holds the int32 ends of their ranges of K instead.
+    They are clamped, and rounded down to multiples of `K_GROUP_UNIT`. Where a range is empty, `rest` runs.
+    """
 
     tensor: int  # its number. It is int32 or int64, and varies along the axis of groups alone
     masked: bool  # whether it counts each group's own rows, or holds the ends of groups that share one set of rows
     expected_rows: int  # of one group
+    along_k: bool = False  # which implies `masked`
 
 
 class Gemm(NamedTuple):

@@ -34,7 +34,7 @@ class Combine(NamedTuple):
     program's tensors and then its numbers. The first three tensors are those below.
     """
 
-    rows: Strided  # [pairs, columns], contiguous
-    places: Strided  # [tokens, choices], contiguous
+    rows: Strided  # contiguous, with one for each pair unless they are padded
+    places: Strided  # [tokens, choices], contiguous. One past the rows adds nothing
     weights: Strided
     result: Map  # over [tokens, columns]. It loads the sums as if they were tensor 0, in contiguous f32

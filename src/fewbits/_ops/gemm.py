@@ -99,15 +99,15 @@ def _multiply(
     """A small product takes less time than this function does, so the usual call passes through few others."""
     tensors: list[Any] = []
     numbers: list[float] = []
-    words = (groups, *_operand("x", x, tensors, numbers))
+    words = (groups, *flatten_operand("x", x, tensors, numbers))
     if isinstance(w, _SEQUENCES):
         biases = _biases_of_pair(w, bias)
         for name, each in zip(product.weight_names(2), w, strict=True):
-            words += _operand(name, each, tensors, numbers)
+            words += flatten_operand(name, each, tensors, numbers)
         w = w[0]
     else:
         biases = (bias,)
-        words += (*_operand("w", w, tensors, numbers), ABSENT, ABSENT)
+        words += (*flatten_operand("w", w, tensors, numbers), ABSENT, ABSENT)
     for each in biases:
         if each is not None:
             check_floats("bias", each)
@@ -157,7 +157,7 @@ def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
     return (None, None) if bias is None else tuple(bias)
 
 
-def _operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> Constants:
+def flatten_operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> Constants:
     if isinstance(source, QTensor):
         return flatten_quantized(source, tensors, LONE), ABSENT
     return flatten_source(name, source, tensors, numbers), FLOATS[natural_dtype(source)]

@@ -29,7 +29,7 @@ BLOCKS_IN_KERNEL = (16, 32, 64, 128)
 Shape = tuple[int, ...]
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     name: str
     word: str
     dtype: str
@@ -38,8 +38,8 @@ class _Side(NamedTuple):
 class _Call(NamedTuple):
     layout: str  # "offs", "counts" or ABSENT
     expected_rows: int
-    x: _Side
-    w: list[_Side]
+    x: Side
+    w: list[Side]
     epilogue: str
     sinks: Sequence[str]
 
@@ -52,8 +52,8 @@ def _parse(constants: Constants) -> _Call:
     groups, x, x_dtype, *weights = constants[:7]
     layout, _, expected = groups.partition("|")
     called = weight_names(1 if weights[2] == ABSENT else 2)
-    w = [_Side(name, *weights[2 * i : 2 * i + 2]) for i, name in enumerate(called)]
-    return _Call(layout, int(expected or 0), _Side("x", x, x_dtype), w, constants[7], constants[8:])
+    w = [Side(name, *weights[2 * i : 2 * i + 2]) for i, name in enumerate(called)]
+    return _Call(layout, int(expected or 0), Side("x", x, x_dtype), w, constants[7], constants[8:])
 
 
 def names(constants: Constants) -> tuple[list[str], list[str]]:
@@ -130,8 +130,8 @@ def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Const
     (*batch, K), (*groups, N, _) = [source_shape(side.word, rest) for side in (call.x, call.w[0])]
     shape, E = (*batch, N), math.prod(groups)
     rows = batch[-1] if groups else math.prod(batch)
-    x = _operand(wiring.over((E, rows, K) if groups else (*batch, K)), call.x, K)
-    w = tuple(_operand(wiring.over((E, N, K)), side, K) for side in call.w)
+    x = wire_operand(wiring.over((E, rows, K) if groups else (*batch, K)), call.x, K)
+    w = tuple(wire_operand(wiring.over((E, N, K)), side, K) for side in call.w)
 
     products = [accumulator(i) for i in range(len(w))]
     for i in range(len(w)):
@@ -158,7 +158,7 @@ def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Const
     return joined
 
 
-def _operand(wiring: Wiring, side: _Side, depth: int) -> Operand:
+def wire_operand(wiring: Wiring, side: Side, depth: int) -> Operand:
     first, (value,) = wiring.next_input, wiring.source(side.name, side.word)
     if depth == 0:
         return Operand(flatten([constant(0, "f32")]), torch.float32)

@@ -8,7 +8,7 @@ import torch
 
 from fewbits._formats import Format
 from fewbits._kernels.attending import Attention, Heads
-from fewbits._kernels.problems import Gemm, Map, Operand, Plan
+from fewbits._kernels.problems import K_GROUP_UNIT, Gemm, Map, Operand, Plan
 from fewbits._ops.evaluate import evaluate
 from fewbits._program import Program
 from fewbits._reference.attention import attention
@@ -41,7 +41,16 @@ def plan_gemm(problem: Gemm) -> Plan:
         if problem.rest and within.stop < rows:
             finish(problem.rest, range(count - 1, count), range(within.stop, rows), arguments)
 
-    return _plan("gemm", run)
+    def run_along_k(*arguments: Any) -> None:
+        assert problem.groups is not None
+        ends = arguments[problem.groups.tensor].clamp(0, problem.depth) // K_GROUP_UNIT * K_GROUP_UNIT
+        sides = (problem.x, rows), (problem.w[0], columns)
+        x, w = (values(operand, size, range(1), range(size), arguments) for operand, size in sides)
+        for index, (first, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            program, product = problem.epilogue if first < end else problem.rest, x[..., first:end] @ w[..., first:end].mT
+            finish(program, range(index, index + 1), range(rows), arguments, product.float())
+
+    return _plan("gemm", run_along_k if problem.groups and problem.groups.along_k else run)
 
 
 def plan_attention(problem: Attention) -> Plan:

@@ -14,7 +14,9 @@ WORKER_PRODUCTS = 1 << 19  # the least that repays a thread; decoding a weight c
 
 def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
     rows = problem.shape[1]
-    if is_exact(problem):
+    if problem.groups and problem.groups.along_k:
+        few_rows, reason = 0, "only this kernel takes groups along K"
+    elif is_exact(problem):
         few_rows, reason = rows, "int8 products are summed exactly, as integers"
     elif batch_invariant:
         few_rows, reason = rows, "one kernel takes any number of rows, so that each is summed in the same order"
@@ -40,9 +42,11 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
 def _launch(problem: Gemm, kernels: list[Kernel], few_rows: int) -> Launch:
     (groups, rows, columns), unit = problem.shape, column_unit(problem)
     masked = problem.groups is not None and problem.groups.masked
-    bounds = problem.groups and problem.access(problem.groups.tensor)
+    of_rows = None if problem.groups is None or problem.groups.along_k else problem.groups
+    bounds = of_rows and problem.access(of_rows.tensor)
     bound_size = bounds.layout.dtype.itemsize if bounds else 0
-    rest = [rest_kernel(finishing(problem, problem.rest), columns + -columns % unit)] if problem.rest else []
+    width = columns + -columns % unit
+    rest = [rest_kernel(finishing(problem, problem.rest), width)] if of_rows and problem.rest else []
     spare = max(kernel.scratch for kernel in kernels)
     product = Product(
         groups=groups,
@@ -54,7 +58,7 @@ def _launch(problem: Gemm, kernels: list[Kernel], few_rows: int) -> Launch:
         for_few=kernels[0],
         for_many=kernels[-1],
         for_rest=rest[0] if rest else 0,
-        bounds=problem.groups.tensor if problem.groups else -1,
+        bounds=of_rows.tensor if of_rows else -1,
         bound_size=bound_size,
         bound_stride=bounds.strides[0] * bound_size if bounds else 0,
         masked=masked,

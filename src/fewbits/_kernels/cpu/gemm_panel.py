@@ -9,13 +9,13 @@ The order of each sum depends on K alone.
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.codecs import FLOAT32
-from fewbits._kernels.cpu.gemm_routines import Routine, decoding, element, run
+from fewbits._kernels.cpu.gemm_routines import Routine, decoding, element, finishing, run
 from fewbits._kernels.cpu.gemm_tasks import Kernel, Task
 from fewbits._kernels.cpu.host import LANES
 from fewbits._kernels.cpu.native import deferred
 from fewbits._kernels.cpu.runs import SQUARE, clear, transpose
-from fewbits._kernels.cpu.vectors import F32, I64, Value, Variable, loop, only_if, read
-from fewbits._kernels.problems import Gemm
+from fewbits._kernels.cpu.vectors import F32, I32, I64, Value, Variable, loop, only_if, read
+from fewbits._kernels.problems import K_GROUP_UNIT, Gemm
 
 ROWS, COLUMNS = 2 * LANES, 6  # twelve accumulators, two vectors of x and a weight: fifteen registers
 DEPTH = 512
@@ -38,20 +38,39 @@ class Panel(NamedTuple):
     strip: int  # bytes
     strip_sums: int  # bytes, for one w
     gap: int  # bytes between a pair's products in a decoded row
+    # With groups along K:
+    ends: int = 0  # their place among the call's arguments
+    ends_stride: int = 0  # in bytes
+    for_empty: Any = 0  # in place of `finish`
 
 
 def kernel(problem: Gemm, finish: Routine) -> Kernel:
     (_, rows, columns), weights = problem.shape, len(problem.w)
-    x, *w = (decoding(problem, [element(operand.value)], "f32", DEPTH) for operand in (problem.x, *problem.w))
+    groups = problem.groups if problem.groups and problem.groups.along_k else None
+    unit = K_GROUP_UNIT if groups else DEPTH
+    x, *w = (decoding(problem, [element(operand.value)], "f32", unit) for operand in (problem.x, *problem.w))
     strips, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
     strip, strip_sums = (min(problem.depth, DEPTH) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
     panel = Panel(problem.depth, x, tuple(w), weights, finish, strips, strip, strip_sums, 4 * width)
     scratch = ROWS * _PITCH + strips * (strip + weights * strip_sums)
     spare = max(routine.scratch for routine in (x, *w, finish))
-    return Kernel(deferred(_task), panel, TASK_ROWS, ROWS, width, scratch, spare)
+    if groups:
+        stride, for_empty = 4 * problem.access(groups.tensor).strides[0], finishing(problem, problem.rest)
+        panel = panel._replace(ends=groups.tensor, ends_stride=stride, for_empty=for_empty)
+        spare = max(spare, for_empty.scratch)
+    return Kernel(deferred(_task, groups is not None), panel, TASK_ROWS, ROWS, width, scratch, spare)
 
 
-def _task(address: Value) -> None:
+def _range_of_k(task: Any, panel: Any) -> tuple[Value, Value]:
+    ends = (task.arguments + panel.ends * 8).load(I64)
+    first, end = [
+        (ends + group * panel.ends_stride).load(I32).cast("sext", I64).max(0).min(panel.depth) & -K_GROUP_UNIT
+        for group in ((task.group - 1).max(0), task.group)
+    ]
+    return task.group.equals(0).select(0, first), end
+
+
+def _task(along_k: bool, address: Value) -> None:
     task = read(Task, address)
     panel, decoded = read(Panel, task.record), task.scratch
     inputs, strips = decoded + ROWS * _PITCH, (task.rows - 1) // ROWS + 1
@@ -64,8 +83,10 @@ def _task(address: Value) -> None:
 
     with loop(0, panel.weights) as weight, loop(0, strips) as strip:
         clear(sums(weight, strip), (task.columns + COLUMNS) * _LINE)
-    with loop(0, panel.depth, DEPTH) as k:
-        depth = (panel.depth - k).min(DEPTH)
+    start, end = _range_of_k(task, panel) if along_k else (0, panel.depth)
+    finish = (end > start).select(panel.finish, panel.for_empty) if along_k else panel.finish
+    with loop(start, end, DEPTH) as k:
+        depth = (end - k).min(DEPTH)
 
         def decode(routine: Value, first: Value, count: Value, wanted: int) -> None:
             run(routine, task, (first, count), (k, depth), decoded, _PITCH)
@@ -85,7 +106,7 @@ def _task(address: Value) -> None:
         with loop(0, panel.weights) as weight:
             to = decoded + weight * panel.gap, _PITCH
             transpose(FLOAT32, (sums(weight, strip), _LINE), to, task.columns, strip.like(ROWS))
-        run(panel.finish, task, rows_of(strip), (task.column, task.columns), decoded, _PITCH, panel.gap)
+        run(finish, task, rows_of(strip), (task.column, task.columns), decoded, _PITCH, panel.gap)
 
 
 def _multiply(strip: Value, weights: Value, depth: Value, sums: Value) -> None:

@@ -43,7 +43,7 @@ def _combine(rows: numpy.ndarray, places: numpy.ndarray, weights: numpy.ndarray,
     for token in range(places.shape[0]):
         total = sums[token]
         for choice in range(places.shape[1]):
-            if places[token, choice] < places.size:
+            if places[token, choice] < rows.shape[0]:
                 row, weight = rows[places[token, choice]], weights[token, choice]
                 for column in range(total.size):
                     if rows.itemsize == 2:

@@ -26,6 +26,8 @@ _COUNTER = Strided((2,), (1,), torch.float32, True)
 
 def obstacle(problem: Gemm) -> str | None:
     """Why the Hopper kernel cannot take a problem, if it cannot."""
+    if problem.groups and problem.groups.along_k:
+        return "the Hopper kernel has no groups along K"
     if fault := operand_obstacle(problem):
         return fault
     if not any(_suits(problem, tile) for tile in cost.tiles(work_of(problem, 1))):

@@ -5,7 +5,8 @@ scale is left to multiply partial sums (see `factors`), each step along K lies i
 product starts from zero and is scaled into the accumulator. So does that of any FP8 instruction, since those
 accumulate more narrowly than fp32.
 
-A dense product has a program for each split of each tile. A grouped one has persistent programs.
+A dense product has a program for each split of each tile. A grouped one has persistent programs, unless its
+groups are along K: then each tile of each group has a program.
 """
 
 import triton
@@ -16,7 +17,7 @@ from fewbits._kernels.shared.gemm import UNSPECIALIZED
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import run
 from fewbits._kernels.shared.split_k import join_parts, tile_counter
-from fewbits._kernels.shared.tiles import WINDOW, find_job, split_steps, tile_count, tile_position
+from fewbits._kernels.shared.tiles import WINDOW, find_job, split_steps, steps_through, tile_count, tile_position
 
 
 @triton.jit
@@ -136,6 +137,20 @@ def grouped(arguments, groups, M, N, K, C: tl.constexpr):
         tile += tl.num_programs(0)
 
 
+@triton.jit
+def along_k(arguments, groups, M, N, K, C: tl.constexpr):
+    ROWS: tl.constexpr = C.boxes * C.x.rows
+    row_tiles, column_tiles = tile_count(M, ROWS), tile_count(N, C.w.rows)
+    group = tl.program_id(0) // (row_tiles * column_tiles)
+    i, j = tile_position(tl.program_id(0) - group * (row_tiles * column_tiles), row_tiles, column_tiles)
+    job = (group, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
+    first, last = steps_through(group - 1, groups, K, C.step), steps_through(group, groups, K, C.step)
+    if first < last:
+        finish(multiply(arguments, job, first, last, N, K, C), arguments, job, N, C.epilogue, C)
+    else:
+        finish((), arguments, job, N, C.rest, C)
+
+
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "N", "K"])
 def gemm_kernel(
     pointers, strides, numbers, scratch, sizes, sizes_stride, count, M, N, K, split_bits,
@@ -144,5 +159,7 @@ def gemm_kernel(
     await_producer(PDL)
     if sizes is None:
         dense((pointers, strides, numbers), scratch, M, N, K, split_bits, C)
+    elif C.along_k:
+        along_k((pointers, strides, numbers), (sizes, sizes_stride, count), M, N, K, C)
     else:
         grouped((pointers, strides, numbers), (sizes, sizes_stride, count), M, N, K, C)

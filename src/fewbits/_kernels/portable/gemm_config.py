@@ -36,5 +36,6 @@ class Config(Constants):
     native: bool  # see `codecs`
     may_split: bool
     masked: bool
+    along_k: bool
     epilogue: Routine
     rest: Routine | None

@@ -63,10 +63,11 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
         native=target.converts_fp8,
         may_split=may_split,
         masked=bool(groups and groups.masked),
+        along_k=bool(groups and groups.along_k),
         epilogue=arguments.routine(problem.epilogue, problem.shape),
         rest=arguments.routine(problem.rest, problem.shape) if problem.rest else None,
     )
-    programs = min(tiles, target.processors * resident) if groups else tiles * splits
+    programs = min(tiles, target.processors * resident) if groups and not groups.along_k else tiles * splits
     given = arguments.common(splits, scratch) | {"K": problem.depth, "C": config}
     options: dict[str, int] = {**evaluator.options(target), "num_warps": tile.warps, "num_stages": stages}
     if tile.resident > 1 and target.vendor == "cuda":

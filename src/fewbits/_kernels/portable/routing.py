@@ -148,7 +148,7 @@ def run_or_sum(
 
 @triton.jit(do_not_specialize=["tokens"])
 def combine_kernel(
-    pointers, numbers, strides, rows, places, weights, token_stride, choice_stride, tokens, columns,
+    pointers, numbers, strides, rows, places, weights, token_stride, choice_stride, tokens, columns, padded_rows,
     CHOICES: tl.constexpr, COLUMN_TILES: tl.constexpr,
     PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -159,7 +159,7 @@ def combine_kernel(
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + tile[0] * CHOICES + choice)
         weight = widen(tl.load(weights + tile[0] * token_stride + choice * tl.cast(choice_stride, tl.int64)))
-        real = place < tokens * CHOICES
+        real = place < (tokens * CHOICES if padded_rows is None else padded_rows)
         row = tl.load(rows + place.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
         total += tl.where(real, weight, 0.0) * widen(row)
     values = (total,)  # an instruction without operands is given this one

@@ -77,6 +77,7 @@ def plan_combine(problem: Combine, target: Target) -> Plan:
         "weights": Pointer(2, problem.weights),
         "token_stride": problem.weights.strides[0],
         "choice_stride": problem.weights.strides[1],
+        "padded_rows": None if problem.rows.shape[0] == problem.places.span else problem.rows.shape[0],
         "CHOICES": problem.places.shape[1],
     }
     programs = result.shape[0] * arguments["COLUMN_TILES"]

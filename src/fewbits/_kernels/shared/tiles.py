@@ -7,8 +7,11 @@ before that end is no job. One whose group is the count of groups is a tile of t
 import triton
 import triton.language as tl
 
+from fewbits._kernels.problems import K_GROUP_UNIT
+
 BAND = tl.constexpr(8)  # row tiles visited together, so that their operands stay in L2
 WINDOW = tl.constexpr(128)  # groups searched at once
+UNIT = tl.constexpr(K_GROUP_UNIT)
 
 
 @triton.jit
@@ -42,6 +45,13 @@ def greater(a, b):
 def clamped_sizes(sizes, stride, groups, count, rows):
     given = tl.load(sizes + groups.to(tl.int64) * stride, (groups >= 0) & (groups < count), other=0)
     return tl.minimum(tl.maximum(given, 0), rows).to(tl.int32)
+
+
+@triton.jit
+def steps_through(group, groups, K, STEP: tl.constexpr):
+    """The steps up to the end of a group along K. Group -1 ends at 0."""
+    sizes, stride, count = groups
+    return clamped_sizes(sizes, stride, group, count, K) // UNIT * (UNIT // STEP)
 
 
 @triton.jit
