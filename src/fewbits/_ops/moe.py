@@ -70,7 +70,7 @@ def moe(
     """
     epilogue = gate_epilogue(activation, limit, alpha, up_offset)
     experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
-    _check_routing(x, index, weights, columns, down.device)
+    check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
@@ -184,7 +184,7 @@ def _check_weight(name: str, weight: Any) -> None:
         raise TypeError(f"{name} is a {type(weight).__name__}; it must be a tensor or a QTensor")
 
 
-def _check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch.device) -> None:
+def check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch.device) -> None:
     if not isinstance(x, torch.Tensor | QTensor | Fused):
         raise TypeError(f"x is a {type(x).__name__}; it must be a tensor, a QTensor or a fuse")
     if isinstance(x, torch.Tensor):

@@ -2,6 +2,7 @@
 
 from fewbits.nn._experts import Experts
 from fewbits.nn._linear import Linear
+from fewbits.nn._trainable_experts import TrainableExperts
 from fewbits.nn._trainable_linear import TrainableLinear
 
-__all__ = ["Experts", "Linear", "TrainableLinear"]
+__all__ = ["Experts", "Linear", "TrainableExperts", "TrainableLinear"]

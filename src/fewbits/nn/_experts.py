@@ -9,9 +9,10 @@ from fewbits._checks import check_floats, check_shape, check_tensor
 from fewbits._formats import WHOLE, Format, has_global_scale
 from fewbits._fusion import Fused
 from fewbits._ops.by_expert import check_for_sorted_rows
-from fewbits._ops.moe import check_experts, gate_epilogue, moe
+from fewbits._ops.moe import as_pair, check_experts, gate_epilogue, moe
 from fewbits._ops.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor
+from fewbits.nn._experts_backward import Frozen, ThroughExperts
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
 from fewbits.nn._layer import (
     Input,
@@ -24,12 +25,14 @@ from fewbits.nn._layer import (
     result_dtype,
 )
 from fewbits.nn._recipes import Recipe, as_recipe
+from fewbits.nn._trainable import TrainableLayer
 
 
 class Experts(QuantizedLayer):
     """`fewbits.moe` with frozen, quantized weights. It is called as transformers calls its expert modules.
 
-    The result has the input's dtype or, under autocast, the dtype of autocast.
+    The result has the input's dtype or, under autocast, the dtype of autocast. Gradients reach the input, the
+    routing weights and the biases.
 
     Args:
         gate_up: [E, 2I, H] with the gate first, or a pair of [E, I, H]. The layer shares its memory.
@@ -125,16 +128,19 @@ class Experts(QuantizedLayer):
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """Takes [..., H], and each token's experts and their weights as [..., k]."""
-        check_floats("hidden_states", hidden_states)
-        dtype, x, index, weights = result_dtype(hidden_states), hidden_states, top_k_index, top_k_weights
-        if x.ndim != 2:
-            check_tensor("top_k_index", index)
-            check_tensor("top_k_weights", weights)
-            check_shape("top_k_index", index.shape, (*x.shape[:-1], *index.shape[-1:]))
-            check_shape("top_k_weights", weights.shape, index.shape)
-            x, index, weights = [torch.atleast_2d(each).flatten(0, -2) for each in (x, index, weights)]
-        input_format = self.input_format
-        result = moe(
+        x, index, weights = by_token(hidden_states, top_k_index, top_k_weights)
+        leaves = (x, weights, self.gate_up_bias, self.down_bias)
+        if torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in leaves]):  # noqa: C419
+            with torch.no_grad():
+                result = self._moe(x, index, weights)
+            result = ThroughExperts.apply(*leaves, index, result, self._frozen())
+        else:
+            result = self._moe(x, index, weights)
+        return result if hidden_states.ndim == 2 else result.view(hidden_states.shape)
+
+    def _moe(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        dtype, input_format = result_dtype(x), self.input_format
+        return moe(
             x.to(dtype) if input_format is None else x,
             self.gate_up,
             self.down,
@@ -150,7 +156,11 @@ class Experts(QuantizedLayer):
             up_offset=self.up_offset,
             to=dtype,
         )
-        return result if hidden_states.ndim == 2 else result.view(hidden_states.shape)
+
+    def _frozen(self) -> Frozen:
+        function, gate_up = gate_epilogue(self.activation, self.limit, self.alpha, self.up_offset), self.gate_up
+        first: Any = as_pair(gate_up) if function.accumulators == 2 else (gate_up,)
+        return Frozen(first, self.down, self.input_format, self.hidden_format, function)
 
     def extra_repr(self) -> str:
         options = (("limit", self.limit, None), ("alpha", self.alpha, 1), ("up_offset", self.up_offset, 0))
@@ -161,6 +171,18 @@ class Experts(QuantizedLayer):
             f"input_format={describe_input(self.input_format)}, hidden_format={describe_input(self.hidden_format)}, "
             f"activation={self.activation if isinstance(self.activation, str) else 'fused'}"
         ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
+
+
+def by_token(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> list[torch.Tensor]:
+    """A layer's arguments, with their batch axes as one."""
+    check_floats("hidden_states", x)
+    if x.ndim == 2:
+        return [x, index, weights]
+    check_tensor("top_k_index", index)
+    check_tensor("top_k_weights", weights)
+    check_shape("top_k_index", index.shape, (*x.shape[:-1], *index.shape[-1:]))
+    check_shape("top_k_weights", weights.shape, index.shape)
+    return [torch.atleast_2d(each).flatten(0, -2) for each in (x, index, weights)]
 
 
 def by_expert(format: Format) -> Format:
@@ -181,6 +203,8 @@ def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:
 
 def become(module: torch.nn.Module, layer: Experts) -> None:
     """Turns the module into an `Experts`. It stays the same object, so its hooks and every reference to it hold."""
+    if isinstance(module, TrainableLayer):
+        module._leave_training()
     hooks_and_mode = vars(torch.nn.Module()).keys() - {
         "_parameters",
         "_buffers",

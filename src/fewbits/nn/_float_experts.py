@@ -11,6 +11,7 @@ from fewbits._fusion import Fused, fuse
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._ops.glu import glu_epilogue
 from fewbits.nn._layer import check_quantizable
+from fewbits.nn._trainable import TrainableLayer
 
 
 class Unsupported(ValueError):
@@ -56,7 +57,8 @@ def holds_experts(module: torch.nn.Module) -> bool:
 
 def read_experts(module: Any) -> FloatExperts:
     kind, code = type(module).__name__, getattr(type(module).forward, "__code__", None)
-    if code is None or not code.co_qualname.startswith("use_experts_implementation."):
+    trained = isinstance(module, TrainableLayer) and hasattr(module, "_layout")
+    if not trained and (code is None or not code.co_qualname.startswith("use_experts_implementation.")):
         raise Unsupported(f"{kind} has a forward of its own, not that of transformers' use_experts_implementation")
     if "forward" in vars(module):
         raise Unsupported("forward has been replaced, as offloading does")
@@ -64,7 +66,7 @@ def read_experts(module: Any) -> FloatExperts:
         raise Unsupported(f"{kind} normalises each expert's result")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     expected = [first, "down_proj", *([f"{first}_bias", "down_proj_bias"] if module.has_bias else [])]
-    state = dict(module.named_parameters()) | dict(module.named_buffers())
+    state = dict(module.named_parameters()) | ({} if trained else dict(module.named_buffers()))
     if set(state) != set(expected):
         raise Unsupported(f"{kind} holds {', '.join(state)}, not just {', '.join(expected)}")
     for tensor in state.values():
@@ -73,6 +75,8 @@ def read_experts(module: Any) -> FloatExperts:
     shapes = [tuple((state[name].mT if module.is_transposed else state[name]).shape) for name in expected[:2]]
     if len(shapes[1]) != 3 or 0 in shapes[1] or shapes[0] != _before(shapes[1], 1 + module.has_gate):
         raise Unsupported(f"the weights of {kind}, {shapes[0]} and {shapes[1]}, are empty or do not fit each other")
+    if trained:
+        return FloatExperts(module, *module._layout)
     try:
         return FloatExperts(module, first, *_trace_gate(module, shapes[1][2]))
     except (AttributeError, IndexError, TypeError, ValueError) as error:

@@ -1,0 +1,84 @@
+"""Gradients through frozen experts. Quantizing an input counts as the identity."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from fewbits._fusion import Fused
+from fewbits._ops.by_expert import differs_by_expert, for_rows
+from fewbits._ops.gemm import grouped_gemm
+from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of, sum_by_expert, times_experts
+from fewbits._ops.quantize import quantize
+from fewbits._options import restored, state
+from fewbits._qtensor import QTensor
+from fewbits.nn._layer import Input
+
+
+class Frozen(NamedTuple):
+    """What a layer computes with, apart from its biases."""
+
+    first: tuple[QTensor, ...]  # the gate if there is one, and up
+    down: QTensor
+    input_format: Input
+    hidden_format: Input
+    activation: Fused
+
+
+def as_in_forward(settings: str) -> AbstractContextManager[Any]:
+    """A compiler traces the backward pass inside the options of the forward one, and allows it no side effects."""
+    return nullcontext() if torch.compiler.is_compiling() else restored(settings)
+
+
+class ThroughExperts(torch.autograd.Function):
+    """Gives the result of `moe` a backward pass, which computes the experts' activations again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weights: Any, first_bias: Any, down_bias: Any, index: Any, result: Any, frozen: Any
+    ) -> torch.Tensor:
+        ctx.save_for_backward(x, weights, first_bias, down_bias, index)
+        ctx.frozen, ctx.settings = frozen, state.text
+        return result.clone()  # an input that is returned could not be changed in place
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        with as_in_forward(ctx.settings):
+            return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors), None, None, None)
+
+
+def _gradients(
+    frozen: Frozen, gradient: torch.Tensor, needs: Any, x: Any, weights: Any, first_bias: Any, bias: Any, index: Any
+) -> list[Any]:
+    (of_x, of_weights, of_first_bias, of_bias), (experts, _, inner) = needs[:4], frozen.down.shape
+    route, dtype = route_of(index, experts), gradient.dtype
+    offs, kept, gathered = route.offs, route.kept(), route.gather(gradient)
+    halves = [slice(i * inner, (i + 1) * inner) for i in range(len(frozen.first))]
+    results: list[Any] = [None] * 4
+    if of_x or of_weights or of_first_bias:
+        rows: Any = route.gather(x)
+        rows = rows.to(dtype) if frozen.input_format is None else quantize(rows, _sink(frozen.input_format, route))
+        arguments = [
+            grouped_gemm(rows, w, offs, bias=None if first_bias is None else first_bias[:, half], to=torch.float32)
+            for w, half in zip(frozen.first, halves, strict=True)
+        ]
+    if of_weights:
+        rows = activate(frozen.activation, arguments, kept, _sink(frozen.hidden_format, route) or dtype)
+        results[1] = route.dots(gathered, grouped_gemm(rows, frozen.down, offs, bias=bias, to=dtype)).to(weights.dtype)
+    rows = route.weighted(gathered, weights)
+    if of_bias:
+        results[3] = sum_by_expert(rows, offs).to(bias.dtype)
+    if of_x or of_first_bias:
+        rows = activation_gradient(frozen.activation, arguments, kept, times_experts(rows, frozen.down, offs), halves)
+    if of_first_bias:
+        results[2] = sum_by_expert(rows, offs).to(first_bias.dtype)
+    if of_x:
+        parts = [times_experts(rows[:, half], w, offs) for w, half in zip(frozen.first, halves, strict=True)]
+        results[0] = route.sum_by_token(parts[0] + parts[1] if parts[1:] else parts[0], x.dtype)
+    return results
+
+
+def _sink(to: Input, route: Route) -> Input:
+    return for_rows(to, route.owners()) if differs_by_expert(to) else to
