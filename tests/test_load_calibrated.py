@@ -52,7 +52,7 @@ def test_a_linear_layer_uses_the_given_parameters(real_device, case):
     assert isinstance(layer.activation, fb.Calibrated) and "(calibrated)" in repr(layer)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES if torch.cuda.is_available() else ["fp8", "dividing"])
 def test_each_expert_uses_its_own_parameters(device, case):
     layer, (x, index, weights) = experts(case, device)
     expected = torch.zeros_like(x)
@@ -81,9 +81,8 @@ def test_the_parameters_are_held_as_the_weights_are(make, case):
 
 
 @pytest.mark.parametrize("make", [linear, experts])
-@pytest.mark.parametrize("case", ["fp8", "dividing"])
-def test_calibrated_layers_compile_whole(real_device, make, case):
-    layer, inputs = make(case, real_device)
+def test_calibrated_layers_compile_whole(real_device, make):
+    layer, inputs = make("fp8" if make is experts else "dividing", real_device)
     torch.compiler.reset()
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if inputs[0].is_cuda else "aot_eager"

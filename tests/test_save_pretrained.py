@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import subprocess
 import sys
 
 import pytest
@@ -14,6 +13,7 @@ from written_cases import assert_same_layers, assert_same_weights, described, ou
 import fewbits as fb
 from fewbits._checkpoints import saving
 from fewbits._checkpoints.shards import SINGLE, Shards
+from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
 
 pytestmark = pytest.mark.filterwarnings("error:fewbits.load reads")
@@ -29,7 +29,10 @@ def assert_round_trip(model, folder, **options):
     loaded = fb.load(folder, device="cpu")
     assert_same_layers(model, loaded)
     loaded.save_pretrained(folder.with_name("again"), **options)
-    assert (folder.with_name("again") / SINGLE).read_bytes() == (folder / SINGLE).read_bytes()
+    first, second = Shards(folder), Shards(folder.with_name("again"))
+    assert first.keys() == second.keys()
+    # transformers widens some routers' buffers as it loads them.
+    assert all(torch.equal(first.read(key).double(), second.read(key).double()) for key in first)
     assert described(folder.with_name("again")) == described(folder)
 
 
@@ -38,8 +41,9 @@ def assert_round_trip(model, folder, **options):
     [
         *[("llama", name) for name in NAMED if "nvfp4" not in name],
         ("llama", fb.Recipe(DIVIDING, DIVIDING)),
-        ("llama", fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True))),
+        ("llama", fb.Recipe(fb.Format("int4", (1, 64), zero_point=True))),
         ("llama", fb.Recipe(fb.Format("int8", (1, -1), zero_point=True), "int8_row")),
+        ("llama", fb.Recipe(fb.Format("int4", None, zero_point=True))),
         ("deepseek_v3", "fp8"),
         ("qwen3_moe", "fp8_tensor"),
         ("qwen3_moe", but("int4_weights", "experts")),
@@ -105,6 +109,22 @@ def test_what_no_convention_holds_is_refused(tmp_path, kind, recipe, words):
     assert not os.listdir(tmp_path)
 
 
+def test_unsigned_codes_come_back_signed_with_the_same_values(tmp_path):
+    model = fb.convert(small_model("llama", torch.float32), fb.Recipe(fb.Format("uint4", (1, 64), zero_point=True)))
+    model.save_pretrained(tmp_path)
+    assert_same_weights(our_weights(fb.load(tmp_path, device="cpu")), our_weights(model))
+    assert_same_weights(their_weights(tmp_path), our_weights(model))
+
+
+def test_blocks_that_span_the_gate_and_up_stay_in_one_tensor(tmp_path):
+    model = small_model("qwen3_moe", moe_intermediate_size=192)
+    mlp, inputs = model.model.layers[0].mlp, dict.fromkeys(("input_format", "hidden_format"), "fp8_1x128")
+    weights = [fb.quantize(each.detach(), "fp8_128x128") for each in (mlp.experts.gate_up_proj, mlp.experts.down_proj)]
+    mlp.experts = fb.nn.Experts(*weights, **inputs)
+    fb.convert(model).save_pretrained(tmp_path / "saved", portable=False)
+    assert_round_trip(model, tmp_path / "saved", portable=False)
+
+
 def test_layers_may_differ_in_their_recipes(tmp_path):
     model = fb.convert(small_model("llama", torch.float32), but("fp8_row", "mlp"))
     fb.convert(model, but("int4_weights", "self_attn")).save_pretrained(tmp_path / "saved")
@@ -133,6 +153,14 @@ def test_calibrated_scales_are_saved(tmp_path, weight, given, key):
     model.eval().save_pretrained(tmp_path / "saved", portable=False)
     assert f"model.layers.0.mlp.experts.11.up_proj.{key}" in Shards(tmp_path / "saved")
     assert_round_trip(model, tmp_path / "saved", portable=False)
+
+
+def test_a_model_that_was_quantized_while_loading_is_saved(tmp_path):
+    small_model("mixtral").save_pretrained(tmp_path / "source")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source", quantization_config=FewbitsConfig())
+    model.save_pretrained(tmp_path / "saved")
+    assert_round_trip(model, tmp_path / "saved")
+    assert_same_weights(their_weights(tmp_path / "saved"), our_weights(model))
 
 
 def test_a_folder_keeps_its_other_files_and_survives_a_failure(tmp_path, monkeypatch):
@@ -186,6 +214,8 @@ def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_converting_any_other_model_does_not_import_transformers():
-    code = "import sys, torch, fewbits; fewbits.convert(torch.nn.Linear(8, 8, device='meta')); print(*sys.modules)"
-    assert "transformers" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+def test_converting_any_other_model_does_not_import_transformers(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+        monkeypatch.delitem(sys.modules, name)
+    fb.convert(torch.nn.Linear(8, 8, device="meta"))
+    assert "transformers" not in sys.modules
