@@ -15,6 +15,7 @@ from fewbits.nn._linear import adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, survey
+from fewbits.nn._trainable_experts import adopt_trainable_experts
 from fewbits.nn._trainable_linear import adopt_trainable
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -81,6 +82,8 @@ def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = Fal
 def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, generator: torch.Generator | None) -> None:
     for layer in found.linear.values():
         adopt_trainable(layer, is_transposed(layer), recipe, generator)
+    for experts in found.experts.values():
+        adopt_trainable_experts(experts, recipe, generator)
     for module in model.modules():
         leave_fused_paths(module)
 

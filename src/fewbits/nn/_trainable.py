@@ -74,6 +74,7 @@ class Quantizer:
                 source,
                 to if rows else None,
                 to if columns else None,
+                stacked=x.ndim == 3,
                 sums=sums,
                 amax=scales is not None,
                 hadamard=self.recipe.hadamard and role != WEIGHT,
