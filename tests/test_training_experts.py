@@ -21,7 +21,7 @@ from fewbits import _reference
 from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._ops import backends, transposed
 from fewbits._ops.gemm_along_k import gemm_along_k
-from fewbits._ops.moe_backward import activation_gradient, route_of
+from fewbits._ops.moe_backward import activation_gradient, route_of, sum_by_expert
 from fewbits._ops.routing import combine
 from fewbits.nn._recipes import TRAINING, as_recipe
 
@@ -51,9 +51,8 @@ def assert_along_k(kinds, device, rows, columns, ends):
 
 @pytest.mark.parametrize("kinds", KINDS)
 def test_each_group_sums_its_own_range_of_k(device, kinds):
-    interpreted = device.type == "cpu" and "portable" in fb._options.state.text
     rows, columns = (300, 200) if device.type == "cuda" else (70, 20)
-    assert_along_k(KINDS[kinds], device, rows, columns, [128, 128, 384] if interpreted else [0, 128, 128, 896, 1152])
+    assert_along_k(KINDS[kinds], device, rows, columns, [0, 128, 128, 896, 1152])
 
 
 def test_the_reference_sums_ranges_of_k_too():
@@ -65,6 +64,12 @@ def test_empty_groups_are_zero_whatever_the_scales(device):
     x, w = (operand(20, 128, kind=kind, device=device) for kind in KINDS["tensor"])
     x.scale.fill_(torch.nan)
     assert not gemm_along_k(x, w, torch.zeros(3, dtype=torch.int32, device=device), torch.float32).any()
+
+
+def test_each_experts_rows_are_summed(device):
+    rows = torch.randint(-8, 9, (384, 80), device=device).bfloat16()
+    sums = sum_by_expert(rows, torch.tensor([256, 256, 384], dtype=torch.int32, device=device))
+    assert torch.equal(sums, torch.stack([each.float().sum(0) for each in rows.split([256, 0, 128])]))
 
 
 def test_a_combine_takes_padded_rows(device):
@@ -105,7 +110,7 @@ def passes(layer, x, index, weights, gradient, call=None):
     """The result, and the gradients of the input, the routing weights and each parameter."""
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
     layer.zero_grad()
-    result = (call or layer)(x, index, weights)
+    result = (layer if call is None else call)(x, index, weights)
     result.backward(gradient.to(result.dtype))
     return [result.detach(), x.grad, weights.grad, *(each.grad for each in layer.parameters())]
 
@@ -136,8 +141,8 @@ class Simulated(torch.autograd.Function):
 
     @staticmethod
     def stack(weight, recipe):
-        """One delayed scale, or one global scale, serves all the experts."""
-        if recipe.history or recipe.weight.block is not None:
+        """One delayed scale serves all the experts."""
+        if recipe.history:
             return rounded(weight, recipe.weight)
         return [rounded(matrix, recipe.weight) for matrix in weight]
 
@@ -308,7 +313,7 @@ def assert_passes_gradients(layer, activation, device, scales=None):
     return given, results
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", "mxfp4_weights", "nvfp4_weights", AFFINE], ids=str)
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", "mxfp4_weights", "nvfp4_weights", AFFINE])
 def test_gradients_pass_through_frozen_experts(real_device, recipe):
     original = new_experts(has_bias=True)
     assert_passes_gradients(fb.nn.Experts.from_float(original, recipe), original._apply_gate, real_device)
