@@ -168,13 +168,14 @@ class Simulated(torch.autograd.Function):
 def assert_agree(results, expected, quantizes):
     """Sums in float32 are off by some hundred times 2^-24.
 
-    Where they are then quantized, that moves about one value in 10^5 by a whole step, and a GPU's narrow sums move one
-    in 100. Leaving out one quantization, or taking its blocks along the other axis, is off by 0.025 or more.
+    Where they are then quantized, an error e moves e / s of the values by a whole step s, which is sqrt(e * s) in all.
+    A step is at most 2^-1, or 2^-2 in FP8, where a GPU's narrow sums have e = 2^-10 and three of them meet in a slope.
     """
-    limit = (0.02 if results[0].is_cuda else 2.0**-8) if quantizes else 2.0**-16
+    limit = (2.0**-5 if results[0].is_cuda else 2.0**-8) if quantizes else 2.0**-16
     errors = [float((a.cpu() - b).norm() / b.norm()) for a, b in zip(results, expected, strict=True)]
     assert all(error < limit for error in errors), errors
-    assert all(each.shape == like.shape and not each[like == 0].any() for each, like in zip(results[:3], expected))
+    assert all(a.shape == b.shape for a, b in zip(results, expected, strict=True))
+    assert not any(results[i].cpu()[expected[i] == 0].any() for i in range(3)), "padding has a result or a gradient"
 
 
 def new_experts(gate=None, **layout):

@@ -1,7 +1,7 @@
 """The derivative of a program's value, as more of the program.
 
 At a corner it is the derivative from the left, so that the corners of `gelu` cancel. The exception is a lower bound
-that is not the literal 0 of `relu`, where PyTorch's `clamp` passes the gradient. Rounding to a narrower float passes it.
+that is not the literal 0 of `relu`, where PyTorch's `clamp` passes the gradient. So does a cast to a float.
 """
 
 import functools
@@ -65,4 +65,4 @@ def _takes_first(node: Node) -> Node:
     a, b = node.args[:2]
     if node.op == "where":
         return a
-    return a <= b if node.op == "min" else a > b if b.op == "constant" and b.constant == 0.0.hex() else a >= b
+    return a <= b if node.op == "min" else a > b if b.op == "constant" and b.constant == (0.0).hex() else a >= b

@@ -22,7 +22,7 @@ from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableL
 
 
 class TrainableExperts(TrainableLayer):
-    """One of transformers' expert modules that `convert(model, recipe, trainable=True)` has given low-precision products.
+    """An expert module of transformers that `convert(model, recipe, trainable=True)` has given low-precision products.
 
     Its parameters are those that it had, and it is called as before. The result has the input's dtype or, under
     autocast, the dtype of autocast.
@@ -87,7 +87,7 @@ class _Gather(torch.autograd.Function):
 
 
 class _Product(torch.autograd.Function):
-    """As in `TrainableLinear`, the input is saved as its column-wise copy, and the weight's is made when it is needed."""
+    """As in `TrainableLinear`, the input is saved as its column-wise copy, and the weight's is made when needed."""
 
     @staticmethod
     def forward(
