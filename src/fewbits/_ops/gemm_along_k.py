@@ -59,7 +59,7 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
         raise TypeError(f"offs is {tuple(offs.shape)} of {offs.dtype}; it must be [E] of torch.int32")
     if ABSENT != sides[0].dtype != sides[1].dtype != ABSENT:
         raise TypeError(f"w has dtype torch.{sides[1].dtype}; it must have torch.{sides[0].dtype}, like x")
-    check_pairing(*[lone_format(side.word) for side in sides], x[1])
+    check_pairing(lone_format(sides[0].word), lone_format(sides[1].word), x[1])
     return [offs.new_empty((offs.shape[0], x[0], w[0]), dtype=getattr(torch, constants[4]))]
 
 

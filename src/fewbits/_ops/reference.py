@@ -47,10 +47,8 @@ def plan_gemm(problem: Gemm) -> Plan:
         sides = (problem.x, rows), (problem.w[0], columns)
         x, w = (values(operand, size, range(1), range(size), arguments) for operand, size in sides)
         for index, (first, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-            program, product = (
-                problem.epilogue if first < end else problem.rest,
-                x[..., first:end] @ w[..., first:end].mT,
-            )
+            product = x[..., first:end] @ w[..., first:end].mT
+            program = problem.epilogue if first < end else problem.rest
             finish(program, range(index, index + 1), range(rows), arguments, product.float())
 
     return _plan("gemm", run_along_k if problem.groups and problem.groups.along_k else run)
