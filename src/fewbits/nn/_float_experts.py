@@ -66,7 +66,7 @@ def read_experts(module: Any) -> FloatExperts:
         raise Unsupported(f"{kind} normalises each expert's result")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     expected = [first, "down_proj", *([f"{first}_bias", "down_proj_bias"] if module.has_bias else [])]
-    state = dict(module.named_parameters()) | ({} if trained else dict(module.named_buffers()))
+    state = dict(module.named_parameters()) | dict(module.named_buffers())
     if set(state) != set(expected):
         raise Unsupported(f"{kind} holds {', '.join(state)}, not just {', '.join(expected)}")
     for tensor in state.values():
