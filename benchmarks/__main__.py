@@ -8,7 +8,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, casts, chain, cpu, dense, epilogues, experts, formats, grouped, models, reductions
+from benchmarks import (
+    attention,
+    casts,
+    chain,
+    cpu,
+    dense,
+    epilogues,
+    experts,
+    formats,
+    grouped,
+    models,
+    reductions,
+    training,
+)
 
 SUITES = {
     "cuda": {
@@ -27,6 +40,7 @@ SUITES = {
         "decode": attention.measure_decode,
         "prefill": attention.measure_prefill,
         "models": models.measure,
+        "training": training.measure,
     },
     "cpu": {"cpu": cpu.measure},
 }

@@ -1,6 +1,5 @@
 """Gradients through frozen experts. Quantizing an input counts as the identity."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +10,10 @@ from fewbits._ops.by_expert import differs_by_expert, for_rows
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of, sum_by_expert, times_experts
 from fewbits._ops.quantize import quantize
-from fewbits._options import restored, state
+from fewbits._options import state
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import Input
+from fewbits.nn._trainable import as_in_forward
 
 
 class Frozen(NamedTuple):
@@ -24,11 +24,6 @@ class Frozen(NamedTuple):
     input_format: Input
     hidden_format: Input
     activation: Fused
-
-
-def as_in_forward(settings: str) -> AbstractContextManager[Any]:
-    """A compiler traces the backward pass inside the options of the forward one, and allows it no side effects."""
-    return nullcontext() if torch.compiler.is_compiling() else restored(settings)
 
 
 class ThroughExperts(torch.autograd.Function):

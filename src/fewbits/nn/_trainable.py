@@ -1,6 +1,7 @@
 """What layers with master weights have in common: their recipe, and how it quantizes each operand of their products."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from fewbits._formats import ELEMENTS, MIN_SCALE, Format
 from fewbits._fusion import fuse
 from fewbits._ops.copies import copies
 from fewbits._ops.reduce import reduce
+from fewbits._options import restored
 from fewbits._qtensor import Calibrated, QTensor, assemble
 from fewbits.nn._recipes import Recipe
 
@@ -180,6 +182,11 @@ def _nan_unless_finite(x: torch.Tensor) -> torch.Tensor:
 
 def _zero_unless_finite(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.abs() < torch.inf, x, 0.0)
+
+
+def as_in_forward(settings: str) -> AbstractContextManager[Any]:
+    """A compiler traces the backward pass inside the options of the forward one, and allows it no side effects."""
+    return nullcontext() if torch.compiler.is_compiling() else restored(settings)
 
 
 def save_operands(ctx: Any, *operands: torch.Tensor | QTensor | None) -> None:

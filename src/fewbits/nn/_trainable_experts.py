@@ -14,11 +14,19 @@ from fewbits._ops.moe_backward import Route, activate, activation_gradient, rout
 from fewbits._ops.routing import combine
 from fewbits._options import state
 from fewbits.nn._experts import by_expert, by_token
-from fewbits.nn._experts_backward import as_in_forward
 from fewbits.nn._float_experts import FloatExperts
 from fewbits.nn._layer import result_dtype
 from fewbits.nn._recipes import Recipe
-from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableLayer, save_operands, saved_operands
+from fewbits.nn._trainable import (
+    GRADIENT,
+    INPUT,
+    WEIGHT,
+    Quantizer,
+    TrainableLayer,
+    as_in_forward,
+    save_operands,
+    saved_operands,
+)
 
 
 class TrainableExperts(TrainableLayer):

@@ -7,9 +7,19 @@ from torch.autograd.function import once_differentiable
 
 from fewbits._checks import check_floats
 from fewbits._ops.gemm import gemm
+from fewbits._options import state
 from fewbits.nn._layer import check_local, result_dtype
 from fewbits.nn._recipes import Recipe
-from fewbits.nn._trainable import GRADIENT, INPUT, WEIGHT, Quantizer, TrainableLayer, save_operands, saved_operands
+from fewbits.nn._trainable import (
+    GRADIENT,
+    INPUT,
+    WEIGHT,
+    Quantizer,
+    TrainableLayer,
+    as_in_forward,
+    save_operands,
+    saved_operands,
+)
 
 
 class TrainableLinear(TrainableLayer, torch.nn.Linear):
@@ -73,24 +83,30 @@ class _Linear(torch.autograd.Function):
         weights = quantize(weight, WEIGHT, scales, dtype, columns=False)
         save_operands(ctx, inputs.columns if trains else None, weight, scales, inputs.amax, weights.amax)
         ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype, dtype)
+        ctx.settings = state.text
         return gemm(inputs.rows, weights.rows, bias=bias, to=to)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        inputs, weight, scales, *maxima = saved_operands(ctx)
-        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
-        gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight, sums=of_bias)
-        results: list[Any] = [None] * 6
-        if of_x:
-            weights = quantize(weight, WEIGHT, scales, dtype, rows=False)
-            results[0] = gemm(gradients.rows, weights.columns, to=ctx.dtypes[0])
-        if of_weight:
-            results[1] = gemm(gradients.columns, inputs, to=weight.dtype)
-        if of_bias:
-            results[2] = gradients.sums.to(ctx.dtypes[1])
-        quantize.record(*maxima, gradients.amax)
-        return tuple(results)
+        with as_in_forward(ctx.settings):
+            return _gradients(ctx, gradient)
+
+
+def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    inputs, weight, scales, *maxima = saved_operands(ctx)
+    (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
+    gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight, sums=of_bias)
+    results: list[Any] = [None] * 6
+    if of_x:
+        weights = quantize(weight, WEIGHT, scales, dtype, rows=False)
+        results[0] = gemm(gradients.rows, weights.columns, to=ctx.dtypes[0])
+    if of_weight:
+        results[1] = gemm(gradients.columns, inputs, to=weight.dtype)
+    if of_bias:
+        results[2] = gradients.sums.to(ctx.dtypes[1])
+    quantize.record(*maxima, gradients.amax)
+    return tuple(results)
 
 
 def adopt_trainable(module: Any, transposed: bool, recipe: Recipe, generator: torch.Generator | None) -> None:
