@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import fewbits as fb
-from benchmarks.timing import race_graphs
+from benchmarks.timing import race_eagerly
 
 TOKENS, FEATURES = 16384, (4096, 14336)
 RECIPES = ["fp8", "fp8_tensor", "fp8_delayed"]
@@ -58,6 +58,6 @@ def measure() -> Iterator[dict[str, Any]]:
             assert (ours.float() - theirs).norm() < 0.07 * theirs.float().norm(), name
     yield {
         "shape": (TOKENS, *FEATURES),
-        "times": race_graphs({name: [partial(step, layer, x, gradient)] for name, layer in layers.items()}, rest=0.1),
+        "times": race_eagerly({name: [partial(step, layer, x, gradient)] for name, layer in layers.items()}),
         "saved_bytes": {name: saved_bytes(layer, x) for name, layer in layers.items()},
     }
