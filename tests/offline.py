@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import triton
 from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
+from undefined import undefined_stores
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
@@ -57,6 +58,8 @@ def checked_kernels(target, plan):
         assert compiled.metadata.shared <= target.shared_memory
         assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512
         ptx = compiled.asm.get("ptx", "")
+        if "cvt.rn.satfinite" in ptx:
+            assert not undefined_stores(machine_code(compiled))
         if target.vendor == "cuda" and target.arch >= 90:
             fb.testing.check_pdl(compiled)
             assert compiled.metadata.launch_pdl
@@ -67,6 +70,7 @@ def checked_kernels(target, plan):
     return kernels
 
 
+@cache
 def _dump(compiled, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])

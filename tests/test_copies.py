@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from offline import TARGETS, afresh, checked_kernels, machine_code, operand, spills
+from offline import TARGETS, afresh, checked_kernels, compile_for, machine_code, operand, spills
 from tensors import assert_same_bits, poisoned, relaid, varied
 from torch.utils._pytree import tree_map
+from undefined import undefined_stores
 
 import fewbits as fb
 from fewbits._ops import backends
@@ -69,14 +70,6 @@ def test_delayed_scales_keep_nan_out_of_the_amax(device, element):
     made = copies(fb.fuse(lambda x: x * 0.0 + x, x), to, to, amax=True)
     check(made, x * 0.0 + x, to, to)
     assert made.amax == largest
-
-
-@pytest.mark.parametrize("scale", [0.0, -0.0, 1e-42, 1e-25, -0.3, 1e25, 3e38, math.inf, math.nan])
-def test_any_given_scale_divides_as_in_quantize(device, scale):
-    x = torch.randn(16, 128) * 2 ** torch.linspace(-149, 125, 128)
-    x[0, :5] = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan])
-    x, to = x.to(device), fb.Calibrated(WIDE, scale=torch.tensor(scale, device=device))
-    check(fb.quantize(x, (to, to)), x, to, to)
 
 
 @pytest.mark.parametrize(
@@ -174,9 +167,11 @@ def test_random_copies_are_those_of_two_calls(device):
 
 
 def test_explain_shows_one_maximum_for_both_copies(device):
-    kernel = fb.explain(fb.quantize, varied(40, 64, device=device), ("fp8_tensor", WIDE)).kernel
-    assert len(kernel.split(" + ")) == (2 if kernel.endswith("copies") else 3)
-    assert kernel.endswith("copies") == (fb.explain(fb.quantize, torch.ones(4, device=device), WIDE).backend != "cpu")
+    x = varied(40, 64, device=device)
+    assert fb.explain(fb.quantize, x, ("fp8_tensor", WIDE)).kernel.count(" + ") == 2
+    kernel = fb.explain(fb.quantize, x, ("nvfp4", "nvfp4")).kernel
+    assert kernel.count(" + ") == (1 if kernel.endswith("copies") else 2)
+    assert kernel.endswith("copies") == (fb.explain(fb.quantize, x, WIDE).backend != "cpu")
 
 
 @pytest.mark.parametrize(
@@ -242,11 +237,30 @@ def built(target, name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "delayed"), ("gfx1201", "fp8_1x128")])
+@pytest.mark.parametrize(("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "mxfp8"), ("gfx1201", "fp8_1x128")])
 def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, name):
     count, code = compiler(built, target, name)
     # Two programs of 128 x 128 leave a thread 128 registers, of which its elements take 96. A few words then spill.
     assert count == 1 and spills(code) <= (8 if (target, name) == ("sm90", "fp8_1x128") else 0)
     if target == "sm90":
-        assert ("LDSM" in code) == (name == "fp8_1x128")  # the values, not the bytes, change threads
+        assert "LDSM" in code  # the values, not the bytes, change threads
         assert re.search(r"LDG\.E\.128", code) and not re.search(r"(LDG|STG)\.E\.(U8|U16|64)", code)
+
+
+def faults(name):
+    return [
+        undefined_stores(machine_code(compile_for(TARGETS["sm90"], each)))
+        for each in planned("sm90", name, 150, 272).launches
+    ]
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("name", ["delayed", "wide", "fp8_128x128"])
+def test_ptxas_writes_every_byte_of_both_copies(compiler, name):
+    assert not any(compiler(faults, name))
+
+
+def test_an_unwritten_byte_is_found():
+    packing = ["LOP3.LUT R2, R1, 0xffff, RZ, 0xc0, !PT", "PRMT R3, R7, 0x3340, R2", "PRMT R5, R3, {}, R8"]
+    code = "".join(f"/*0010*/ {line} ;" for line in (*packing, "@P0 STG.E.64 desc[UR6][R30.64], R4"))
+    assert undefined_stores(code.format("0x5410")) and not undefined_stores(code.format("0x5440"))

@@ -38,7 +38,7 @@ def batch(device="cpu", tokens=150):
 def passes(layer, x, gradient, call=None):
     """The result, and the gradients of the input and of each parameter."""
     x = x.detach().requires_grad_()
-    result = (call or layer)(x)
+    result = (layer if call is None else call)(x)
     return result.detach(), *torch.autograd.grad(result, (x, *layer.parameters()), gradient.to(result.dtype))
 
 

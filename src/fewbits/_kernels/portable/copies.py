@@ -75,10 +75,10 @@ def run_part(
 @triton.jit(do_not_specialize=["rows", "row_tiles"])
 def copies_kernel(
     pointers, numbers, fixed, loose, sums, amax, rows, columns, length, row_tiles, column_tiles,
-    FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIKE: tl.constexpr,
+    FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PLAIN: tl.constexpr, MOVED: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`PLAIN` says that the source is a bf16 tensor, and `ALIKE` that the two copies have the same elements."""
+    """`PLAIN` says that the source is a bf16 tensor."""
     band, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     row_tile, outer = band, ()
     if row_tiles is not None:
@@ -105,11 +105,11 @@ def copies_kernel(
         largest = tl.max(tl.max(tl.max(finite, 2), 0), 0)
         tl.atomic_max(amax, bits_of(tl.where(largest > 0, largest, 0.0)), sem="relaxed")
     if ROWS is not None:
-        elements = run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
+        run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
     if COLUMNS is not None:
         if MOVED:
             turned = along_rows(tl.permute(stored, 2, 1, 0), pointers[DATA], rows < 0)
         else:
-            turned = tl.permute(elements if ALIKE else values, 2, 1, 0)
+            turned = tl.permute(values, 2, 1, 0)
         across = (column_tile, row_tile, columns, length, outer)
         run_part(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)
