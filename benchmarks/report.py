@@ -1,4 +1,4 @@
-"""Rewrites the tables in docs/performance.md, and its chart, from the JSON files in benchmarks/results/."""
+"""Rewrites the tables in docs/performance.md, and the charts, from the JSON files in benchmarks/results/."""
 
 import json
 import re
@@ -8,6 +8,8 @@ from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+
+from benchmarks.curves import AVERAGED
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/dense.svg"
@@ -70,8 +72,28 @@ def draw(rows: list[Row], machine: str) -> None:
     axes.set(xlabel="M, N, K", ylabel="speed over bf16 cuBLAS", title=f"Block-scaled FP8 GEMM, {machine}")
     axes.margins(y=0.18)
     axes.legend(ncols=len(names), loc="upper left", frameon=False)
+    save(figure, CHART)
+
+
+def draw_curves(results: dict[str, Any]) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    losses, gaps = figure.subplots(1, 2)
+    base = results["recipes"]["bf16"]["curve"]
+    steps = [AVERAGED * (i + 1) for i in range(len(base))]
+    for name, run in results["recipes"].items():
+        losses.plot(steps, run["curve"], label=name, linewidth=1)
+        gaps.plot(
+            steps, [100 * (ours / theirs - 1) for ours, theirs in zip(run["curve"], base, strict=True)], linewidth=1
+        )
+    losses.set(xlabel="step", ylabel="training loss", ylim=(None, 3), title=results["machine"])
+    gaps.set(xlabel="step", ylabel="% above bf16")
+    losses.legend(frameon=False)
+    save(figure, ROOT / "docs/curves.svg")
+
+
+def save(figure: Figure, path: Path) -> None:
     with rc_context({"svg.hashsalt": "fewbits", "svg.fonttype": "none"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda rows, machine: None) -> str:
@@ -88,3 +110,4 @@ def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda row
 
 if __name__ == "__main__":
     PAGE.write_text(rewritten(PAGE.read_text(), draw))
+    draw_curves(json.loads((ROOT / "benchmarks/results/curves/h200.json").read_text()))

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
         ("docs/formats.md", "c"),
         ("docs/attention.md", "y"),
         ("docs/reductions.md", "y"),
+        ("docs/training.md", "y"),
         ("docs/fusion.md", "own"),
         ("docs/experts.md", "y"),
     ],
