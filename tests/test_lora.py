@@ -85,3 +85,18 @@ def test_lora_lowers_the_loss_of_a_real_model(real_device):
         losses.append(loss.item())
     print(f"{tokens.numel()} tokens, losses {losses}")
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_converting_an_adapted_model_leaves_its_adapters_and_refuses_merging():
+    model = fb.convert(adapted(mlp(), ["0"]), "int8_weights")
+    assert [name for name, each in model.named_parameters() if each.requires_grad and "lora_" in name] == [
+        f"base_model.model.0.lora_{side}.default.weight" for side in "AB"
+    ]
+    with pytest.raises(NotImplementedError, match="cannot be merged"):
+        model.merge_and_unload(safe_merge=True)
+
+
+def test_a_trainable_conv1d_refuses_a_merge_that_would_be_transposed():
+    model = fb.convert(nn.Sequential(transformers.pytorch_utils.Conv1D(32, 32)), "fp8", trainable=True)
+    with pytest.raises(NotImplementedError, match="cannot be merged"):
+        adapted(model, ["0"]).merge_and_unload()

@@ -71,6 +71,31 @@ def test_delayed_scales_come_from_earlier_steps(real_device):
     assert torch.equal(layer.state_dict()["amax_history"][0], torch.stack(seen[-3:], 1))
 
 
+@pytest.mark.parametrize("before", ["evaluation", "forward", "zero", "infinity", "empty", "meta"])
+def test_what_records_no_magnitude_leaves_a_step_its_own_scales(before):
+    layer, (x, gradient) = trainable("fp8_delayed", "meta" if before == "meta" else "cpu"), batch()
+    if before in ("evaluation", "forward", "meta"):
+        with torch.set_grad_enabled(before != "evaluation"):
+            layer(x.to(layer.weight.device) * 0.01)
+        layer.load_state_dict(layer.state_dict())
+        layer.to_empty(device="cpu").reset_parameters()
+    elif before == "empty":
+        passes(layer, *batch(tokens=0))
+    else:
+        passes(layer, x, gradient * 0 + (before == "infinity" and torch.inf))
+    maxima = [each.detach().abs().max() for each in (x, layer.weight, gradient)]
+    scales = [amax * (1 / top) for amax, top in zip(maxima, (448, 448, 57344), strict=True)]
+    for _ in range(4):
+        assert_passes(layer, x, gradient, FORMATS["fp8_tensor"], scales)
+    assert layer._filled
+
+
+def test_a_trainable_layer_may_be_batch_invariant():
+    layer, x = trainable("fp8"), batch()[0]
+    with torch.no_grad(), fb.options(batch_invariant=True):
+        assert_same_bits(layer(x[7:8]), layer(x)[7:8])
+
+
 def test_the_history_is_saved_and_survives_casts():
     layer, twin, (x, gradient) = trainable(DELAYED), trainable(DELAYED), batch()
     passes(layer, x * 3, gradient * 3)
@@ -81,6 +106,8 @@ def test_the_history_is_saved_and_survives_casts():
     assert_same_bits(copy.deepcopy(layer).bfloat16().state_dict()["amax_history"], history)
     for ours, theirs in zip(passes(twin, x, gradient), passes(layer, x, gradient), strict=True):
         assert_same_bits(ours, theirs)
+    layer.load_state_dict({"bias": torch.zeros(144)}, strict=False)
+    assert layer.amax_history.any()
     layer.load_state_dict(nn.Linear(160, 144).state_dict())
     assert not layer.state_dict()["amax_history"].any()
     with pytest.raises(RuntimeError, match=r"amax_history must be \(1, 3, 1024\)"):
@@ -217,9 +244,8 @@ def test_transposed_and_tied_weights_train():
 
 def test_a_second_derivative_raises():
     layer, x = trainable("fp8"), batch()[0].requires_grad_()
-    (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        slope.sum().backward()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(layer(x).sum(), x, create_graph=True)
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,27 @@ def guard_against_merging() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_notice)
 
 
+def guard_adapters_in(model: torch.nn.Module) -> None:
+    """For those that took their layers before these were converted."""
+    for module in model.modules():
+        _notice(module, "base_layer", module._modules.get("base_layer"))
+
+
+def adapter_prefixes(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
+    """How the names of the layers inside adapters start. They are there to be trained, so they are not converted."""
+    own = ((name, getattr(type(module), "adapter_layer_names", ())) for name, module in modules.items())
+    return tuple(f"{name}.{part}.".lstrip(".") for name, parts in own for part in parts)
+
+
 def _notice(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if name == "base_layer" and isinstance(child, QuantizedLayer) and hasattr(type(parent), "merge"):
+    """peft would also take a trainable GPT-2 layer for a plain linear one, and add the transposed update."""
+    unfit = isinstance(child, QuantizedLayer) or getattr(child, "_transposed", False) is True
+    if name == "base_layer" and unfit and hasattr(type(parent), "merge"):
         vars(parent)["merge"] = _refuse
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
-        "an adapter cannot be merged into a quantized weight; keep it beside the weight, or merge it into the "
-        "unquantized model and convert that"
+        "an adapter cannot be merged into a quantized weight, or a converted Conv1D; keep it beside the weight, or "
+        "merge it into the unquantized model and convert that"
     )

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._calls import called_alike
 from fewbits.nn._gated import fuse_gate
 from fewbits.nn._linear import Linear
@@ -17,6 +18,7 @@ from fewbits.nn._siblings import Siblings
 def arrange(model: torch.nn.Module) -> None:
     """Call this when the layers have their weights. It may be called again."""
     take_over_saving(model)
+    guard_adapters_in(model)
     runs_of: Callable[[type], list[list[str]]] = cache(called_alike)
     for module in model.modules():
         if any(isinstance(inner, Linear) for inner in module.modules()):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
 from fewbits.nn._layer import check_quantizable, describe_input, layer_called, quantize_weight
@@ -76,7 +77,12 @@ def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = Fal
             f"{layer_called(next(iter(found.converted)))} has lost its master weights; skip it to train the rest"
         )
     _check(found, recipe)
-    return found, list(_doubts(model, found, recipe))
+    doubts = list(_doubts(model, found, recipe))
+    if trainable and any(next(each.module.parameters()).is_meta for each in found.experts.values()):
+        doubts.append(
+            "transformers' init_weights passes over converted experts; load them, or convert after initialising"
+        )
+    return found, doubts
 
 
 def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, generator: torch.Generator | None) -> None:
@@ -86,6 +92,7 @@ def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, genera
         adopt_trainable_experts(experts, recipe, generator)
     for module in model.modules():
         leave_fused_paths(module)
+    guard_adapters_in(model)
 
 
 def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:

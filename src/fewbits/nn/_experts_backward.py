@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from fewbits._fusion import Fused
 from fewbits._ops.by_expert import differs_by_expert, for_rows
@@ -13,7 +12,7 @@ from fewbits._ops.quantize import quantize
 from fewbits._options import state
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import Input
-from fewbits.nn._trainable import as_in_forward
+from fewbits.nn._trainable import as_in_forward, first_order
 
 
 class Frozen(NamedTuple):
@@ -38,7 +37,7 @@ class ThroughExperts(torch.autograd.Function):
         return result.clone()  # an input that is returned could not be changed in place
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         with as_in_forward(ctx.settings):
             return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors), None, None, None)

@@ -42,7 +42,7 @@ class Recipe:
             steps. All three formats must then be FP8, with one float32 scale for the tensor.
         margin: Delayed scales leave room for magnitudes `2 ** margin` times as large.
         hadamard: Whether both operands of the weight gradient are first rotated, 16 tokens at a time.
-        stochastic: Whether gradients are rounded at random, without bias.
+        stochastic: Whether gradients are rounded at random. Only clipping, as in NVFP4, then biases them.
     """
 
     __module__ = "fewbits"  # pickles name the public path

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from fewbits.nn._adapters import adapter_prefixes
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
 from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._readers import weights_read_by
@@ -29,11 +30,11 @@ def survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> S
     names: dict[int, list[str]] = defaultdict(list)
     for name, module in modules.items():
         names[id(module)].append(name)
-    reads = cache(weights_read_by)
+    reads, adapters = cache(weights_read_by), adapter_prefixes(modules)
     found = Survey({}, {}, {}, {})
     for aliases in names.values():
         name, module = aliases[0], modules[aliases[0]]
-        if any(matches(alias, pattern) for alias in aliases for pattern in recipe.skip):
+        if name.startswith(adapters) or any(matches(alias, pattern) for alias in aliases for pattern in recipe.skip):
             continue
         if isinstance(module, QuantizedLayer):
             found.converted[name] = module

@@ -10,7 +10,7 @@ from fewbits._formats import ELEMENTS, MIN_SCALE, Format
 from fewbits._fusion import fuse
 from fewbits._ops.copies import copies
 from fewbits._ops.reduce import reduce
-from fewbits._options import restored
+from fewbits._options import options, restored
 from fewbits._qtensor import Calibrated, QTensor, assemble
 from fewbits.nn._recipes import Recipe
 
@@ -35,25 +35,20 @@ class Quantizer:
     """
 
     def __init__(
-        self, recipe: Recipe, history: torch.Tensor | None, generator: torch.Generator | None, first: bool
+        self, recipe: Recipe, history: torch.Tensor | None, generator: torch.Generator | None, filled: bool
     ) -> None:
         self.recipe, self.history, self.generator = recipe, history, generator
-        self.first = first  # whether no gradient has been seen yet
+        self.filled = filled  # whether the history is known to hold a magnitude for every role
 
-    def scales(self) -> torch.Tensor | None:
-        """[3], for each role."""
-        return None if self.history is None else self._scale(self.history.view(torch.float32).amax(-1))
-
-    def _scale(self, amax: torch.Tensor) -> torch.Tensor:
-        largest = [ELEMENTS[format.element].max for format in formats_of(self.recipe) if format]
-        scale = torch.stack([each * (2.0**self.recipe.margin / top) for each, top in zip(amax, largest, strict=True)])
-        return torch.where(amax > 0, scale.clamp(MIN_SCALE, 2.0**127), 1.0)
+    def known(self) -> torch.Tensor | None:
+        """The largest magnitude in the history for each role, or 0."""
+        return None if self.history is None else self.history.view(torch.float32).amax(-1)
 
     def __call__(
         self,
         x: torch.Tensor,
         role: int,
-        scales: torch.Tensor | None,
+        known: torch.Tensor | None,
         dtype: torch.dtype,
         *,
         rows: bool = True,
@@ -67,24 +62,25 @@ class Quantizer:
             return Operands(plain, plain.mT, reduce(x, "sum", 0, to=torch.float32) if sums else None, None)
         to: Format | Calibrated = format
         source: Any = x
-        if scales is not None:
-            if role == GRADIENT and self.first:
-                scales = self._scale(finite_amax(x).expand(3))
+        if known is not None:
+            amax = known[role] if self.filled else torch.where(known[role] > 0, known[role], finite_amax(x))
+            scale = (amax * (2.0**self.recipe.margin / ELEMENTS[format.element].max)).clamp(MIN_SCALE, 2.0**127)
             # Under a given scale infinity would saturate, and so hide an overflow from the optimiser.
-            to, source = Calibrated(format, scale=scales[role]), fuse(_nan_unless_finite, x)
-        return Operands(
-            *copies(
+            to, source = Calibrated(format, scale=scale), fuse(_nan_unless_finite, x)
+        # The rows of a weight are no batch, so a scale may span them.
+        with options(batch_invariant=False) if role == WEIGHT and not torch.compiler.is_compiling() else nullcontext():
+            made = copies(
                 source,
                 to if rows else None,
                 to if columns else None,
-                stacked=x.ndim == 3,
                 sums=sums,
-                amax=scales is not None,
+                amax=known is not None,
                 hadamard=self.recipe.hadamard and role != WEIGHT,
                 stochastic=self.recipe.stochastic and role == GRADIENT,
                 generator=self.generator if role == GRADIENT else None,
+                stacked=x.ndim == 3,
             )
-        )
+        return Operands(*made)
 
     def record(self, *maxima: torch.Tensor) -> None:
         """Takes each role's largest finite magnitude. A step in which one is 0, or wholly NaN, repeats its last."""
@@ -112,40 +108,43 @@ class TrainableLayer(torch.nn.Module):
         self.recipe, self.generator = recipe, generator
         history = torch.zeros(products, 3, recipe.history, dtype=torch.int32, device=device)
         self._history = history if recipe.history else None
-        # For each product, whether the history has seen its operands, and its gradient.
-        self._seen = [(False, False)] * products
+        self._filled, self._calls = False, 0  # see `_quantizer`
 
     @property
     def amax_history(self) -> torch.Tensor | None:
         """The history of delayed scaling, as the state holds it, or None for other recipes."""
-        if self._history is None:
-            return None
-        history = self._history.view(torch.float32)
-        return history if self._seen[0][0] else torch.zeros_like(history)
+        return None if self._history is None else self._history.view(torch.float32)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         if self._history is not None:
-            moved = fn(self._history)
-            self._history = moved if moved.dtype == torch.int32 else self._history.to(moved.device)
+            self._move_history(fn(self._history).device)
         return super()._apply(fn, recurse)
 
     def _leave_training(self) -> None:
-        del self.recipe, self.generator, self._history, self._seen
+        del self.recipe, self.generator, self._history, self._filled, self._calls
 
-    def _quantizer(self, product: int, x: torch.Tensor, weight: torch.Tensor) -> Quantizer:
-        """An empty history would give scales of 1, so the first pass measures its own operands."""
+    def _move_history(self, device: torch.device) -> None:
+        """Whatever else is done to the parameters, such as `to_empty`, the history keeps its values."""
+        history: Any = self._history
+        self._history = torch.zeros_like(history, device=device) if history.is_meta else history.to(device)
+        self._filled &= not self._history.is_meta
+
+    def _quantizer(self, product: int, device: torch.device) -> Quantizer:
+        """Until the history is known to be filled, each operand is measured too, in case its part is empty.
+
+        Looking waits for the device. So it is done at ever longer intervals, and never for a graph.
+        """
         if self._history is None:
             return Quantizer(self.recipe, None, self.generator, False)
-        if self._history.device != weight.device:  # `fully_shard` moves parameters and buffers alone
-            self._history = self._history.to(weight.device)
-        history, (operands, gradient) = self._history[product], self._seen[product]
-        if not operands:
-            with torch.no_grad():
-                history.zero_()  # `to_empty` leaves anything there
-                history[:GRADIENT, -1] = torch.stack([finite_amax(x), finite_amax(weight)]).view(torch.int32)
-        if not gradient:
-            self._seen[product] = (True, torch.is_grad_enabled())
-        return Quantizer(self.recipe, history, self.generator, not gradient)
+        if self._history.device != device:  # `fully_shard` moves parameters and buffers alone
+            self._move_history(device)
+        if not (self._filled or torch.compiler.is_compiling() or device.type == "meta") and torch.is_grad_enabled():
+            self._calls += 1
+            if self._calls.bit_count() == 1 and not (
+                device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            ):
+                self._filled = _is_filled(self._history)
+        return Quantizer(self.recipe, self._history[product], self.generator, self._filled)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -156,16 +155,25 @@ class TrainableLayer(torch.nn.Module):
         """A state without a history, such as the original model's, starts one afresh."""
         saved = None if self._history is None else state_dict.pop(prefix + HISTORY, None)
         super()._load_from_state_dict(state_dict, prefix, *args)
-        if self._history is None or not (saved is not None or any(key.startswith(prefix) for key in state_dict)):
+        has_weight = any(prefix + name in state_dict for name, each in self._parameters.items() if _is_weight(each))
+        if self._history is None or (saved is None and not has_weight):
             return
         shape, device = self._history.shape, next(self.parameters()).device
-        saved = torch.zeros(shape) if saved is None else saved
+        saved = torch.zeros(shape, device="cpu") if saved is None or saved.is_meta else saved
         if saved.shape != shape or not saved.is_floating_point() or not (saved.isfinite() & (saved >= 0)).all():
             args[-1].append(f"{prefix}{HISTORY} must be {tuple(shape)} finite magnitudes; it is {tuple(saved.shape)}")
             return
         bits = saved.float().view(torch.int32)
         self._history = self._history.copy_(bits) if self._history.device == device else bits.to(device, copy=True)
-        self._seen = [(bool(each.any()), bool(each[GRADIENT].any())) for each in saved]
+        self._filled, self._calls = device.type != "meta" and _is_filled(bits), 0
+
+
+def _is_weight(parameter: torch.Tensor | None) -> bool:
+    return parameter is not None and parameter.ndim > 1
+
+
+def _is_filled(history: torch.Tensor) -> bool:
+    return bool((history.amax(-1) > 0).all())
 
 
 def formats_of(recipe: Recipe) -> tuple[Format | None, Format, Format | None]:
@@ -187,6 +195,17 @@ def _zero_unless_finite(x: torch.Tensor) -> torch.Tensor:
 def as_in_forward(settings: str) -> AbstractContextManager[Any]:
     """A compiler traces the backward pass inside the options of the forward one, and allows it no side effects."""
     return nullcontext() if torch.compiler.is_compiling() else restored(settings)
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's `once_differentiable` lets `autograd.grad` take a second derivative for 0."""
+
+    def checked(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise NotImplementedError("fewbits' layers have no second derivative, so create_graph must be False")
+        return backward(ctx, *gradients)
+
+    return checked
 
 
 def save_operands(ctx: Any, *operands: torch.Tensor | QTensor | None) -> None:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from fewbits._fusion import Fused
 from fewbits._ops.gemm import grouped_gemm
@@ -24,6 +23,7 @@ from fewbits.nn._trainable import (
     Quantizer,
     TrainableLayer,
     as_in_forward,
+    first_order,
     save_operands,
     saved_operands,
 )
@@ -65,7 +65,7 @@ class TrainableExperts(TrainableLayer):
     def _product(self, number: int, name: str, rows: torch.Tensor, route: Route, dtype: torch.dtype) -> torch.Tensor:
         weight, bias = self._stack(name), getattr(self, f"{name}_bias") if self.has_bias else None
         trains = torch.is_grad_enabled() and weight.requires_grad
-        return _Product.apply(rows, weight, bias, route.offs, self._quantizer(number, rows, weight), dtype, trains)
+        return _Product.apply(rows, weight, bias, route.offs, self._quantizer(number, weight.device), dtype, trains)
 
     def _leave_training(self) -> None:
         super()._leave_training()
@@ -88,7 +88,7 @@ class _Gather(torch.autograd.Function):
         return Route(offs, places, pairs).gather(x)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         with as_in_forward(ctx.settings):
             return Route(*ctx.saved_tensors).sum_by_token(gradient, gradient.dtype), None, None, None
@@ -101,23 +101,23 @@ class _Product(torch.autograd.Function):
     def forward(
         ctx: Any, x: Any, weight: Any, bias: Any, offs: Any, quantize: Quantizer, dtype: torch.dtype, trains: bool
     ) -> torch.Tensor:
-        scales = quantize.scales()
-        inputs = quantize(x, INPUT, scales, dtype, columns=trains)
-        weights = quantize(weight, WEIGHT, scales, dtype, columns=False)
-        save_operands(ctx, inputs.columns if trains else None, weight, offs, scales, inputs.amax, weights.amax)
+        known = quantize.known()
+        inputs = quantize(x, INPUT, known, dtype, columns=trains)
+        weights = quantize(weight, WEIGHT, known, dtype, columns=False)
+        save_operands(ctx, inputs.columns if trains else None, weight, offs, known, inputs.amax, weights.amax)
         ctx.quantize, ctx.dtypes, ctx.settings = quantize, (x.dtype, None if bias is None else bias.dtype), state.text
         return grouped_gemm(inputs.rows, weights.rows, offs, bias=bias, to=dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        inputs, weight, offs, scales, *maxima = saved_operands(ctx)
+        inputs, weight, offs, known, *maxima = saved_operands(ctx)
         (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, gradient.dtype
         results: list[Any] = [None] * 7
         with as_in_forward(ctx.settings):
-            gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight)
+            gradients = quantize(gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight)
             if of_x:
-                weights = quantize(weight, WEIGHT, scales, dtype, rows=False)
+                weights = quantize(weight, WEIGHT, known, dtype, rows=False)
                 results[0] = grouped_gemm(gradients.rows, weights.columns, offs, to=ctx.dtypes[0])
             if of_weight:
                 results[1] = gemm_along_k(gradients.columns, inputs, offs, weight.dtype)
@@ -137,7 +137,7 @@ class _Activate(torch.autograd.Function):
         return activate(function, [rows[:, half] for half in halves], kept, rows.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         rows, kept = ctx.saved_tensors
         with as_in_forward(ctx.settings):
@@ -153,7 +153,7 @@ class _Combine(torch.autograd.Function):
         return combine(rows, places, weights, rows.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         rows, weights, *parts = ctx.saved_tensors
         route, (of_rows, of_weights) = Route(*parts), ctx.needs_input_grad[:2]

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from fewbits._checks import check_floats
 from fewbits._ops.gemm import gemm
 from fewbits._options import state
+from fewbits.nn._adapters import guard_against_merging
 from fewbits.nn._layer import check_local, result_dtype
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._trainable import (
@@ -17,6 +17,7 @@ from fewbits.nn._trainable import (
     Quantizer,
     TrainableLayer,
     as_in_forward,
+    first_order,
     save_operands,
     saved_operands,
 )
@@ -42,8 +43,12 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
         if input.shape[-1:] != (self.in_features,):
             raise ValueError(f"input has shape {tuple(input.shape)}; it must have a last axis of {self.in_features}")
         x, weight = input.reshape(-1, self.in_features), self.weight.mT if self._transposed else self.weight
-        result = linear(x, weight, self.bias, self._quantizer(0, x, weight), result_dtype(input))
+        result = linear(x, weight, self.bias, self._quantizer(0, weight.device), result_dtype(input))
         return with_batch_axes(result, input)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        guard_against_merging()
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         formats = (f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
@@ -78,28 +83,28 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, quantize: Quantizer, dtypes: Any, trains: bool
     ) -> torch.Tensor:
-        (dtype, to), scales = dtypes, quantize.scales()
-        inputs = quantize(x, INPUT, scales, dtype, columns=trains)
-        weights = quantize(weight, WEIGHT, scales, dtype, columns=False)
-        save_operands(ctx, inputs.columns if trains else None, weight, scales, inputs.amax, weights.amax)
+        (dtype, to), known = dtypes, quantize.known()
+        inputs = quantize(x, INPUT, known, dtype, columns=trains)
+        weights = quantize(weight, WEIGHT, known, dtype, columns=False)
+        save_operands(ctx, inputs.columns if trains else None, weight, known, inputs.amax, weights.amax)
         ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype, dtype)
         ctx.settings = state.text
         return gemm(inputs.rows, weights.rows, bias=bias, to=to)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         with as_in_forward(ctx.settings):
             return _gradients(ctx, gradient)
 
 
 def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    inputs, weight, scales, *maxima = saved_operands(ctx)
+    inputs, weight, known, *maxima = saved_operands(ctx)
     (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
-    gradients = quantize(gradient, GRADIENT, scales, dtype, rows=of_x, columns=of_weight, sums=of_bias)
+    gradients = quantize(gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight, sums=of_bias)
     results: list[Any] = [None] * 6
     if of_x:
-        weights = quantize(weight, WEIGHT, scales, dtype, rows=False)
+        weights = quantize(weight, WEIGHT, known, dtype, rows=False)
         results[0] = gemm(gradients.rows, weights.columns, to=ctx.dtypes[0])
     if of_weight:
         results[1] = gemm(gradients.columns, inputs, to=weight.dtype)
@@ -111,6 +116,7 @@ def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
 
 def adopt_trainable(module: Any, transposed: bool, recipe: Recipe, generator: torch.Generator | None) -> None:
     """Turns a linear module into a `TrainableLinear`. It stays the same object, with the same parameters."""
+    guard_against_merging()
     module.__class__ = TrainableLinear
     module.out_features, module.in_features = module.weight.shape[:: -1 if transposed else 1]
     module._transposed = transposed

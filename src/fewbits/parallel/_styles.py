@@ -70,7 +70,7 @@ class _Forward:
         if x.shape[-1:] != weight.shape[1:]:
             raise ValueError(f"this rank's input has shape {tuple(x.shape)}; its last axis must be {weight.shape[1]}")
         rows = x.reshape(-1, x.shape[-1])
-        result = linear(rows, weight, bias, layer._quantizer(0, rows, weight), dtype, to)
+        result = linear(rows, weight, bias, layer._quantizer(0, weight.device), dtype, to)
         return with_batch_axes(result, x)
 
 
