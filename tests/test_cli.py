@@ -22,7 +22,7 @@ import transformers
 import fewbits as fb
 from fewbits._cli import conformance, fidelity, main
 from fewbits._cli.checks import CHECKS
-from fewbits._ops import backends
+from fewbits._ops import backends, reduction_plans
 from fewbits._ops.explain import _operations
 
 # The tokenizer has one token for each byte.
@@ -132,10 +132,19 @@ def test_every_operation_passes_its_check(fewbits, real_device):
     status, out, err = fewbits("info", "--check", "--device", real_device)
     assert not status and out.endswith(f"All {len(CHECKS)} checks passed\n"), out
     assert out.isascii() and torch.__version__ in out and "architecture" in out and "reference" not in out
-    assert err.splitlines()[-1] == f"[{len(CHECKS)}/{len(CHECKS)}] moe, fp8"
+    assert err.splitlines()[-1] == f"[{len(CHECKS)}/{len(CHECKS)}] {list(CHECKS)[-1]}"
     assert ("mma" in out or "mfma" in out) == (real_device.type == "cuda")
     assert torch.equal(torch.get_rng_state(), state)
     assert {check.call(*check.operands()).func for check in CHECKS.values()} == set(_operations)
+
+
+PLANNERS = {
+    "gemm": (backends, "plan_gemm"),
+    "moe": (backends, "plan_gemm"),
+    "attention": (backends, "plan_attention"),
+    "reduce": (reduction_plans, "plan_reduce"),
+    "softmax": (reduction_plans, "plan_softmax"),
+}
 
 
 @pytest.fixture
@@ -143,16 +152,16 @@ def planted(monkeypatch):
     """Keeps two checks, and has a fault called in place of each CPU kernel of the first."""
 
     def plant(name, fault):
-        planner = "plan_gemm" if "gemm" in name or "moe" in name else "plan_map"
-        sound = getattr(backends, planner)
+        module, planner = next((found for word, found in PLANNERS.items() if word in name), (backends, "plan_map"))
+        sound = getattr(module, planner)
 
-        def plan(problem, site):
-            found = sound(problem, site)
+        def plan(*arguments):
+            found = sound(*arguments)
             return replace(found, run=partial(fault, found.run)) if found.backend == "cpu" else found
 
         other = "glu" if planner == "plan_gemm" else "gemm, int8"
         monkeypatch.setattr(conformance, "CHECKS", {each: CHECKS[each] for each in (name, other)})
-        monkeypatch.setattr(backends, planner, plan)
+        monkeypatch.setattr(module, planner, plan)
 
     with offline.afresh():
         yield plant
@@ -167,7 +176,7 @@ def one_wrong_element(run, *arguments):
     if output.itemsize == 1:
         output.view(torch.uint8)[3, 5] ^= 1
     else:
-        output.view(-1)[output.nan_to_num().argmax()] *= 1.1
+        output[torch.unravel_index(output.nan_to_num().argmax(), output.shape)] *= 1.1
 
 
 @pytest.mark.parametrize("name", [name for name in CHECKS if name not in ("quantize to nvfp4", "moe, fp8")])
