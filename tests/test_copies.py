@@ -244,7 +244,8 @@ def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, na
     assert count == 1 and spills(code) <= (8 if (target, name) == ("sm90", "fp8_1x128") else 0)
     if target == "sm90":
         assert "LDSM" in code  # the values, not the bytes, change threads
-        assert re.search(r"LDG\.E\.128", code) and not re.search(r"(LDG|STG)\.E\.(U8|U16|64)", code)
+        narrow = set(re.findall(r"(?:LDG|STG)\.E\.(?:U8|U16|64)", code))
+        assert "LDG.E.128" in code and narrow == ({"STG.E.U8"} if name == "mxfp8" else set())  # its scales are bytes
 
 
 def faults(name):
