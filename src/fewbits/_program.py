@@ -70,6 +70,7 @@ STORAGES = {
     torch.int64: "int64",
     torch.bool: "bool",
 }
+TORCH_TYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 PACKED = ("e2m1", "int4", "uint4")  # two to a byte along the last axis, the even element in the low nibble
 VALUE_TYPES = (
     dict.fromkeys(("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1"), "f32")

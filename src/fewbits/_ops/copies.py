@@ -24,7 +24,7 @@ def copies(
     generator: torch.Generator | None = None,
     stacked: bool = False,
 ) -> Copies:
-    """Whichever of the four are asked for, from one read of a matrix unless a computed scale covers more than a tile.
+    """Whichever of the four are asked for, from one read of a matrix where the scales are computed for small blocks.
 
     With `hadamard` the column-wise copy is of x with zero rows up to a multiple of 16, each 16 rows transformed by one
     orthogonal matrix. With `stochastic` both copies round at random, from `generator` or the device's default one.

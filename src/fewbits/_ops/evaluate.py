@@ -8,10 +8,9 @@ import torch.nn.functional as F
 
 from fewbits import _reference
 from fewbits._kernels.problems import Access, Map
-from fewbits._program import PACKED, VALUE_TYPES
+from fewbits._program import PACKED, TORCH_TYPES, VALUE_TYPES
 
 Window = Sequence[range]  # the places along each axis; the last axis is whole
-_TYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: a * b + c,
@@ -37,7 +36,7 @@ def evaluate(
     tensors: Sequence[Any] = problem.tensors
     values: list[Any] = []
     for step in problem.program:
-        args, dtype, value = [values[arg] for arg in step.args], _TYPES[step.type], None
+        args, dtype, value = [values[arg] for arg in step.args], TORCH_TYPES[step.type], None
         if step.op == "load":
             value = _load(arguments[step.constant], tensors[step.constant], problem.shape, window)
         elif step.op == "store":
@@ -106,7 +105,7 @@ def _load(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: 
         grid = _reference.decode(spread(grid, blocks[:-1], window[:-1]), storage, shape[-1])
     else:
         grid = spread(grid.view(getattr(torch, storage)) if storage in ("uint8", "uint16") else grid, blocks, window)
-    return grid.to(_TYPES[VALUE_TYPES[storage]])
+    return grid.to(TORCH_TYPES[VALUE_TYPES[storage]])
 
 
 def _store(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: Window, values: torch.Tensor) -> None:

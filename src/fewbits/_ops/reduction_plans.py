@@ -11,10 +11,8 @@ from fewbits._kernels.reductions import Reduce, Softmax, only_stores
 from fewbits._ops import backends
 from fewbits._ops.backends import Site
 from fewbits._ops.evaluate import evaluate
-from fewbits._program import STORAGES, Program, accumulator, flatten, load, store, substituted, tensors_of
+from fewbits._program import STORAGES, TORCH_TYPES, Program, accumulator, flatten, load, store, substituted, tensors_of
 from fewbits._reference import reductions as reference
-
-_DTYPES = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64}
 
 
 def plan_reduce(problem: Reduce, result: Map, site: Site) -> Plan:
@@ -80,8 +78,8 @@ def _spread(tensor: Access, shape: tuple[int, ...], reduced: tuple[bool, ...]) -
 
 def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], site: Site) -> Plan:
     """The first step leaves its results in scratch memory, and the second is a `Map`."""
-    slot, storage = len(result.tensors), STORAGES[_DTYPES[type]]
-    layout: Strided = strided(torch.empty(result.shape, dtype=_DTYPES[type], device="meta"))
+    slot, storage = len(result.tensors), STORAGES[TORCH_TYPES[type]]
+    layout: Strided = strided(torch.empty(result.shape, dtype=TORCH_TYPES[type], device="meta"))
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
     both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
     first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())

@@ -74,7 +74,7 @@ class Quantizer:
                 to if rows else None,
                 to if columns else None,
                 sums=sums,
-                amax=known is not None,
+                amax=known is not None and (rows or role != WEIGHT),  # a weight's was taken in the forward pass
                 hadamard=self.recipe.hadamard and role != WEIGHT,
                 stochastic=self.recipe.stochastic and role == GRADIENT,
                 generator=self.generator if role == GRADIENT else None,
@@ -119,6 +119,9 @@ class TrainableLayer(torch.nn.Module):
         if self._history is not None:
             self._move_history(fn(self._history).device)
         return super()._apply(fn, recurse)
+
+    def _describe_formats(self) -> str:
+        return ", ".join(f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
 
     def _leave_training(self) -> None:
         del self.recipe, self.generator, self._history, self._filled, self._calls

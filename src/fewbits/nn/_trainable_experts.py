@@ -27,6 +27,7 @@ from fewbits.nn._trainable import (
     save_operands,
     saved_operands,
 )
+from fewbits.nn._trainable_linear import with_batch_axes
 
 
 class TrainableExperts(TrainableLayer):
@@ -57,7 +58,7 @@ class TrainableExperts(TrainableLayer):
         rows = self._product(0, first, _Gather.apply(x, *route), route, dtype)
         rows = _Activate.apply(rows, route.kept(), gate_epilogue(activation, None, 1.0, 0.0), halves)
         result = _Combine.apply(self._product(1, "down_proj", rows, route, dtype), weights, *route)
-        return result if hidden_states.ndim == 2 else result.view(hidden_states.shape)
+        return result if hidden_states.ndim == 2 else with_batch_axes(result, hidden_states)
 
     def _stack(self, name: str) -> torch.Tensor:
         return getattr(self, name).mT if self.is_transposed else getattr(self, name)
@@ -73,9 +74,8 @@ class TrainableExperts(TrainableLayer):
 
     def extra_repr(self) -> str:
         experts, hidden, inner = self._stack("down_proj").shape
-        formats = (f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
         sizes = f"num_experts={experts}, hidden_size={hidden}, intermediate_size={inner}, bias={self.has_bias}"
-        return ", ".join([sizes, *formats])
+        return f"{sizes}, {self._describe_formats()}"
 
 
 class _Gather(torch.autograd.Function):

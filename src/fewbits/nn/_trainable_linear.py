@@ -51,8 +51,7 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
         super().__setstate__(state)
 
     def extra_repr(self) -> str:
-        formats = (f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
-        return ", ".join([super().extra_repr(), *formats])
+        return f"{super().extra_repr()}, {self._describe_formats()}"
 
 
 def with_batch_axes(result: torch.Tensor, input: torch.Tensor) -> torch.Tensor:

@@ -20,13 +20,12 @@ from fewbits._kernels.cpu.runs import SQUARE, WIDTH, Run, Step, packed, pairwise
 from fewbits._kernels.cpu.vectors import F32, I32, Value, Variable, loop, provided
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.reductions import Reduce, identity
-from fewbits._program import accumulator, flatten, load, store
+from fewbits._program import TORCH_TYPES, accumulator, flatten, load, store
 
 CHUNK_COLUMNS, CHUNK_ROWS = 16384, 1024  # so that no running total has more than 256 terms
 STREAMS_FROM = 8192  # elements. Reading a row in several places keeps memory busier, if they are in different pages
 AHEAD = 1024  # elements, at least
 
-_DTYPES = {"f32": torch.float32, "i32": torch.int32, "i64": torch.int64}
 _LINE = 8 * SQUARE  # room for a row's partial results
 
 
@@ -42,7 +41,7 @@ def plan_reduce(problem: Reduce, batch_invariant: bool = False) -> Plan:
     if chunks > 1:
         first, second = _through_partials(problem, problem.reduced, chunks, axes.is_along)
         axes = axes._replace(values=first.terms)
-        chunk_stride = _access(second, 0).strides[-1 if axes.is_along else 0] * _DTYPES[problem.type].itemsize
+        chunk_stride = _access(second, 0).strides[-1 if axes.is_along else 0] * TORCH_TYPES[problem.type].itemsize
     reader, sweep = cut(axes, chunk, splits=True)
     scratch = scratch_for(sweep, (sweep.tile_rows + WIDTH) * _LINE if axes.is_along else 8 * sweep.tile_columns)
     sweep = sweep._replace(target=axes.target(first.target, axes.kept), chunk_stride=chunk_stride, scratch=scratch)
@@ -82,7 +81,7 @@ def _through_partials(problem: Reduce, now: tuple[bool, ...], chunks: int, trail
     shape = extended([1 if gone else size for size, gone in zip(terms.shape, now, strict=True)], chunks)
     strides = tuple(math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape))
     partials = Access(
-        Strided((math.prod(shape),), (1,), _DTYPES[problem.type], True), storage, (1,) * len(shape), strides
+        Strided((math.prod(shape),), (1,), TORCH_TYPES[problem.type], True), storage, (1,) * len(shape), strides
     )
     blocks = tuple(size if gone else 1 for size, gone in zip(terms.shape, now, strict=True))
     written = partials._replace(blocks=blocks, strides=strides[:-1] if trailing else strides[1:])
