@@ -4,20 +4,24 @@ A `Launch` is described by layouts alone, so it compiles without tensors or a GP
 once. After that a call only puts addresses into a list and hands it to the compiled kernel.
 """
 
-import struct
 import threading
 import warnings
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 import triton
 
-from fewbits._kernels.problems import Access, Strided
+from fewbits._kernels.problems import Access
+from fewbits._kernels.shared.arguments import Number, Pointer, bits_of_number
+from fewbits._kernels.shared.direct import DirectLauncher
 from fewbits._kernels.shared.ptx import Fault, pdl_faults
 from fewbits._program import PACKED
 
+__all__ = ["Constants", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
+
+DIRECT = 90  # the target that `direct` has run on
 _INTERPRETED = triton.knobs.runtime.interpret
 _ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
 # Types that some target, or Triton, cannot load are read as integers.
@@ -29,25 +33,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """The address of the call's tensor number `slot`, typed as `layout.dtype`. If that is empty, null."""
-
-    slot: int
-    layout: Strided
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.layout.dtype
-
-    # Triton specialises a kernel on these two, as it would on a tensor's.
-    def data_ptr(self) -> int:
-        return 0 if self.layout.aligned else self.dtype.itemsize
-
-    def ptr_range(self) -> int:
-        return self.layout.span * self.dtype.itemsize
 
 
 def stored_pointer(slot: int, access: Access) -> Pointer:
@@ -70,13 +55,6 @@ class Constants:
             self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
 
 
-@dataclass(frozen=True)
-class Number:
-    """The call's argument number `slot`, a Python float. The kernel gets the bits of that float64 as an int64."""
-
-    slot: int
-
-
 class Launch:
     """A kernel with its grid and arguments.
 
@@ -86,20 +64,17 @@ class Launch:
         arguments: Values by name. A `Pointer`, a tensor descriptor based on one, or a tuple of `Pointer`s or of
             `Number`s is filled in at each call.
         pdl: What `pdl_mode` gives.
+        cluster: How many neighbouring programs can reach each other's shared memory. Only on Hopper.
         options: Triton's compile options, such as `num_warps`.
     """
 
-    def __init__(self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, **options: Any) -> None:
-        self.kernel, self.programs, self.pdl = kernel, programs, pdl
+    def __init__(
+        self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, cluster: int = 1, **options: Any
+    ) -> None:
+        self.kernel, self.programs, self.pdl, self.cluster = kernel, programs, pdl, cluster
         self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
         self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
-        placed = list(enumerate(self.arguments))
-        self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
-        self._descriptors = [(i, value) for i, value in placed if hasattr(value, "block_shape")]
-        self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
-        self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
-        self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in self.arguments]
-        self._loaded: tuple[Any, ...] | None = None
+        self._launcher: Callable[[int, tuple[Any, ...]], None] | None = None
 
     def compile(self) -> Any:
         """The kernel compiled for the current device of Triton's active driver.
@@ -130,41 +105,49 @@ class Launch:
         if not _thread.has_context:  # a new thread has none until its first CUDA call, and TMA descriptors need one
             torch.cuda.set_device(device)
             _thread.has_context = True
-        if self._loaded is None:
+        if self._launcher is None:
             compiled = self.compile()
-            self._loaded = compiled.run, compiled.function, compiled.packed_metadata, compiled
-        run, function, metadata, _ = self._loaded
-        arguments = self._template.copy()
-        for i, slot in self._pointers:
-            arguments[i] = given[slot].data_ptr()
-        for i, slots in self._pointer_tuples:
-            arguments[i] = tuple([given[slot].data_ptr() for slot in slots])
-        for i, slots in self._number_tuples:
-            arguments[i] = tuple([_bits(given[slot]) for slot in slots])
-        for i, template in self._descriptors:
-            # The template has passed Triton's checks, which would take longer than the launch.
-            arguments[i] = descriptor = object.__new__(type(template))
-            descriptor.__dict__.update(template.__dict__, base=given[template.base.slot])
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        run(self.programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+            if compiled.metadata.target.arch == DIRECT:
+                self._launcher = DirectLauncher(compiled, self.arguments, self.programs, self.cluster, device)
+            else:
+                self._launcher = _TritonLauncher(compiled, self.arguments, self.programs)
+        self._launcher(torch._C._cuda_getCurrentRawStream(device), given)
 
     def _interpret(self, given: tuple[Any, ...]) -> None:
         def filled(value: Any) -> Any:
             if isinstance(value, Pointer):
                 return given[value.slot].detach().view(value.dtype) if value.layout.span else torch.empty(0)
             if isinstance(value, Number):
-                return _bits(given[value.slot])
+                return bits_of_number(given[value.slot])
             return tuple(map(filled, value)) if type(value) in (tuple, Opaque) else value
 
         self.kernel[(self.programs,)](*map(filled, self.arguments))
 
 
+class _TritonLauncher:
+    def __init__(self, compiled: Any, arguments: list[Any], programs: int) -> None:
+        placed = list(enumerate(arguments))
+        self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
+        self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
+        self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
+        self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in arguments]
+        self._compiled, self._run, self._programs = compiled, compiled.run, programs
+
+    def __call__(self, stream: int, given: tuple[Any, ...]) -> None:
+        arguments, compiled = self._template.copy(), self._compiled
+        for i, slot in self._pointers:
+            arguments[i] = given[slot].data_ptr()
+        for i, slots in self._pointer_tuples:
+            arguments[i] = tuple([given[slot].data_ptr() for slot in slots])
+        for i, slots in self._number_tuples:
+            arguments[i] = tuple([bits_of_number(given[slot]) for slot in slots])
+        self._run(
+            self._programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments
+        )
+
+
 def _tuple_of(kind: type, value: Any) -> bool:
     return type(value) is tuple and len(value) > 0 and isinstance(value[0], kind)
-
-
-def _bits(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0]
 
 
 @cache

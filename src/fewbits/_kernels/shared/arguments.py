@@ -1,0 +1,38 @@
+"""The arguments of a launch that each call fills in."""
+
+import struct
+from dataclasses import dataclass
+
+import torch
+
+from fewbits._kernels.problems import Strided
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of the call's tensor number `slot`, typed as `layout.dtype`. If that is empty, null."""
+
+    slot: int
+    layout: Strided
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layout.dtype
+
+    # Triton specialises a kernel on these two, as it would on a tensor's.
+    def data_ptr(self) -> int:
+        return 0 if self.layout.aligned else self.dtype.itemsize
+
+    def ptr_range(self) -> int:
+        return self.layout.span * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Number:
+    """The call's argument number `slot`, a Python float. The kernel gets the bits of that float64 as an int64."""
+
+    slot: int
+
+
+def bits_of_number(number: float) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]
