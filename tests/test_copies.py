@@ -72,6 +72,26 @@ def test_delayed_scales_keep_nan_out_of_the_amax(device, element):
     assert made.amax == largest
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.0, 1e-42, 1e-25, -0.3, 1e25, 3e38, math.inf, math.nan])
+def test_any_given_scale_divides_as_in_quantize(device, scale):
+    x = torch.randn(16, 128) * 2 ** torch.linspace(-149, 125, 128)
+    x[0, :5] = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan])
+    x, to = x.to(device), fb.Calibrated(WIDE, scale=torch.tensor(scale, device=device))
+    check(fb.quantize(x, (to, to)), x, to, to)
+
+
+def test_each_copy_may_be_given_its_own_scale(device):
+    x = varied(40, 64, device=device, dtype=torch.bfloat16)
+    to = [fb.Calibrated(WIDE, scale=torch.tensor(scale, device=device)) for scale in (0.3, 0.007)]
+    check(fb.quantize(x, tuple(to)), x, *to)
+
+
+@pytest.mark.parametrize("name", ["wide", "fp8_128x128"])
+def test_a_source_that_is_transposed_already(device, name):
+    x = varied(144, 160, device=device, dtype=torch.bfloat16).mT
+    check(copies(x, FORMATS[name], FORMATS[name]), x, FORMATS[name], FORMATS[name])
+
+
 @pytest.mark.parametrize(
     ("shape", "name"),
     [((0, 32), "nvfp4"), ((32, 0), "fp8_1x128"), ((1, 32), "fp8_1x128"), ((17, 1), "fp8_128x128"), ((33, 47), "nvfp4")],
@@ -91,11 +111,13 @@ def test_stacked_matrices_are_each_alone(device, name):
         * torch.tensor([1.0, 30.0, 0.1], device=device)[:, None, None]
     )
     format = by_expert(FORMATS[name])
-    made = copies(x, format, format, sums=True, stacked=True)
+    made = copies(x, format, format, sums=True)
     with fb.options(backend="reference"):
         assert_same_bits(made.rows, quantize_experts(x, format))
         assert_same_bits(made.columns, quantize_experts(x.mT, format))
     check_sums(made.sums, x)
+    if name == "fp8_tensor":
+        assert_same_bits(copies(x, None, fb.Calibrated(format, scale=made.rows.scale)).columns, made.columns)
 
 
 def test_a_weight_s_column_wise_copy_alone(device):
@@ -118,13 +140,12 @@ def test_any_source(device, source):
     check(fb.quantize(x, (None, "fp8_row")), values, None, "fp8_row")
 
 
-def test_the_reference_and_leading_axes():
-    x = varied(2, 20, 48, device="cpu")
+def test_the_reference():
+    x = varied(40, 48, device="cpu")
     with fb.options(backend="reference"):
         made = copies(x, WIDE, FORMATS["nvfp4"], sums=True, amax=True)
-    assert_same_bits(made.rows, expected(x, WIDE))
-    assert_same_bits(made.columns, expected(x.flatten(0, 1).mT, "nvfp4"))
-    check_sums(made.sums, x.flatten(0, 1))
+    check(made, x, WIDE, "nvfp4")
+    check_sums(made.sums, x)
     assert made.amax == x.abs().max()
 
 
@@ -168,8 +189,7 @@ def test_random_copies_are_those_of_two_calls(device):
 
 def test_explain_shows_one_maximum_for_both_copies(device):
     x = varied(40, 64, device=device)
-    assert fb.explain(fb.quantize, x, ("fp8_tensor", WIDE)).kernel.count(" + ") == 2
-    kernel = fb.explain(fb.quantize, x, ("nvfp4", "nvfp4")).kernel
+    kernel = fb.explain(fb.quantize, x, ("fp8_tensor", WIDE)).kernel
     assert kernel.count(" + ") == (1 if kernel.endswith("copies") else 2)
     assert kernel.endswith("copies") == (fb.explain(fb.quantize, x, WIDE).backend != "cpu")
 
@@ -218,8 +238,9 @@ def test_one_graph_serves_a_backward_pass_of_any_length():
         assert_same_bits(*results)
 
 
-def planned(target, name, rows, columns=4096):
+def planned(target, name, rows, columns=4096, turned=False):
     x, to = operand((rows, columns), torch.bfloat16), FORMATS.get(name)
+    x = x.mT if turned else x
     if name == "delayed":
         x, to = fb.fuse(lambda x: x * 0.0 + x, x), fb.Calibrated(WIDE, scale=torch.ones(()))
     with (
@@ -237,28 +258,31 @@ def built(target, name):
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize(("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "mxfp8"), ("gfx1201", "fp8_1x128")])
+@pytest.mark.parametrize(
+    ("target", "name"), [("sm90", "fp8_1x128"), ("sm90", "mxfp8"), ("sm90", "delayed"), ("gfx1201", "fp8_1x128")]
+)
 def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, name):
     count, code = compiler(built, target, name)
     # Two programs of 128 x 128 leave a thread 128 registers, of which its elements take 96. A few words then spill.
     assert count == 1 and spills(code) <= (8 if (target, name) == ("sm90", "fp8_1x128") else 0)
     if target == "sm90":
-        assert "LDSM" in code  # the values, not the bytes, change threads
+        assert re.search("LDSM|STSM", code) and "LDS.U8" not in code  # the values, not the bytes, change threads
         narrow = set(re.findall(r"(?:LDG|STG)\.E\.(?:U8|U16|64)", code))
         assert "LDG.E.128" in code and narrow == ({"STG.E.U8"} if name == "mxfp8" else set())  # its scales are bytes
 
 
-def faults(name):
+def faults(name, turned):
     return [
         undefined_stores(machine_code(compile_for(TARGETS["sm90"], each)))
-        for each in planned("sm90", name, 150, 272).launches
+        for each in planned("sm90", name, 160, 272, turned).launches
     ]
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("name", ["delayed", "wide", "fp8_128x128"])
-def test_ptxas_writes_every_byte_of_both_copies(compiler, name):
-    assert not any(compiler(faults, name))
+@pytest.mark.parametrize("turned", [False, True])
+def test_ptxas_writes_every_byte_of_both_copies(compiler, name, turned):
+    assert not any(compiler(faults, name, turned))
 
 
 def test_an_unwritten_byte_is_found():

@@ -1,7 +1,7 @@
 """The slope of each activation.
 
-They are written out, since differentiating a program gives the slope of its approximation, and the wrong one at a
-kink that the function lacks: that of `gelu` would be 0 at 0.
+They are written out, since differentiating their programs gives the slope of an approximation, cancels in the tails,
+and overflows far out.
 """
 
 from collections.abc import Callable

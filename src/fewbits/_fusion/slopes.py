@@ -1,15 +1,22 @@
 """The derivative of a program's value, as more of the program.
 
-At a corner it is the derivative from the left, so that the corners of `gelu` cancel. The exception is a lower bound
-that is not the literal 0 of `relu`, where PyTorch's `clamp` passes the gradient. So does a cast to a float.
+An activation in it is recognised, and takes its slope from `derivatives`. At any other corner the derivative is that
+from the left, except at a lower bound, where PyTorch's `clamp` passes the gradient. So does a cast to a float.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
-from fewbits._program import Node, constant, where
+import torch
+
+from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.derivatives import SLOPES
+from fewbits._fusion.fused import Fused
+from fewbits._fusion.text import _read, as_text
+from fewbits._program import Node, constant, flatten, load, rebuild, where
 
 # Each takes a node and its arguments, and gives the derivative by each argument. None is 1.
 _PARTIALS: dict[str, Callable[..., tuple[Node | float | None, ...]]] = {
@@ -27,7 +34,6 @@ _PARTIALS: dict[str, Callable[..., tuple[Node | float | None, ...]]] = {
     "exp2": lambda y, a: (y * math.log(2),),
     "log": lambda y, a: (1 / a,),
     "tanh": lambda y, a: (1 - y * y,),
-    "sigmoid": lambda y, a: (y * (1 - y),),
     "erf": lambda y, a: (Node("exp", a.type, (-(a * a),)) * (2 / math.sqrt(math.pi)),),
 }
 _STEPWISE = ("rint", "floor", "bitcast")
@@ -43,6 +49,9 @@ def slope(value: Node, variable: Node) -> Node:
             return constant(1, "f32")
         if node.type[0] != "f" or node.op in _STEPWISE:
             return None
+        if activation := _as_activation(node):
+            name, argument = activation
+            return None if (inner := of(argument)) is None else inner * SLOPES[name](argument)
         slopes = [of(arg) for arg in node.args]
         if all(each is None for each in slopes):
             return None
@@ -57,6 +66,16 @@ def slope(value: Node, variable: Node) -> Node:
     return _or_zero(of(value), value)
 
 
+def _as_activation(node: Node) -> tuple[str, Node] | None:
+    """The activation that a node is the result of, and its argument. `gelu` ends by adding to the `relu` of that."""
+    program = flatten([node])
+    for argument in (*node.args[:1], *(each for arg in node.args[2:] for each in arg.args[:1])):
+        for name, activation in ACTIVATIONS.items():
+            if argument.type == "f32" and flatten([activation(argument)]) == program:
+                return name, argument
+    return None
+
+
 def _or_zero(slope: Node | None, like: Node) -> Node:
     return constant(0, like.type) if slope is None else slope
 
@@ -65,4 +84,39 @@ def _takes_first(node: Node) -> Node:
     a, b = node.args[:2]
     if node.op == "where":
         return a
-    return a <= b if node.op == "min" else a > b if b.op == "constant" and b.constant == (0.0).hex() else a >= b
+    return a <= b if node.op == "min" else a >= b
+
+
+def through(gradient: Fused, function: Fused) -> Fused:
+    """`gradient` times the derivative of `function` by its first tensor."""
+    text = _chained(gradient.text, len(gradient.tensors), len(gradient.numbers), function.text, len(function.tensors))
+    tensors, numbers = gradient.tensors + function.tensors, gradient.numbers + function.numbers
+    return Fused(text, tensors, numbers, gradient.shape, (torch.float32,), False, 0)
+
+
+def _chained(gradient: str, tensors: int, numbers: int, function: str, more: int) -> str:
+    return _chain_rule(gradient, tensors, numbers, function, more)
+
+
+# Dynamo cannot follow the building of a program. This is `assume_constant_result`, which would import Dynamo.
+_chained._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(1024)
+def _chain_rule(gradient: str, tensors: int, numbers: int, function: str, more: int) -> str:
+    variable, shifts = load(tensors, "f32"), {"load": tensors, "number": numbers}
+
+    def shifted(node: Node) -> Node:
+        if node.op not in shifts:
+            return node
+        return (
+            variable
+            if (node.op, node.constant) == ("load", 0)
+            else replace(node, constant=node.constant + shifts[node.op])
+        )
+
+    return as_text(tensors + more, [_result(gradient, lambda node: node) * slope(_result(function, shifted), variable)])
+
+
+def _result(text: str, change: Callable[[Node], Node]) -> Node:
+    return rebuild(tuple(map(_read, text.split(";")[1:])), change)[-1].args[0]

@@ -24,6 +24,7 @@ class Copying(NamedTuple):
     source: Map  # its last instruction is an element in f32
     rows: Copy | None
     columns: Copy | None
+    alike: bool  # whether the elements of the two copies are known to be the same
     plain: tuple[Map, ...]  # the copies as maps that compute their own values
     sums: int | None  # the number of a contiguous f32 tensor: for each matrix and row of tiles, the columns' sums
     amax: int | None  # that of an f32, which is raised to the largest finite magnitude

@@ -10,7 +10,7 @@ import torch
 
 from fewbits._formats import Format, as_format, data_shape, has_global_scale
 from fewbits._ops import sinks
-from fewbits._ops.copying_plans import AMAX, PADDED, SUMS, plan_copying, transposed
+from fewbits._ops.copying_plans import ALIKE, AMAX, PADDED, SUMS, plan_copying, transposed
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
 from fewbits._ops.sources import ABSENT, Source, flatten_source, source_shape, tensor_names
@@ -54,7 +54,7 @@ def copy_matrices(
         targets += sinks.written(target, shape)
     if rows is None and columns is None and not sums and not amax:
         return Copies(None, None, None, None)
-    flags = [(SUMS, sums), (AMAX, amax), (PADDED, not out)]
+    flags = [(SUMS, sums), (AMAX, amax), (PADDED, not out), (ALIKE, _has_same_parameters(rows, columns))]
     flags += [(_SPARE, torch.compiler.is_compiling() and _is_dynamic(x.shape[-2]))]
     constants = (*words, *[flag for flag, is_set in flags if is_set])
     results = list(_operation(tensors, constants, numbers, [*targets, *out[2:]]))
@@ -73,6 +73,10 @@ def _is_dynamic(size: int) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return not has_static_value(size)
+
+
+def _has_same_parameters(rows: To, columns: To) -> bool:
+    return rows is columns if isinstance(rows, Calibrated) else isinstance(columns, Format)
 
 
 def _sink_names(word: str) -> tuple[list[str], list[str]]:

@@ -25,6 +25,7 @@ from fewbits._program import PACKED, Node, Program, accumulator, constant, flatt
 
 SUMS, AMAX = "sums", "amax"
 PADDED = "padded"  # the rows of the column-wise data are longer than the matrix has rows, and may be written there
+ALIKE = "alike"  # the two sinks were given the same parameters, if any
 
 
 def transposed(shape: Sequence[int]) -> tuple[int, ...]:
@@ -74,6 +75,7 @@ class _Passes:
         if constants[1] != ABSENT:
             sinks.check_invariant(constants[1], self.shape, site.settings)
         self._rows, self._columns = self._wire(constants[1], False), self._wire(constants[2], True)
+        self._alike = ALIKE in constants and constants[1] == constants[2] and not constants[1].endswith(sinks.RANDOM)
         if self._columns and PADDED not in constants:
             self._columns = self._columns._replace(length=self.shape[-2])
         last = len(inputs) + len(outputs) - 1
@@ -150,7 +152,8 @@ class _Passes:
             sides = [(rows, False), (columns, True)]
             own = [each and each._replace(stores=self._complete(each.stores, turned)) for each, turned in sides]
             plain = tuple(self._plainly(each, turned, self._value) for each, turned in sides if each)
-            problem = Copying(self._map([self._value]), own[0], own[1], plain, partial, self._amax)
+            alike = bool(self._alike and rows and rows.has_one_scale)
+            problem = Copying(self._map([self._value]), own[0], own[1], alike, plain, partial, self._amax)
             return copies_plan.plan_copies(problem, tile, backends.configured(self.site))
 
         return [kernel, lambda: self._plan_sums(load(partial, "f32"), shape)] if partial else [kernel]

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_tensor, output_dtype
+from fewbits._checks import check_floats, check_shape, check_tensor, output_dtype
 from fewbits._formats import Format, as_format
-from fewbits._fusion import Fused
+from fewbits._fusion import Fused, check_operand, fuse
+from fewbits._fusion.slopes import through
 from fewbits._ops.copying import copy_matrices
 from fewbits._ops.explain import explainable
 from fewbits._ops.producer import Producer
 from fewbits._ops.sinks import check_qtensor, resolve
-from fewbits._ops.sources import Source
+from fewbits._ops.sources import Source, flatten_source
 from fewbits._qtensor import Calibrated, QTensor
 
 One = Format | str | Calibrated | None
@@ -25,6 +26,7 @@ def quantize(
     zero_point: torch.Tensor | int | None = None,
     global_scale: torch.Tensor | float | None = None,
     generator: torch.Generator | None = None,
+    derivative: Fused | None = None,
     sums: bool = False,
     out: QTensor | tuple[Any, ...] | None = None,
 ) -> Any:
@@ -43,11 +45,15 @@ def quantize(
         zero_point: Their zero points, in a format that has them.
         global_scale: The scale of the scales, in a format that has one.
         generator: If given, each element rounds up or down at random, without bias. It is on the device of `x`.
+        derivative: A `fuse`, such as `fuse(F.gelu, before)`, whose result `x` is the gradient of. What is quantized and
+            summed is then the gradient of its first tensor: `x` times the function's derivative, in float32.
         sums: With a pair, whether a third result holds the sum of each column of `x`, in float32.
         out: Where to write the result, or a tuple with a place for each. It keeps its strides.
     """
     if not isinstance(sums, bool):
         raise TypeError(f"sums is {sums!r}; it must be True or False")
+    if derivative is not None:
+        x = _times_derivative(x, derivative)
     is_given = scale is not None or zero_point is not None or global_scale is not None
     if isinstance(format, tuple) or (format is None and isinstance(out, tuple)):
         if is_given:
@@ -64,13 +70,26 @@ def quantize(
         if isinstance(to, Calibrated):
             raise ValueError("format is a Calibrated, which holds the parameters; they must not be given again")
         to = Calibrated(to, scale=scale, zero_point=zero_point, global_scale=global_scale)
-    return quantize_to(x, to, target, generator is not None, generator)
+    return _quantize((x,), to, target, to_name="format", stochastic=generator is not None, generator=generator)[0]
 
 
-def quantize_to(
-    x: Source, to: Format | Calibrated, out: QTensor | None, stochastic: bool, generator: torch.Generator | None
-) -> QTensor:
-    return _quantize((x,), to, out, to_name="format", stochastic=stochastic, generator=generator)[0]
+def _times_derivative(x: Source, derivative: Any) -> Fused:
+    flatten_source("x", x, [], [])  # for its checks
+    if not isinstance(derivative, Fused):
+        raise TypeError(
+            f"derivative is a {type(derivative).__name__}; it must be a fuse of the function and its arguments"
+        )
+    check_operand("derivative", derivative)
+    check_shape("derivative", derivative.shape, tuple(x.shape))
+    variable = derivative.tensors[0]
+    check_shape("derivative.tensors[0]", variable.shape, tuple(x.shape))
+    if isinstance(variable, torch.Tensor):
+        check_floats("derivative.tensors[0]", variable)
+    return through(x if isinstance(x, Fused) else fuse(_itself, x), derivative)
+
+
+def _itself(x: torch.Tensor) -> torch.Tensor:
+    return x
 
 
 def _quantize_pair(

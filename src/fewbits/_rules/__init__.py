@@ -8,7 +8,7 @@ from fewbits._formats import ELEMENTS, Format, has_global_scale
 from fewbits._program import Node
 from fewbits._qtensor import check_given
 from fewbits._rules import floats, integers, stochastic, two_levels
-from fewbits._rules.floats import block_factor
+from fewbits._rules.floats import block_factor, fp8_quotient
 from fewbits._rules.integers import steps
 from fewbits._rules.parts import Given, Parts
 from fewbits._rules.stochastic import uniform
@@ -19,6 +19,7 @@ __all__ = [
     "Parts",
     "block_factor",
     "dequantized",
+    "fp8_quotient",
     "global_factor",
     "quantized",
     "steps",

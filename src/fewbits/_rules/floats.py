@@ -4,7 +4,7 @@ import math
 import struct
 
 from fewbits._formats import ELEMENTS, MAX_FLOAT, MIN_SCALE, Format
-from fewbits._program import Node, apply, where
+from fewbits._program import Node, apply, constant, where
 from fewbits._rules.parts import Given, Parts, at_least, block_max, is_number, nan_unless, reciprocal, settled
 
 _MANTISSA = 0x7FFFFF
@@ -36,6 +36,17 @@ def dequantized(parts: Parts, format: Format) -> Node:
 def block_factor(scale: Node, format: Format) -> Node:
     """What a loaded scale stands for, in any format."""
     return _power(scale) if format.scale == "e8m0" else scale.to("f32")
+
+
+def fp8_quotient(x: Node, scale: Node) -> Node:
+    """What FP8 stores as it does `x / scale`, for any scale at all. Both are first brought within `div_by_scale`."""
+    size = abs(scale)
+    gain = where(size < 2.0**-60, 2.0**64, where(size > 2.0**60, constant(2.0**-64, "f32"), 1.0))
+    is_zero, is_infinite = apply("eq", size, 0.0), apply("eq", size, math.inf)
+    divisor = where(is_zero | is_infinite, 1.0, size * gain)
+    gain = where(is_zero, math.inf, where(is_infinite, 0.0, gain))
+    limit = divisor * 2.0**16
+    return apply("div_by_scale", (x * where(scale.bitcast() < 0, -gain, gain)).clamp(-limit, limit), divisor)
 
 
 def _as_transformer_engine(x: Node, format: Format) -> Parts:

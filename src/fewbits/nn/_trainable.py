@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._formats import ELEMENTS, MIN_SCALE, Format
+from fewbits._formats import ELEMENTS, MIN_SCALE, WHOLE, Format
 from fewbits._fusion import fuse
 from fewbits._ops.copies import copies
 from fewbits._ops.reduce import reduce
@@ -54,19 +54,23 @@ class Quantizer:
         rows: bool = True,
         columns: bool = True,
         sums: bool = False,
+        scale: torch.Tensor | None = None,
     ) -> Operands:
-        """`x` is a matrix, or a stack of weights, whose `columns` are then those of each."""
+        """`x` is a matrix, or a stack of weights, whose `columns` are then those of each.
+
+        `scale` is what `weight_scale` gave for an earlier copy of the same weight.
+        """
         format = formats_of(self.recipe)[role]
         if format is None:
             plain = x.to(dtype)
             return Operands(plain, plain.mT, reduce(x, "sum", 0, to=torch.float32) if sums else None, None)
-        to: Format | Calibrated = format
-        source: Any = x
-        if known is not None:
+        measures = known is not None and scale is None
+        if known is not None and scale is None:
             amax = known[role] if self.filled else torch.where(known[role] > 0, known[role], finite_amax(x))
             scale = (amax * (2.0**self.recipe.margin / ELEMENTS[format.element].max)).clamp(MIN_SCALE, 2.0**127)
-            # Under a given scale infinity would saturate, and so hide an overflow from the optimiser.
-            to, source = Calibrated(format, scale=scale), fuse(_nan_unless_finite, x)
+        to = format if scale is None else Calibrated(format, scale=scale)
+        # Under a delayed scale infinity would saturate, and so hide an overflow from the optimiser.
+        source = x if known is None else fuse(_nan_unless_finite, x)
         # The rows of a weight are no batch, so a scale may span them.
         with options(batch_invariant=False) if role == WEIGHT and not torch.compiler.is_compiling() else nullcontext():
             made = copies(
@@ -74,13 +78,18 @@ class Quantizer:
                 to if rows else None,
                 to if columns else None,
                 sums=sums,
-                amax=known is not None and (rows or role != WEIGHT),  # a weight's was taken in the forward pass
+                amax=measures,
                 hadamard=self.recipe.hadamard and role != WEIGHT,
                 stochastic=self.recipe.stochastic and role == GRADIENT,
                 generator=self.generator if role == GRADIENT else None,
-                stacked=x.ndim == 3,
             )
         return Operands(*made)
+
+    def weight_scale(self, weight: QTensor) -> torch.Tensor | None:
+        """A scale for each whole matrix, if giving it brings the same codes as measuring the weight again."""
+        format = self.recipe.weight
+        is_plain = format.element in ("e4m3", "e5m2") and (format.scale, format.arithmetic) == ("f32", "fewbits")
+        return weight.scale if is_plain and format.block in (None, (WHOLE, WHOLE)) else None
 
     def record(self, *maxima: torch.Tensor) -> None:
         """Takes each role's largest finite magnitude. A step in which one is 0, or wholly NaN, repeats its last."""

@@ -6,28 +6,16 @@ from typing import Any
 import torch
 
 from fewbits._fusion import Fused
-from fewbits._ops.gemm import grouped_gemm
-from fewbits._ops.gemm_along_k import gemm_along_k
 from fewbits._ops.moe import check_routing, gate_epilogue
-from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of, sum_by_expert
+from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of
 from fewbits._ops.routing import combine
 from fewbits._options import state
 from fewbits.nn._experts import by_expert, by_token
 from fewbits.nn._float_experts import FloatExperts
 from fewbits.nn._layer import result_dtype
 from fewbits.nn._recipes import Recipe
-from fewbits.nn._trainable import (
-    GRADIENT,
-    INPUT,
-    WEIGHT,
-    Quantizer,
-    TrainableLayer,
-    as_in_forward,
-    first_order,
-    save_operands,
-    saved_operands,
-)
-from fewbits.nn._trainable_linear import with_batch_axes
+from fewbits.nn._trainable import TrainableLayer, as_in_forward, first_order
+from fewbits.nn._trainable_linear import linear, with_batch_axes
 
 
 class TrainableExperts(TrainableLayer):
@@ -65,8 +53,7 @@ class TrainableExperts(TrainableLayer):
 
     def _product(self, number: int, name: str, rows: torch.Tensor, route: Route, dtype: torch.dtype) -> torch.Tensor:
         weight, bias = self._stack(name), getattr(self, f"{name}_bias") if self.has_bias else None
-        trains = torch.is_grad_enabled() and weight.requires_grad
-        return _Product.apply(rows, weight, bias, route.offs, self._quantizer(number, weight.device), dtype, trains)
+        return linear(rows, weight, bias, self._quantizer(number, weight.device), dtype, offs=route.offs)
 
     def _leave_training(self) -> None:
         super()._leave_training()
@@ -92,39 +79,6 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         with as_in_forward(ctx.settings):
             return Route(*ctx.saved_tensors).sum_by_token(gradient, gradient.dtype), None, None, None
-
-
-class _Product(torch.autograd.Function):
-    """As in `TrainableLinear`, the input is saved as its column-wise copy, and the weight's is made when needed."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Any, weight: Any, bias: Any, offs: Any, quantize: Quantizer, dtype: torch.dtype, trains: bool
-    ) -> torch.Tensor:
-        known = quantize.known()
-        inputs = quantize(x, INPUT, known, dtype, columns=trains)
-        weights = quantize(weight, WEIGHT, known, dtype, columns=False)
-        save_operands(ctx, inputs.columns if trains else None, weight, offs, known, inputs.amax, weights.amax)
-        ctx.quantize, ctx.dtypes, ctx.settings = quantize, (x.dtype, None if bias is None else bias.dtype), state.text
-        return grouped_gemm(inputs.rows, weights.rows, offs, bias=bias, to=dtype)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        inputs, weight, offs, known, *maxima = saved_operands(ctx)
-        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, gradient.dtype
-        results: list[Any] = [None] * 7
-        with as_in_forward(ctx.settings):
-            gradients = quantize(gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight)
-            if of_x:
-                weights = quantize(weight, WEIGHT, known, dtype, rows=False)
-                results[0] = grouped_gemm(gradients.rows, weights.columns, offs, to=ctx.dtypes[0])
-            if of_weight:
-                results[1] = gemm_along_k(gradients.columns, inputs, offs, weight.dtype)
-            if of_bias:
-                results[2] = sum_by_expert(gradient, offs).to(ctx.dtypes[1])
-            quantize.record(*maxima, gradients.amax)
-        return tuple(results)
 
 
 class _Activate(torch.autograd.Function):

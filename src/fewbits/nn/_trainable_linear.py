@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_floats
-from fewbits._ops.gemm import gemm
+from fewbits._ops.gemm import gemm, grouped_gemm
+from fewbits._ops.gemm_along_k import gemm_along_k
+from fewbits._ops.moe_backward import sum_by_expert
 from fewbits._options import state
 from fewbits.nn._adapters import guard_against_merging
 from fewbits.nn._layer import check_local, result_dtype
@@ -66,10 +68,14 @@ def linear(
     quantize: Quantizer,
     dtype: torch.dtype,
     to: torch.dtype | None = None,
+    offs: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`x @ weight.mT + bias` for a matrix x. Unquantized operands have `dtype`, and by default so has the result."""
+    """`x @ weight.mT + bias` for a matrix x. Unquantized operands have `dtype`, and by default so has the result.
+
+    With `offs` there is a weight and a bias for each group of rows, and the groups are padded as a `Route`'s are.
+    """
     trains = torch.is_grad_enabled() and weight.requires_grad
-    return _Linear.apply(x, weight, bias, quantize, (dtype, to or dtype), trains)
+    return _Linear.apply(x, weight, bias, offs, quantize, (dtype, to or dtype), trains)
 
 
 class _Linear(torch.autograd.Function):
@@ -80,15 +86,16 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, quantize: Quantizer, dtypes: Any, trains: bool
+        ctx: Any, x: torch.Tensor, weight: Any, bias: Any, offs: Any, quantize: Quantizer, dtypes: Any, trains: bool
     ) -> torch.Tensor:
         (dtype, to), known = dtypes, quantize.known()
         inputs = quantize(x, INPUT, known, dtype, columns=trains)
         weights = quantize(weight, WEIGHT, known, dtype, columns=False)
-        save_operands(ctx, inputs.columns if trains else None, weight, known, inputs.amax, weights.amax)
+        scale = quantize.weight_scale(weights.rows)
+        save_operands(ctx, inputs.columns if trains else None, weight, scale, offs, known, inputs.amax, weights.amax)
         ctx.quantize, ctx.dtypes = quantize, (x.dtype, None if bias is None else bias.dtype, dtype)
         ctx.settings = state.text
-        return gemm(inputs.rows, weights.rows, bias=bias, to=to)
+        return _product(inputs.rows, weights.rows, offs, bias=bias, to=to)
 
     @staticmethod
     @first_order
@@ -98,19 +105,27 @@ class _Linear(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    inputs, weight, known, *maxima = saved_operands(ctx)
+    inputs, weight, scale, offs, known, *maxima = saved_operands(ctx)
     (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
-    gradients = quantize(gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight, sums=of_bias)
-    results: list[Any] = [None] * 6
+    is_dense = offs is None
+    rows, columns, sums, amax = quantize(
+        gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight, sums=of_bias and is_dense
+    )
+    results: list[Any] = [None] * 7
     if of_x:
-        weights = quantize(weight, WEIGHT, known, dtype, rows=False)
-        results[0] = gemm(gradients.rows, weights.columns, to=ctx.dtypes[0])
+        weights = quantize(weight, WEIGHT, known, dtype, rows=False, scale=scale)
+        results[0] = _product(rows, weights.columns, offs, to=ctx.dtypes[0])
     if of_weight:
-        results[1] = gemm(gradients.columns, inputs, to=weight.dtype)
+        to = weight.dtype
+        results[1] = gemm(columns, inputs, to=to) if is_dense else gemm_along_k(columns, inputs, offs, to)
     if of_bias:
-        results[2] = gradients.sums.to(ctx.dtypes[1])
-    quantize.record(*maxima, gradients.amax)
+        results[2] = (sums if is_dense else sum_by_expert(gradient, offs)).to(ctx.dtypes[1])
+    quantize.record(*maxima, amax)
     return tuple(results)
+
+
+def _product(x: Any, weight: Any, offs: torch.Tensor | None, **keywords: Any) -> torch.Tensor:
+    return gemm(x, weight, **keywords) if offs is None else grouped_gemm(x, weight, offs, **keywords)
 
 
 def adopt_trainable(module: Any, transposed: bool, recipe: Recipe, generator: torch.Generator | None) -> None:

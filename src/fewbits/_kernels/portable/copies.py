@@ -43,16 +43,20 @@ def along_rows(values, data, never):
 
     Left alone, Triton moves the finished bytes. Each thread then computes the scales of 16 columns, whose maxima
     cross all the warps. A load that never happens gives the tile the layout in which `data` is stored.
+
+    Where one conversion to FP8 serves both copies, ptxas 12.8 leaves three bytes in eight of the transposed one
+    unwritten. It cannot know that `never` is 0, and so converts twice even if no value has to change threads.
     """
     HEIGHT: tl.constexpr = values.shape[0]
     WIDTH: tl.constexpr = values.shape[2]
     unread = tl.load(data + tl.arange(0, HEIGHT)[:, None, None] * WIDTH + tl.arange(0, WIDTH)[None, None, :], never)
-    COPY: tl.constexpr = "mov.b32 $0, $1;"
+    COPY: tl.constexpr = "xor.b32 $0, $1, $3;"
     if values.dtype == tl.bfloat16:
-        moved = tl.inline_asm_elementwise(COPY, "=r,r,r", [values, unread.to(tl.int16)], tl.bfloat16, True, 2)
-        return decode(moved, "bf16", True)
+        operands = [values, unread.to(tl.int16), never.to(tl.int16)]
+        return decode(tl.inline_asm_elementwise(COPY, "=r,r,r,r", operands, tl.bfloat16, True, 2), "bf16", True)
     else:
-        return tl.inline_asm_elementwise(COPY, "=f,f,r", [values, unread.to(tl.int32)], tl.float32, True, 1)
+        operands = [values, unread.to(tl.int32), never.to(tl.int32)]
+        return tl.inline_asm_elementwise(COPY, "=f,f,r,r", operands, tl.float32, True, 1)
 
 
 @triton.jit
@@ -76,9 +80,9 @@ def run_part(
 def copies_kernel(
     pointers, numbers, fixed, loose, sums, amax, rows, columns, length, row_tiles, column_tiles,
     FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    PLAIN: tl.constexpr, MOVED: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+    PLAIN: tl.constexpr, ALIKE: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`PLAIN` says that the source is a bf16 tensor."""
+    """`PLAIN` says that the source is a bf16 tensor, and `ALIKE` that the two copies have the same elements."""
     band, column_tile = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles
     row_tile, outer = band, ()
     if row_tiles is not None:
@@ -105,9 +109,11 @@ def copies_kernel(
         largest = tl.max(tl.max(tl.max(finite, 2), 0), 0)
         tl.atomic_max(amax, bits_of(tl.where(largest > 0, largest, 0.0)), sem="relaxed")
     if ROWS is not None:
-        run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
+        elements = run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
+        if ALIKE:
+            stored, values = elements, elements
     if COLUMNS is not None:
-        if MOVED:
+        if NATIVE:
             turned = along_rows(tl.permute(stored, 2, 1, 0), pointers[DATA], rows < 0)
         else:
             turned = tl.permute(values, 2, 1, 0)

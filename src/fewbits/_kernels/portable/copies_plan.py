@@ -1,6 +1,7 @@
 """Tiling a `Copying` for a GPU."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from fewbits._kernels.shared.launch import Launch, Number, Opaque, Pointer, stor
 from fewbits._kernels.shared.native import is_native
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
-from fewbits._program import PACKED, tensors_of
+from fewbits._program import PACKED, Node, accumulator, flatten, rebuild, store, tensors_of
+from fewbits._rules import fp8_quotient
 
 _SIDE = 128  # of the largest block
 _BLOCKS = ((1, 16), (1, 32), (1, 64), (1, _SIDE), (_SIDE, _SIDE))
@@ -32,15 +34,11 @@ class Tile(NamedTuple):
 
 
 def holds(copy: Copy) -> bool:
-    """Whether the kernel can write a copy.
-
-    It takes only scales that it computes for blocks. Under any other the two copies have the same elements, and where
-    one conversion to FP8 serves both, ptxas 12.8 leaves three bytes in eight of the transposed copy unwritten.
-    """
+    """Whether the kernel can write a copy."""
     *outer, rows, columns = copy.blocks
     if max(copy.stores.shape) > 1 << 30:  # its indices are 32-bit
         return False
-    return copy.stores.uses("block_max") and set(outer) <= {1} and (rows, columns) in _BLOCKS
+    return copy.has_one_scale or (set(outer) <= {1} and (rows, columns) in _BLOCKS)
 
 
 def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Tile:
@@ -54,12 +52,15 @@ def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Tile
 def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
     source, transposed = problem.source, problem.columns
     *outer, rows, columns = source.shape
+    alike = transposed is not None and problem.alike and _is_fp8(transposed)
+    if transposed and alike:
+        transposed = _taking_elements(transposed)
     tensors = _Tensors()
     row_tiles, column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
     parts = {
         "SOURCE": tensors.part(source, {}, _Extent(tile.rows, 1, 1), _Extent(1, tile.columns, tile.columns)),
-        "ROWS": problem.rows and tensors.copy(problem.rows, tile.rows, tile.columns),
-        "COLUMNS": transposed and tensors.copy(transposed, tile.columns, tile.rows),
+        "ROWS": problem.rows and tensors.copy(_without_division(problem.rows), tile.rows, tile.columns),
+        "COLUMNS": transposed and tensors.copy(_without_division(transposed), tile.columns, tile.rows),
     }
     partial_sums = Strided((math.prod(outer) * row_tiles * columns,), (1,), torch.float32, True)
     native = all(is_native(each.program, each.tensors, target) for each in problem.plain)
@@ -79,7 +80,7 @@ def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
         "row_tiles": row_tiles if outer else None,
         "column_tiles": column_tiles,
         "PLAIN": _is_plain(source),
-        "MOVED": native and transposed is not None and transposed.blocks[-2] == 1,
+        "ALIKE": alike,
         "DATA": transposed and max(i for i, each in enumerate(tensors.pointers) if each.slot == _data(transposed)),
         "NATIVE": native,
     }
@@ -91,6 +92,27 @@ def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
         options |= {"maxnreg": min(target.registers // (2 * tile.warps * target.warp_size), 128)}
     launch = Launch(copies_kernel, programs, arguments, pdl_mode(target), num_warps=tile.warps, **options)
     return Plan("portable", "copies", tile._asdict(), "one read for all the results", launch, 0, (launch,))
+
+
+def _taking_elements(copy: Copy) -> Copy:
+    """The same copy, with an `accumulator` that is already what its data stores."""
+    return _with_data(copy, lambda _: accumulator(0))
+
+
+def _without_division(copy: Copy) -> Copy:
+    """A division by a given scale has a branch for each element, and a slow path for zeros."""
+    return _with_data(copy, lambda value: fp8_quotient(*value.args) if value.op == "div" and _is_fp8(copy) else value)
+
+
+def _with_data(copy: Copy, change: Callable[[Node], Node]) -> Copy:
+    data, *parameters = (node for node in rebuild(copy.stores.program, lambda node: node) if node.op == "store")
+    program = flatten([store(data.constant, change(data.args[0])), *parameters])
+    return copy._replace(stores=copy.stores._replace(program=program))
+
+
+def _is_fp8(copy: Copy) -> bool:
+    access: Any = copy.stores.tensors[_data(copy)]
+    return access.storage in ("e4m3", "e5m2")
 
 
 def _data(copy: Copy) -> int:
@@ -125,7 +147,7 @@ class _Tensors:
         self.loose: list[int] = []
 
     def copy(self, copy: Copy, height: int, width: int) -> Part:
-        rows, columns = copy.blocks[-2:]
+        rows, columns = (1, width) if copy.has_one_scale else copy.blocks[-2:]
         assert rows in (1, height) and columns <= width
         data, scale, *rest = tensors_of(copy.stores.program, ["store"])
         accesses: Any = copy.stores.tensors
