@@ -80,6 +80,16 @@ def test_any_given_scale_divides_as_in_quantize(device, scale):
     check(fb.quantize(x, (to, to)), x, to, to)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("element", ["e4m3", "e5m2"])
+def test_every_maximum_gives_the_scale_and_the_codes_of_quantize(element):
+    """The kernel divides without branches. Each block has a mantissa of its own, at any exponent."""
+    bits = torch.arange(1 << 23, device="cuda") | torch.randint(256, (1 << 23,), device="cuda") << 23
+    shares = torch.rand(1 << 23, 16, device="cuda").index_fill(1, torch.tensor(3, device="cuda"), -1)
+    x, to = (bits.int().view(torch.float32)[:, None] * shares).view(-1, 4096), fb.Format(element, (1, 16))
+    assert_same_bits(copies(x, to, None, amax=True).rows, fb.quantize(x, to))
+
+
 def test_each_copy_may_be_given_its_own_scale(device):
     x = varied(40, 64, device=device, dtype=torch.bfloat16)
     to = [fb.Calibrated(WIDE, scale=torch.tensor(scale, device=device)) for scale in (0.3, 0.007)]
@@ -263,8 +273,7 @@ def built(target, name):
 )
 def test_one_kernel_with_wide_accesses_serves_any_row_count(compiler, target, name):
     count, code = compiler(built, target, name)
-    # Two programs of 128 x 128 leave a thread 128 registers, of which its elements take 96. A few words then spill.
-    assert count == 1 and spills(code) <= (8 if (target, name) == ("sm90", "fp8_1x128") else 0)
+    assert count == 1 and not spills(code)
     if target == "sm90":
         assert re.search("LDSM|STSM", code) and "LDS.U8" not in code  # the values, not the bytes, change threads
         narrow = set(re.findall(r"(?:LDG|STG)\.E\.(?:U8|U16|64)", code))

@@ -61,11 +61,11 @@ def copy_matrices(
     if out:
         return Copies(out[0], out[1], out[2] if sums else None, None)
     made: list[Any] = []
-    for (to, shape, _), word in zip(sides, words[1:], strict=True):
+    for to, shape, _ in sides:
         if to is not None and made:
             results[0] = results[0].narrow(-1, 0, data_shape(to if isinstance(to, Format) else to.format, shape)[-1])
         made.append(None if to is None else sinks.result(to, shape, results))
-        results = results[len(_sink_names(word)[1]) :]
+        results = results[len(sinks.written(made[-1], shape)) :]
     return Copies(made[0], made[1], results[0] if sums else None, results[-1] if amax else None)
 
 
@@ -79,14 +79,10 @@ def _has_same_parameters(rows: To, columns: To) -> bool:
     return rows is columns if isinstance(rows, Calibrated) else isinstance(columns, Format)
 
 
-def _sink_names(word: str) -> tuple[list[str], list[str]]:
-    return ([], []) if word == ABSENT else sinks.sink_names(word)
-
-
 def _names(constants: Constants) -> tuple[list[str], list[str]]:
     inputs, outputs = tensor_names("x", constants[0]), []
     for place, word in enumerate(constants[1:3]):
-        given, written = _sink_names(word)
+        given, written = ([], []) if word == ABSENT else sinks.sink_names(word)
         inputs += given
         outputs += [name.replace("out", f"out[{place}]", 1) for name in written]
     return inputs, outputs + ["out[2]"] * (SUMS in constants) + ["amax"] * (AMAX in constants)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -100,8 +101,19 @@ def _taking_elements(copy: Copy) -> Copy:
 
 
 def _without_division(copy: Copy) -> Copy:
-    """A division by a given scale has a branch for each element, and a slow path for zeros."""
-    return _with_data(copy, lambda value: fp8_quotient(*value.args) if value.op == "div" and _is_fp8(copy) else value)
+    """Each division has a branch, which keeps a thread's blocks from overlapping, and a slow path for zeros."""
+    if not _is_fp8(copy):
+        return copy
+    copy = _with_data(copy, lambda value: fp8_quotient(*value.args) if value.op == "div" else value)
+    program = flatten(node for node in rebuild(copy.stores.program, _without_branch) if node.op == "store")
+    return copy._replace(stores=copy.stores._replace(program=program))
+
+
+def _without_branch(node: Node) -> Node:
+    """Only a computed scale has a constant divisor. It keeps only normal quotients, which a GPU then gets right."""
+    if node.op == "div_by_scale" or (node.op == "div" and node.args[1].op == "constant"):
+        return replace(node, op="div_by_scale", constant="quick")
+    return node
 
 
 def _with_data(copy: Copy, change: Callable[[Node], Node]) -> Copy:

@@ -98,7 +98,7 @@ def rint(x, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def divide_by_scale(x, scale):
+def divide_by_scale(x, scale, QUICK: tl.constexpr):
     """The correctly rounded quotient, in four instructions an element instead of about twelve.
 
     A product with the correctly rounded reciprocal, corrected once by its exact residual, is correctly rounded
@@ -107,7 +107,11 @@ def divide_by_scale(x, scale):
     """
     lift = tl.where(scale < 2.0**-60, 2.0**60, 1.0)
     divisor = scale * lift
-    minus_reciprocal = tl.div_rn(-1.0, divisor)
+    if QUICK:  # the steps of `rcp.rn`, without its branch for the ends of the range
+        guess = special("rcp.approx.ftz.f32 $0, $1;", divisor * -1.0)
+        minus_reciprocal = tl.fma(tl.fma(guess, divisor, 1.0), guess, guess)
+    else:
+        minus_reciprocal = tl.div_rn(-1.0, divisor)
     minus_x = x * -lift  # after the division's branch, across which a second tile would otherwise be held
     quotient = minus_x * minus_reciprocal
     return tl.fma(tl.fma(quotient, divisor, minus_x), minus_reciprocal, quotient)
@@ -169,7 +173,7 @@ def elementwise(a, b, c, S: tl.constexpr, NATIVE: tl.constexpr):
     elif S.op == "fma":
         return tl.fma(a, b, c)
     elif S.op == "div_by_scale" and not INTERPRETED:  # the interpreter's fma rounds twice
-        return divide_by_scale(a, b)
+        return divide_by_scale(a, b, NATIVE and S.detail == "quick")
     elif S.op == "div" or S.op == "div_by_scale":
         return tl.div_rn(a, b) if S.dtype == tl.float32 else a / b
     elif S.op == "sqrt":
