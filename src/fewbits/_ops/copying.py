@@ -10,7 +10,7 @@ import torch
 
 from fewbits._formats import Format, as_format, data_shape, has_global_scale
 from fewbits._ops import sinks
-from fewbits._ops.copying_plans import AMAX, PADDED, SUMS, plan_copying, transposed
+from fewbits._ops.copying_plans import ALIKE, AMAX, PADDED, SUMS, plan_copying, transposed
 from fewbits._ops.library import Constants
 from fewbits._ops.operation import Operation
 from fewbits._ops.sources import ABSENT, Source, flatten_source, source_shape, tensor_names
@@ -54,18 +54,18 @@ def copy_matrices(
         targets += sinks.written(target, shape)
     if rows is None and columns is None and not sums and not amax:
         return Copies(None, None, None, None)
-    flags = [(SUMS, sums), (AMAX, amax), (PADDED, not out)]
+    flags = [(SUMS, sums), (AMAX, amax), (PADDED, not out), (ALIKE, _has_same_parameters(rows, columns))]
     flags += [(_SPARE, torch.compiler.is_compiling() and _is_dynamic(x.shape[-2]))]
     constants = (*words, *[flag for flag, is_set in flags if is_set])
     results = list(_operation(tensors, constants, numbers, [*targets, *out[2:]]))
     if out:
         return Copies(out[0], out[1], out[2] if sums else None, None)
     made: list[Any] = []
-    for (to, shape, _), word in zip(sides, words[1:], strict=True):
+    for to, shape, _ in sides:
         if to is not None and made:
             results[0] = results[0].narrow(-1, 0, data_shape(to if isinstance(to, Format) else to.format, shape)[-1])
         made.append(None if to is None else sinks.result(to, shape, results))
-        results = results[len(_sink_names(word)[1]) :]
+        results = results[len(sinks.written(made[-1], shape)) :]
     return Copies(made[0], made[1], results[0] if sums else None, results[-1] if amax else None)
 
 
@@ -75,14 +75,14 @@ def _is_dynamic(size: int) -> bool:
     return not has_static_value(size)
 
 
-def _sink_names(word: str) -> tuple[list[str], list[str]]:
-    return ([], []) if word == ABSENT else sinks.sink_names(word)
+def _has_same_parameters(rows: To, columns: To) -> bool:
+    return rows is columns if isinstance(rows, Calibrated) else isinstance(columns, Format)
 
 
 def _names(constants: Constants) -> tuple[list[str], list[str]]:
     inputs, outputs = tensor_names("x", constants[0]), []
     for place, word in enumerate(constants[1:3]):
-        given, written = _sink_names(word)
+        given, written = ([], []) if word == ABSENT else sinks.sink_names(word)
         inputs += given
         outputs += [name.replace("out", f"out[{place}]", 1) for name in written]
     return inputs, outputs + ["out[2]"] * (SUMS in constants) + ["amax"] * (AMAX in constants)
