@@ -49,6 +49,7 @@ def assert_reduced(x, kind, dims, values=None, **options):
         out = (~expected).to(dtype).to(device)
         fb.reduce(x, kind, dims, out=out, **options)
         assert torch.equal(out.cpu().long(), expected)
+    return out
 
 
 def assert_softmax(result, logits, dim):

@@ -5,6 +5,7 @@ Set FEWBITS_TEST_CASES for a longer sweep, and FEWBITS_TEST_SEED for other cases
 
 import os
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from fewbits._formats import PRESETS
 
 FIRST = 1000 * int(os.environ.get("FEWBITS_TEST_SEED", "0"))
 CASES = range(FIRST, FIRST + int(os.environ.get("FEWBITS_TEST_CASES", "40")))
+KINDS = ["rms_norm", "layer_norm", "glu", "quantize", "requantize", "fuse"]
 LENGTHS = [2, 16, 33, 64, 96, 256, 512, 576, 1024, 1536, 2048, 2050, 4096, 7168, 20000]
 
 
@@ -60,28 +62,37 @@ def check_producer(kind, shape, layout, dtype, device):
     return values, call
 
 
+def random_call(kind, rows, choose, device):
+    """A call that quantizes, and a check of its result. `choose` picks all but the row count and the values."""
+    shape, to = (choose([1, 1, 3]), rows, choose(LENGTHS)), random_format(choose)
+    layout, dtype = choose(["contiguous", "contiguous", choose(LAYOUTS)]), choose([torch.bfloat16, choose(FLOATS)])
+    x = relaid(varied(*shape, device=device, dtype=dtype), layout)
+    if kind == "quantize":
+        values, call = x, partial(fb.quantize, x)
+    elif kind == "requantize":
+        source = operand(*shape, kind=random_format(choose), device="cpu")
+        values, call = _reference.dequantize(source), partial(fb.quantize, source.to(device))
+    elif kind == "fuse":
+        by_row, by_column = varied(shape[1], 1, device=device), varied(shape[2], device=device, dtype=dtype)
+        values = x * by_row + by_column
+        call = partial(fb.quantize, fb.fuse(lambda x, a, b: x * a + b, x, by_row, by_column))
+    else:
+        values, call = check_producer(kind, shape, layout, dtype, device)
+
+    def check(q):
+        expected = _reference.quantize(values.cpu(), to)
+        assert_same_bits(q, expected)
+        assert_same_values(fb.dequantize(q, dtype), _reference.dequantize(expected, dtype))
+
+    return partial(call, to), check
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_random_calls(real_device, case):
     torch.manual_seed(case)
     choose = random.Random(case).choice
-    kind = ["rms_norm", "layer_norm", "glu", "quantize", "requantize", "fuse"][case % 6]
-    shape, to = (choose([1, 1, 3]), choose([1, 2, 16, 37, 130]), choose(LENGTHS)), random_format(choose)
-    layout, dtype = choose(["contiguous", "contiguous", choose(LAYOUTS)]), choose([torch.bfloat16, choose(FLOATS)])
-    x = relaid(varied(*shape, device=real_device, dtype=dtype), layout)
-    if kind == "quantize":
-        values, q = x, fb.quantize(x, to)
-    elif kind == "requantize":
-        source = operand(*shape, kind=random_format(choose), device="cpu")
-        values, q = _reference.dequantize(source), fb.quantize(source.to(real_device), to)
-    elif kind == "fuse":
-        by_row, by_column = varied(shape[1], 1, device=real_device), varied(shape[2], device=real_device, dtype=dtype)
-        values, q = x * by_row + by_column, fb.quantize(fb.fuse(lambda x, a, b: x * a + b, x, by_row, by_column), to)
-    else:
-        values, call = check_producer(kind, shape, layout, dtype, real_device)
-        q = call(to)
-    expected = _reference.quantize(values.cpu(), to)
-    assert_same_bits(q, expected)
-    assert_same_values(fb.dequantize(q, dtype), _reference.dequantize(expected, dtype))
+    call, check = random_call(KINDS[case % len(KINDS)], choose([1, 2, 16, 37, 130]), choose, real_device)
+    check(call())
 
 
 @pytest.mark.parametrize("length", [2**power for power in range(4, 14)])
