@@ -88,6 +88,15 @@ def test_maps(compiler, name, case):
         assert ("E4M3" in codes[-1]) == (name in ("sm90", "sm120"))  # elsewhere the instruction is missing or unusable
 
 
+def one_column_of_blocks():
+    weight = torch.empty(512, 128, dtype=torch.bfloat16)
+    return checked_code("gfx1201", plan_of(TARGETS["gfx1201"], fb.quantize, weight, "fp8_128x128"))
+
+
+def test_a_weight_that_is_one_block_wide_compiles_for_amd(compiler):
+    assert len(compiler(one_column_of_blocks)) == 1
+
+
 def distinct_quantizers():
     plans = (plan_of(TARGETS["sm90"], fb.quantize, rows()[:m], "fp8_1x128") for m in range(1, 65))
     return len({compile_for(TARGETS["sm90"], plan.launches[0]).hash for plan in plans})

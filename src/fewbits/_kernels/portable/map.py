@@ -100,7 +100,10 @@ def pairwise_sum(terms):
 
 @triton.jit
 def as_rows(values):
-    return values.reshape(values.shape[0] * values.shape[1], 1, 1)
+    if values.shape[0] * values.shape[1] == 1:  # for AMD, Triton 3.6 crashes on an offset that is one reshaped value
+        return values[:, :, None]
+    else:
+        return values.reshape(values.shape[0] * values.shape[1], 1, 1)
 
 
 @triton.jit
