@@ -255,7 +255,7 @@ def _bad_calls():
         ((q, k, v), {"mask": torch.ones(70, dtype=torch.int64)}, "mask has dtype torch.int64; it must be bool"),
         ((q, k, v), {"window": 4}, "come with causal=True"),
         ((q, k, v), {"window": 0, "causal": True}, "window is 0"),
-        ((q, k, v), {"causal": 1}, "causal is a int"),
+        ((q, k, v), {"causal": 1}, "causal is 1"),
         ((q, k, v), {"scale": -1.0}, "scale is -1.0"),
         ((q, k, v), {"softcap": 0}, "softcap is 0"),
         ((q, k, v), {"lengths": torch.ones(2)}, "lengths has dtype"),

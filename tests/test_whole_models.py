@@ -109,6 +109,9 @@ def test_a_changed_input_is_quantized_again():
     assert_layer(model.v, x, model.v(x))
     model.v.register_forward_pre_hook(lambda layer, inputs: (inputs[0] + 1,))
     assert_layer(model.v, x + 1, model(x)[2])
+    model = fb.convert(Projections())
+    model.v.register_forward_pre_hook(lambda layer, inputs: inputs[0].neg_())
+    assert_layer(model.v, -x, model(x.clone())[2])
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8_row", "nvfp4", "int8_weights"])

@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple
 
-from fewbits._checks import check_choice
+from fewbits._checks import check_choice, check_flag
 
 BACKENDS = ("hopper", "portable", "cpu", "reference")
 PDL_MODES = ("safe", "eager", "off")
@@ -53,6 +53,8 @@ class options:
             the others to kernels on other streams.
     """
 
+    __module__ = "fewbits"
+
     def __init__(
         self,
         backend: str | None = None,
@@ -68,8 +70,7 @@ class options:
             check_choice("pdl", pdl, PDL_MODES)
             self._text += f"pdl={pdl} "
         if batch_invariant is not None:
-            if not isinstance(batch_invariant, bool):
-                raise TypeError(f"batch_invariant is {batch_invariant!r}; it must be True or False")
+            check_flag("batch_invariant", batch_invariant)
             self._text += f"batch_invariant={batch_invariant} "
         if processors is not None:
             if type(processors) is not int or processors < 1:

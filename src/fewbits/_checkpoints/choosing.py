@@ -9,8 +9,8 @@ from fewbits._checkpoints.encoders import ENCODERS, Encoder, Harm, Obstacle, Sch
 from fewbits._checkpoints.sites import Site
 from fewbits._formats import ELEMENTS, Format, as_format, has_global_scale, with_blocks
 from fewbits._ops.pairing import K_BLOCK_UNIT
-from fewbits.nn._convert import _reasons
 from fewbits.nn._recipes import NAMED, describe
+from fewbits.nn._survey import list_reasons
 
 _ENOUGH = 0.75  # of the weights. A recipe that reaches less is refused if another one would do
 
@@ -38,7 +38,7 @@ def for_recipe(sites: Sequence[Site], recipe: str, portable: bool) -> Choice:
                 remedies.append("--no-portable writes them regardless of transformers")
             share = f"{1 - best.size / total:.0%} of the weights"
             raise ValueError(
-                ". ".join([f"{recipe} cannot be written for {share}: {_reasons(best.reasons(False))}", *remedies])
+                ". ".join([f"{recipe} cannot be written for {share}: {list_reasons(best.reasons(False))}", *remedies])
             )
     return best
 
@@ -52,7 +52,7 @@ def for_layers(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool
     if best is not None and len(best.schemes) == len(sites):
         return best
     formats = "; ".join(describe(each.weight, each.activation) for each in distinct)
-    lines = [f"no public convention holds {formats}" + (f" for {_reasons(best.reasons(False))}" if best else "")]
+    lines = [f"no public convention holds {formats}" + (f" for {list_reasons(best.reasons(False))}" if best else "")]
     if nearest := _nearest(sites, distinct[0], sum(site.size for site in sites), True):
         lines.append(f"The nearest recipe that works is {nearest}")
     if best is not None and best.size:

@@ -52,7 +52,7 @@ def load_folder(
             stacklevel=3,
         )
 
-    state = {key: _read_plain(shards, key) for key in plain} | stand_ins
+    state = {key: read_plain(shards, key) for key in plain} | stand_ins
     model = _from_state(empty, state, dtype, generation, attention, folder)
     del state
     tied = _tied_layers(model, layers)
@@ -96,7 +96,7 @@ def _plain_tensors(
         for stored in pieces
     }
     foreign, whole, plain, cached = set(keys.foreign), set(keys.whole.values()), [], False
-    spare = _spare_names(keys.model)
+    spare = spare_names(keys.model)
     for name, tensors in groups.items():
         key = next(iter(tensors.values()))
         if name in taken or (name in foreign and spare.search(name)):
@@ -112,7 +112,7 @@ def _plain_tensors(
     return plain, cached
 
 
-def _spare_names(model: Any) -> re.Pattern[str]:
+def spare_names(model: Any) -> re.Pattern[str]:
     """What checkpoints hold and models do not use: old buffers, and the layers that predict further tokens."""
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"\.position_ids$"]
     config = model.config.get_text_config()
@@ -121,7 +121,7 @@ def _spare_names(model: Any) -> re.Pattern[str]:
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
 
 
-def _read_plain(shards: Shards, key: str) -> torch.Tensor:
+def read_plain(shards: Shards, key: str) -> torch.Tensor:
     tensor = shards.read(key)
     if tensor.dtype in FLOATS and tensor.numel() and tensor.max().isnan():  # infinity may be a mask's
         raise ValueError(f"{called(shards, key)} holds NaN")

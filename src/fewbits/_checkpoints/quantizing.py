@@ -16,7 +16,7 @@ from fewbits._checkpoints.choosing import Choice, for_recipe
 from fewbits._checkpoints.configs import empty_model
 from fewbits._checkpoints.decoders import called
 from fewbits._checkpoints.encoders import CompressedTensors, Matrix, Tensors
-from fewbits._checkpoints.loading import _read_plain, _spare_names
+from fewbits._checkpoints.loading import read_plain, spare_names
 from fewbits._checkpoints.publishing import CONFIG, replacing, workplace, write_json, write_shards
 from fewbits._checkpoints.shards import Shards, local_folder, read_json
 from fewbits._checkpoints.sites import Keys, Site
@@ -24,10 +24,9 @@ from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._qtensor import QTensor
-from fewbits.nn._convert import _reasons
 from fewbits.nn._layer import check_quantizable, quantize_weight
 from fewbits.nn._recipes import NAMED, Recipe, describe, matches
-from fewbits.nn._survey import survey
+from fewbits.nn._survey import list_reasons, survey
 
 _FETCHED = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*")
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot")
@@ -74,7 +73,7 @@ def quantize_checkpoint(
     _check_unquantized(keys, shards, sites)
     keys.check()
     if not sites:
-        raise ValueError(f"{source} has nothing to quantize: {_reasons(found.left) or 'every layer is skipped'}")
+        raise ValueError(f"{source} has nothing to quantize: {list_reasons(found.left) or 'every layer is skipped'}")
     choice = for_recipe(sites, recipe, portable)
     job = _Job(shards, keys, [site for site in sites if site.name in choice.schemes], choice, device, progress)
 
@@ -117,7 +116,7 @@ class _Job:
         self.total, self.done = sum(entry.nbytes for entry in shards.values()), 0
         self.layers: list[dict[str, Any]] = []
         self.dtype: torch.dtype = keys.model.config.dtype or shards[self._sources(sites[0])[0]].dtype
-        spare = _spare_names(keys.model)  # which `load` passes over, as it does no other
+        spare = spare_names(keys.model)  # which `load` passes over, as it does no other
         self.dropped = [key for key in keys.foreign if not spare.search(key)]
         self._named = {site.name: site for site in sites}
         self._extremes: dict[tuple[str, int, int], float] = {}
@@ -147,7 +146,7 @@ class _Job:
         self.progress(self.done, self.total)
 
     def _copied(self, key: str) -> torch.Tensor:
-        tensor = _read_plain(self.shards, key)
+        tensor = read_plain(self.shards, key)
         self._advance(tensor.nbytes)
         return tensor
 

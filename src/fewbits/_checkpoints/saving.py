@@ -17,12 +17,11 @@ from fewbits._checkpoints.shards import read_json
 from fewbits._checkpoints.sites import Keys, Part, Site, as_saved
 from fewbits._checks import check_shape
 from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks
-from fewbits._qtensor import Calibrated, QTensor
+from fewbits._qtensor import Calibrated, QTensor, format_of
 from fewbits.nn import Experts, Linear
-from fewbits.nn._convert import _reasons
 from fewbits.nn._layer import QuantizedLayer, layer_called
 from fewbits.nn._recipes import Recipe
-from fewbits.nn._survey import survey
+from fewbits.nn._survey import list_reasons, survey
 
 
 def save_pretrained(
@@ -58,7 +57,7 @@ def save_pretrained(
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
     if portable and choice.obstacles:
-        reasons = _reasons(choice.reasons(True))
+        reasons = list_reasons(choice.reasons(True))
         warnings.warn(f"fewbits.load reads this checkpoint, but transformers may raise: {reasons}", stacklevel=3)
     if not is_main_process:
         return
@@ -187,8 +186,7 @@ def _scheme(site: Site, layer: Any) -> Scheme:
     found = set()
     for number in range(len(site.parts)):
         weight, activation = _operands(layer, number, len(site.parts))
-        format = activation.format if isinstance(activation, Calibrated) else activation
-        found.add(Scheme(_of_a_matrix(weight.format), format, isinstance(activation, Calibrated)))
+        found.add(Scheme(_of_a_matrix(weight.format), format_of(activation), isinstance(activation, Calibrated)))
     if len(found) > 1:
         raise ValueError(f"the matrices of {layer_called(site.name)} differ in their formats")
     return found.pop()

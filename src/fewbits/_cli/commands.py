@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
+import fewbits
 from fewbits._checkpoints.publishing import SHARD_SIZE
 from fewbits._cli import arguments, block, checkpoint, conformance, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
@@ -24,17 +25,36 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 Report = dict[str, Any]
+_RECIPES, _DTYPES = ", ".join(NAMED), ", ".join(arguments.DTYPES)
 
 
-@app.command()
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fewbits {fewbits.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(short_help="Measure the error, size and speed of a quantized model.")
 def compare(
     model: Annotated[
-        str | None, typer.Argument(help="A causal language model for transformers: a hub id or a folder.")
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A causal language model for transformers: a hub id or a folder."),
     ] = None,
-    recipe: Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. By default fp8.")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {_RECIPES}. By default fp8.")] = None,
     against: Annotated[
         str | None,
         typer.Option(metavar="QUANTIZED", help="A quantized checkpoint of MODEL, to measure in place of a recipe."),
@@ -44,12 +64,14 @@ def compare(
     ] = None,
     tokens: Annotated[
         int | None,
-        typer.Option(min=arguments.MIN_TOKENS, help=f"The most tokens to score. By default {arguments.TOKENS}."),
+        typer.Option(
+            metavar="N", min=arguments.MIN_TOKENS, help=f"The most tokens to score. By default {arguments.TOKENS}."
+        ),
     ] = None,
     device: Device = None,
     dtype: Annotated[
         str | None,
-        typer.Option(help=f"One of {', '.join(arguments.DTYPES)}. By default float32 on the CPU, bfloat16 on a GPU."),
+        typer.Option(metavar="NAME", help=f"One of {_DTYPES}. By default float32 on the CPU, bfloat16 on a GPU."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -73,9 +95,11 @@ def compare(
 
 @app.command()
 def quantize(
-    source: Annotated[str, typer.Argument(help="A model for transformers, in safetensors: a folder or a hub id.")],
-    destination: Annotated[Path, typer.Argument(help="The folder to make.")],
-    recipe: Annotated[str, typer.Option(help=f"One of {', '.join(NAMED)}.")] = "fp8",
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A model for transformers, in safetensors: a folder or a hub id.")
+    ],
+    destination: Annotated[Path, typer.Argument(metavar="DESTINATION", help="The folder to make.")],
+    recipe: Annotated[str, typer.Option(metavar="NAME", help=f"One of {_RECIPES}.")] = "fp8",
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Modules to leave, besides heads and routers. It may be repeated."),
@@ -105,7 +129,7 @@ def info(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print the versions, the device and its backend."""
+    """Print the versions and the device, or test it with --check."""
     chosen = arguments.choose_device(device)
     if not check:
         _report(lambda: environment.describe(chosen), tables.show_environment, as_json)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from fewbits._cli import environment
 from fewbits._cli.checks import CHECKS, Check, magnitudes
-from fewbits._formats.elements import INTEGER_OF_SIZE
+from fewbits._formats import as_bits
 from fewbits._kernels.problems import Plan
 from fewbits._ops.explain import plan_of
 from fewbits._options import options
@@ -74,18 +74,14 @@ def matrix_instructions(plan: Plan) -> list[str]:
     return sorted(set(_MATRIX_INSTRUCTION.findall(code)))
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
-
-
 def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
     """All bits set, which is NaN in every floating type."""
-    return (~torch.zeros_like(_bits(tensor))).view(tensor.dtype)
+    return (~torch.zeros_like(as_bits(tensor))).view(tensor.dtype)
 
 
 def _compare_bits(result: Any, expected: Any) -> tuple[bool, str]:
     parts = list(zip(tree_leaves(result), tree_leaves(expected), strict=True))
-    wrong = sum(int((_bits(ours) != _bits(theirs)).sum()) for ours, theirs in parts)
+    wrong = sum(int((as_bits(ours) != as_bits(theirs)).sum()) for ours, theirs in parts)
     return not wrong, f"{wrong} of {sum(part.numel() for part, _ in parts)} elements differ" if wrong else "same bits"
 
 

@@ -9,8 +9,8 @@ from fewbits._cli import pretrained
 from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
+from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
-from fewbits.nn._layer import format_of
 from fewbits.nn._recipes import describe
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is

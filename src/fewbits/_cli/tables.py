@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fewbits._ops.explain import Explanation
-from fewbits.nn._convert import _reasons
+from fewbits.nn._survey import list_reasons
 
 _WORST = 5
 
@@ -104,7 +104,9 @@ def show_language_model(report: dict[str, Any]) -> None:
 
 def show_checkpoint(report: dict[str, Any]) -> None:
     layers = report["layers"]
-    notes = [(label, _reasons(report[label])) for label in ("unquantized", "unportable", "dropped") if report[label]]
+    notes = [
+        (label, list_reasons(report[label])) for label in ("unquantized", "unportable", "dropped") if report[label]
+    ]
     if report["portable_only"]:
         notes.append(("", "--no-portable quantizes more of them, for fewbits.load and other readers"))
     _table(

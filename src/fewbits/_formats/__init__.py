@@ -1,6 +1,6 @@
 """Formats as values."""
 
-from fewbits._formats.elements import ELEMENTS, Element, pack, raw, unpack
+from fewbits._formats.elements import ELEMENTS, Element, as_bits, pack, raw, unpack
 from fewbits._formats.format import (
     ARITHMETICS,
     MAX_FLOAT,
@@ -32,6 +32,7 @@ __all__ = [
     "WHOLE",
     "Element",
     "Format",
+    "as_bits",
     "as_format",
     "axis_blocks",
     "block_sizes",

@@ -55,7 +55,7 @@ _STAND_INS = {
     torch.uint16: torch.int16,
     torch.bits16: torch.int16,
 }
-INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def raw(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,6 +64,10 @@ def raw(tensor: torch.Tensor) -> torch.Tensor:
     A tensor that needs a gradient stays as it is, since a view as integers would drop that silently.
     """
     return tensor.view(_STAND_INS[tensor.dtype]) if tensor.dtype in _STAND_INS and not tensor.requires_grad else tensor
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
 def pack(nibbles: torch.Tensor) -> torch.Tensor:

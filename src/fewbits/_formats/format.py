@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_choice
+from fewbits._checks import check_choice, check_flag
 from fewbits._formats.elements import ELEMENTS, Element
 
 WHOLE = -1
@@ -84,8 +84,7 @@ class Format:
                 f"zero_point is {self.zero_point!r}; it must be True, False or 'midpoint'. "
                 "Give its value to quantize or Calibrated"
             )
-        if not isinstance(self.divide_global, bool):
-            raise TypeError(f"divide_global is {self.divide_global!r}; it must be True or False")
+        check_flag("divide_global", self.divide_global)
         object.__setattr__(self, "block", _checked_block(self.block, ELEMENTS[self.element]))
         object.__setattr__(self, "range", _checked_range(self))
         object.__setattr__(self, "amax_floor", _checked_floor("amax_floor", self.amax_floor))

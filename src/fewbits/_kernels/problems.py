@@ -14,6 +14,7 @@ from fewbits._formats import Format
 from fewbits._program import Program, tensors_of
 
 K_GROUP_UNIT = 128  # every kernel's step along K divides it
+INT32_DEPTH = 1 << 17  # from this K on, a sum of products of int8 can overflow int32
 
 
 class Strided(NamedTuple):
@@ -30,10 +31,6 @@ class Strided(NamedTuple):
         if 0 in self.shape:
             return 0
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-
-    def view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The memory that starts where `tensor` does, in this layout."""
-        return tensor.as_strided(self.shape, self.strides)
 
 
 def strided(tensor: torch.Tensor) -> Strided:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import FLOATS, check_floats, check_number, check_shape, check_tensor
+from fewbits._checks import FLOATS, broadcasts, check_flag, check_floats, check_number, check_shape, check_tensor
 from fewbits._formats import Format, as_format, block_sizes, canonical
 from fewbits._kernels.attending import LARGEST_HEAD, LONGEST, Attention, Heads
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided, strided
@@ -69,8 +69,7 @@ def attention(
         if tensor is not None:
             check_tensor(name, tensor)
         tensors.append(tensor)
-    if not isinstance(causal, bool):
-        raise TypeError(f"causal is a {type(causal).__name__}; it must be True or False")
+    check_flag("causal", causal)
     if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1 or not causal):
         raise ValueError(f"window is {window!r}; it must be a positive integer, and come with causal=True")
     span = min(operator.index(window or 0), LONGEST)  # `index` makes Dynamo fix a symbolic number
@@ -158,9 +157,7 @@ def _check_operands(inputs: Sequence[Any], formats: list[Format | None]) -> None
 def _check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
     if mask.dtype != torch.bool and mask.dtype not in FLOATS:
         raise TypeError(f"mask has dtype {mask.dtype}; it must be bool, or float32, float16 or bfloat16 to be added")
-    if mask.ndim > 4 or any(
-        size != 1 and size != whole for size, whole in zip(mask.shape[::-1], shape[::-1], strict=False)
-    ):
+    if not broadcasts(tuple(mask.shape), shape):
         raise ValueError(f"mask has shape {tuple(mask.shape)}; it must broadcast to {shape}")
 
 

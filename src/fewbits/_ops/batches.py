@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fewbits._formats import as_bits
 from fewbits._kernels.problems import Access, Gemm, Plan, Strided
-from fewbits._ops.evaluate import as_bits, collect, grid_of, spread
+from fewbits._ops.evaluate import collect, grid_of, spread
 from fewbits._program import tensors_of
 
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 
 from fewbits import _reference
+from fewbits._formats import as_bits
 from fewbits._kernels.problems import Access, Map
 from fewbits._program import PACKED, TORCH_TYPES, VALUE_TYPES
 
 Window = Sequence[range]  # the places along each axis; the last axis is whole
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: a * b + c,
     "div_by_scale": torch.div,
@@ -92,10 +92,6 @@ def collect(grid: torch.Tensor, blocks: Sequence[int], window: Window, values: t
             starts = torch.arange(first, end, device=grid.device) * block - places.start
             values = values.index_select(axis, starts.clamp(min=0))
     grid.copy_(values)
-
-
-def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(_BITS[tensor.itemsize])
 
 
 def _load(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: Window) -> torch.Tensor:

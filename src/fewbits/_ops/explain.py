@@ -22,6 +22,8 @@ class Explanation:
         workspace: The bytes of scratch memory that each call allocates.
     """
 
+    __module__ = "fewbits"  # pickles name the public path
+
     backend: str
     kernel: str
     tiles: dict[str, int]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_device, check_floats, check_shape, check_tensor
-from fewbits._formats import Format, as_format, axis_blocks, raw, with_blocks
+from fewbits._checks import broadcasts, check_device, check_floats, check_shape, check_tensor
+from fewbits._formats import Format, axis_blocks, raw, with_blocks
 from fewbits._fusion import Fused
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import MOST_CHOICES, MOST_EXPERTS
@@ -18,13 +18,12 @@ from fewbits._ops.explain import explainable
 from fewbits._ops.gemm import grouped_gemm
 from fewbits._ops.glu import glu_epilogue
 from fewbits._ops.pairing import check_pairing
-from fewbits._ops.product import broadcasts
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source, natural_dtype
 from fewbits._options import options, state
-from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
+from fewbits._qtensor import Calibrated, QTensor, as_input, assemble, format_of, is_odd
 
 Weight = torch.Tensor | QTensor
 
@@ -75,7 +74,7 @@ def moe(
     to = sinks.resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
-    first, hidden = _as_sink("input_format", input_format), _as_sink("hidden_format", hidden_format)
+    first, hidden = as_input(input_format, "input_format"), as_input(hidden_format, "hidden_format")
     own = x.format if isinstance(x, QTensor) else dtype
     gate = gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
     _check_product("input_format" if first else "x", first or own, "gate_up", gate)
@@ -208,13 +207,9 @@ def check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch.
     check_device("weights", weights.device, "down", device)
 
 
-def _as_sink(name: str, to: Any) -> Format | Calibrated | None:
-    return to if to is None or isinstance(to, Calibrated) else as_format(to, name)
-
-
 def _check_product(name: str, kind: torch.dtype | Format | Calibrated, weight_name: str, weight: Weight) -> None:
     """What `grouped_gemm` would refuse only after the dispatch, and under its own names."""
-    format = None if isinstance(kind, torch.dtype) else kind.format if isinstance(kind, Calibrated) else kind
+    format = None if isinstance(kind, torch.dtype) else format_of(kind)
     if format is None and isinstance(weight, torch.Tensor) and weight.dtype != kind:
         raise TypeError(
             f"{weight_name} has dtype {weight.dtype}; where neither it nor its input is quantized it must have "

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from fewbits._formats import as_format
 from fewbits._fusion import Fused, fuse, inline
 from fewbits._fusion.slopes import slope
 from fewbits._kernels.problems import K_GROUP_UNIT
@@ -23,11 +22,11 @@ from fewbits._ops.producer import Producer
 from fewbits._ops.quantize import dequantize
 from fewbits._ops.reduce import reduce
 from fewbits._ops.routing import combine
-from fewbits._ops.sources import ODD, flatten_quantized
+from fewbits._ops.sources import flatten_quantized, unflatten_quantized
 from fewbits._ops.transposed import slabs
 from fewbits._options import restored, state
 from fewbits._program import Node, where
-from fewbits._qtensor import QTensor, assemble
+from fewbits._qtensor import QTensor
 
 
 class Route(NamedTuple):
@@ -128,18 +127,14 @@ def times_experts(gradient: torch.Tensor, weight: QTensor, offs: torch.Tensor) -
     return _times_experts(*library.packed(tensors, constants), [], state.text)[0]
 
 
-def _weight(inputs: Any, word: str) -> QTensor:
-    return assemble(inputs[2], inputs[3], as_format(word.removesuffix(ODD)), inputs[4], inputs[5], word.endswith(ODD))
-
-
 def _allocate(inputs: Any, constants: Constants, *_: Any) -> list[torch.Tensor]:
-    return [inputs[0].new_empty(inputs[0].shape[0], _weight(inputs, constants[0]).shape[-1])]
+    return [inputs[0].new_empty(inputs[0].shape[0], unflatten_quantized(constants[0], inputs[2:]).shape[-1])]
 
 
 def _run(inputs: Any, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
     (gradient, offs), (result,) = inputs[:2], _allocate(inputs, constants)
     with restored(settings), torch.no_grad():
-        for run, slab in slabs(_weight(inputs, constants[0]), gradient.dtype):
+        for run, slab in slabs(unflatten_quantized(constants[0], inputs[2:]), gradient.dtype):
             grouped_gemm(gradient, slab, offs, out=result[:, run])
     return [result]
 

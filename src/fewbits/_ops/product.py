@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checks import check_shape
+from fewbits._checks import broadcasts, check_shape
 from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided, strided
 from fewbits._ops import backends, sinks
 from fewbits._ops.backends import Site
@@ -119,10 +119,6 @@ def _check_operands(call: _Call, x: Shape, weights: list[Shape]) -> None:
             f"torch.{call.x.dtype}, like x"
         )
     check_pairing(lone_format(call.x.word), lone_format(first.word), w[-1], ("x", first.name))
-
-
-def broadcasts(shape: Shape, to: Shape) -> bool:
-    return len(shape) <= len(to) and all(a == 1 or a == b for a, b in zip(shape[::-1], to[::-1], strict=False))
 
 
 def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checks import FLOATS, check_axis, check_choice, check_floats, check_tensor
+from fewbits._checks import FLOATS, broadcasts, check_axis, check_choice, check_flag, check_floats, check_tensor
 from fewbits._kernels.problems import NOTHING_TO_DO, Map, Plan, Strided
 from fewbits._kernels.reductions import Reduce, identity
 from fewbits._ops import backends, reduction_plans, sinks
@@ -65,7 +65,7 @@ def reduce(
         packed: Whether narrow partial results may share a word between a GPU's threads. No result depends on it.
     """
     check_choice("kind", kind, KINDS)
-    _check_flag("keepdim", keepdim)
+    check_flag("keepdim", keepdim)
     tensors: list[Any] = []
     numbers: list[float] = []
     if isinstance(x, torch.Tensor) and x.dtype not in FLOATS:
@@ -90,11 +90,6 @@ def reduce(
     constants = source, word, kind, axes, init_word, _travel(x, kind, accumulate, packed)
     results = _operation(tensors, constants, numbers, sinks.written(out, shape))
     return sinks.result(sink, shape, results) if out is None else out
-
-
-def _check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; it must be True or False")
 
 
 def _axes(dim: Any, rank: int, keepdim: bool) -> str:
@@ -153,7 +148,7 @@ def _integer_sink(to: Any, out: Any, kind: Kind) -> torch.dtype | None:
 
 
 def _travel(x: Source, kind: str, accumulate: Any, packed: Any) -> str:
-    _check_flag("packed", packed)
+    check_flag("packed", packed)
     if accumulate is torch.float32:
         return "packed" if packed else "wide"
     halves = isinstance(x, torch.Tensor) and x.dtype in (torch.float16, torch.bfloat16)
@@ -185,7 +180,7 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
         raise ValueError(f"x has shape {shape}, so the {call.kind} is over no elements; it must have some, or an init")
     if call.init == TENSOR:
         init = tuple(next(rest).shape)
-        if len(init) > len(result) or any(a not in (1, b) for a, b in zip(init[::-1], result[::-1], strict=False)):
+        if not broadcasts(init, result):
             raise ValueError(f"init has shape {init}; it must broadcast to {result}, the shape of the result")
     return sinks.allocate_sink(call.sink, result, list(rest), inputs[0].device)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._formats.elements import INTEGER_OF_SIZE
+from fewbits._formats import as_bits
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.routes import Combine, Dispatch
 from fewbits._ops import backends
@@ -34,8 +34,7 @@ def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
         inner.run(*arguments)
         steps.sort(given[0], places, offs)
         for slot in problem.targets:
-            bits = INTEGER_OF_SIZE[given[slot].itemsize]
-            steps.scatter(arguments[slot].view(bits), places, given[slot].view(bits))
+            steps.scatter(as_bits(arguments[slot]), places, as_bits(given[slot]))
 
     scratch = sum(tokens * layout.shape[1] * layout.dtype.itemsize for layout in problem.targets.values())
     return replace(inner, kernel="dispatch", run=run, workspace=inner.workspace + scratch)

@@ -4,18 +4,18 @@ It is flattened into tensors, numbers and one word, from which its shape and its
 The word is `function|count of numbers|part|part...`, and a part is "plain" or a format.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fewbits._checks import FLOATS, check_floats
-from fewbits._formats import Format, as_format, canonical
+from fewbits._formats import Format, canonical
 from fewbits._fusion import Fused, check_operand
-from fewbits._qtensor import QTensor, check_parts, logical_shape
+from fewbits._qtensor import ODD, QTensor, assemble, check_parts, logical_shape, read_description
 
 Source = torch.Tensor | QTensor | Fused
-ABSENT, PLAIN, ODD = "-", "plain", "/odd"
+ABSENT, PLAIN = "-", "plain"
 LONE = "|0|"  # how the word of a tensor or a QTensor starts
 TENSOR_WORD = LONE + PLAIN
 PARTS = ("data", "scale", "zero_point", "global_scale")
@@ -52,6 +52,12 @@ def flatten_quantized(q: QTensor, tensors: list[Any], start: str) -> str:
     return start + canonical(q.format) + ODD if q._odd else start + canonical(q.format)
 
 
+def unflatten_quantized(word: str, parts: Sequence[Any]) -> QTensor:
+    """The inverse of `flatten_quantized` with an empty start."""
+    (format, odd), (data, scale, zero_point, global_scale) = read_description(word), parts
+    return assemble(data, scale, format, zero_point, global_scale, odd)
+
+
 def natural_dtype(source: Source) -> torch.dtype:
     """What `to=None` means for an operand."""
     if isinstance(source, QTensor):
@@ -80,15 +86,15 @@ def part_shapes(word: str, tensors: Iterator[Any]) -> list[tuple[int, ...]]:
 def lone_format(word: str) -> Format | None:
     """The format of an operand that is a QTensor and nothing more."""
     function, _, *parts = word.split("|")
-    return None if function or parts[0] == PLAIN else as_format(parts[0].removesuffix(ODD))
+    return None if function or parts[0] == PLAIN else read_description(parts[0])[0]
 
 
 def take_part(part: str, tensors: Iterator[Any]) -> tuple[Format | None, tuple[int, ...], list[Any]]:
     if part == PLAIN:
         tensor = next(tensors)
         return None, tuple(tensor.shape), [tensor]
-    format, taken = as_format(part.removesuffix(ODD)), [next(tensors) for _ in PARTS]
-    shape = tuple(logical_shape(taken[0], format, part.endswith(ODD)))
+    (format, odd), taken = read_description(part), [next(tensors) for _ in PARTS]
+    shape = tuple(logical_shape(taken[0], format, odd))
     if isinstance(taken[0], torch.Tensor):
         check_parts(format, shape, *taken)
     return format, shape, taken

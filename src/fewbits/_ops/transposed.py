@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from fewbits._checks import FLOATS
-from fewbits._formats import ELEMENTS, as_format, axis_blocks
+from fewbits._formats import ELEMENTS, axis_blocks
 from fewbits._ops import library
 from fewbits._ops.gemm import gemm
 from fewbits._ops.library import Constants, Numbers
 from fewbits._ops.quantize import dequantize
-from fewbits._ops.sources import ODD, flatten_quantized
+from fewbits._ops.sources import flatten_quantized, unflatten_quantized
 from fewbits._options import restored
-from fewbits._qtensor import QTensor, assemble
+from fewbits._qtensor import QTensor
 
 SCRATCH = 1 << 26  # bytes, unless one `_TILE` of columns takes more
 _TILE = 128
@@ -52,20 +52,15 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
         yield run, slab
 
 
-def _weight(inputs: Any, word: str) -> QTensor:
-    data, scale, zero_point, global_scale = inputs[1:5]
-    return assemble(data, scale, as_format(word.removesuffix(ODD)), zero_point, global_scale, word.endswith(ODD))
-
-
 def _allocate(inputs: Any, constants: Constants, *_: Any) -> list[torch.Tensor]:
-    shape = (*inputs[0].shape[:-1], _weight(inputs, constants[0]).shape[-1])
+    shape = (*inputs[0].shape[:-1], unflatten_quantized(constants[0], inputs[1:]).shape[-1])
     return [inputs[0].new_empty(shape, dtype=getattr(torch, constants[1]))]
 
 
 def _run(inputs: Any, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
     gradient, (result,) = inputs[0].contiguous(), _allocate(inputs, constants)
     with restored(settings), torch.no_grad():
-        for run, slab in slabs(_weight(inputs, constants[0]), gradient.dtype):
+        for run, slab in slabs(unflatten_quantized(constants[0], inputs[1:]), gradient.dtype):
             gemm(gradient, slab, out=result[..., run])
     return [result]
 

@@ -1,18 +1,22 @@
 """Quantized tensors, and formats with given parameters."""
 
-from fewbits._qtensor.calibrated import Calibrated, check_given, fit_parameter
+from fewbits._qtensor.calibrated import Calibrated, as_input, check_given, fit_parameter, format_of
 from fewbits._qtensor.parts import is_odd, logical_shape, part_names
-from fewbits._qtensor.qtensor import QTensor, assemble, check_overwritable, check_parts
+from fewbits._qtensor.qtensor import ODD, QTensor, assemble, check_overwritable, check_parts, read_description
 
 __all__ = [
+    "ODD",
     "Calibrated",
     "QTensor",
+    "as_input",
     "assemble",
     "check_given",
     "check_overwritable",
     "check_parts",
     "fit_parameter",
+    "format_of",
     "is_odd",
     "logical_shape",
     "part_names",
+    "read_description",
 ]

@@ -65,6 +65,15 @@ class Calibrated:
         object.__setattr__(self, "format", format)
 
 
+def as_input(to: Any, name: str) -> Format | Calibrated | None:
+    """What an argument says that an input is to be quantized to."""
+    return to if to is None or isinstance(to, Calibrated) else as_format(to, name)
+
+
+def format_of(to: Format | Calibrated | None) -> Format | None:
+    return to.format if isinstance(to, Calibrated) else to
+
+
 def check_given(format: Format, scale: object, zero_point: object, global_scale: object) -> None:
     """Refuses parameters that the format lacks, and those that mean nothing without another."""
     if zero_point is not None and not format.zero_point:

@@ -37,7 +37,7 @@ from fewbits._qtensor.parts import (
     with_copied_data,
 )
 
-_ODD = "/odd"  # follows the format's text where the last byte of each row holds one element
+ODD = "/odd"  # follows the format's text where the last byte of each row holds one element
 _SAVED_AS = {torch.bits16: torch.uint16, torch.float8_e8m0fnu: torch.uint8}  # safetensors may lack these
 
 
@@ -215,7 +215,7 @@ class QTensor:
         text = entries("data", "scale", "format")["format"]
         if text.dtype != torch.uint8 or text.ndim != 1:
             raise TypeError(f"state[{prefix + 'format'!r}] must be the 1-D uint8 tensor that state_dict wrote")
-        format, odd = _read_description(bytes(text.tolist()).decode(errors="replace"))
+        format, odd = read_description(bytes(text.tolist()).decode(errors="replace"))
         q = object.__new__(QTensor)
         _restore(q, entries(*part_names(format)), format, odd, lambda part, dtype: part.dtype == _SAVED_AS.get(dtype))
         return q
@@ -224,7 +224,7 @@ class QTensor:
         return {name: raw(part) for name, part in _parts(self).items()} | {"format": _description(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        format, odd = _read_description(state["format"])
+        format, odd = read_description(state["format"])
         _restore(self, {name: state[name] for name in part_names(format)}, format, odd, lambda part, dtype: True)
 
     def __repr__(self) -> str:
@@ -336,11 +336,11 @@ def _global_scales(pieces: list[QTensor], dim: int) -> list[torch.Tensor]:
 
 
 def _description(q: QTensor) -> str:
-    return canonical(q.format) + (_ODD if q._odd else "")
+    return canonical(q.format) + (ODD if q._odd else "")
 
 
-def _read_description(text: str) -> tuple[Format, bool]:
-    return as_format(text.removesuffix(_ODD)), text.endswith(_ODD)
+def read_description(text: str) -> tuple[Format, bool]:
+    return as_format(text.removesuffix(ODD)), text.endswith(ODD)
 
 
 def _restore(
@@ -354,7 +354,7 @@ def _restore(
 
 
 def _unflatten(leaves: Iterable[Any], text: str) -> QTensor:
-    format, odd = _read_description(text)
+    format, odd = read_description(text)
     return _from_parts(dict(zip(part_names(format), leaves, strict=True)), format, odd)
 
 

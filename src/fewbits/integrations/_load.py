@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_float_dtype
+from fewbits._checks import check_flag, check_float_dtype
 
 
 def load(
@@ -33,8 +33,7 @@ def load(
     """
     if dtype is not None:
         check_float_dtype("dtype", dtype)
-    if not isinstance(activations, bool):
-        raise TypeError(f"activations is {activations!r}; it must be True or False")
+    check_flag("activations", activations)
     place = _checked_device(device)
     try:
         importlib.import_module("fewbits.integrations.transformers")  # which registers the attention

@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from fewbits._qtensor import format_of
 from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._calls import called_alike
 from fewbits.nn._gated import fuse_gate
@@ -35,7 +36,7 @@ def _share_input(parent: torch.nn.Module, names: list[str]) -> None:
     for child in (getattr(parent, name, None) for name in names):
         stretch += child is not None and not isinstance(child, Linear) and type(child) is not torch.nn.Linear
         if isinstance(child, Linear) and child._siblings is None:
-            alike[stretch, getattr(child.activation, "format", child.activation)].append(child)
+            alike[stretch, format_of(child.activation)].append(child)
     for layers in alike.values():
         if len(layers) == len(set(layers)) > 1:
             Siblings(parent, layers)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fewbits._checks import check_flag
 from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
@@ -15,13 +16,11 @@ from fewbits.nn._layer import check_quantizable, describe_input, layer_called, q
 from fewbits.nn._linear import adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
-from fewbits.nn._survey import Survey, is_transposed, survey
+from fewbits.nn._survey import Survey, is_transposed, list_reasons, survey
 from fewbits.nn._trainable_experts import adopt_trainable_experts
 from fewbits.nn._trainable_linear import adopt_trainable
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_NAMES_SHOWN = 3
 
 
 def convert(
@@ -43,8 +42,7 @@ def convert(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    if not isinstance(trainable, bool):
-        raise TypeError(f"trainable is {trainable!r}; it must be True or False")
+    check_flag("trainable", trainable)
     recipe = as_recipe(recipe, trainable)
     if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
         raise ValueError("generator is given; it must be a torch.Generator, for training that rounds at random")
@@ -108,7 +106,7 @@ def _matrix(layer: torch.nn.Module) -> torch.Tensor:
 
 def _check(found: Survey, recipe: Recipe) -> None:
     if not found.linear and not found.experts and not found.converted:
-        reason = _reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
+        reason = list_reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
         raise ValueError(f"model has nothing to convert: {reason}")
     done: Any
     for name, done in found.converted.items():
@@ -134,16 +132,4 @@ def _doubts(model: torch.nn.Module, found: Survey, recipe: Recipe) -> Iterable[s
         if pattern not in Recipe.skip and not any(matches(name, pattern) for name in names):
             yield f"the pattern {pattern!r} in skip matches no module"
     if found.left:
-        yield f"some layers stay unquantized: {_reasons(found.left)}"
-
-
-def _reasons(left: dict[str, str]) -> str:
-    names: dict[str, list[str]] = defaultdict(list)
-    for name, reason in left.items():
-        names[reason].append(name or "the model itself")
-    return "; ".join(f"{_listed(group)} ({reason})" for reason, group in names.items())
-
-
-def _listed(names: list[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+        yield f"some layers stay unquantized: {list_reasons(found.left)}"

@@ -11,19 +11,10 @@ from fewbits._fusion import Fused
 from fewbits._ops.by_expert import check_for_sorted_rows
 from fewbits._ops.moe import as_pair, check_experts, gate_epilogue, moe
 from fewbits._ops.pairing import check_pairing
-from fewbits._qtensor import Calibrated, QTensor
+from fewbits._qtensor import Calibrated, QTensor, as_input, format_of
 from fewbits.nn._experts_backward import Frozen, ThroughExperts
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
-from fewbits.nn._layer import (
-    Input,
-    QuantizedLayer,
-    as_input,
-    as_parameter,
-    describe_input,
-    format_of,
-    quantize_weight,
-    result_dtype,
-)
+from fewbits.nn._layer import Input, QuantizedLayer, as_parameter, describe_input, quantize_weight, result_dtype
 from fewbits.nn._recipes import Recipe, as_recipe
 from fewbits.nn._trainable import TrainableLayer
 

@@ -90,7 +90,7 @@ def _before(down: tuple[int, ...], products: int) -> tuple[int, int, int]:
 def _trace_gate(module: Any, inner: int) -> tuple[tuple[slice, ...], str | Fused]:
     layouts: set[int] = set()
     if module.has_gate:
-        traced = fuse(lambda gate, up: module._apply_gate(_GateUp((gate, up), inner, layouts)))
+        traced = fuse(lambda gate, up: module._apply_gate(GateUp((gate, up), inner, layouts)))
     else:
         traced = fuse(lambda up: module.act_fn(up))
     if traced.tensors or traced.returns_tuple:
@@ -107,7 +107,7 @@ def _layouts(inner: int) -> list[tuple[slice, slice]]:
     return [(slice(None, inner), slice(inner, None)), (slice(0, None, 2), slice(1, None, 2))]
 
 
-class _GateUp:
+class GateUp:
     """Stands for the [rows, 2I] argument of `_apply_gate`, which may only be cut into its two parts."""
 
     dtype = torch.float32

@@ -12,7 +12,7 @@ from torch.nn.modules import module as modules
 from fewbits._checks import check_floats
 from fewbits._fusion import Fused, fuse
 from fewbits._ops.gemm import gemm
-from fewbits.nn._float_experts import _GateUp
+from fewbits.nn._float_experts import GateUp
 from fewbits.nn._layer import result_dtype
 from fewbits.nn._linear import Linear, as_operand, needs_gradient
 from fewbits.nn._siblings import Peers, biased_alike, biases, can_pair
@@ -98,7 +98,7 @@ def _hidden(block: torch.nn.Module, parts: tuple[Any, Any], first: list[Linear],
                 hidden.append(value)
                 return result
             first.append(child)
-            return parts[len(first) - 1] if count == 3 else _GateUp(parts, child.out_features // 2, layouts)
+            return parts[len(first) - 1] if count == 3 else GateUp(parts, child.out_features // 2, layouts)
 
         if isinstance(child, Linear):
             return call

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 
 from fewbits._checks import FLOATS, check_device, check_shape
-from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale
-from fewbits._formats.elements import INTEGER_OF_SIZE
+from fewbits._formats import ELEMENTS, SCALES, Format, as_bits, has_global_scale
 from fewbits._ops.backends import backend_for
 from fewbits._ops.quantize import quantize
 from fewbits._options import Settings, options, state
-from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
+from fewbits._qtensor import Calibrated, QTensor, assemble, format_of, is_odd, part_names
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
 
@@ -155,14 +154,6 @@ class QuantizedLayer(torch.nn.Module):
                     setattr(self, f"_{name}_{part}", bits.to(target.device, copy=True))
 
 
-def as_input(to: Any, name: str) -> Input:
-    return to if to is None or isinstance(to, Calibrated) else as_format(to, name)
-
-
-def format_of(to: Input) -> Format | None:
-    return to.format if isinstance(to, Calibrated) else to
-
-
 def describe_input(to: Input) -> str:
     return f"{to.format} (calibrated)" if isinstance(to, Calibrated) else str(to)
 
@@ -230,7 +221,7 @@ def _given_dtype(format: Format, part: str) -> torch.dtype:
 
 
 def _as_bits(part: torch.Tensor) -> torch.Tensor:
-    return part.detach().view(INTEGER_OF_SIZE[part.itemsize])
+    return as_bits(part.detach())
 
 
 def _check_keys(found: list[str], expected: list[str]) -> None:

@@ -12,17 +12,15 @@ from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
 from fewbits._ops.transposed import times_weight
 from fewbits._options import state
-from fewbits._qtensor import Calibrated, QTensor, fit_parameter, part_names
+from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names
 from fewbits.nn._adapters import guard_against_merging
 from fewbits.nn._layer import (
     Input,
     QuantizedLayer,
-    as_input,
     as_parameter,
     check_local,
     check_quantizable,
     describe_input,
-    format_of,
     quantize_weight,
     result_dtype,
 )

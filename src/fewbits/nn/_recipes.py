@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from fewbits._checks import check_choice
+from fewbits._checks import check_choice, check_flag
 from fewbits._formats import Format, as_format
 from fewbits._ops.pairing import check_pairing
 
@@ -89,8 +89,7 @@ def _check_training(recipe: Recipe) -> None:
         if type(value := getattr(recipe, name)) is not int or not 0 <= value <= most:
             raise ValueError(f"{name} is {value!r}; it must be an integer from 0 to {most}")
     for name in ("hadamard", "stochastic"):
-        if not isinstance(value := getattr(recipe, name), bool):
-            raise TypeError(f"{name} is {value!r}; it must be True or False")
+        check_flag(name, value := getattr(recipe, name))
         if value and (recipe.gradient is None or recipe.activation is None or recipe.history):
             raise ValueError(f"{name} is True; it needs formats for activations and gradients, and no history")
     if recipe.margin and not recipe.history:

@@ -66,14 +66,15 @@ class Siblings(Peers):
 
     def close(self, *_: Any) -> None:
         self.is_open = False
-        # The last layer's number, input, dtype and operand, and any result for the next. Threads swap it whole.
+        # The last layer's number, input, its state and operand, and any result for the next. Threads swap it whole.
         self._last: tuple[Any, ...] | None = None
 
     def product(self, layer: Linear, input: torch.Tensor) -> torch.Tensor:
         # A replica, as `DataParallel` makes, is none of the layers.
         place = next((i for i, each in enumerate(self.layers) if each is layer), -1)
         last, dtype, result, following = self._last, result_dtype(input), None, None
-        if last is not None and last[0] < place and last[1] is input and last[2] == dtype:
+        state = dtype, _version(input)
+        if last is not None and last[0] < place and last[1] is input and last[2] == state:
             x, result = last[3], last[4] if last[0] + 1 == place else None
         else:
             x = as_operand(input, layer.activation, dtype)
@@ -90,8 +91,13 @@ class Siblings(Peers):
             )
         elif result is None:
             result = gemm(x, layer.weight, bias=layer.bias, to=dtype)
-        self._last = (place, input, dtype, x, following) if 0 <= place < len(self.layers) - 1 else None
+        self._last = (place, input, state, x, following) if 0 <= place < len(self.layers) - 1 else None
         return result
+
+
+def _version(input: torch.Tensor) -> int | None:
+    """A hook, or code that holds a view, may write to the input between two layers. Only eager tensors tell."""
+    return None if torch.compiler.is_compiling() or input.is_inference() else input._version
 
 
 def can_pair(first: Linear, second: Linear) -> bool:

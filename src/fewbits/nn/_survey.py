@@ -14,6 +14,8 @@ from fewbits.nn._readers import weights_read_by
 from fewbits.nn._recipes import Recipe, matches
 from fewbits.nn._trainable_linear import TrainableLinear
 
+_NAMES_SHOWN = 3
+
 
 class Survey(NamedTuple):
     """The linear and expert layers that a recipe does not skip, each under its first name."""
@@ -75,6 +77,19 @@ def is_transposed(module: torch.nn.Module) -> bool:
     if isinstance(module, TrainableLinear):
         return module._transposed
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+
+
+def list_reasons(left: dict[str, str]) -> str:
+    """For a message: the first few layers that have each reason."""
+    names: dict[str, list[str]] = defaultdict(list)
+    for name, reason in left.items():
+        names[reason].append(name or "the model itself")
+    return "; ".join(f"{_listed(group)} ({reason})" for reason, group in names.items())
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _read_by_ancestor(

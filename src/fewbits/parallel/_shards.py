@@ -8,8 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from fewbits._formats import ELEMENTS, WHOLE, axis_blocks
+from fewbits._qtensor import format_of
 from fewbits.nn import Linear, TrainableLinear
-from fewbits.nn._layer import format_of
 
 OUTPUTS, INPUTS = range(2)  # the axes of a weight
 

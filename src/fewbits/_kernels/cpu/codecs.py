@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 
 from fewbits._formats import ELEMENTS
 from fewbits._kernels.cpu import host
 from fewbits._kernels.cpu.vectors import F16, F32, F64, I8, I16, I32, I64, Value
-from fewbits._program import STORAGES
 
 MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -183,4 +181,3 @@ STORED: dict[str, Codec] = {
     "int64": _Plain(I64, 8),
     "bool": _Bool(),
 }
-CODECS: dict[torch.dtype, Codec] = {dtype: STORED[storage] for dtype, storage in STORAGES.items()}

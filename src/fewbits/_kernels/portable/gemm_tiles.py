@@ -7,14 +7,13 @@ import torch
 import triton.language as tl
 
 from fewbits._kernels.portable.gemm_instructions import BLOCK_SCALED, FP8, MatrixInstruction, is_symmetric_int8
-from fewbits._kernels.problems import Gemm, Operand
+from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand
 from fewbits._kernels.shared.gemm import shares_scale
 from fewbits._kernels.shared.target import Target
 from fewbits._program import tensors_of
 
 FEW_ROWS, SOME_ROWS = 16, 256  # the most that the two smaller tiles are chosen for
 LONGEST_STEP = 128
-INT32_DEPTH = 1 << 17  # from this K on, a sum of products of int8 can overflow int32
 LARGE_TILE_REGISTERS = 1 << 16
 RESIDENT_THREADS = 512  # as many as have 128 registers each
 

@@ -1,14 +1,15 @@
 """fewbits in transformers. Importing this package registers `attn_implementation="fewbits"`."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+try:
+    import transformers as _transformers
+except ModuleNotFoundError as _error:
+    raise ModuleNotFoundError("this needs transformers: pip install 'fewbits[models]'", name=_error.name) from _error
 
-from fewbits.integrations.transformers._attention import NAME as _NAME
-from fewbits.integrations.transformers._attention import attend as _attend
+from fewbits.integrations.transformers import _attention, _masks
 from fewbits.integrations.transformers._cache import FP8Cache
-from fewbits.integrations.transformers._masks import make_mask as _make_mask
 from fewbits.integrations.transformers._quantizer import FewbitsConfig
 
 __all__ = ["FP8Cache", "FewbitsConfig"]
 
-AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, _make_mask)  # without it, transformers drops the padding
+_transformers.AttentionInterface.register(_attention.NAME, _attention.attend)
+_transformers.AttentionMaskInterface.register(_attention.NAME, _masks.make_mask)  # or the padding would be dropped

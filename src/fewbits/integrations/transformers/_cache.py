@@ -17,6 +17,8 @@ class FP8Cache(cache_utils.Cache):
             `torch.compile` and in CUDA graphs. Without it the cache grows.
     """
 
+    __module__ = "fewbits.integrations.transformers"
+
     def __init__(self, config: Any, max_cache_len: int | None = None) -> None:
         if not hasattr(config, "get_text_config"):
             raise TypeError(f"config is a {type(config).__name__}; it must be a model's config")

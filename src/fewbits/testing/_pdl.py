@@ -1,11 +1,9 @@
-"""Checks for your own kernels."""
+"""`check_pdl`."""
 
 import linecache
 from typing import Any
 
 from fewbits._kernels.shared.ptx import pdl_faults
-
-__all__ = ["check_pdl"]
 
 
 def check_pdl(kernel: Any) -> None:
