@@ -39,6 +39,13 @@ def real_device(request):
     return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
 
 
+@pytest.fixture
+def reference():
+    """For wide sweeps, where a kernel for each case would take too long to compile."""
+    with fb.options(backend="reference"):
+        yield
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_interpreter():
     """The interpreter patches `triton.language` anew at each call of a helper, which is much of its time.

@@ -14,10 +14,10 @@ from pathlib import Path
 import offline
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
+from written_cases import with_tokenizer
 
 import fewbits as fb
 from fewbits._cli import conformance, fidelity, main
@@ -25,32 +25,13 @@ from fewbits._cli.checks import CHECKS
 from fewbits._ops import backends, reduction_plans
 from fewbits._ops.explain import _operations
 
-# The tokenizer has one token for each byte.
 TEXT = "[bold red]Café[/]\x1b[2J :smile:\nThe ferry crossed the river twice a day,\nand nobody was ever in a hurry."
 CONTEXT = 48
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("models") / "[red] tiny é"
-    vocabulary = {token: i for i, token in enumerate(["<s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(path)
-    config = transformers.LlamaConfig(
-        vocab_size=len(vocabulary),
-        hidden_size=64,
-        intermediate_size=160,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        max_position_embeddings=CONTEXT,
-        initializer_range=0.1,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(path)
-    return path
+    return with_tokenizer(tmp_path_factory.mktemp("models") / "[red] tiny é", CONTEXT)
 
 
 @pytest.fixture

@@ -1,38 +1,103 @@
 """The documentation says what is true: its examples run, and its tables are those of the stored results."""
 
 import re
+import runpy
+import shlex
 from pathlib import Path
 
 import offline
 import pytest
 import torch
+import torch.distributed as dist
+import triton
+import typer
+from executorch_cases import SmallNetwork
 from layer_cases import RECIPES
+from torch.distributed.device_mesh import init_device_mesh
 
+import fewbits as fb
+from fewbits._cli.commands import app
 from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.operands import decoded_dtype
 from fewbits.nn._recipes import NAMED
 
 ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
-@pytest.mark.parametrize(
-    ("page", "name"),
-    [
-        ("README.md", "y"),
-        ("docs/interface.md", "y"),
-        ("docs/products.md", "y"),
-        ("docs/formats.md", "c"),
-        ("docs/attention.md", "y"),
-        ("docs/reductions.md", "y"),
-        ("docs/training.md", "y"),
-        ("docs/fusion.md", "own"),
-        ("docs/experts.md", "y"),
-    ],
-)
-def test_the_first_example_runs(page, name):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
-    assert names[name].shape.numel() > 0
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def tiny_models(tmp_path_factory):
+    """A folder for each name on the hub."""
+    import transformers
+    from written_cases import with_tokenizer
+
+    plain, quantized = with_tokenizer(tmp_path_factory.mktemp("plain"), 128), tmp_path_factory.mktemp("quantized")
+    fb.convert(transformers.AutoModelForCausalLM.from_pretrained(plain), "fp8_row").save_pretrained(quantized)
+    return {"HuggingFaceTB/SmolLM2-135M-Instruct": plain, "Qwen/Qwen3-8B": plain, "Qwen/Qwen3-8B-FP8": quantized}
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield {"mesh": init_device_mesh("cpu", (1,))}
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def exported():
+    x = torch.randn(2, 3, 12, 12)
+    return {"exported_program": torch.export.export(SmallNetwork(), (x,)), "x": x}
+
+
+BROUGHT = {"distributed.md": "one_rank", "executorch.md": "exported"}  # what a page says that its reader has
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_the_examples_run_one_after_another(page, request, tmp_path, monkeypatch):
+    names = request.getfixturevalue(BROUGHT[page]) if page in BROUGHT else {}
+    monkeypatch.chdir(tmp_path)
+    for code in blocks(page):
+        for package in re.findall(r"^(?:import|from) (peft|transformers)", code, re.MULTILINE):
+            pytest.importorskip(package)
+        for model in re.findall(r'"([\w-]+/[\w.-]+)"', code):
+            code = code.replace(model, str(request.getfixturevalue("tiny_models")[model]))
+        if "@triton.jit" not in code:  # which the next test compiles
+            exec(compile(code, page, "exec"), names)
+
+
+def fault_in(path):
+    triton.runtime.driver.set_active(offline.AbsentDriver(offline.TARGETS["sm90"]))
+    with pytest.raises(AssertionError) as caught:
+        runpy.run_path(path, {"fb": fb, "torch": torch})
+    return f"AssertionError: {caught.value}\n"
+
+
+@pytest.mark.triton
+def test_the_unsafe_kernel_is_reported_as_shown(compiler, tmp_path):
+    (path := tmp_path / "double.py").write_text(blocks("pdl.md")[1])
+    assert compiler(fault_in, str(path)).replace(f"{tmp_path}/", "") in PAGES["pdl.md"].read_text()
+
+
+def test_the_commands_parse():
+    group = typer.main.get_command(app)
+    lines = [line for page in PAGES for code in blocks(page, "sh") for line in code.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fewbits ")]
+    assert {name for name, *_ in commands} == set(group.commands)
+    for name, *arguments in commands:
+        group.commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (file or page)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+        assert anchor in ["", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)], file
+    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
 
 
 def test_the_tables_are_current(monkeypatch):

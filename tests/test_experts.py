@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
+import written_cases
 from layer_cases import AFFINE, RECIPES, assert_tracks
 from tensors import assert_same_bits, operand
 from torch import nn
@@ -22,41 +23,21 @@ from fewbits.nn._recipes import as_recipe
 
 pytestmark = pytest.mark.filterwarnings("error:some layers stay")
 
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 2,
-    "initializer_range": 0.15,
-}
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 32}
 MODELS = {
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 96},
-    "mixtral": {"num_local_experts": 4},
-    "deepseek_v3": {
-        "n_routed_experts": 4,
-        "moe_intermediate_size": 96,
-        "first_k_dense_replace": 0,
-        "n_group": 1,
-        "topk_group": 1,
-        "q_lora_rank": 32,
-        "kv_lora_rank": 32,
-    },
-    "gpt_oss": {"num_local_experts": 4, "head_dim": 32},
-    "granitemoe": {"num_local_experts": 4},
+    "mixtral": {},
+    "deepseek_v3": {"moe_intermediate_size": 96, "head_dim": 128},
+    "gpt_oss": {},
+    "granitemoe": {},
 }
 
 
-@torch.no_grad()
 def small_model(kind, device="cpu"):
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind])
-    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            parameter.normal_()
-    return model.to(device).eval()
+    """Its sizes end inside a block of scales."""
+    model = written_cases.small_model(kind, torch.float32, **SMALL | MODELS[kind], initializer_range=0.15)
+    model.set_experts_implementation("eager")
+    return model.to(device)
 
 
 def experts_of(model):

@@ -3,6 +3,7 @@
 import json
 import re
 
+import tokenizers
 import torch
 import transformers
 
@@ -62,6 +63,28 @@ def small_model(kind, dtype=torch.bfloat16, **changes):
                 parameter.mul_(torch.rand(*parameter.shape[:-1], 1) + 0.5)
                 parameter.mul_(torch.linspace(0.5, 2, parameter.shape[-1]))
     return model.eval()
+
+
+def with_tokenizer(path, context):
+    """Saves a tiny Llama, and a tokenizer that has one token for each byte."""
+    vocabulary = {token: i for i, token in enumerate(["<s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>").save_pretrained(path)
+    config = transformers.LlamaConfig(
+        vocab_size=len(vocabulary),
+        hidden_size=64,
+        intermediate_size=160,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=context,
+        initializer_range=0.1,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(path)
+    return path
 
 
 def described(folder):
