@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from gemm_check import assert_product
+from offline import afresh
 from tensors import PRESETS, OperatorCalls, assert_same_bits, operand, poisoned, varied
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -219,6 +220,22 @@ def test_autograd_notices_that_out_changed():
     fb.dequantize(fb.quantize(torch.zeros(4), "fp8_row"), out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_the_default_dtype_and_device_change_nothing(real_device, dtype):
+    """A scale for the tensor sends each result through scratch memory."""
+    x, to = varied(1, 2, 7, 64, device=real_device), fb.Format("int16", None)
+    calls = [(fb.attention, x, x, x), (fb.gemm, x, x[0, 0]), (fb.softmax, x), (fb.reduce, x, "sum"), (fb.glu, x, x)]
+    expected = [operation(*given, to=to) for operation, *given in calls]
+    torch.set_default_dtype(dtype)
+    try:
+        with afresh(), torch.device("meta"):
+            results = [operation(*given, to=to) for operation, *given in calls]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for result, twin in zip(results, expected, strict=True):
+        assert_same_bits(result, twin)
 
 
 def test_inference_mode_and_autocast_change_nothing(real_device):

@@ -6,10 +6,11 @@ import io
 import pickle
 import random
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
-from format_cases import assert_identical
+from format_cases import assert_identical, every_format
 from tensors import operand, varied
 from torch.utils import _pytree
 
@@ -91,6 +92,17 @@ def test_dynamo_traces_the_values(format, dynamic):
     actual, expected = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="eager")(q, x), function(q, x)
     assert_identical(actual[0], expected[0])
     assert torch.equal(actual[1], expected[1])
+
+
+def test_a_formats_repr_is_the_shortest_call_that_makes_it():
+    assert repr(PRESETS["mxfp4"]) == "Format('e2m1', (1, 32), scale='e8m0')"
+    for format in every_format("fewbits"):
+        assert eval(repr(format), {"Format": fb.Format}) == format
+
+
+def test_numpy_does_not_take_it_for_a_sequence():
+    with pytest.raises(TypeError, match="use dequantize"):
+        numpy.asarray(fb.QTensor.empty((2, 3), "fp8_row"))
 
 
 def test_it_is_a_frozen_pytree():

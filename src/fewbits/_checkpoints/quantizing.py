@@ -207,7 +207,8 @@ class _Job:
             if (other.name, expert, each) not in self._extremes:
                 low, high = self._read(other, expert, each).aminmax()
                 self._extremes[other.name, expert, each] = max(-float(low), float(high))
-        factor = 1 / torch.tensor(max(self._extremes[other.name, expert, each] for other, each in joined)) * _NVFP4_SPAN
+        amax = max(self._extremes[other.name, expert, each] for other, each in joined)
+        factor = 1 / torch.tensor(amax, dtype=torch.float32) * _NVFP4_SPAN
         return factor.where(factor.isfinite(), 1.0).to(self.device)
 
 

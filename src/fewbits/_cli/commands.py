@@ -52,7 +52,7 @@ def _common(
 def compare(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="[MODEL]", help="A causal language model for transformers: a hub id or a folder."),
+        typer.Argument(metavar="MODEL", help="A causal language model for transformers: a hub id or a folder."),
     ] = None,
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {_RECIPES}. By default fp8.")] = None,
     against: Annotated[

@@ -36,7 +36,7 @@ ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """How a tensor is quantized. docs/formats.md gives the arithmetic.
 
@@ -100,6 +100,11 @@ class Format:
 
     def __str__(self) -> str:
         return _PRESET_NAMES.get(canonical(self), canonical(self))
+
+    def __repr__(self) -> str:
+        fields = [(name, getattr(self, name), default) for name, (default, _) in _FIELDS.items()]
+        changed = "".join([f", {name}={value!r}" for name, value, default in fields if value != default])
+        return f"Format({self.element!r}, {self.block}{changed})"
 
     def __getstate__(self) -> str:
         return canonical(self)

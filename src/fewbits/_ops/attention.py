@@ -182,7 +182,7 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
         return backends.plan_map(zeros, site) if zeros.program else NOTHING_TO_DO
     quantizes = "|" in sink
     slot = (
-        wiring.scratch(strided(torch.empty(shape, device="meta")))
+        wiring.scratch(strided(torch.empty(shape, dtype=torch.float32, device="meta")))
         if quantizes
         else wiring.store(constant(0, "f32")).constant
     )

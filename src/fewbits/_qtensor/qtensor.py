@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch.utils import _pytree
@@ -140,6 +140,10 @@ class QTensor:
 
     def __len__(self) -> int:
         return self.shape[0] if self.ndim else len(self.data)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """NumPy would take it for a sequence, and make an array of one QTensor for each element."""
+        raise TypeError("a QTensor is no array; for its values, use dequantize")
 
     def __getitem__(self, index: Any) -> "QTensor":
         items, shape, format = index_items(index, self.ndim), self.shape, self.format
