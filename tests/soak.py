@@ -48,7 +48,7 @@ class Soak:
         if self.streams:
             import triton
 
-            triton.knobs.runtime.jit_post_compile_hook = self.count_kernel
+            triton.knobs.compilation.listener = self.count_kernel  # which hears of those from the disk too
         with mock.patch.object(operation, "CALLS_KEPT", PLANS_KEPT):
             self.warm_up(seconds * WARM_UP)
             self.report("warm-up")
