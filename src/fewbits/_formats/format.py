@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_choice
+from fewbits._checks import check_choice, check_flag
 from fewbits._formats.elements import ELEMENTS, Element
 
 WHOLE = -1
@@ -36,7 +36,7 @@ ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """How a tensor is quantized. docs/formats.md gives the arithmetic.
 
@@ -84,8 +84,7 @@ class Format:
                 f"zero_point is {self.zero_point!r}; it must be True, False or 'midpoint'. "
                 "Give its value to quantize or Calibrated"
             )
-        if not isinstance(self.divide_global, bool):
-            raise TypeError(f"divide_global is {self.divide_global!r}; it must be True or False")
+        check_flag("divide_global", self.divide_global)
         object.__setattr__(self, "block", _checked_block(self.block, ELEMENTS[self.element]))
         object.__setattr__(self, "range", _checked_range(self))
         object.__setattr__(self, "amax_floor", _checked_floor("amax_floor", self.amax_floor))
@@ -101,6 +100,11 @@ class Format:
 
     def __str__(self) -> str:
         return _PRESET_NAMES.get(canonical(self), canonical(self))
+
+    def __repr__(self) -> str:
+        fields = [(name, getattr(self, name), default) for name, (default, _) in _FIELDS.items()]
+        changed = "".join([f", {name}={value!r}" for name, value, default in fields if value != default])
+        return f"Format({self.element!r}, {self.block}{changed})"
 
     def __getstate__(self) -> str:
         return canonical(self)
