@@ -1,0 +1,111 @@
+"""Writing a 16-bit result while the next tile is multiplied.
+
+All processors finish their tiles together, and L2 takes their stores several times slower than they can make them.
+So a warpgroup only stages its rows in shared memory. A warp of its own then copies them out, with pauses that leave
+room for the loads.
+"""
+
+from functools import cache
+
+from fewbits._kernels.hopper.assembly import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.hopper.epilogue import put_tile
+from fewbits._kernels.hopper.gluon import gl, jit
+from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry
+from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
+from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, read_job, staged_job, wait
+from fewbits._kernels.shared.pdl import await_producer
+from fewbits._kernels.shared.routines import STRIDES, row_places
+
+BATCH = 4  # stores between pauses, whose data fills a writer's registers
+_SLAB = gl.constexpr(SLAB)
+
+
+@cache
+def staging(g: Geometry) -> Assembly:
+    """One box. Each lane names a row of one of stmatrix's four squares."""
+    lines = [".reg .b32 t, row; mov.u32 t, %tid.x;", "and.b32 row, t, 96; shr.u32 row, row, 1; lop3.b32 row, t, 15, row, 0xEA;"]
+    lines.append(f"mad.lo.u32 to, row, {g.pitch}, to; and.b32 t, t, 16; add.u32 to, to, t;")
+    for i in range(g.box // 16):
+        four = vector(operands(g.box_registers + 4 * i, 4))
+        lines.append(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [to+{32 * i}], {four};")
+    return assembly("to", lines, pack=g.box_registers, tensors=1, narrow=True)
+
+
+def batch_rows(g: Geometry) -> int:
+    return BATCH * 32 // _lanes(g)
+
+
+def _lanes(g: Geometry) -> int:
+    return 1 << (g.w.rows // 8 - 1).bit_length()
+
+
+@cache
+def writing(g: Geometry) -> Assembly:
+    """A warpgroup's rows. There are no pauses once it has `ended`."""
+    lanes, rows = _lanes(g), batch_rows(g)
+    together = rows // BATCH
+    fours = [vector([f"data{4 * i + j}" for j in range(4)]) for i in range(BATCH)]
+    lines = [
+        f".reg .b32 t, row, left, data<{4 * BATCH}>; .reg .b64 wide; .reg .pred p, inside<{BATCH}>;",
+        f"mov.u32 t, %laneid; div.u32 row, t, {lanes}; and.b32 t, t, {lanes - 1}; shl.b32 t, t, 4;",
+        "setp.lt.s32 p, t, nbytes; sub.s32 left, rows, row; selp.b32 left, left, 0, p;",
+        f"mad.lo.u32 from, row, {g.pitch}, from; add.u32 from, from, t; cvt.u64.u32 wide, t; add.u64 to, to, wide;",
+        f"cvt.u64.u32 wide, row; mad.lo.u64 to, wide, stride, to; mul.lo.u64 stride, stride, {together};",
+        "BATCH:",
+    ]
+    for i, four in enumerate(fours):
+        lines.append(f"setp.gt.s32 inside{i}, left, {i * together};")
+        lines.append(f"@inside{i} ld.shared.v4.b32 {four}, [from+{i * together * g.pitch}];")
+    lines.append("mbarrier.test_wait.parity.shared::cta.b64 p, [ended], 0; setp.ne.and.u32 p, pause, 0, !p;")
+    lines += [f"@inside{i} st.global.v4.b32 [to], {four}; add.u64 to, to, stride;" for i, four in enumerate(fours)]
+    lines.append(f"@p nanosleep.u32 pause; add.u32 from, from, {rows * g.pitch}; sub.s32 left, left, {rows};")
+    lines.append(f"sub.s32 rows, rows, {rows}; setp.gt.s32 p, rows, 0; @p bra.uni BATCH;")
+    return assembly("from to:64 stride:64 rows nbytes pause ended", lines)
+
+
+@jit
+def staged_rows(GROUP: gl.constexpr, C: gl.constexpr):
+    return own_memory(C) + C.g.staging + GROUP * _SLAB * C.g.pitch
+
+
+@jit
+def await_writer(phase, GROUP: gl.constexpr, C: gl.constexpr):
+    wait(own_memory(C) + C.g.written + 8 * GROUP, phase ^ 1)
+
+
+@jit
+def hand_over(job, GROUP: gl.constexpr, C: gl.constexpr):
+    """One that is no job ends the writer."""
+    post_job(staged_job(GROUP, C), job)
+    arrive(own_memory(C) + C.g.filled + 8 * GROUP)
+
+
+@jit
+def put_staged(stored, arguments, frame, T: gl.constexpr):
+    """`arguments` go on with where the result's column 0 would be staged, and the block that does it."""
+    if T.wide:
+        whole = gl.broadcast(gl.broadcast(stored, frame[1])[0], frame[2])[0]
+        run_assembly(arguments[4], (whole.to(gl.int16, bitcast=True), arguments[3] + 2 * frame[3]))
+    else:
+        put_tile(stored, arguments, frame, T)
+
+
+@jit
+def write_tiles(arguments, N, pause, GROUP: gl.constexpr, C: gl.constexpr):
+    meet_cluster(C)
+    if C.g.staged and GROUP < C.g.warpgroups:
+        phase, memory = gl.to_tensor(0), own_memory(C)
+        stride = 2 * arguments[1][STRIDES * C.result.place + 1]
+        await_producer(C.pdl)
+        wait(memory + C.g.filled + 8 * GROUP, phase)
+        group, row, end, column = read_job(staged_job(GROUP, C))
+        while row < end:
+            corner = row_places(arguments, group, row, C.result) + column
+            size = gl.minimum(end - row, _SLAB), 2 * gl.minimum(N - column, C.tile_columns)
+            ended = memory + C.g.ended + 8 * GROUP
+            run_assembly(C.writing, (staged_rows(GROUP, C), corner, stride, size[0], size[1], pause, ended))
+            arrive(memory + C.g.written + 8 * GROUP)
+            phase ^= 1
+            wait(memory + C.g.filled + 8 * GROUP, phase)
+            group, row, end, column = read_job(staged_job(GROUP, C))
+    leave_cluster(C)
