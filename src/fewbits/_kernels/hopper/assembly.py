@@ -5,6 +5,7 @@ A block is a constant of its kernel, so Triton's cache sees every change to its 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.shared.launch import Constants
@@ -12,12 +13,17 @@ from fewbits._kernels.shared.launch import Constants
 ELECT = "elect.sync _|elected, -1;"  # the assembler knows that this is one lane, which spares it a loop over them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Assembly(Constants):
     text: str
     constraints: str
     results: int
     pack: int
+    digest: str
+
+    def __repr__(self) -> str:
+        """Triton puts this in the name of every function that takes the block, and in the key of its cache."""
+        return f"Assembly({self.digest})"
 
 
 def assembly(
@@ -40,7 +46,8 @@ def assembly(
         bits = wide or "32"
         head.append(f".reg .b{bits} {name}; mov.b{bits} {name}, ${len(constraints)};")
         constraints += ["l" if wide else "r"] * pack
-    return Assembly("\n".join(["{", *head, *lines, "}"]), ",".join(constraints), results, pack)
+    fields = "\n".join(["{", *head, *lines, "}"]), ",".join(constraints), results, pack
+    return Assembly(*fields, sha256(repr(fields).encode()).hexdigest())
 
 
 def operands(first: int, count: int) -> list[str]:

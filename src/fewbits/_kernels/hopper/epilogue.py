@@ -8,7 +8,7 @@ from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.shared.routines import fetch, put, run_with
 
-LONG = gl.constexpr(12)  # steps from which one copy of a routine serves both boxes, to spare the instruction cache
+LONG = gl.constexpr(12)  # steps from which one copy of a routine serves all boxes, to spare the instruction cache
 # A branch that is never taken. Within one basic block the assembler moves every load down to its use.
 END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
 IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -73,33 +73,28 @@ def put_tile(stored, arguments, frame, T: gl.constexpr):
 
 
 @jit
-def finish(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
-    """Runs a routine on each box of a warpgroup's columns."""
-    column = job[3]
-    WIDTH: gl.constexpr = SLAB if C.swapped else C.w.rows
-    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else result_layout(accumulators[0].shape[1], C.swapped)
-    results = ()
-    for box in gl.static_range(len(accumulators)):
-        sums = accumulators[box].to(gl.float32)
-        results += (gl.convert_layout(sums.T if C.swapped else sums, LAYOUT, not C.regroups),)
-    first = column // WIDTH
-    if C.pair or len(results) == 1:
-        if not C.swapped or column < N:
-            finish_box(results, arguments, job, first, N, P, C)
-    elif P.count < LONG:
-        finish_box(results[:1], arguments, job, first, N, P, C)
-        if column + WIDTH < N:
-            finish_box(results[1:], arguments, job, first + 1, N, P, C)
+def finish(results, arguments, job, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
+    """Runs a routine on each box of a warpgroup's columns. `results` are those of one weight, and then the other's."""
+    WIDTH: gl.constexpr = results[0].shape[1]
+    BOXES: gl.constexpr = len(results) // C.weights
+    first = job[3] // WIDTH
+    if BOXES == 1 or P.count < LONG:
+        for i in gl.static_range(BOXES):
+            if not C.overhangs or (first + i) * WIDTH < N:
+                finish_box(results[i::BOXES], arguments, job, first + i, N, P, C, PUT)
     else:
-        result = results[0]
-        for box in range(first, gl.minimum(first + 2, gl.cdiv(N, WIDTH))):
-            finish_box((result,), arguments, job, box, N, P, C)
-            result = results[1]
+        for box in range(first, gl.minimum(first + BOXES, gl.cdiv(N, WIDTH))):
+            finish_box(results[::BOXES], arguments, job, box, N, P, C, PUT)
+            results = results[1:] + results[-1:]
 
 
 @jit
-def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr):
+def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
+    ROWS: gl.constexpr = results[0].shape[0]
     WIDTH: gl.constexpr = results[0].shape[1]
+    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else results[0].type.layout
+    arranged = ()
+    for i in gl.static_range(len(results)):
+        arranged += (gl.convert_layout(results[i], LAYOUT),)
     end = box * WIDTH + WIDTH if C.whole_boxes else N
-    frame = make_frame(job[0], job[1], job[2], box * WIDTH, end, C.x.rows, WIDTH, gl.constexpr(results[0].type.layout))
-    run_with(results, arguments, frame, P, fetch_tile, arrange, put_tile)
+    run_with(arranged, arguments, make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT), P, fetch_tile, arrange, PUT)

@@ -1,41 +1,52 @@
-"""Which tile comes next, for each partition of the Hopper GEMM.
+"""Which tile comes next, for each warp of a Hopper GEMM.
 
-In a dense product every partition works that out alone. In a grouped one, tiles differ in cost, and programs that
-drifted apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late
-as it can. The TMA warp does that, and posts the job in a mailbox for the others.
+In a dense product every warp works that out alone. In a grouped one, tiles differ in cost, and programs that drifted
+apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late as it can.
+The TMA warp does that, and posts the job in a mailbox for the others.
 
-`work` is the groups, the shape, K, the bits of a work item that number its split, the most work items
-that there can be, and the scratch memory.
+`work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, and the scratch
+memory.
 """
 
+from typing import Any
+
+import torch
+
 from fewbits._kernels.hopper.gluon import gl, jit, mbarrier
-from fewbits._kernels.shared.counters import close_counter, open_counter, take_ticket
-from fewbits._kernels.shared.pdl import await_producer
+from fewbits._kernels.hopper.ring import barriers
+from fewbits._kernels.problems import Strided
+from fewbits._kernels.shared import evaluator
+from fewbits._kernels.shared.counters import TAG, close_counter, open_counter
+from fewbits._kernels.shared.target import Target
 from fewbits._kernels.shared.tiles import WINDOW, find_job, tile_position
 
+COUNTER = Strided((2,), (1,), torch.float32, True)
 FIELDS = gl.constexpr(32)  # one for each lane, since a reduction over a whole warp gives a uniform register
+# Triton's own atomic waits for its result. This leaves its low word in the first lane.
+_DRAW = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; .reg .b64 seen; mov.u32 t, %laneid; setp.lt.u32 p, t, $2; mov.u64 seen, 0;"
+    "@p atom.relaxed.gpu.global.add.u64 seen, [$1], 1; cvt.u32.u64 $0, seen; }"
+)
+_FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
+
+
+def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
+    """Every warp starts with `maxnreg` registers. The loading warps then give theirs to those that multiply."""
+    return evaluator.options(target) | {"num_warps": 4, "maxnreg": 168 if warpgroups == 2 else 128}
 
 
 @jit
-def dense_item(turn):
-    return gl.program_id(0) + turn * gl.num_programs(0)
-
-
-@jit
-def dense_job(turn, work, C: gl.constexpr):
-    M, N = work[1]
-    split_bits, items = work[3:5]
-    tile = dense_item(turn) >> split_bits
-    if C.swapped and C.decoding is None:  # all of x is one tile
-        row, column = tile * 0, tile * C.tile_columns
-    else:
+def dense_job(tile, live, shape, C: gl.constexpr):
+    M, N = shape
+    row, column = tile * 0, tile * C.tile_columns
+    if M > C.tile_rows:
         i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns))
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_back:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
             # rows that it then shares with its neighbour are written twice, with the same bits.
-            row = gl.maximum(gl.minimum(row, M - C.tile_rows), 0)
-    return tile * 0, row, gl.where(dense_item(turn) < items, M, row), column
+            row = gl.minimum(row, M - C.tile_rows)
+    return tile * 0, row, gl.where(live, M, row), column
 
 
 @jit
@@ -44,53 +55,48 @@ def counter_of(work):
 
 
 @jit
-def draw_job(turn, cursor, work, mailbox, C: gl.constexpr):
+def open_mailbox(RECEIVERS: gl.constexpr):
+    letter = gl.allocate_shared_memory(gl.int32, [FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return letter, barriers(1, 1).index(0), barriers(1, RECEIVERS).index(0)
+
+
+@jit
+def draw_ticket(turn, job, work):
+    """For the job after this one, if this is one. Only `drawn_job` waits for it."""
+    live = job[1] < job[2]
+    if live & (turn == 0):
+        open_counter(counter_of(work), work[4])
+    return gl.inline_asm_elementwise(_DRAW, "=r,l,r", [counter_of(work), live.to(gl.int32)], gl.int32, False, 1)
+
+
+@jit
+def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
     """The TMA warp's next job, and its cursor."""
-    if C.grouped:
+    drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - TAG % (1 << 32)
+    tile = gl.where(turn > 0, gl.num_programs(0) + drawn, gl.program_id(0))
+    lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
+    job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked)
+    if len(mailbox) > 0:
         letter, posted, collected = mailbox
         mbarrier.wait(collected, turn & 1 ^ 1)
-        tile = gl.program_id(0)
-        if turn > 0:
-            tile = gl.num_programs(0) + take_ticket(counter_of(work), "relaxed")
-        lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
-        job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked)
         field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
         letter.store(gl.where(field < 2, gl.where(field == 0, job[0], job[1]), gl.where(field == 2, job[2], job[3])))
         mbarrier.arrive(posted)
-        # Every tile is followed by one draw, so this is the last.
-        if (turn > 0) & (job[1] >= job[2]) & (tile == gl.num_programs(0) + tiles - 1):
-            close_counter(counter_of(work))
-        return job, cursor
-    else:
-        return dense_job(turn, work, C), cursor
+    # Every tile is followed by one draw, so this is the last.
+    if (turn > 0) & (job[1] >= job[2]) & (tile == gl.num_programs(0) + tiles - 1):
+        close_counter(counter_of(work))
+    return job, cursor
 
 
 @jit
-def receive_job(turn, work, mailbox, C: gl.constexpr, OPENS: gl.constexpr = False):
-    """Another partition's next job."""
-    if C.grouped:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-        letter, posted, collected = mailbox
-        mbarrier.wait(posted, turn & 1)
-        fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
-        job = ()
-        for i in gl.static_range(4):
-            job += (gl.max(gl.where(field == i, fields, 0), 0),)
-        if OPENS and (turn == 0) & (job[1] < job[2]):
-            open_counter(counter_of(work), work[4])
-        mbarrier.arrive(collected)
-        return job
-    else:
-        return dense_job(turn, work, C)
-
-
-@jit
-def ready_counter(work, mailbox, C: gl.constexpr):
-    """A spare warp opens the counter, before it collects the first job and so lets the TMA warp draw a second."""
-    if C.grouped:
-        turn = gl.to_tensor(0)
-        live = turn == 0
-        await_producer(C.pdl)
-        while live:
-            job = receive_job(turn, work, mailbox, C, True)
-            live, turn = job[1] < job[2], turn + 1
+def receive_job(turn, mailbox):
+    """Another warp's next job."""
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    letter, posted, collected = mailbox
+    mbarrier.wait(posted, turn & 1)
+    fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
+    job = ()
+    for i in gl.static_range(4):
+        job += (gl.max(gl.where(field == i, fields, 0), 0),)
+    mbarrier.arrive(collected)
+    return job

@@ -27,12 +27,12 @@ class Matrix(NamedTuple):
     stride: int
     group_rows: int  # from one group to the next
 
-    def descriptor(self, box_rows: int, step: int) -> TensorDescriptor:
+    def descriptor(self, box_rows: int, step: int, base: Pointer | None = None) -> TensorDescriptor:
         size = self.layout.dtype.itemsize
         layout = gl.NVMMASharedLayout(
             swizzle_byte_width=min(step * size, STEP_BYTES), element_bitwidth=8 * size, rank=2
         )
-        base = Pointer(self.slot, self.layout)
+        base = base or Pointer(self.slot, self.layout)
         return TensorDescriptor(base, [self.rows, self.depth], [self.stride, 1], [box_rows, step], layout)
 
 

@@ -1,11 +1,6 @@
-"""The ring of stages, as the warpgroups that multiply see it.
+"""A ring of stages, in which a `place` is a stage and a phase, and the turns that two warpgroups take."""
 
-`ring` is the tiles of x and of w, their staged scales, and the barriers that say that a stage is full and empty.
-A `place` in it is a stage and a phase.
-"""
-
-from fewbits._kernels.hopper.config import SLAB
-from fewbits._kernels.hopper.gluon import gl, jit, mbarrier, warpgroup_mma_wait
+from fewbits._kernels.hopper.gluon import gl, jit, mbarrier
 
 
 @jit
@@ -21,50 +16,6 @@ def advance(place, C: gl.constexpr):
     stage, phase = place
     wraps = stage == C.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@jit
-def await_stage(ring, place):
-    mbarrier.wait(ring[4].index(place[0]), place[1])
-
-
-@jit
-def release(ring, stage, ready=True):
-    mbarrier.arrive(ring[5].index(stage), pred=ready)
-
-
-@jit
-def idle(ring, steps, place, C: gl.constexpr):
-    """What a warpgroup with nothing to multiply still owes the others."""
-    for _ in range(steps):
-        await_stage(ring, place)
-        release(ring, place[0])
-        place = advance(place, C)
-    return place
-
-
-@jit
-def zeros(COLUMNS: gl.constexpr, C: gl.constexpr):
-    return gl.zeros((SLAB, COLUMNS), C.accumulator, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, C.depth]))
-
-
-@jit
-def zero_accumulators(C: gl.constexpr):
-    return (zeros(C.x.rows if C.swapped else C.w.rows, C),) * C.w.boxes
-
-
-@jit
-def await_products(pending, LEFT_RUNNING: gl.constexpr):
-    awaited = warpgroup_mma_wait(LEFT_RUNNING, deps=pending)
-    return (awaited,) if len(pending) == 1 else awaited
-
-
-@jit
-def promote(partial, scale, acc):
-    # As plain arithmetic this is moved past the next wgmma and spills. Impure assembly stays where it is.
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
-    )
 
 
 @jit

@@ -28,6 +28,14 @@ class Pointer:
 
 
 @dataclass(frozen=True)
+class Boxed(Pointer):
+    """The base of a tensor descriptor that only a kernel's own PTX uses, so that its box causes no compilation."""
+
+    rows: int
+    fetched: int  # the bytes that L2 fetches at once: 128 or 256
+
+
+@dataclass(frozen=True)
 class Number:
     """The call's argument number `slot`, a Python float. The kernel gets the bits of that float64 as an int64."""
 

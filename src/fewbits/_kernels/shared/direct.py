@@ -14,7 +14,7 @@ from typing import Any
 
 import triton
 
-from fewbits._kernels.shared.arguments import Number, Pointer, bits_of_number
+from fewbits._kernels.shared.arguments import Boxed, Number, Pointer, bits_of_number
 
 MAPS_KEPT = 8192
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # of CUlaunchAttributeID
@@ -23,7 +23,7 @@ _CONFIG = struct.Struct("7I3Q")
 _STREAM = 4  # its place among the words of a CUlaunchConfig
 _MAP_BYTES = 128
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-PROMOTION = 3  # L2 fetches 256 bytes at once
+_PROMOTIONS = {128: 2, 256: 3}
 
 
 @cache
@@ -93,8 +93,10 @@ def parameters(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
                 yield from flattened(*each)
         elif kind.startswith("tensordesc"):
             known, size = next(maps), value.base.dtype.itemsize
-            strides, box = [each * size for each in value.strides], known["block_size"]
-            layout = _MapLayout(size, value.shape[::-1], strides[::-1], box[::-1], known["swizzle"], PROMOTION)
+            strides, box, fetched = [each * size for each in value.strides], known["block_size"], 256
+            if isinstance(value.base, Boxed):
+                box, fetched = [value.base.rows, *box[1:]], value.base.fetched
+            layout = _MapLayout(size, value.shape[::-1], strides[::-1], box[::-1], known["swizzle"], _PROMOTIONS[fetched])
             yield from ((layout, value.base.slot), *value.shape, *value.strides)
         elif kind != "constexpr":
             yield 0 if isinstance(value, Pointer) and not value.layout.span else value
@@ -106,7 +108,7 @@ def parameters(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
 class DirectLauncher:
     """Holds a launch as the driver reads it, so that a call changes only a few words."""
 
-    def __init__(self, compiled: Any, arguments: Sequence[Any], programs: int, cluster: int, device: int) -> None:
+    def __init__(self, compiled: Any, arguments: Sequence[Any], programs: int, cluster: int, shared: int, device: int) -> None:
         given, metadata = parameters(compiled, arguments), compiled.metadata
         self._pointers = [(i, each.slot) for i, each in enumerate(given) if isinstance(each, Pointer)]
         self._numbers = [(i, each.slot) for i, each in enumerate(given) if isinstance(each, Number)]
@@ -119,10 +121,10 @@ class DirectLauncher:
         attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
         attributes += [_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] * metadata.launch_pdl
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
-        sizes = programs, 1, 1, 32 * metadata.num_warps, 1, 1, metadata.shared
+        sizes = programs, 1, 1, 32 * metadata.num_warps, 1, 1, shared
         config = _CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(attributes))
         self._config = (ctypes.c_uint64 * (_CONFIG.size // 8)).from_buffer_copy(config)
-        self._function, self._name = _function(compiled, device), compiled.name
+        self._function, self._name = _function(compiled, shared, device), compiled.name
         self._launch, self._lock = _driver().cuLaunchKernelEx, threading.Lock()
 
     def __call__(self, stream: int, given: Sequence[Any]) -> None:
@@ -141,6 +143,6 @@ class DirectLauncher:
 
 
 @cache
-def _function(compiled: Any, device: int) -> ctypes.c_void_p:
+def _function(compiled: Any, shared: int, device: int) -> ctypes.c_void_p:
     load = triton.runtime.driver.active.utils.load_binary
-    return ctypes.c_void_p(load(compiled.name, compiled.kernel, compiled.metadata.shared, device)[1])
+    return ctypes.c_void_p(load(compiled.name, compiled.kernel, shared, device)[1])

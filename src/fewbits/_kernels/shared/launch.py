@@ -65,13 +65,15 @@ class Launch:
             `Number`s is filled in at each call.
         pdl: What `pdl_mode` gives.
         cluster: How many neighbouring programs can reach each other's shared memory. Only on Hopper.
+        own_memory: Bytes of shared memory that follow Triton's, from a multiple of 1024. Only on Hopper.
         options: Triton's compile options, such as `num_warps`.
     """
 
     def __init__(
-        self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, cluster: int = 1, **options: Any
+        self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, cluster: int = 1, own_memory: int = 0, **options: Any
     ) -> None:
         self.kernel, self.programs, self.pdl, self.cluster = kernel, programs, pdl, cluster
+        self.own_memory = own_memory
         self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
         self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
         self._launcher: Callable[[int, tuple[Any, ...]], None] | None = None
@@ -89,6 +91,10 @@ class Launch:
                 return compiled
             warnings.warn(f"{compiled.name} runs without dependent launch: {faults[0]}", RuntimeWarning, stacklevel=1)
         return warmup()
+
+    def shared_bytes(self, compiled: Any) -> int:
+        tritons: int = compiled.metadata.shared
+        return -(-tritons // 1024) * 1024 + self.own_memory if self.own_memory else tritons
 
     def __call__(self, *given: Any) -> None:
         if _INTERPRETED:
@@ -108,7 +114,7 @@ class Launch:
         if self._launcher is None:
             compiled = self.compile()
             if compiled.metadata.target.arch == DIRECT:
-                self._launcher = DirectLauncher(compiled, self.arguments, self.programs, self.cluster, device)
+                self._launcher = DirectLauncher(compiled, self.arguments, self.programs, self.cluster, self.shared_bytes(compiled), device)
             else:
                 self._launcher = _TritonLauncher(compiled, self.arguments, self.programs)
         self._launcher(torch._C._cuda_getCurrentRawStream(device), given)

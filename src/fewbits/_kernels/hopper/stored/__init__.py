@@ -1,1 +1,5 @@
 """The product of operands that wgmma takes as they are stored: FP8, int8 and 16-bit floats."""
+
+from fewbits._kernels.hopper.stored.plan import plan_gemm, usable
+
+__all__ = ["plan_gemm", "usable"]

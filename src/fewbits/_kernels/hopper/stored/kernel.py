@@ -151,7 +151,7 @@ def stored_gemm(
         run_assembly(C.initialising, (own_memory(C),))
         if C.early:
             load_first_stage(source, work, C)
-    mailbox = open_mailbox(C.scale_warp) if C.grouped else ()
+    mailbox = open_mailbox(1) if C.grouped and C.scale_warp else ()
     # Idle writers make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:
         gl.warp_specialize(

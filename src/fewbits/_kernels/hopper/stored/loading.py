@@ -4,11 +4,10 @@ The first also posts each stage's job in its notes. A job with no product takes 
 """
 
 from functools import cache
-from typing import NamedTuple
 
 from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, run_assembly
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
-from fewbits._kernels.hopper.jobs import dense_job, draw_job, receive_job
+from fewbits._kernels.hopper.jobs import dense_job, draw_ticket, drawn_job, receive_job
 from fewbits._kernels.hopper.ring import advance
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, ROW_BYTES, SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
@@ -27,13 +26,7 @@ _SCALE = gl.constexpr(
 )
 _ARRIVE_WHEN_LOADED = gl.constexpr(assembly("at", ["cp.async.mbarrier.arrive.noinc.shared::cta.b64 [at];"]))
 _X_SCALES, _SLAB = gl.constexpr(JOB_BYTES), gl.constexpr(SLAB)
-
-
-class Caching(NamedTuple):
-    """L2's policies, as `createpolicy` makes them."""
-
-    usual: int = 0x1000000000000000
-    read_once: int = 0x12F0000000000000
+_DRAWS_AHEAD = gl.constexpr(2)  # the stages that hide the latency of a ticket
 
 
 def prefetching(g: Geometry) -> Assembly:
@@ -98,6 +91,15 @@ def load_stage(job, index, place, source, C: gl.constexpr):
 
 
 @jit
+def load_stages(job, first, last, place, source, C: gl.constexpr):
+    for index in range(first, last):
+        wait(empty(place, C), place[1])
+        load_stage(job, index, place, source, C)
+        place = advance(place, C)
+    return place
+
+
+@jit
 def load_first_stage(source, work, C: gl.constexpr):
     """Before the warps take their roles, which is most of a microsecond."""
     turn = gl.to_tensor(0)
@@ -110,12 +112,12 @@ def load_first_stage(source, work, C: gl.constexpr):
 @jit
 def load_tiles(source, work, mailbox, C: gl.constexpr):
     turn = gl.to_tensor(0)
-    place, cursor, live = (turn + C.early, turn + 1), (turn, turn, turn), turn == 0
+    place, cursor, ticket, live = (turn + C.early, turn + 1), (turn, turn, turn), turn, turn == 0
     meet_cluster(C)
     await_producer(C.pdl)
     while live:
         if C.grouped:
-            job, cursor = draw_job(turn, cursor, work, mailbox, C)
+            job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
         else:
             job = own_tile(turn, work, C)
         job = inside(job, work[1][1], C)
@@ -125,10 +127,13 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             post_job(notes(place, C), job)
             arrive(full(place, C))
             place = advance(place, C)
-        for index in range(first + gl.where(turn == 0, C.early, 0), last):
-            wait(empty(place, C), place[1])
-            load_stage(job, index, place, source, C)
-            place = advance(place, C)
+        if C.grouped:
+            middle = gl.maximum(last - _DRAWS_AHEAD, first)
+            place = load_stages(job, first, middle, place, source, C)
+            ticket = draw_ticket(turn, job, work)
+            place = load_stages(job, middle, last, place, source, C)
+        else:
+            place = load_stages(job, first + gl.where(turn == 0, C.early, 0), last, place, source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)
 

@@ -1,0 +1,87 @@
+"""From a problem and a tile to a launch."""
+
+from triton import cdiv
+
+from fewbits._kernels.hopper.epilogue import LONG
+from fewbits._kernels.hopper.gluon import TensorDescriptor
+from fewbits._kernels.hopper.jobs import COUNTER, launch_options
+from fewbits._kernels.hopper.operands import Matrix, as_matrix
+from fewbits._kernels.hopper.stored.config import configure, geometry, staged_result
+from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
+from fewbits._kernels.hopper.stored.joining import has_room
+from fewbits._kernels.hopper.stored.kernel import stored_gemm
+from fewbits._kernels.hopper.stored.writing import batch_rows
+from fewbits._kernels.hopper.tiles import Choice, Tile
+from fewbits._kernels.problems import Gemm, Plan
+from fewbits._kernels.shared.arguments import Boxed
+from fewbits._kernels.shared.factors import factored
+from fewbits._kernels.shared.gemm import Arguments, gemm_plan, most_tiles
+from fewbits._kernels.shared.launch import Launch
+from fewbits._kernels.shared.pdl import pdl_mode
+from fewbits._kernels.shared.target import Target
+
+# L2's policies, as `createpolicy` makes them.
+USUAL, READ_ONCE = 0x1000000000000000, 0x12F0000000000000
+WRITING_SHARE = 0.3  # of the next tile's time, over which a staged result is written
+LONGEST_PAUSE = 500
+FETCHED = 256
+_NO_SCRATCH = COUNTER._replace(shape=(0,))
+
+
+def usable(problem: Gemm, target: Target, offered: list[Choice]) -> list[Choice]:
+    problem = factored(problem, None)
+    can_stage = staged_result(problem, target) is not None
+    return [each for each in offered if _suits(problem, geometry(problem, target, each, can_stage), each.splits)]
+
+
+def _suits(problem: Gemm, g: Geometry, splits: int) -> bool:
+    if problem.block > g.box or (splits > 1 and not has_room(g, splits)):
+        return False
+    if g.w.unit == 1 and g.weights * g.w.rows > 128 and g.w.rows != 128:
+        return False  # the registers have no room for a scale in every column
+    # Widths that are many small boxes only fill the last wave better, which is not worth a slow epilogue.
+    return g.w.rows % 64 == 0 or (g.staged and len(problem.epilogue) < LONG.value)
+
+
+def _descriptor(matrix: Matrix, rows: int) -> TensorDescriptor:
+    step = ROW_BYTES // matrix.layout.dtype.itemsize
+    return matrix.descriptor(SLAB, step, Boxed(matrix.slot, matrix.layout, rows, FETCHED))
+
+
+def _pause(g: Geometry, tile: Tile, steps: int) -> int:
+    return min(int(WRITING_SHARE * steps * tile.step_ns * batch_rows(g) / SLAB), LONGEST_PAUSE) if g.staged else 0
+
+
+def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: str) -> Plan:
+    (tile, splits), groups, problem = choice, problem.groups, factored(problem, None)
+    arguments, (x, *w) = Arguments(problem, target), [as_matrix(problem, each) for each in (problem.x, *problem.w)]
+    config = configure(problem, arguments, target, choice)
+    g, step = config.g.value, config.step.value  # type: ignore[attr-defined]
+    # TMA is slow to fill rows past the end, and no result needs them.
+    x_rows = min(SLAB if groups else tile.rows, x.rows)
+    w_rows = min(tile.columns, *(each.rows for each in w))
+    tiles, steps = most_tiles(problem, tile.rows, tile.columns), cdiv(problem.depth, step)
+    stages, scratch = cdiv(steps, g.steps), COUNTER if groups else _NO_SCRATCH
+    values = arguments.common(1, scratch) | {
+        "x": _descriptor(x, x_rows),
+        "w": _descriptor(w[0], w_rows),
+        "second_w": _descriptor(w[1], w_rows) if w[1:] else None,
+        "x_group": x.group_rows,
+        "w_group": w[0].group_rows,
+        "second_group": w[-1].group_rows,
+        "steps": steps,
+        "stages": stages,
+        "share": cdiv(stages, splits),
+        "tiles": tiles,
+        "nbytes": g.steps * (x_rows + len(w) * w_rows) * ROW_BYTES,
+        "policy": READ_ONCE if (groups.expected_rows * 2 if groups else problem.shape[1]) <= tile.rows else USUAL,
+        "pause": _pause(g, tile, steps),
+        "C": config,
+    }
+    # As few programs as take the same number of waves leave each more of L2's bandwidth.
+    most = min(tiles, target.processors)
+    programs = tiles * splits if splits > 1 else most if groups else cdiv(tiles, cdiv(tiles, most))
+    options = launch_options(target, g.warpgroups)
+    launch = Launch(stored_gemm, programs, values, pdl_mode(target), splits, g.nbytes, **options)
+    sizes = {"m": tile.rows, "n": tile.width, "k": step * g.steps, "splits": splits, "stages": g.stages}
+    return gemm_plan("hopper", name, sizes | {"programs": programs}, reason, launch, scratch)

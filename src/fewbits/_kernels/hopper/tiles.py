@@ -1,0 +1,68 @@
+"""The tiles of the Hopper GEMMs, with what each costs.
+
+Times are nanoseconds, with every processor busy. A step is 128 bytes of K, which takes the tensor cores as long in FP8
+as in 16 bits, or 128 elements where the weights are decoded.
+"""
+
+from typing import NamedTuple
+
+STEP = 128
+
+
+class Tile(NamedTuple):
+    rows: int  # of x
+    columns: int  # the rows of each weight
+    weights: int
+    stages: int  # at most: more loads in flight than hide the latency make memory slower
+    step_ns: int
+    finish_ns: int  # to write the result
+    steps: int = 1  # in a stage, unless it decodes
+    decodes: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.columns * self.weights
+
+    @property
+    def swapped(self) -> bool:
+        """Whether w takes the 64-row side of the matrix instruction."""
+        return self.decodes or self.rows < 64
+
+    @property
+    def warpgroups(self) -> int:
+        return self.columns // 64 if self.decodes else max(self.rows // 64, 1)
+
+
+class Choice(NamedTuple):
+    tile: Tile
+    splits: int  # of K
+
+
+STORED_TILES = (
+    Tile(16, 64, 1, 5, 80, 200, steps=4),
+    Tile(16, 128, 1, 5, 150, 250, steps=2),
+    Tile(16, 64, 2, 5, 150, 250, steps=2),
+    Tile(32, 64, 1, 8, 110, 250, steps=2),
+    Tile(32, 64, 2, 5, 180, 300, steps=2),
+    Tile(64, 64, 1, 6, 150, 300, steps=2),
+    Tile(64, 128, 1, 4, 230, 500, steps=2),
+    Tile(64, 64, 2, 4, 230, 500, steps=2),
+    Tile(128, 64, 1, 4, 220, 500, steps=2),
+    Tile(128, 96, 1, 7, 280, 400),
+    Tile(128, 128, 1, 6, 330, 450),
+    Tile(128, 64, 2, 6, 330, 450),
+    Tile(128, 160, 1, 5, 410, 500),
+    Tile(128, 192, 1, 4, 480, 550),
+    Tile(128, 224, 1, 4, 560, 600),
+    Tile(128, 256, 1, 4, 630, 650),
+    Tile(128, 128, 2, 4, 630, 650),
+)
+DECODING_TILES = (
+    Tile(16, 64, 1, 10, 300, 200, decodes=True),
+    Tile(16, 128, 1, 5, 380, 250, decodes=True),
+    Tile(16, 128, 2, 5, 720, 300, decodes=True),
+    Tile(32, 128, 1, 5, 420, 300, decodes=True),
+    Tile(64, 128, 1, 5, 520, 500, decodes=True),
+    Tile(64, 128, 2, 5, 950, 700, decodes=True),
+    Tile(128, 128, 1, 5, 780, 800, decodes=True),
+)
