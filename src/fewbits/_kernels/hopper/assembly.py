@@ -50,6 +50,10 @@ def assembly(
     return Assembly(*fields, sha256(repr(fields).encode()).hexdigest())
 
 
+def in_one_lane(lines: Iterable[str]) -> list[str]:
+    return [ELECT, "@!elected bra SKIP;", *lines, "SKIP:", "bar.warp.sync -1;"]
+
+
 def operands(first: int, count: int) -> list[str]:
     return [f"${first + i}" for i in range(count)]
 

@@ -7,9 +7,8 @@ import torch
 
 from fewbits._kernels.hopper.assembly import Assembly
 from fewbits._kernels.hopper.config import Tiling, reserved_bytes, tiling
-from fewbits._kernels.hopper.operands import element_bits
 from fewbits._kernels.hopper.stored import joining, loading, loops, memory, writing
-from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry, Side
+from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry, Side
 from fewbits._kernels.hopper.tiles import Choice
 from fewbits._kernels.problems import Gemm, Operand
 from fewbits._kernels.shared.gemm import Arguments, shares_scale
@@ -25,6 +24,8 @@ EARLY = 1
 @dataclass(frozen=True)
 class Config(Tiling):
     g: Geometry
+    x: Side
+    w: Side
     grain: int  # a tile's first column is a multiple of this
     splits: bool
     early: int  # the stages that are loaded before the warps take their roles
@@ -40,7 +41,6 @@ class Config(Tiling):
     first_loop: Assembly
     second_loop: Assembly | None
     lone_loop: Assembly | None
-    staging: Assembly | None
     writing: Assembly | None
     sending: Assembly | None
     adding: Assembly | None
@@ -83,10 +83,8 @@ def geometry(problem: Gemm, target: Target, choice: Choice, can_stage: bool) -> 
     return g
 
 
-def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice) -> Config:
-    result, grouped, splits = staged_result(problem, target), problem.groups is not None, choice.splits > 1
-    g = geometry(problem, target, choice, result is not None)
-    step, grain = ROW_BYTES * 8 // element_bits(problem, problem.x), max(g.box, g.w.unit)
+def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, g: Geometry, step: int) -> Config:
+    grouped, splits = problem.groups is not None, choice.splits > 1
     x_scale, w_scale, second_scale, *_ = [
         None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each))
         for each in (problem.x, *problem.w)
@@ -101,7 +99,9 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         scale_warp=bool(g.x.unit or g.w.unit),
         pdl=pdl_mode(target),
         g=g,
-        grain=grain,
+        x=g.x,
+        w=g.w,
+        grain=max(g.box, g.w.unit),
         splits=splits,
         early=0 if grouped else EARLY,
         integers=g.x.element == "s8",
@@ -109,14 +109,13 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         x_scale=x_scale,
         w_scale=w_scale,
         second_scale=second_scale,
-        result=arguments.reach(result, problem.shape, True) if g.staged else None,
+        result=arguments.reach(staged_result(problem, target), problem.shape, True) if g.staged else None,
         prefetching=loading.prefetching(g),
         initialising=memory.initialising(g),
         loading=loading.loading(g, step, grouped),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,
         lone_loop=loops.lone_loop(g) if grouped and loops.takes_turns(g) else None,
-        staging=writing.staging(g) if g.staged else None,
         writing=writing.writing(g) if g.staged else None,
         sending=joining.sending(g) if splits else None,
         adding=joining.adding(g) if splits else None,

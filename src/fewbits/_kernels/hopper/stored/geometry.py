@@ -9,7 +9,6 @@ from dataclasses import dataclass
 SLAB = 64  # the rows of wgmma's first operand
 ROW_BYTES = 128  # of an operand in one step along K
 JOB_BYTES = 16
-BARRIERS = 32  # a lane initialises each
 
 
 @dataclass(frozen=True)
@@ -126,4 +125,4 @@ class Geometry:
     @property
     def nbytes(self) -> int:
         """In all. TMA's swizzle needs the start aligned to 1024 bytes, and it is found from the end."""
-        return -(-(self.full + 8 * BARRIERS) // 1024) * 1024
+        return -(-(self.joined + 16) // 1024) * 1024

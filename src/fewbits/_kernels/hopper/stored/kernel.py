@@ -66,7 +66,7 @@ def pass_over(place, count, C: gl.constexpr):
 def put_results(sums, arguments, job, N, phase, P: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
     if C.g.staged:
         await_writer(phase, GROUP, C)
-        staging = (staged_rows(GROUP, C) - 2 * job[3], C.staging)
+        staging = (staged_rows(GROUP, C) - 2 * job[3], gl.to_tensor(C.g.pitch))
         finish(as_floats(sums, C), arguments + staging, job, N, P, C, put_staged)
         hand_over(job, GROUP, C)
     else:
@@ -146,11 +146,12 @@ def stored_gemm(
     arguments = (pointers, strides, numbers)
     work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), stages, share, tiles, scratch)
     source = ((x_group, w_group, second_group), nbytes, policy)
-    if gl.inline_asm_elementwise(WARP, "=r", [], gl.int32, False, 1) == 0:
+    warp = gl.inline_asm_elementwise(WARP, "=r", [], gl.int32, False, 1)
+    if warp == 0:
         run_assembly(C.prefetching, ())
-        run_assembly(C.initialising, (own_memory(C),))
-        if C.early:
-            load_first_stage(source, work, C)
+    run_assembly(C.initialising, (own_memory(C), warp))
+    if C.early and warp == 0:
+        load_first_stage(source, work, C)
     mailbox = open_mailbox(1) if C.grouped and C.scale_warp else ()
     # Idle writers make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:

@@ -5,7 +5,7 @@ The first also posts each stage's job in its notes. A job with no product takes 
 
 from functools import cache
 
-from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, run_assembly
+from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.hopper.jobs import dense_job, draw_ticket, drawn_job, receive_job
 from fewbits._kernels.hopper.ring import advance
@@ -30,28 +30,27 @@ _DRAWS_AHEAD = gl.constexpr(2)  # the stages that hide the latency of a ticket
 
 
 def prefetching(g: Geometry) -> Assembly:
-    lines = [".reg .b64 map;", ELECT]
-    lines += [f"mov.b64 map, {name}; @elected prefetch.param.tensormap [map];" for name in _MAPS[: 1 + g.weights]]
-    return assembly("", lines)
+    lines = [f"mov.b64 map, {name}; prefetch.param.tensormap [map];" for name in _MAPS[: 1 + g.weights]]
+    return assembly("", [".reg .b64 map;", *in_one_lane(lines)])
 
 
 @cache
 def loading(g: Geometry, step: int, grouped: bool) -> Assembly:
     """One stage. In a grouped product x is two boxes, and the second is loaded only if it has rows."""
-    lines = [".reg .b64 map<3>; .reg .b32 at, column, lower; .reg .pred two;", ELECT]
-    lines += [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
-    lines += ["setp.ne.and.b32 two, both, 0, elected;", f"add.u32 lower, x, {SLAB};"]
+    lines = [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
+    lines += ["setp.ne.b32 two, both, 0;", f"add.u32 lower, x, {SLAB};"]
     lines += [f"@two add.u32 nbytes, nbytes, {g.steps * SLAB * ROW_BYTES};"] * grouped
-    lines += ["@elected mbarrier.arrive.expect_tx.shared::cta.b64 _, [full], nbytes;"]
+    lines += ["mbarrier.arrive.expect_tx.shared::cta.b64 _, [full], nbytes;"]
     for i in range(g.steps):
         lines.append(f"add.u32 column, k, {i * step};")
-        boxes = [("elected", g.x.rows + j * g.w.rows, 1 + j, f"w{j}") for j in range(g.weights)]
-        boxes += [("elected", 0, 0, "x")] + [("two", SLAB, 0, "lower")] * grouped
+        boxes = [("", g.x.rows + j * g.w.rows, 1 + j, f"w{j}") for j in range(g.weights)]
+        boxes += [("", 0, 0, "x")] + [("@two ", SLAB, 0, "lower")] * grouped
         for guard, row, source, first in boxes:
             hint, policy = (".L2::cache_hint", ", policy") if source else ("", "")
             lines.append(f"add.u32 at, to, {i * g.step_bytes + row * ROW_BYTES};")
-            lines.append(f"@{guard} {_COPY}{hint} [at], [map{source}, {{column, {first}}}], [full]{policy};")
-    return assembly("to full k x w0 w1 both nbytes policy:64", lines)
+            lines.append(f"{guard}{_COPY}{hint} [at], [map{source}, {{column, {first}}}], [full]{policy};")
+    head = ".reg .b64 map<3>; .reg .b32 at, column, lower; .reg .pred two;"
+    return assembly("to full k x w0 w1 both nbytes policy:64", [head, *in_one_lane(lines)])
 
 
 @jit
@@ -68,7 +67,8 @@ def inside(job, N, C: gl.constexpr):
 def own_tile(turn, work, C: gl.constexpr):
     tile = cluster_place()[0] if C.splits else gl.program_id(0)
     tile += turn * gl.num_programs(0)
-    return dense_job(tile, tile < work[4], work[1], C)
+    M, N = work[1]
+    return dense_job(tile, tile < work[4], (gl.minimum(M, C.tile_rows) if C.g.swapped else M, N), C)
 
 
 @jit
@@ -192,9 +192,9 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
             job = inside(receive_job(turn, mailbox) if C.grouped else own_tile(turn, work, C), N, C)
             group, row, end, column = job
             first, last = stages_of(job, work, C)
-            x = first_scales(arguments, group, row, end, C.x_scale, C.g.x, C)
-            w = first_scales(arguments, group, column, N, C.w_scale, C.g.w, C)
-            second = first_scales(arguments, group, column, N, C.second_scale, C.g.w, C)
+            x = first_scales(arguments, group, row, end, C.x_scale, C.x, C)
+            w = first_scales(arguments, group, column, N, C.w_scale, C.w, C)
+            second = first_scales(arguments, group, column, N, C.second_scale, C.w, C)
             if first == last:
                 wait(empty(place, C), place[1])
                 run_assembly(_ARRIVE_WHEN_LOADED, (full(place, C),))
@@ -202,11 +202,11 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
             for index in range(first, last):
                 wait(empty(place, C), place[1])
                 step, to = index * C.g.steps, notes(place, C)
-                stage_scales(to + _X_SCALES, arguments, x, step, steps, not C.g.swapped, C.x_scale, C.g.x, C)
+                stage_scales(to + _X_SCALES, arguments, x, step, steps, not C.g.swapped, C.x_scale, C.x, C)
                 to += C.g.w_scales
-                stage_scales(to, arguments, w, step, steps, C.g.swapped, C.w_scale, C.g.w, C)
-                to += C.g.steps * C.g.w.step_bytes
-                stage_scales(to, arguments, second, step, steps, C.g.swapped, C.second_scale, C.g.w, C)
+                stage_scales(to, arguments, w, step, steps, C.g.swapped, C.w_scale, C.w, C)
+                to += C.g.steps * C.w.step_bytes
+                stage_scales(to, arguments, second, step, steps, C.g.swapped, C.second_scale, C.w, C)
                 run_assembly(_ARRIVE_WHEN_LOADED, (full(place, C),))
                 place = advance(place, C)
             live, turn = (row < end) & (not C.splits), turn + 1

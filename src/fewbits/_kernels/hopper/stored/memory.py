@@ -1,6 +1,6 @@
 """The kernel's own shared memory and its barriers, as each warp reaches them. A `place` is a stage and a phase."""
 
-from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, run_assembly
+from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry
 
@@ -18,12 +18,20 @@ _JOB_BYTES = gl.constexpr(JOB_BYTES)
 
 
 def initialising(g: Geometry) -> Assembly:
-    """For one warp. A stage is full with the TMA thread and every lane that loads scales."""
-    arrivals = [(g.full, 1 + 32 * bool(g.x.unit or g.w.unit)), (g.empty, 4 * g.warpgroups), (g.filled, 4), (g.written, 1)]
-    lines = [".reg .b32 at, count; .reg .pred p;", f"mov.u32 at, %laneid; mad.lo.u32 at, at, 8, {g.full};"]
-    lines += ["mov.u32 count, 1;", *[f"setp.ge.u32 p, at, {at}; @p mov.u32 count, {count};" for at, count in arrivals]]
-    lines += ["add.u32 at, at, memory; mbarrier.init.shared::cta.b64 [at], count;"]
-    return assembly("memory", [*lines, "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; bar.warp.sync -1;"])
+    """Each warp takes some of the barriers. The first has the one that its early load needs."""
+    full = 1 + 32 * bool(g.x.unit or g.w.unit)  # the TMA thread, and every lane that loads scales
+    pairs = [(g.filled, 4), (g.ended, 4), (g.written, 1)] * g.staged + [(g.joined, 1)]
+    shares = [
+        [(g.full, full)],
+        [(g.full + 8 * i, full) for i in range(1, g.stages)],
+        [(g.empty + 8 * i, 4 * g.warpgroups) for i in range(g.stages)],
+        [(at + 8 * i, count) for at, count in pairs for i in range(g.warpgroups)],
+    ]
+    lines = []
+    for i, share in enumerate(shares):
+        lines.append(f"setp.ne.b32 p, warp, {i}; @p bra.uni WARP{i};")
+        lines += [*[f"mbarrier.init.shared::cta.b64 [memory+{at}], {count};" for at, count in share], f"WARP{i}:"]
+    return assembly("memory warp", [".reg .pred p;", *in_one_lane(lines), "fence.mbarrier_init.release.cluster;"])
 
 
 @jit

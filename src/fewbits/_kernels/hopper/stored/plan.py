@@ -55,8 +55,9 @@ def _pause(g: Geometry, tile: Tile, steps: int) -> int:
 def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: str) -> Plan:
     (tile, splits), groups, problem = choice, problem.groups, factored(problem, None)
     arguments, (x, *w) = Arguments(problem, target), [as_matrix(problem, each) for each in (problem.x, *problem.w)]
-    config = configure(problem, arguments, target, choice)
-    g, step = config.g.value, config.step.value  # type: ignore[attr-defined]
+    g = geometry(problem, target, choice, staged_result(problem, target) is not None)
+    step = ROW_BYTES // x.layout.dtype.itemsize
+    config = configure(problem, arguments, target, choice, g, step)
     # TMA is slow to fill rows past the end, and no result needs them.
     x_rows = min(SLAB if groups else tile.rows, x.rows)
     w_rows = min(tile.columns, *(each.rows for each in w))

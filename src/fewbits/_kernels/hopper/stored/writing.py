@@ -18,17 +18,20 @@ from fewbits._kernels.shared.routines import STRIDES, row_places
 
 BATCH = 4  # stores between pauses, whose data fills a writer's registers
 _SLAB = gl.constexpr(SLAB)
-
-
-@cache
-def staging(g: Geometry) -> Assembly:
-    """One box. Each lane names a row of one of stmatrix's four squares."""
-    lines = [".reg .b32 t, row; mov.u32 t, %tid.x;", "and.b32 row, t, 96; shr.u32 row, row, 1; lop3.b32 row, t, 15, row, 0xEA;"]
-    lines.append(f"mad.lo.u32 to, row, {g.pitch}, to; and.b32 t, t, 16; add.u32 to, to, t;")
-    for i in range(g.box // 16):
-        four = vector(operands(g.box_registers + 4 * i, 4))
-        lines.append(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [to+{32 * i}], {four};")
-    return assembly("to", lines, pack=g.box_registers, tensors=1, narrow=True)
+# For 16 columns of a warpgroup's rows. Each lane names a row of one of stmatrix's four squares.
+_STAGE = gl.constexpr(
+    assembly(
+        "to pitch",
+        [
+            ".reg .b32 t, row; mov.u32 t, %tid.x; and.b32 row, t, 96; shr.u32 row, row, 1;",
+            "lop3.b32 row, t, 15, row, 0xEA; and.b32 t, t, 16; mad.lo.u32 t, row, pitch, t; add.u32 to, to, t;",
+            f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [to], {vector(operands(8, 4))};",
+        ],
+        pack=8,
+        tensors=1,
+        narrow=True,
+    )
+)
 
 
 def batch_rows(g: Geometry) -> int:
@@ -41,13 +44,16 @@ def _lanes(g: Geometry) -> int:
 
 @cache
 def writing(g: Geometry) -> Assembly:
-    """A warpgroup's rows. There are no pauses once it has `ended`."""
+    """A warpgroup's rows. There are no pauses once it has `ended`.
+
+    Every lane loads, since the assembler keeps a register that might not be written alive through the whole kernel.
+    """
     lanes, rows = _lanes(g), batch_rows(g)
     together = rows // BATCH
     fours = [vector([f"data{4 * i + j}" for j in range(4)]) for i in range(BATCH)]
     lines = [
         f".reg .b32 t, row, left, data<{4 * BATCH}>; .reg .b64 wide; .reg .pred p, inside<{BATCH}>;",
-        f"mov.u32 t, %laneid; div.u32 row, t, {lanes}; and.b32 t, t, {lanes - 1}; shl.b32 t, t, 4;",
+        f"mov.u32 t, %laneid; shr.u32 row, t, {lanes.bit_length() - 1}; and.b32 t, t, {lanes - 1}; shl.b32 t, t, 4;",
         "setp.lt.s32 p, t, nbytes; sub.s32 left, rows, row; selp.b32 left, left, 0, p;",
         f"mad.lo.u32 from, row, {g.pitch}, from; add.u32 from, from, t; cvt.u64.u32 wide, t; add.u64 to, to, wide;",
         f"cvt.u64.u32 wide, row; mad.lo.u64 to, wide, stride, to; mul.lo.u64 stride, stride, {together};",
@@ -55,7 +61,7 @@ def writing(g: Geometry) -> Assembly:
     ]
     for i, four in enumerate(fours):
         lines.append(f"setp.gt.s32 inside{i}, left, {i * together};")
-        lines.append(f"@inside{i} ld.shared.v4.b32 {four}, [from+{i * together * g.pitch}];")
+        lines.append(f"ld.shared.v4.b32 {four}, [from+{i * together * g.pitch}];")
     lines.append("mbarrier.test_wait.parity.shared::cta.b64 p, [ended], 0; setp.ne.and.u32 p, pause, 0, !p;")
     lines += [f"@inside{i} st.global.v4.b32 [to], {four}; add.u64 to, to, stride;" for i, four in enumerate(fours)]
     lines.append(f"@p nanosleep.u32 pause; add.u32 from, from, {rows * g.pitch}; sub.s32 left, left, {rows};")
@@ -82,10 +88,11 @@ def hand_over(job, GROUP: gl.constexpr, C: gl.constexpr):
 
 @jit
 def put_staged(stored, arguments, frame, T: gl.constexpr):
-    """`arguments` go on with where the result's column 0 would be staged, and the block that does it."""
+    """`arguments` go on with where the result's column 0 would be staged, and the bytes from one row to the next."""
     if T.wide:
         whole = gl.broadcast(gl.broadcast(stored, frame[1])[0], frame[2])[0]
-        run_assembly(arguments[4], (whole.to(gl.int16, bitcast=True), arguments[3] + 2 * frame[3]))
+        to = arguments[3] + 2 * frame[3] + 2 * (frame[2] - frame[3] & -16)
+        run_assembly(_STAGE, (whole.to(gl.int16, bitcast=True), to, arguments[4]))
     else:
         put_tile(stored, arguments, frame, T)
 
