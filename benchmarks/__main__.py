@@ -18,6 +18,7 @@ from benchmarks import (
     experts,
     formats,
     grouped,
+    layers,
     models,
     reductions,
     training,
@@ -26,6 +27,7 @@ from benchmarks import (
 SUITES = {
     "cuda": {
         "dense": dense.measure,
+        "layers": layers.measure,
         "host": dense.measure_host,
         "invariance": dense.measure_invariance,
         "casts": casts.measure,

@@ -1,6 +1,7 @@
 """Block-scaled FP8 GEMM on a GPU, beside cuBLAS, cuBLASLt and DeepGEMM."""
 
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -62,19 +63,23 @@ def cublaslt(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
     return torch._scaled_mm(x.data, w.data.t(), x.scale, w.scale.t(), out_dtype=out.dtype)
 
 
+def deepgemm(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
+    sys.modules["deep_gemm"].fp8_gemm_nt((x.data, x.scale), (w.data, w.scale), out, compiled_dims="nk")
+    return out
+
+
+def has_deepgemm() -> bool:
+    """Imports it if it is installed, and turns its dependent launch on."""
+    if found := importlib.util.find_spec("deep_gemm"):
+        importlib.import_module("deep_gemm").set_pdl(True)
+    return bool(found)
+
+
 def contenders() -> dict[str, Callable[..., torch.Tensor]]:
     if torch.version.hip or torch.cuda.get_device_capability()[0] != 9:
         return {"fewbits": ours}
     found = {"fewbits": ours, "fewbits, PDL off": without_pdl, "fewbits portable": portable, "cuBLASLt": cublaslt}
-    if importlib.util.find_spec("deep_gemm"):
-        import deep_gemm
-
-        def deepgemm(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
-            deep_gemm.fp8_gemm_nt((x.data, x.scale), (w.data, w.scale), out, compiled_dims="nk")
-            return out
-
-        found["DeepGEMM"] = deepgemm
-    return found
+    return found | {"DeepGEMM": deepgemm} if has_deepgemm() else found
 
 
 def checked(run: Callable[..., torch.Tensor], sets: list[Operands]) -> list[Callable[[], object]]:

@@ -1,6 +1,5 @@
 """Grouped GEMM on a GPU: FP8 beside DeepGEMM's contiguous and masked forms, and bf16 beside PyTorch's."""
 
-import importlib.util
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 import fewbits as fb
+from benchmarks.dense import has_deepgemm
 from benchmarks.timing import race_graphs
 from tests.gemm_check import assert_product
 
@@ -88,7 +88,7 @@ def measure_fp8() -> Iterator[dict[str, Any]]:
     for shape in SHAPES:
         x, w, sizes = operands(*shape)
         qx, qw = fb.quantize(x, "fp8_1x128"), fb.quantize(w, "fp8_128x128")
-        peers = deepgemm(x, qw, sizes) if importlib.util.find_spec("deep_gemm") else {}
+        peers = deepgemm(x, qw, sizes) if has_deepgemm() else {}
         contenders = {"fewbits": ours(qx, qw, sizes), **peers}
         yield {"shape": shape, "times": race_graphs({n: checked(c, qx, qw, sizes) for n, c in contenders.items()})}
 

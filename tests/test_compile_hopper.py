@@ -1,4 +1,4 @@
-"""Every tile of the Hopper GEMM compiles with each family of formats, fits, and has the main loop that it should."""
+"""Every tile of the Hopper GEMMs compiles with each family of formats, fits, and has the main loop that it should."""
 
 import re
 from itertools import pairwise
@@ -9,7 +9,7 @@ from offline import TARGETS, checked_kernels, machine_code, main_loops, product_
 from product_cases import BF16, FAMILIES, FP8
 
 from fewbits._kernels import hopper
-from fewbits._kernels.hopper.cost import DECODING_TILES, TILES, Choice
+from fewbits._kernels.hopper.tiles import DECODING_TILES, STORED_TILES, Choice
 
 pytestmark = pytest.mark.triton
 NATIVE = {"QGMMA": [FP8, FAMILIES["fp8 rows"]], "HGMMA": [BF16], "IGMMA": [FAMILIES["int8"]]}
@@ -19,39 +19,44 @@ DECODED = [
     ["int4 weights"],
     ["mxfp4", "nvfp4 weights", "mxfp4 weights", "nvfp4"],
 ]
+WIDEST, WIDEST_PAIR = STORED_TILES[-2:]
 
 
 def dense_cases():
-    for i, tile in enumerate(TILES):
-        yield from ((tile, kin[i % len(kin)], name, "dense", torch.bfloat16) for name, kin in NATIVE.items())
+    for i, tile in enumerate(STORED_TILES):
+        for j, (name, kin) in enumerate(NATIVE.items()):
+            splits = 1 + ((i + j) % 3 == 0 and tile.columns % 64 == 0)
+            yield Choice(tile, splits), kin[i % len(kin)], name, "dense", torch.bfloat16
     for i, tile in enumerate(DECODING_TILES):
-        yield from ((tile, FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DECODED)
+        yield from ((Choice(tile, 1), FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DECODED)
 
 
 CASES = [
     *dense_cases(),
-    (TILES[-1], FP8, "QGMMA", "offs", torch.bfloat16),
-    (TILES[-1], FP8, "QGMMA", "offs", "fp8_1x128"),
-    (TILES[-2], BF16, "HGMMA", "counts", "mxfp4"),
-    (DECODING_TILES[-2], FAMILIES["mxfp4"], "HGMMA", "offs", "mxfp4"),
+    (Choice(WIDEST, 1), FP8, "QGMMA", "offs", torch.bfloat16),
+    (Choice(WIDEST_PAIR, 1), FP8, "QGMMA", "offs", "fp8_1x128"),
+    (Choice(WIDEST, 1), BF16, "HGMMA", "counts", "mxfp4"),
+    (Choice(DECODING_TILES[-2], 1), FAMILIES["mxfp4"], "HGMMA", "offs", "mxfp4"),
 ]
 
 
-def built(tile, kinds, layout, to):
-    pair = tile.w_boxes == 2 and (not tile.largest or isinstance(to, str))
-    problem = product_problem(kinds, tile.x_rows, layout, pair, to)
+def built(choice, kinds, layout, to):
+    problem = product_problem(kinds, choice.tile.rows, layout, choice.tile.weights == 2, to)
     assert hopper.obstacle(problem) is None
-    plan = hopper.plan_gemm(problem, TARGETS["sm90"], Choice(tile, 1))
+    plan = hopper.plan_gemm(problem, TARGETS["sm90"], choice)
     return machine_code(checked_kernels(TARGETS["sm90"], plan)[-1])
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0][:3]}{case[1]}{case[3:]}")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].tile[:3]}/{case[0].splits}{case[1]}{case[3:]}")
 def test_hopper_gemm(compiler, case):
-    tile, kinds, instruction, layout, to = case
-    code = compiler(built, tile, kinds, layout, to)
+    choice, kinds, instruction, layout, to = case
+    code = compiler(built, choice, kinds, layout, to)
     assert instruction in code and "UTMALDG" in code and "USETMAXREG" in code
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
-    # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
-    events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
-    after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
-    assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
+    # Where the assembler cannot keep products in flight, it waits after each instruction.
+    assert all(4 * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
+    if choice.tile.decodes:
+        # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
+        events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
+        after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
+        assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)

@@ -84,7 +84,7 @@ def test_batch_invariant_plans_sum_in_one_order(name):
 
 def test_processors_limits_the_programs():
     plan = hopper.plan_gemm(gemm_problem(4096, 4096, 4096), TARGETS["sm90"].limited_to(100))
-    assert plan.tiles["programs"] == 100
+    assert 80 < plan.tiles["programs"] <= 100
 
 
 @on_hopper

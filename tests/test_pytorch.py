@@ -318,8 +318,8 @@ def test_a_first_call_during_capture(gpu):
 @pytest.mark.parametrize("leftover", [0, 1, -1, 0x7FF5B3C9_7FA6D1E0 - 1, 0x7FF5B3C9_7FA6D1E0 + 16])
 def test_split_k_ignores_what_its_scratch_memory_held(gpu, leftover):
     x, w = split_problem(gpu)
-    x, out = fb.quantize(x, "fp8_1x128"), poisoned(8, 256, device=gpu)
-    # The allocator hands the same block to the call that follows.
+    x, w, out = x.bfloat16(), fb.quantize(w, "int8_row"), poisoned(8, 256, device=gpu)
+    # The allocator hands the same block to the call that follows. Hopper has one only for decoded weights.
     torch.full((fb.explain(fb.gemm, x, w).workspace // 8,), leftover, device=gpu)
     assert_product(fb.gemm(x, w, out=out), x, w)
 

@@ -40,7 +40,7 @@ def dense_job(tile, live, shape, C: gl.constexpr):
     M, N = shape
     row, column = tile * 0, tile * C.tile_columns
     if M > C.tile_rows:
-        i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns))
+        i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns), C.band)
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_back:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The

@@ -21,7 +21,7 @@ def tile_count(size, TILE: tl.constexpr):
 
 
 @triton.jit
-def tile_position(tile, row_tiles, column_tiles):
+def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND):
     """The row and column of a tile, counted in tiles."""
     band = tile // column_tiles // BAND
     height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)

@@ -37,7 +37,7 @@ def main_loop(g: Geometry, group: int) -> Assembly:
     if g.x.element not in FP8:
         return loop.in_place(loop.products(128 if g.x.element == "s8" else 256))
     if takes_turns(g):
-        return loop.by_turns(loop.products(width if width <= REGISTERS else 128))
+        return loop.by_turns(loop.products(width if width <= REGISTERS else width // 2))
     return loop.overlapped(loop.products(128))
 
 
@@ -199,8 +199,8 @@ class _Loop:
             ".reg .b64 a, b; .reg .pred p, ready;",
             *[f".reg .b32 {name};" for name in self.known],
             *[f"mov.b32 {name}, 0;" for name in (*zeroed, "before")],
-            # A shuffle tells the assembler that these are the same in all lanes, as wgmma's descriptors must be.
-            *[f"shfl.sync.idx.b32 {name}, {name}, 0, 31, -1;" for name in ("stage", "phase", "count")],
+            # A reduction tells the assembler that these are the same in all lanes, as wgmma's descriptors must be.
+            *[f"redux.sync.max.u32 {name}, {name}, -1;" for name in ("memory", "stage", "phase", "count")],
             "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1; and.b32 column, t, 3; shl.b32 column, column, 4;",
             "STAGE:",
             f"and.b32 tile, memory, 0x3FFFF; shr.u32 tile, tile, 4; mad.lo.u32 tile, stage, {g.stage_bytes >> 4}, tile;",
