@@ -37,7 +37,7 @@ def usable(problem: Gemm, target: Target, offered: list[Choice]) -> list[Choice]
 def _suits(problem: Gemm, g: Geometry, splits: int) -> bool:
     if problem.block > g.box or (splits > 1 and not has_room(g, splits)):
         return False
-    if g.w.unit == 1 and g.weights * g.w.rows > 128 and g.w.rows != 128:
+    if g.w.unit == 1 and g.weights * g.w.rows > max(128, g.weights * problem.block):
         return False  # the registers have no room for a scale in every column
     # Widths that are many small boxes only fill the last wave better, which is not worth a slow epilogue.
     return g.w.rows % 64 == 0 or (g.staged and len(problem.epilogue) < LONG.value)
