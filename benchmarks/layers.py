@@ -39,7 +39,9 @@ def operand_sets(M: int, weights: list[fb.QTensor]) -> list[dense.Operands]:
     """The scales of x have room for a multiple of four rows, or DeepGEMM would copy them."""
     (N, K), room = weights[0].shape, -(-M // 4) * 4
     inputs = [fb.quantize(torch.randn(room, K, device="cuda"), "fp8_1x128")[:M] for _ in weights]
-    return [(x, w, torch.empty(M, N, device="cuda", dtype=torch.bfloat16)) for x, w in zip(inputs, weights, strict=True)]
+    return [
+        (x, w, torch.empty(M, N, device="cuda", dtype=torch.bfloat16)) for x, w in zip(inputs, weights, strict=True)
+    ]
 
 
 def checked(run: Callable[..., torch.Tensor], sets: list[dense.Operands]) -> list[Callable[[], object]]:
@@ -63,4 +65,9 @@ def measure() -> Iterator[dict[str, Any]]:
             for M in ROWS:
                 sets = operand_sets(M, weights)
                 times = race_graphs({name: checked(run, sets) for name, run in contenders(M).items()}, rounds=5)
-                yield {"name": model, "shape": (M, N, K), "times": times, "tiles": fb.explain(fb.gemm, *sets[0][:2]).tiles}
+                yield {
+                    "name": model,
+                    "shape": (M, N, K),
+                    "times": times,
+                    "tiles": fb.explain(fb.gemm, *sets[0][:2]).tiles,
+                }

@@ -97,4 +97,12 @@ def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr
     for i in gl.static_range(len(results)):
         arranged += (gl.convert_layout(results[i], LAYOUT),)
     end = box * WIDTH + WIDTH if C.whole_boxes else N
-    run_with(arranged, arguments, make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT), P, fetch_tile, arrange, PUT)
+    run_with(
+        arranged,
+        arguments,
+        make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT),
+        P,
+        fetch_tile,
+        arrange,
+        PUT,
+    )

@@ -39,7 +39,7 @@ def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
 def dense_job(tile, live, shape, C: gl.constexpr):
     M, N = shape
     row, column = tile * 0, tile * C.tile_columns
-    if M > C.tile_rows:
+    if C.tile_rows < M:
         i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns), C.band)
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_back:

@@ -96,7 +96,9 @@ def parameters(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
             strides, box, fetched = [each * size for each in value.strides], known["block_size"], 256
             if isinstance(value.base, Boxed):
                 box, fetched = [value.base.rows, *box[1:]], value.base.fetched
-            layout = _MapLayout(size, value.shape[::-1], strides[::-1], box[::-1], known["swizzle"], _PROMOTIONS[fetched])
+            layout = _MapLayout(
+                size, value.shape[::-1], strides[::-1], box[::-1], known["swizzle"], _PROMOTIONS[fetched]
+            )
             yield from ((layout, value.base.slot), *value.shape, *value.strides)
         elif kind != "constexpr":
             yield 0 if isinstance(value, Pointer) and not value.layout.span else value
@@ -108,7 +110,9 @@ def parameters(compiled: Any, arguments: Sequence[Any]) -> list[Any]:
 class DirectLauncher:
     """Holds a launch as the driver reads it, so that a call changes only a few words."""
 
-    def __init__(self, compiled: Any, arguments: Sequence[Any], programs: int, cluster: int, shared: int, device: int) -> None:
+    def __init__(
+        self, compiled: Any, arguments: Sequence[Any], programs: int, cluster: int, shared: int, device: int
+    ) -> None:
         given, metadata = parameters(compiled, arguments), compiled.metadata
         self._pointers = [(i, each.slot) for i, each in enumerate(given) if isinstance(each, Pointer)]
         self._numbers = [(i, each.slot) for i, each in enumerate(given) if isinstance(each, Number)]

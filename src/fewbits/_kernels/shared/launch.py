@@ -70,7 +70,14 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Any, programs: int, arguments: dict[str, Any], pdl: str, cluster: int = 1, own_memory: int = 0, **options: Any
+        self,
+        kernel: Any,
+        programs: int,
+        arguments: dict[str, Any],
+        pdl: str,
+        cluster: int = 1,
+        own_memory: int = 0,
+        **options: Any,
     ) -> None:
         self.kernel, self.programs, self.pdl, self.cluster = kernel, programs, pdl, cluster
         self.own_memory = own_memory
@@ -114,7 +121,9 @@ class Launch:
         if self._launcher is None:
             compiled = self.compile()
             if compiled.metadata.target.arch == DIRECT:
-                self._launcher = DirectLauncher(compiled, self.arguments, self.programs, self.cluster, self.shared_bytes(compiled), device)
+                self._launcher = DirectLauncher(
+                    compiled, self.arguments, self.programs, self.cluster, self.shared_bytes(compiled), device
+                )
             else:
                 self._launcher = _TritonLauncher(compiled, self.arguments, self.programs)
         self._launcher(torch._C._cuda_getCurrentRawStream(device), given)

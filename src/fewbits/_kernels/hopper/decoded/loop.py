@@ -9,7 +9,15 @@ them. So a thread takes a quarter of a span as it lies, and x arrives with each 
 
 from fewbits._kernels.hopper.config import SLAB, SPAN
 from fewbits._kernels.hopper.decoders import LIFT, decode_words
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit, mbarrier, reinterpret, warpgroup_mma, warpgroup_mma_wait
+from fewbits._kernels.hopper.gluon import (
+    constexpr_function,
+    gl,
+    jit,
+    mbarrier,
+    reinterpret,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 from fewbits._kernels.hopper.ring import advance, await_turn, pass_turn
 from fewbits._kernels.shared.codecs import decode_scale
 from fewbits._kernels.shared.routines import column_offsets, row_places

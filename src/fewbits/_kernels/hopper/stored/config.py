@@ -47,7 +47,7 @@ class Config(Tiling):
 
 
 def staged_result(problem: Gemm, target: Target) -> int | None:
-    """The tensor that can go out through shared memory: the only one whose rows are taken in runs, if it has 16 bits."""
+    """What can go out through shared memory: the only tensor whose rows are taken in runs, if it has 16 bits."""
     arguments, stored = Arguments(problem, target), tensors_of(problem.epilogue, ["store"])
     slots = {*tensors_of(problem.epilogue), *stored, *tensors_of(problem.rest)}
     reaches = {slot: arguments.reach(slot, problem.shape, slot in stored) for slot in slots}

@@ -13,6 +13,7 @@ from fewbits._kernels.hopper.stored.geometry import Geometry
 _PLACE = gl.constexpr("mov.u32 $0, %clusterid.x; mov.u32 $1, %cluster_ctarank; mov.u32 $2, %cluster_nctarank;")
 _MEET = gl.constexpr(assembly("", ["barrier.cluster.arrive.relaxed.aligned;"]))
 _LEAVE = gl.constexpr(assembly("", ["barrier.cluster.wait.aligned;"]))
+_SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 _VECTORS = 128 * 16  # the bytes of four registers in each thread of a warpgroup
 _PREAMBLE = [
     ".reg .b32 t, rank, size, at; .reg .pred p;",
@@ -43,9 +44,7 @@ def sending(g: Geometry) -> Assembly:
         for i in range(len(mine) // 4):
             four, offset = vector(mine[4 * i : 4 * i + 4]), i * _VECTORS
             lines.append(f"@p st.shared.v4.b32 [at+{offset}], {four};")
-            lines.append(
-                f"@!p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [far+{offset}], {four}, [signal];"
-            )
+            lines.append(f"@!p {_SEND} [far+{offset}], {four}, [signal];")
         lines.append(f"add.u32 owner, owner, 1; setp.eq.u32 p, owner, size; @p mad.lo.u32 at, size, {nbytes}, at;")
         lines.append("@p mov.u32 owner, 0;")
     lines.append("sub.u32 size, size, 1; mul.lo.u32 expected, expected, size; setp.eq.u32 p, t, 0;")

@@ -127,7 +127,8 @@ class _Loop:
         """All that needs no result comes before the wait for it."""
         count = product.columns // 2
         scales = [
-            (self._row_scale(product, i // 2 % 2), self._column_scale(product, i // 4 * 8 + i % 2)) for i in range(count)
+            (self._row_scale(product, i // 2 % 2), self._column_scale(product, i // 4 * 8 + i % 2))
+            for i in range(count)
         ]
         if self._sides[1].unit != 1:
             for pair in scales:
@@ -201,9 +202,11 @@ class _Loop:
             *[f"mov.b32 {name}, 0;" for name in (*zeroed, "before")],
             # A reduction tells the assembler that these are the same in all lanes, as wgmma's descriptors must be.
             *[f"redux.sync.max.u32 {name}, {name}, -1;" for name in ("memory", "stage", "phase", "count")],
-            "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1; and.b32 column, t, 3; shl.b32 column, column, 4;",
+            "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1;",
+            "and.b32 column, t, 3; shl.b32 column, column, 4;",
             "STAGE:",
-            f"and.b32 tile, memory, 0x3FFFF; shr.u32 tile, tile, 4; mad.lo.u32 tile, stage, {g.stage_bytes >> 4}, tile;",
+            "and.b32 tile, memory, 0x3FFFF; shr.u32 tile, tile, 4;",
+            f"mad.lo.u32 tile, stage, {g.stage_bytes >> 4}, tile;",
             f"mad.lo.u32 note, stage, {g.note_bytes}, memory; add.u32 note, note, {g.notes};",
             "add.u32 rows, note, row; add.u32 columns, note, column; mad.lo.u32 barrier, stage, 8, memory;",
             *self.body,

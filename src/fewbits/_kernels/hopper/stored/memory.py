@@ -11,7 +11,9 @@ _WAIT = gl.constexpr(
         [".reg .pred p;", "AWAIT:", "mbarrier.try_wait.parity.shared::cta.b64 p, [at], phase; @!p bra.uni AWAIT;"],
     )
 )
-_ARRIVE = gl.constexpr(assembly("at", ["bar.warp.sync -1;", ELECT, "@elected mbarrier.arrive.shared::cta.b64 _, [at];"]))
+_ARRIVE = gl.constexpr(
+    assembly("at", ["bar.warp.sync -1;", ELECT, "@elected mbarrier.arrive.shared::cta.b64 _, [at];"])
+)
 _POST = gl.constexpr(assembly("at a b c d", ["st.shared.v4.b32 [at], {a, b, c, d};"]))
 _READ = gl.constexpr(assembly("at", ["ld.shared.v4.b32 {$0, $1, $2, $3}, [at];"], results=4))
 _JOB_BYTES = gl.constexpr(JOB_BYTES)

@@ -100,7 +100,7 @@ def put_staged(stored, arguments, frame, T: gl.constexpr):
 @jit
 def write_tiles(arguments, N, pause, GROUP: gl.constexpr, C: gl.constexpr):
     meet_cluster(C)
-    if C.g.staged and GROUP < C.g.warpgroups:
+    if C.g.staged and C.g.warpgroups > GROUP:
         phase, memory = gl.to_tensor(0), own_memory(C)
         stride = 2 * arguments[1][STRIDES * C.result.place + 1]
         await_producer(C.pdl)
