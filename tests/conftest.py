@@ -71,6 +71,23 @@ def quick_interpreter():
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, launch_afresh
 
 
+@pytest.fixture(scope="session", autouse=True)
+def typed_comparisons():
+    """The interpreter gives a comparison the type of its operands, and so broadcasts that of two scalars as floats."""
+    if HAS_GPU:
+        return
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    binary = InterpreterBuilder.binary_op
+
+    def typed(*args):
+        result = binary(*args)
+        return TensorHandle(result.data, int1) if result.data.dtype == bool else result
+
+    InterpreterBuilder.binary_op = typed
+
+
 @pytest.fixture(scope="session")
 def compiler():
     """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
