@@ -13,6 +13,7 @@ INF, NAN = math.inf, math.nan
 ULP = 2.0**-23
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, -2.5, 2.0, -3.0, 1e-20, -1e-20, 3e38, -3e38, INF, -INF, NAN]
 SMOOTH = {"silu": F.silu, "gelu": nn.GELU(), "gelu_tanh": functools.partial(F.gelu, approximate="tanh")}
+ACTIVATIONS = SMOOTH | {"relu": F.relu, "sigmoid": torch.sigmoid}
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from fusion_cases import ACTIVATIONS
 from tensors import OperatorCalls, assert_same_bits, varied
 from torch.utils.checkpoint import checkpoint
 
@@ -14,13 +15,6 @@ import fewbits as fb
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 UNIT = 2.0**-24
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "sigmoid": torch.sigmoid,
-}
 
 
 @pytest.fixture(autouse=True)

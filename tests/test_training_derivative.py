@@ -1,22 +1,14 @@
 """`quantize` with an activation's derivative, against float64 autograd."""
 
-from functools import partial
-
 import pytest
 import torch
 import torch.nn.functional as F
+from fusion_cases import ACTIVATIONS, written
 from tensors import assert_same_bits, varied
 
 import fewbits as fb
 
 PAIR = ("fp8_1x128", "fp8_1x128")
-ACTIVATIONS = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "sigmoid": torch.sigmoid,
-}
 
 
 def exact_gradient(gradient, function, first, *others):
@@ -53,6 +45,32 @@ def test_the_slope_is_that_of_glu(name):
     assert torch.equal(fb.quantize(gradient, PAIR, derivative=derivative, sums=True)[2], expected[0])
 
 
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x.abs() ** 1.5",
+        "F.relu(x) ** 1.5",
+        "(x / 2) ** 20",
+        "2 ** x",
+        "(x * x + 1) ** (x / 4)",
+        "F.relu(x).sqrt()",
+        "x.abs()",
+        "F.logsigmoid(x)",
+        "x + (x.round() - x).detach()",
+        "F.silu(x.detach()) * x",
+        "((z := x * 2).detach().clamp_(-1, 1), z * 3)[1]",
+        "((z := x * 2), (w := z.detach()), z.mul_(3), w + x)[3]",
+        "x * y.detach() + F.mish(x) + F.softplus(x) + F.elu(x) + torch.log1p(x * x)",
+    ],
+)
+def test_special_points_and_detach_have_the_slopes_of_autograd(device, expression):
+    """A power is exp(y * log(x)), whose argument is below 28 here and good to a few units of 2^-24."""
+    x, function = torch.arange(-4, 4, 0.5, device=device)[None], written(expression)
+    ones = torch.ones_like(x)
+    slopes = fb.quantize(ones, (PAIR[0], None), derivative=fb.fuse(function, x, ones), sums=True)[2]
+    torch.testing.assert_close(slopes.double(), exact_gradient(ones, function, x, ones)[0], rtol=2**-16, atol=0)
+
+
 def test_the_gradient_and_the_function_may_have_tensors_and_numbers_of_their_own(device):
     gradient, gate, up = (varied(24, 64, device=device) for _ in range(3))
     kept, bias = torch.rand(24, 64, device=device) < 0.8, varied(64, device=device)
@@ -70,7 +88,7 @@ def test_one_format_takes_any_shape_and_compiles():
     gradient, before = varied(2, 12, 64, device="cpu"), varied(2, 12, 64, device="cpu")
 
     def call(gradient, before):
-        return fb.quantize(gradient, PAIR[0], derivative=fb.fuse(F.gelu, before))
+        return fb.quantize(gradient, PAIR[0], derivative=fb.fuse(lambda x: F.gelu(x) + x.detach(), before))
 
     assert_rounded(call(gradient, before), exact_gradient(gradient, F.gelu, before), 3e-6 * gradient.double().abs())
     compiled = torch.compile(call, backend="aot_eager", fullgraph=True)

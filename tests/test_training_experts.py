@@ -226,6 +226,7 @@ def test_any_layout_trains(real_device, make):
 def test_an_activations_slope_is_that_of_autograd():
     def function(a, b):
         smooth = F.gelu(a) + F.gelu(b, approximate="tanh") * torch.erf(a) - F.logsigmoid(a) / (b * b + 1).sqrt()
+        smooth = smooth + (a.abs() / 2) ** 1.5 + b * a.detach()
         return smooth + F.softplus(b) * F.relu(a) + b.clamp(-1, 1) + torch.rsqrt(a * a + 1) + F.elu(a) + a.floor()
 
     a, b = (each.flatten()[:, None] for each in torch.meshgrid(*[torch.arange(-4, 4.25, 0.25)] * 2, indexing="ij"))

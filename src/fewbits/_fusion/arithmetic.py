@@ -5,6 +5,7 @@ import math
 import torch
 
 from fewbits._fusion.activations import sigmoid
+from fewbits._fusion.text import sloped
 from fewbits._program import STORAGES, VALUE_TYPES, Node, Scalar, apply, constant, where
 
 # Tensors of the two dtypes left out are loaded as bits, which are not their values.
@@ -92,6 +93,10 @@ def softplus(x: Node, beta: Node | Scalar = 1, threshold: Node | Scalar = 20) ->
     return where(x * beta > threshold, x, log1p(apply("exp", x * beta)) / beta)
 
 
+def logsigmoid(x: Node) -> Node:
+    return sloped(clamp(x, None, 0) - log1p(apply("exp", -abs(x))), (x, sigmoid(-x)))
+
+
 def mish(x: Node) -> Node:
     # tanh(softplus(x)) is (1 - q^2) / (1 + q^2) where q = 1 - sigmoid(x).
     q = sigmoid(-x)
@@ -117,6 +122,13 @@ def whole_power(x: Node, exponent: int) -> Node:
 
 
 def power(x: Node, y: Node) -> Node:
+    """With PyTorch's derivatives. Those of its steps would be 0 at the special cases, such as x = 1."""
+    value = _power(x, y)
+    by_x = where(apply("eq", y, 0), 0, y * _power(x, y - 1))
+    return sloped(value, (x, by_x), (y, where(apply("eq", x, 0) & (y >= 0), 0, value * apply("log", x))))
+
+
+def _power(x: Node, y: Node) -> Node:
     """C's `pow`, with its special cases. The relative error grows with the logarithm of the result."""
     size = apply("exp", y * apply("log", abs(x)))
     whole = apply("eq", floor(y), y)

@@ -15,6 +15,7 @@ import torch
 from fewbits._fusion import arithmetic
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.arithmetic import clamp, converted, invert, isinf, isnan
+from fewbits._fusion.text import sloped
 from fewbits._program import Node, apply, constant, where
 
 
@@ -171,7 +172,7 @@ _PROMOTED: dict[str, Rule] = {
     "hardsigmoid": arithmetic.hardsigmoid,
     "hardswish": lambda x: x * arithmetic.hardsigmoid(x),
     "softplus": arithmetic.softplus,
-    "logsigmoid": lambda x: clamp(x, None, 0) - arithmetic.log1p(apply("exp", -abs(x))),
+    "logsigmoid": arithmetic.logsigmoid,
     "mish": arithmetic.mish,
 }
 _OTHERS: dict[str, Rule] = {
@@ -199,7 +200,8 @@ _OTHERS: dict[str, Rule] = {
     "ones_like": lambda call, x, *, dtype=None: constant(1, arithmetic.value_type(call.dtype)),
     "full_like": lambda call, x, fill_value, *, dtype=None: _filled(call, fill_value),
     "to type type_as double float half bfloat16 long int short char byte bool": _cast,
-    "clone contiguous detach positive __pos__": _same,
+    "clone contiguous positive __pos__": _same,
+    "detach": lambda call, x: sloped(call.read(x, None)),
     "dropout": _dropout,
 }
 

@@ -1,22 +1,23 @@
 """The derivative of a program's value, as more of the program.
 
-An activation in it is recognised, and takes its slope from `derivatives`. At any other corner the derivative is that
-from the left, except at a lower bound, where PyTorch's `clamp` passes the gradient. So does a cast to a float.
+An activation in it is recognised, and takes its slope from `derivatives`. As in PyTorch, `abs` has none at 0, and the
+gradient passes a cast to a float and a `clamp` at its bounds.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 
 from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.arithmetic import sign
 from fewbits._fusion.derivatives import SLOPES
 from fewbits._fusion.fused import Fused
-from fewbits._fusion.text import _read, as_text
-from fewbits._program import Node, constant, flatten, load, rebuild, where
+from fewbits._fusion.text import as_text, read_text
+from fewbits._program import Node, Program, apply, constant, flatten, load, rebuild, where
 
 # Each takes a node and its arguments, and gives the derivative by each argument. None is 1.
 _PARTIALS: dict[str, Callable[..., tuple[Node | float | None, ...]]] = {
@@ -26,7 +27,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Node | float | None, ...]]] = {
     "fma": lambda y, a, b, c: (b, a, None),
     "div": lambda y, a, b: (1 / b, -y / b),
     "neg": lambda y, a: (-1,),
-    "abs": lambda y, a: (where(a > 0, 1, constant(-1, a.type)),),
+    "abs": lambda y, a: (sign(a),),
     "round_to": lambda y, a: (None,),
     "sqrt": lambda y, a: (0.5 / y,),
     "rsqrt": lambda y, a: (y * y * y * -0.5,),
@@ -37,9 +38,18 @@ _PARTIALS: dict[str, Callable[..., tuple[Node | float | None, ...]]] = {
     "erf": lambda y, a: (Node("exp", a.type, (-(a * a),)) * (2 / math.sqrt(math.pi)),),
 }
 _STEPWISE = ("rint", "floor", "bitcast")
+_STEEP = ("sqrt", "sloped")  # whose slope may be infinite at 0, where a `relu` before them has none
 
 
-def slope(value: Node, variable: Node) -> Node:
+def differentiated(function: str, place: int) -> str:
+    """The text of a function's derivative by one of its inputs, which is f32."""
+    count, program = read_text(function)
+    variable = load(place, "f32")
+    value = rebuild(program, lambda node: variable if (node.op, node.constant) == ("load", place) else node)[-1].args[0]
+    return as_text(count, [_slope(value, variable)])
+
+
+def _slope(value: Node, variable: Node) -> Node:
     """The derivative of an f32 value by one of the nodes that it is made from."""
 
     @functools.cache
@@ -52,6 +62,8 @@ def slope(value: Node, variable: Node) -> Node:
         if activation := _as_activation(node):
             name, argument = activation
             return None if (inner := of(argument)) is None else inner * SLOPES[name](argument)
+        if node.op == "sloped":
+            return total(node, node.args[1::2], node.args[2::2])
         slopes = [of(arg) for arg in node.args]
         if all(each is None for each in slopes):
             return None
@@ -59,9 +71,15 @@ def slope(value: Node, variable: Node) -> Node:
             return _or_zero(slopes[0], node).to(node.type)
         if node.op in ("where", "min", "max"):
             return where(_takes_first(node), *[_or_zero(each, node) for each in slopes[-2:]])
-        pairs = zip(slopes, _PARTIALS[node.op](node, *node.args), strict=True)
-        terms = [each if by is None else each * by for each, by in pairs if each is not None]
-        return functools.reduce(operator.add, terms)
+        return total(node, node.args, _PARTIALS[node.op](node, *node.args))
+
+    def total(node: Node, args: Sequence[Node], partials: Sequence[Node | float | None]) -> Node | None:
+        terms = []
+        for inner, by in zip(map(of, args), partials, strict=True):
+            if inner is not None:
+                term = inner if by is None else inner * by
+                terms.append(where(apply("eq", inner, 0), 0, term) if node.op in _STEEP else term)
+        return functools.reduce(operator.add, terms) if terms else None
 
     return _or_zero(of(value), value)
 
@@ -89,13 +107,13 @@ def _takes_first(node: Node) -> Node:
 
 def through(gradient: Fused, function: Fused) -> Fused:
     """`gradient` times the derivative of `function` by its first tensor."""
-    text = _chained(gradient.text, len(gradient.tensors), len(gradient.numbers), function.text, len(function.tensors))
+    text = _chained(gradient.text, len(gradient.numbers), function.text)
     tensors, numbers = gradient.tensors + function.tensors, gradient.numbers + function.numbers
     return Fused(text, tensors, numbers, gradient.shape, (torch.float32,), False, 0)
 
 
-def _chained(gradient: str, tensors: int, numbers: int, function: str, more: int) -> str:
-    return _chain_rule(gradient, tensors, numbers, function, more)
+def _chained(gradient: str, numbers: int, function: str) -> str:
+    return _chain_rule(gradient, numbers, function)
 
 
 # Dynamo cannot follow the building of a program. This is `assume_constant_result`, which would import Dynamo.
@@ -103,20 +121,16 @@ _chained._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @functools.lru_cache(1024)
-def _chain_rule(gradient: str, tensors: int, numbers: int, function: str, more: int) -> str:
-    variable, shifts = load(tensors, "f32"), {"load": tensors, "number": numbers}
-
-    def shifted(node: Node) -> Node:
-        if node.op not in shifts:
-            return node
-        return (
-            variable
-            if (node.op, node.constant) == ("load", 0)
-            else replace(node, constant=node.constant + shifts[node.op])
-        )
-
-    return as_text(tensors + more, [_result(gradient, lambda node: node) * slope(_result(function, shifted), variable)])
+def _chain_rule(gradient: str, numbers: int, function: str) -> str:
+    (tensors, first), (more, second) = read_text(gradient), read_text(differentiated(function, 0))
+    factors = _shifted(first, {}), _shifted(second, {"load": tensors, "number": numbers})
+    return as_text(tensors + more, [factors[0] * factors[1]])
 
 
-def _result(text: str, change: Callable[[Node], Node]) -> Node:
-    return rebuild(tuple(map(_read, text.split(";")[1:])), change)[-1].args[0]
+def _shifted(program: Program, shifts: dict[str, int]) -> Node:
+    """A program's result, with its leaves numbered from further on."""
+
+    def moved(node: Node) -> Node:
+        return replace(node, constant=node.constant + shifts[node.op]) if node.op in shifts else node
+
+    return rebuild(program, moved)[-1].args[0]

@@ -11,7 +11,7 @@ import torch
 
 from fewbits._fusion.arithmetic import DTYPES, converted, value_type
 from fewbits._fusion.calls import RULES, Call
-from fewbits._fusion.text import as_text
+from fewbits._fusion.text import as_text, sloped
 from fewbits._program import STORAGES, Node, constant, load, number
 
 Kind = tuple[torch.dtype, bool]  # what promotion sees of a tensor: its dtype, and whether it is 0-d
@@ -103,7 +103,8 @@ class Recording:
         result = Symbol(self, converted(node, sample.dtype), sample)
         if in_place:
             for alias in args[0].aliases:
-                alias.node = result.node
+                is_apart = alias.sample is not args[0].sample  # by a `detach`, so it keeps its own derivative
+                alias.node = sloped(result.node, (alias.node, constant(1, "f32"))) if is_apart else result.node
             return args[0]
         if name == "detach" or (samples and sample is samples[0]):
             result.aliases = args[0].aliases

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._fusion import Fused, fuse, inline
-from fewbits._fusion.slopes import slope
+from fewbits._fusion.slopes import differentiated
 from fewbits._kernels.problems import K_GROUP_UNIT
 from fewbits._ops import library
 from fewbits._ops.by_expert import experts_of_rows
@@ -111,9 +111,9 @@ def _apply(function: Fused, wanted: str, arguments: Any, kept: Any, gradient: An
 
 def _formula(values: list[Any], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
     (*given, kept, gradient), (wanted, numbers, text) = values, variant.split("|")
-    arguments = [each for each in given if each is not None]
-    (value,) = inline(text, arguments, [number() for _ in range(int(numbers))])
-    return [where(kept > 0, value if wanted == "value" else gradient * slope(value, arguments[int(wanted)]), 0)]
+    text = text if wanted == "value" else differentiated(text, int(wanted))
+    (value,) = inline(text, [each for each in given if each is not None], [number() for _ in range(int(numbers))])
+    return [where(kept > 0, value if wanted == "value" else gradient * value, 0)]
 
 
 def _times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
