@@ -27,6 +27,11 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
 
 
+def check_module(name: str, value: Any) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.nn.Module")
+
+
 def check_float_dtype(name: str, dtype: Any) -> None:
     if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
         raise TypeError(f"{name} is {dtype!r}; it must be torch.float32, torch.float16 or torch.bfloat16")

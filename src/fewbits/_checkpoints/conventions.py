@@ -9,13 +9,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._checkpoints.encoders import Scheme
+from fewbits._checkpoints.encoders import DIVIDING_NVFP4, Scheme
 from fewbits._checkpoints.shards import read_json
 from fewbits._formats import PRESETS, WHOLE, Format
 
 WEIGHTS_ALONE = "with activations=False, load takes the weights alone"
 
-_DIVIDING = Format("e2m1", (1, 16), scale="e4m3", divide_global=True)
 _LAYOUTS = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
@@ -208,7 +207,7 @@ def _format(arguments: dict[str, Any], strategies: Sequence[str]) -> Format:
     if strategy == "tensor_group":
         if (element, size) != ("e2m1", 16):
             raise ValueError(f"tensor_group has {element} in groups of {size}; it must have NVFP4's, e2m1 in 16")
-        return _DIVIDING
+        return DIVIDING_NVFP4
     if strategy == "block":
         sizes = arguments["block_structure"]
         block: Any = [int(each) for each in sizes.split("x")] if isinstance(sizes, str) else list(sizes)

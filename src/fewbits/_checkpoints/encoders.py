@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._checkpoints.sites import Part, Site, matrices
-from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, has_global_scale, pack, raw, scale_shape
+from fewbits._formats import ELEMENTS, PRESETS, WHOLE, Format, axis_blocks, has_global_scale, pack, raw, scale_shape
 from fewbits._qtensor import QTensor
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
+DIVIDING_NVFP4 = replace(PRESETS["nvfp4"], divide_global=True)  # as compressed-tensors has it
 
 
 class Scheme(NamedTuple):
@@ -165,7 +167,7 @@ class ModelOpt(Encoder):
     name = "ModelOpt NVFP4"
 
     def holds(self, scheme: Scheme) -> bool:
-        return all(each == Format("e2m1", (1, 16), scale="e4m3") for each in scheme[:2] if each is not None)
+        return all(each == PRESETS["nvfp4"] for each in scheme[:2] if each is not None)
 
     def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
         unknown = Obstacle(Harm.FAILS, "transformers does not read ModelOpt's convention")
@@ -315,7 +317,7 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
     element, (rows, columns) = ELEMENTS[format.element], _block(format)
     found: dict[str, Any] = {"num_bits": element.bits, "type": "int" if element.is_integer else "float"}
     found |= {"symmetric": not format.zero_point, "dynamic": input and not static}
-    if format == Format("e2m1", (1, 16), scale="e4m3", divide_global=True):
+    if format == DIVIDING_NVFP4:
         found |= {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
         return found | ({"dynamic": "local"} if static else {})
     if input and not _is_plain(format, format.element):

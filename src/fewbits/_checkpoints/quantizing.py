@@ -24,6 +24,7 @@ from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._qtensor import QTensor
+from fewbits._rules.two_levels import SPAN
 from fewbits.nn._layer import check_quantizable, quantize_weight
 from fewbits.nn._recipes import NAMED, Recipe, describe, matches
 from fewbits.nn._survey import list_reasons, survey
@@ -35,7 +36,6 @@ _TEMPLATES = "additional_chat_templates"
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _CHUNK = 2**19  # elements decoded at once to measure the error
 _TRIM_BYTES = 2**23
-_NVFP4_SPAN = 2688.0
 
 Progress = Callable[[int, int], None]  # of the bytes done and their total
 
@@ -208,7 +208,7 @@ class _Job:
                 low, high = self._read(other, expert, each).aminmax()
                 self._extremes[other.name, expert, each] = max(-float(low), float(high))
         amax = max(self._extremes[other.name, expert, each] for other, each in joined)
-        factor = 1 / torch.tensor(amax, dtype=torch.float32) * _NVFP4_SPAN
+        factor = 1 / torch.tensor(amax, dtype=torch.float32) * SPAN
         return factor.where(factor.isfinite(), 1.0).to(self.device)
 
 

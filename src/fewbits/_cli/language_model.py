@@ -11,6 +11,7 @@ from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
+from fewbits.nn._convert import formats_held
 from fewbits.nn._recipes import describe
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
@@ -82,13 +83,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
 
 
 def _formats(model: torch.nn.Module) -> str:
-    found = [
-        (layer.weight.format, layer.activation)
-        if isinstance(layer, Linear)
-        else (layer.down.format, layer.input_format)
-        for layer in model.modules()
-        if isinstance(layer, Linear | Experts)
-    ]
+    found = [formats_held(layer) for layer in model.modules() if isinstance(layer, Linear | Experts)]
     return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 
 

@@ -7,8 +7,6 @@ from fewbits._ops.hadamard import rotated
 from fewbits._ops.quantize import dequantize
 from fewbits._ops.sources import Source
 
-__all__ = ["Copies", "copies"]
-
 
 def copies(
     x: Source,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checks import check_floats, check_shape, check_tensor, output_dtype
+from fewbits._checks import check_flag, check_floats, check_shape, check_tensor, output_dtype
 from fewbits._formats import Format, as_format
 from fewbits._fusion import Fused, check_operand, fuse
 from fewbits._fusion.slopes import through
@@ -13,7 +13,7 @@ from fewbits._ops.explain import explainable
 from fewbits._ops.producer import Producer
 from fewbits._ops.sinks import check_qtensor, resolve
 from fewbits._ops.sources import Source, flatten_source
-from fewbits._qtensor import Calibrated, QTensor
+from fewbits._qtensor import Calibrated, QTensor, as_input
 
 One = Format | str | Calibrated | None
 
@@ -50,8 +50,7 @@ def quantize(
         sums: With a pair, whether a third result holds the sum of each column of `x`, in float32.
         out: Where to write the result, or a tuple with a place for each. It keeps its strides.
     """
-    if not isinstance(sums, bool):
-        raise TypeError(f"sums is {sums!r}; it must be True or False")
+    check_flag("sums", sums)
     if derivative is not None:
         x = _times_derivative(x, derivative)
     is_given = scale is not None or zero_point is not None or global_scale is not None
@@ -109,8 +108,7 @@ def _quantize_pair(
         if out is not None:
             check_qtensor(f"out[{place}]", target)
         name = f"format[{place}]"
-        given = format if format is None or isinstance(format, Calibrated) else as_format(format, name)
-        to.append(resolve(name, given, target, torch.float32))
+        to.append(resolve(name, as_input(format, name), target, torch.float32))
     if to[0] is None and to[1] is None:
         raise ValueError("format is (None, None); it must ask for at least one copy")
     if out is not None and sums:

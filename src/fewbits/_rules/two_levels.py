@@ -7,7 +7,7 @@ from fewbits._program import Node, apply, where
 from fewbits._rules.parts import Given, Parts, at_least, block_max, nan_unless, settled
 
 _ELEMENT_MAX, _SCALE_MAX = 6.0, 448.0
-_SPAN = _ELEMENT_MAX * _SCALE_MAX
+SPAN = _ELEMENT_MAX * _SCALE_MAX
 
 
 def quantized(x: Node, format: Format, given: Given) -> Parts:
@@ -27,22 +27,22 @@ def dequantized(parts: Parts, format: Format) -> Node:
     if format.divide_global:
         return parts.data * (parts.scale / parts.global_scale)
     scale = parts.scale * parts.global_scale
-    return parts.data * (scale * (1 / _SPAN) if format.arithmetic == "transformer_engine" else scale)
+    return parts.data * (scale * (1 / SPAN) if format.arithmetic == "transformer_engine" else scale)
 
 
 def global_factor(global_scale: Node, format: Format) -> Node:
     """What a global scale multiplies by, for a product that applies it apart from the blocks' scales."""
     if format.divide_global:
         return 1.0 / global_scale
-    return global_scale * (1 / _SPAN) if format.arithmetic == "transformer_engine" else global_scale
+    return global_scale * (1 / SPAN) if format.arithmetic == "transformer_engine" else global_scale
 
 
 def _computed_global(x: Node, format: Format) -> Node:
     amax = Node("tensor_max", "f32", (where(abs(x) < math.inf, x, 0.0),))
     if format.divide_global:
-        factor = 1.0 / amax * _SPAN  # how PyTorch divides a number by a tensor
+        factor = 1.0 / amax * SPAN  # how PyTorch divides a number by a tensor
         return where(factor < math.inf, factor, 1.0)
-    return amax if format.arithmetic == "transformer_engine" else at_least(amax / _SPAN, MIN_GLOBAL_SCALE)
+    return amax if format.arithmetic == "transformer_engine" else at_least(amax / SPAN, MIN_GLOBAL_SCALE)
 
 
 def _computed_scale(x: Node, format: Format, outer: Node) -> Node:
@@ -58,7 +58,7 @@ def _computed_scale(x: Node, format: Format, outer: Node) -> Node:
 
 
 def _engine_factor(amax: Node) -> Node:
-    factor = apply("min", _SPAN / amax, MAX_FLOAT)
+    factor = apply("min", SPAN / amax, MAX_FLOAT)
     return where(apply("eq", amax, 0.0) | apply("eq", factor, 0.0), 1.0, factor)
 
 

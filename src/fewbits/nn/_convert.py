@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from fewbits._checks import check_flag
+from fewbits._checks import check_flag, check_module
+from fewbits._formats import Format
 from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
-from fewbits.nn._layer import check_quantizable, describe_input, layer_called, quantize_weight
+from fewbits.nn._layer import Input, check_quantizable, describe_input, layer_called, quantize_weight
 from fewbits.nn._linear import adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
@@ -40,8 +41,7 @@ def convert(
             "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
         generator: For a recipe that rounds gradients at random. By default it is the device's own.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_module("model", model)
     check_flag("trainable", trainable)
     recipe = as_recipe(recipe, trainable)
     if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
@@ -93,6 +93,13 @@ def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, genera
     guard_adapters_in(model)
 
 
+def formats_held(layer: Any) -> tuple[Format, Input]:
+    """Those of a frozen layer's weights and of its input."""
+    if isinstance(layer, Experts):
+        return layer.down.format, layer.input_format
+    return layer.weight.format, layer.activation
+
+
 def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:
     weight = quantize_weight(_matrix(layers[0]), recipe.weight)
     for layer in layers:
@@ -108,12 +115,8 @@ def _check(found: Survey, recipe: Recipe) -> None:
     if not found.linear and not found.experts and not found.converted:
         reason = list_reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
         raise ValueError(f"model has nothing to convert: {reason}")
-    done: Any
     for name, done in found.converted.items():
-        if isinstance(done, Experts):
-            has, wanted = (done.down.format, done.input_format), by_expert(recipe.weight)
-        else:
-            has, wanted = (done.weight.format, done.activation), recipe.weight
+        has, wanted = formats_held(done), by_expert(recipe.weight) if isinstance(done, Experts) else recipe.weight
         if has != (wanted, recipe.activation):
             inputs = None if has[1] is None else describe_input(has[1])
             raise ValueError(

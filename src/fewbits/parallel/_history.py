@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from fewbits._checks import check_module
 from fewbits.nn._trainable import TrainableLayer
 
 
@@ -16,8 +17,7 @@ def sync_history(model: torch.nn.Module, group: dist.ProcessGroup | None = None)
         model: A model with the same layers on every rank of the group.
         group: By default, all ranks.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    check_module("model", model)
     layers = [module for module in model.modules() if isinstance(module, TrainableLayer)]
     own = [history for layer in layers if (history := layer.amax_history) is not None]
     if own:

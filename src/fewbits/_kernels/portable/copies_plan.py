@@ -12,7 +12,7 @@ from fewbits._formats import WHOLE
 from fewbits._kernels.copying import Copy, Copying
 from fewbits._kernels.portable.copies import Part, copies_kernel
 from fewbits._kernels.portable.map import Span, Steps
-from fewbits._kernels.portable.map_plan import _Extent, _reach
+from fewbits._kernels.portable.map_plan import Extent, reach_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.shared import evaluator
 from fewbits._kernels.shared.launch import Launch, Number, Opaque, Pointer, stored_pointer
@@ -59,7 +59,7 @@ def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
     tensors = _Tensors()
     row_tiles, column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
     parts = {
-        "SOURCE": tensors.part(source, {}, _Extent(tile.rows, 1, 1), _Extent(1, tile.columns, tile.columns)),
+        "SOURCE": tensors.part(source, {}, Extent(tile.rows, 1, 1), Extent(1, tile.columns, tile.columns)),
         "ROWS": problem.rows and tensors.copy(_without_division(problem.rows), tile.rows, tile.columns),
         "COLUMNS": transposed and tensors.copy(_without_division(transposed), tile.columns, tile.rows),
     }
@@ -166,10 +166,10 @@ class _Tensors:
         blocks = {data: (1, 1 + (accesses[data].storage in PACKED)), scale: copy.blocks[-2:]}
         blocks |= {slot: blocks[scale] for slot in rest if accesses[slot].storage == "int32"}  # zero points
         return self.part(
-            copy.stores, blocks, _Extent(height // rows, rows, rows), _Extent(width // columns, columns, columns)
+            copy.stores, blocks, Extent(height // rows, rows, rows), Extent(width // columns, columns, columns)
         )
 
-    def part(self, problem: Map, blocks: dict[int, Any], down: _Extent, across: _Extent) -> Part:
+    def part(self, problem: Map, blocks: dict[int, Any], down: Extent, across: Extent) -> Part:
         """`blocks` has those of the tensors whose blocks may be longer than an axis."""
         longer = problem._replace(shape=tuple(size + _LONGER for size in problem.shape[-2:]))
         reaches = {}
@@ -178,7 +178,7 @@ class _Tensors:
             ends = zip(tensor.blocks[-2:], tensor.strides[-2:], problem.shape[-2:], strict=True)
             own = blocks.get(slot) or [WHOLE if block == size and not stride else block for block, stride, size in ends]
             own = tuple(size if block == WHOLE else block for block, size in zip(own, longer.shape, strict=True))
-            reaches[slot] = _reach(longer, tensor._replace(blocks=own), down, across, len(self.pointers))
+            reaches[slot] = reach_of(longer, tensor._replace(blocks=own), down, across, len(self.pointers))
             self._add(slot, tensor, own == (1, 1) or tensor.storage in PACKED)
         steps = tuple(
             evaluator.step(each, reaches[each.constant] if each.op in ("load", "store") else None)

@@ -20,7 +20,7 @@ WIDTH = 512  # columns of a tile with many small blocks, which leaves 8 rows to 
 LEAST_WIDTH = 32  # so that a row of a tile is at least a sector
 
 
-class _Extent(NamedTuple):
+class Extent(NamedTuple):
     """A tile along one axis, as a `Span` describes it."""
 
     blocks: int
@@ -56,7 +56,7 @@ def _least_tile(problem: Map, holding_blocks: bool = True) -> tuple[int, int]:
     return height, max(width, min(LEAST_WIDTH, next_power_of_2(columns)), 2)  # 4-bit data comes in pairs
 
 
-def _tile(problem: Map) -> tuple[_Extent, _Extent]:
+def _tile(problem: Map) -> tuple[Extent, Extent]:
     (rows, columns), (row_block, block) = problem.shape[-2:], problem.blocks[-2:]
     height, least = _least_tile(problem, problem.uses("block_max"))
     size = max(TILE_SIZE // 2 if problem.uses("row_max") else TILE_SIZE, height * least)
@@ -70,28 +70,28 @@ def _tile(problem: Map) -> tuple[_Extent, _Extent]:
     return _extent(rows, row_block, max(size // across.size, 1), several=row_block == 1), across
 
 
-def _extent(length: int, block: int, room: int, several: bool) -> _Extent:
+def _extent(length: int, block: int, room: int, several: bool) -> Extent:
     width = next_power_of_2(block)
     if block == length > 1:
-        return _Extent(1, min(width, room), 0)
-    return _Extent(room // width if several and width < room else 1, min(width, room), block)
+        return Extent(1, min(width, room), 0)
+    return Extent(room // width if several and width < room else 1, min(width, room), block)
 
 
-def row_tile(problem: Map, width: int) -> tuple[_Extent, _Extent]:
+def row_tile(problem: Map, width: int) -> tuple[Extent, Extent]:
     """A tile of one row, of `width` columns unless the row is shorter or a maximum covers more."""
     columns, block = problem.shape[-1], problem.blocks[-1]
     padded = next_power_of_2(block) * next_power_of_2(cdiv(columns, block))
     room = max(_least_tile(problem, problem.uses("block_max"))[1], min(width, padded))
-    return _Extent(1, 1, 1), _extent(columns, block, room, several=True)
+    return Extent(1, 1, 1), _extent(columns, block, room, several=True)
 
 
-def program_arguments(problem: Map, down: _Extent, across: _Extent, target: Target) -> dict[str, Any]:
+def program_arguments(problem: Map, down: Extent, across: Extent, target: Target) -> dict[str, Any]:
     """What a kernel needs in order to `run` the program on a tile."""
     pointers: list[Pointer] = []
     strides, reaches = [], {}
     for slot, tensor in enumerate(problem.tensors):
         if tensor is not None:
-            reaches[slot] = _reach(problem, tensor, down, across, len(pointers))
+            reaches[slot] = reach_of(problem, tensor, down, across, len(pointers))
             pointers.append(stored_pointer(slot, tensor))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
             strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
@@ -141,7 +141,7 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     return Plan("portable", kernel, tiles, "one pass", launch, 0, (launch,))
 
 
-def _reach(problem: Map, tensor: Access, down: _Extent, across: _Extent, place: int) -> Reach:
+def reach_of(problem: Map, tensor: Access, down: Extent, across: Extent, place: int) -> Reach:
     (rows, columns), (row_block, block) = problem.shape[-2:], tensor.blocks[-2:]
     packed = _is_packed(tensor)
     # An axis of 1 is a block of 1 like any other.
@@ -176,6 +176,6 @@ def _is_packed(tensor: Access | None) -> bool:
     return tensor is not None and tensor.storage in PACKED
 
 
-def _nests(extent: _Extent, block: int) -> bool:
+def _nests(extent: Extent, block: int) -> bool:
     """Whether each run of `extent.width` elements lies within one `block`."""
     return block % (extent.block or extent.width) == 0
