@@ -7,13 +7,12 @@ from triton import cdiv
 
 from fewbits._formats import ELEMENTS
 from fewbits._kernels.hopper.gluon import TensorDescriptor, gl
-from fewbits._kernels.problems import Gemm, Operand, Strided
+from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Strided
 from fewbits._kernels.shared.factors import joins_elements, scaled_along_k
 from fewbits._kernels.shared.launch import Pointer
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
 STEP_BYTES = 128
-LONGEST_INTEGER_SUM = (1 << 17) - 1  # that int32 holds
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -85,7 +84,7 @@ def operand_obstacle(problem: Gemm) -> str | None:
             return "x cannot be staged in 16 bits"
         if x.format and scaled_along_k(problem, x) and not joins_elements(x.format, dtype):
             return "the scales of x cannot join its elements"
-    elif x.format and x.format.element == "int8" and problem.depth > LONGEST_INTEGER_SUM:
+    elif x.format and x.format.element == "int8" and problem.depth >= INT32_DEPTH:
         return "K is too long for sums in int32"
     for name, operand in weights if dtype else [("x", x), *weights]:
         if operand.data is None:

@@ -22,7 +22,6 @@ _ATTRIBUTE = struct.Struct("i4x3I52x")
 _CONFIG = struct.Struct("7I3Q")
 _STREAM = 4  # its place among the words of a CUlaunchConfig
 _MAP_BYTES = 128
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTIONS = {128: 2, 256: 3}
 
 
