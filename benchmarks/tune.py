@@ -1,7 +1,6 @@
-"""Times every tile and split of the Hopper GEMM, to fit its cost model and to see what its choices lose."""
+"""Times the likeliest tiles and splits of the Hopper GEMM, to fit its cost model and to see what its choices lose."""
 
 import argparse
-import itertools
 import json
 from functools import partial
 from pathlib import Path
@@ -9,15 +8,17 @@ from pathlib import Path
 import torch
 
 import fewbits as fb
-from benchmarks.dense import checked, operand_sets
+from benchmarks.layers import checked, operand_sets, weight_sets
 from benchmarks.timing import race_graphs
 from fewbits._kernels.hopper import cost, plan
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared.target import target_of
 from tests.offline import problem_of
 
-ROWS = [1, 16, 24, 48, 64, 80, 128, 160, 256, 384, 512, 1024]
-WEIGHTS = [(4096, 7168), (7168, 2048), (2112, 7168), (24576, 1536), (12288, 4096), (1024, 8192), (1536, 576)]
+# None of these is in `layers`.
+ROWS = [8, 32, 48, 96, 256, 384, 1024, 3000]
+WEIGHTS = [(1024, 8192), (1536, 640), (5120, 13824), (13824, 5120), (3072, 3072), (18944, 3584), (512, 7168)]
+CHOICES, SETS = 8, 48
 
 
 def run(chosen: Plan, x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
@@ -25,24 +26,30 @@ def run(chosen: Plan, x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.
     return out
 
 
+def race(M: int, weights: list[fb.QTensor]) -> dict[str, dict[str, float]]:
+    """Times and estimates, with the cost model's choice first."""
+    sets, target = operand_sets(M, weights), target_of(weights[0].device)
+    x, w, out = sets[0]
+    problem = problem_of(fb.gemm, x, w, out=out)
+    choices = {f"{c.tile.rows}x{c.tile.columns}/{c.splits}": c for c in plan.choices(problem, target)[:CHOICES]}
+    calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
+    work = plan.work_of(problem, target.processors)
+    estimates = {name: cost.estimate(work, choice) / 1e3 for name, choice in choices.items()}
+    return {"times": race_graphs(calls, rounds=3, rest=0.001), "estimates": estimates}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
     output, results = parser.parse_args().output, []
-    target = target_of(torch.device("cuda", torch.cuda.current_device()))
-    for (N, K), M in itertools.product(WEIGHTS, ROWS):
-        sets = operand_sets(M, N, K)[:32]
-        x, w, out = sets[0]
-        problem = problem_of(fb.gemm, x, w, out=out)
-        choices = {f"{c.tile.x_rows}x{c.tile.w_rows}/{c.splits}": c for c in plan.choices(problem, target)[:8]}
-        calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
-        times = race_graphs(calls, rounds=3, rest=0.001)
-        estimates = {
-            name: cost.estimate(plan.work_of(problem, target.processors), c) / 1e3 for name, c in choices.items()
-        }
-        results.append({"shape": (M, N, K), "times": times, "estimates": estimates})
-        chosen, best = next(iter(times)), min(times, key=times.__getitem__)
-        print(f"{M, N, K}: {chosen} takes {times[chosen]} us, {times[chosen] / times[best]:.2f} times {best}")
+    for N, K in WEIGHTS:
+        weights = weight_sets(N, K)[:SETS]
+        for M in ROWS:
+            found = race(M, weights)
+            results.append({"shape": (M, N, K), **found})
+            times = found["times"]
+            chosen, best = next(iter(times)), min(times, key=times.__getitem__)
+            print(f"{M, N, K}: {chosen} takes {times[chosen]} us, {times[chosen] / times[best]:.2f} times {best}")
     output.write_text(json.dumps(results))
 
 

@@ -202,7 +202,7 @@ def test_the_workspace_is_bounded_on_any_machine(shape, monkeypatch):
     assert fb.explain(fb.gemm, x, w).workspace <= 64 << 20
 
 
-def test_explaining_compiles_nothing_and_loads_no_triton():
+def test_explaining_compiles_nothing_and_loads_nothing_slow():
     run_python(
         "-c",
         """
@@ -212,7 +212,7 @@ binding.parse_assembly = None
 x, q = torch.ones(64, 64), fb.QTensor.empty((64, 64), "fp8_row", device="cpu")
 for call in [(fb.quantize, x, "fp8_row"), (fb.dequantize, q), (fb.gemm, x, q), (fb.gemm, x[:1], q)]:
     assert fb.explain(*call).backend == "cpu"
-assert "triton" not in sys.modules
+assert not {"triton", "sympy"} & set(sys.modules)
 """,
     )
 

@@ -69,7 +69,7 @@ def fuse(function: Callable[..., Any], *tensors: torch.Tensor | QTensor) -> Fuse
     text, numbers, dtypes, returns_tuple, accumulators, captured = traced
     for tensor in captured:
         shapes.append(tensor.shape)
-    return Fused(text, tensors + captured, numbers, _broadcast(shapes), dtypes, returns_tuple, accumulators)
+    return Fused(text, tensors + captured, numbers, broadcast_shapes(shapes), dtypes, returns_tuple, accumulators)
 
 
 def check_operand(name: str, fused: Fused) -> None:
@@ -130,9 +130,9 @@ def _count_defaults(function: FunctionType) -> int:
     return len(function.__defaults__ or ())
 
 
-def _broadcast(shapes: Sequence[torch.Size]) -> torch.Size:
-    # torch.broadcast_shapes takes longer than all the rest of a call.
-    result = shapes[0] if shapes else torch.Size()
+def broadcast_shapes(shapes: Sequence[Sequence[int]]) -> torch.Size:
+    """PyTorch's own takes longer than all the rest of a call, and a second more the first time, to import SymPy."""
+    result = torch.Size(shapes[0] if shapes else ())
     for shape in shapes[1:]:
         if len(shape) == len(result) and shape == result:
             continue

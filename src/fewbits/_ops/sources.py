@@ -11,7 +11,7 @@ import torch
 
 from fewbits._checks import FLOATS, check_floats
 from fewbits._formats import Format, canonical
-from fewbits._fusion import Fused, check_operand
+from fewbits._fusion import Fused, broadcast_shapes, check_operand
 from fewbits._qtensor import ODD, QTensor, assemble, check_parts, logical_shape, read_description
 
 Source = torch.Tensor | QTensor | Fused
@@ -76,7 +76,7 @@ def tensor_names(name: str, word: str) -> list[str]:
 
 def source_shape(word: str, tensors: Iterator[Any]) -> tuple[int, ...]:
     """Takes an operand's tensors, or their layouts, and gives its shape."""
-    return tuple(torch.broadcast_shapes(*part_shapes(word, tensors)))
+    return tuple(broadcast_shapes(part_shapes(word, tensors)))
 
 
 def part_shapes(word: str, tensors: Iterator[Any]) -> list[tuple[int, ...]]:

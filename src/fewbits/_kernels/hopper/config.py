@@ -48,18 +48,19 @@ def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[st
         "grouped": groups is not None,
         "masked": bool(groups and groups.masked),
         "whole_boxes": problem.shape[2] % box == 0,
-        "regroups": regroups(problem, tile),
+        "regroups": tile.swapped and joins_columns(problem),
         "epilogue": arguments.routine(problem.epilogue, problem.shape),
         "rest": arguments.routine(problem.rest, problem.shape) if problem.rest else None,
     }
 
 
-def regroups(problem: Gemm, tile: Tile) -> bool:
+def joins_columns(problem: Gemm) -> bool:
+    """Whether the epilogue needs neighbouring columns together."""
     stored = tensors_of(problem.epilogue, ["store"])
-    return tile.swapped and bool(problem.block or any(problem.access(slot).storage in PACKED for slot in stored))
+    return bool(problem.block or any(problem.access(slot).storage in PACKED for slot in stored))
 
 
-def reserved_bytes(problem: Gemm, tile: Tile) -> int:
+def reserved_bytes(tile: Tile, joined: bool) -> int:
     """The shared memory for Triton's barriers, and through which each warpgroup's results change their layout."""
-    size = 4 if regroups(problem, tile) else 2 * (tile.rows >= 64)
+    size = 4 if joined else 2 * (tile.rows >= 64)
     return 1024 + tile.warpgroups * (tile.rows * 64 * size if tile.swapped else 12288)

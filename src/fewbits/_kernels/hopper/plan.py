@@ -20,15 +20,19 @@ def obstacle(problem: Gemm) -> str | None:
     return None
 
 
-def choices(problem: Gemm, target: Target) -> list[Choice]:
+def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Choice]:
     """Every tile and split that can solve a problem, the fastest by the cost model first.
 
     All tiles give a row the same bits, so only a split makes them depend on the row count.
     """
     work = work_of(problem, target.processors)
-    offered = [each for each in cost.choices(work) if each.splits == 1 or not target.batch_invariant]
-    usable = offered if work.decodes else stored.usable(problem, target, offered)
-    return sorted(usable, key=lambda choice: cost.estimate(work, choice))
+    offered = cost.choices(work)
+    usable = frozenset(offered) if work.decodes else stored.usable(problem, target)
+    if target.batch_invariant:
+        usable = frozenset(each for each in usable if each.splits == 1)
+    if shortlisted and not work.decodes:
+        usable = cost.shortlist(work._replace(rows=0), usable)
+    return sorted((each for each in offered if each in usable), key=lambda choice: cost.estimate(work, choice))
 
 
 def work_of(problem: Gemm, processors: int) -> cost.Work:
@@ -39,7 +43,7 @@ def work_of(problem: Gemm, processors: int) -> cost.Work:
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Plan:
-    choice, groups = choice or choices(problem, target)[0], problem.groups
+    choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
     reason = (
         f"the cost model's best for {rows} x {problem.shape[2]} x {problem.depth} on {target.processors} processors"

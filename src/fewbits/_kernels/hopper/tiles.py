@@ -7,6 +7,7 @@ as in 16 bits, or 128 elements where the weights are decoded.
 from typing import NamedTuple
 
 STEP = 128
+CLUSTERS = (2, 3, 4, 6, 8)  # the numbers of programs that can share a stored tile's K
 
 
 class Tile(NamedTuple):
@@ -33,9 +34,20 @@ class Tile(NamedTuple):
         return self.columns // 64 if self.decodes else max(self.rows // 64, 1)
 
 
+class Kernel(NamedTuple):
+    """What is compiled. The number of splits is not."""
+
+    tile: Tile
+    splits: bool
+
+
 class Choice(NamedTuple):
     tile: Tile
     splits: int  # of K
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel(self.tile, self.splits > 1)
 
 
 STORED_TILES = (

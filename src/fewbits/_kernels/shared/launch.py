@@ -47,12 +47,26 @@ class Opaque(tuple[int, ...]):
 class Constants:
     """A base for frozen dataclasses that are passed as one `constexpr`.
 
-    Triton hands a kernel their fields as they are, and wants a `constexpr` in a shape or a static range.
+    Triton hands a kernel their fields as they are, and wants a `constexpr` in a shape or a static range. Those are slow
+    to compare, which every new row count would pay for, so the plain values are kept too.
     """
 
+    _values: tuple[Any, ...]
+
+    def __init_subclass__(cls) -> None:
+        cls.__eq__, cls.__hash__ = Constants.__eq__, Constants.__hash__  # type: ignore[method-assign]
+
     def __post_init__(self) -> None:
+        values = tuple(self.__dict__.values())
         if not _INTERPRETED:
             self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
+        self.__dict__["_values"] = values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self._values == other._values
+
+    def __hash__(self) -> int:
+        return hash(self._values)
 
 
 class Launch:

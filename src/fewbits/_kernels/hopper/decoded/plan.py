@@ -1,7 +1,7 @@
 """From a problem and a tile to the launches that stage x and multiply."""
 
 from fewbits._kernels.hopper import staging
-from fewbits._kernels.hopper.config import reserved_bytes
+from fewbits._kernels.hopper.config import joins_columns, reserved_bytes
 from fewbits._kernels.hopper.decoded.config import configure, decoding, stage_of
 from fewbits._kernels.hopper.decoded.kernel import decoded_gemm
 from fewbits._kernels.hopper.jobs import COUNTER, launch_options
@@ -22,7 +22,7 @@ def plan_gemm(given: Gemm, target: Target, choice: Choice, name: str, reason: st
     problem = factored(given, dtype)
     arguments, weights = Arguments(problem, target), [as_matrix(problem, each) for each in problem.w]
     stage = stage_of(problem, tile)
-    stages = min((target.shared_memory - reserved_bytes(problem, tile)) // stage.nbytes, tile.stages)
+    stages = min((target.shared_memory - reserved_bytes(tile, joins_columns(problem))) // stage.nbytes, tile.stages)
     inputs = staging.matrix(problem, dtype, tile.rows, stage.spans * STEP)
     config = configure(problem, arguments, tile, stages, decoding(given, arguments, dtype), pdl_mode(target))
     tiles, part = most_tiles(problem, tile.rows, tile.columns), tile.rows * tile.width // tile.warpgroups

@@ -29,6 +29,7 @@ _X_SCALES, _SLAB = gl.constexpr(JOB_BYTES), gl.constexpr(SLAB)
 _DRAWS_AHEAD = gl.constexpr(2)  # the stages that hide the latency of a ticket
 
 
+@cache
 def prefetching(g: Geometry) -> Assembly:
     lines = [f"mov.b64 map, {name}; prefetch.param.tensormap [map];" for name in _MAPS[: 1 + g.weights]]
     return assembly("", [".reg .b64 map;", *in_one_lane(lines)])

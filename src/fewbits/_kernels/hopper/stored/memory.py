@@ -1,5 +1,7 @@
 """The kernel's own shared memory and its barriers, as each warp reaches them. A `place` is a stage and a phase."""
 
+from functools import cache
+
 from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry
@@ -19,6 +21,7 @@ _READ = gl.constexpr(assembly("at", ["ld.shared.v4.b32 {$0, $1, $2, $3}, [at];"]
 _JOB_BYTES = gl.constexpr(JOB_BYTES)
 
 
+@cache
 def initialising(g: Geometry) -> Assembly:
     """Each warp takes some of the barriers. The first has the one that its early load needs."""
     full = 1 + 32 * bool(g.x.unit or g.w.unit)  # the TMA thread, and every lane that loads scales

@@ -2,14 +2,13 @@
 
 from triton import cdiv
 
-from fewbits._kernels.hopper.epilogue import LONG
 from fewbits._kernels.hopper.gluon import TensorDescriptor
 from fewbits._kernels.hopper.jobs import COUNTER, launch_options
 from fewbits._kernels.hopper.operands import Matrix, as_matrix
-from fewbits._kernels.hopper.stored.config import configure, geometry, staged_result
+from fewbits._kernels.hopper.stored.config import configure
 from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
-from fewbits._kernels.hopper.stored.joining import has_room
 from fewbits._kernels.hopper.stored.kernel import stored_gemm
+from fewbits._kernels.hopper.stored.needs import geometry, needs_of
 from fewbits._kernels.hopper.stored.writing import batch_rows
 from fewbits._kernels.hopper.tiles import Choice, Tile
 from fewbits._kernels.problems import Gemm, Plan
@@ -28,21 +27,6 @@ FETCHED = 256
 _NO_SCRATCH = COUNTER._replace(shape=(0,))
 
 
-def usable(problem: Gemm, target: Target, offered: list[Choice]) -> list[Choice]:
-    problem = factored(problem, None)
-    can_stage = staged_result(problem, target) is not None
-    return [each for each in offered if _suits(problem, geometry(problem, target, each, can_stage), each.splits)]
-
-
-def _suits(problem: Gemm, g: Geometry, splits: int) -> bool:
-    if problem.block > g.box or (splits > 1 and not has_room(g, splits)):
-        return False
-    if g.w.unit == 1 and g.weights * g.w.rows > max(128, g.weights * problem.block):
-        return False  # the registers have no room for a scale in every column
-    # Widths that are many small boxes only fill the last wave better, which is not worth a slow epilogue.
-    return g.w.rows % 64 == 0 or (g.staged and len(problem.epilogue) < LONG.value)
-
-
 def _descriptor(matrix: Matrix, rows: int) -> TensorDescriptor:
     step = ROW_BYTES // matrix.layout.dtype.itemsize
     return matrix.descriptor(SLAB, step, Boxed(matrix.slot, matrix.layout, rows, FETCHED))
@@ -55,9 +39,10 @@ def _pause(g: Geometry, tile: Tile, steps: int) -> int:
 def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: str) -> Plan:
     (tile, splits), groups, problem = choice, problem.groups, factored(problem, None)
     arguments, (x, *w) = Arguments(problem, target), [as_matrix(problem, each) for each in (problem.x, *problem.w)]
-    g = geometry(problem, target, choice, staged_result(problem, target) is not None)
+    needs = needs_of(problem, target)
+    g = geometry(needs, choice)
     step = ROW_BYTES // x.layout.dtype.itemsize
-    config = configure(problem, arguments, target, choice, g, step)
+    config = configure(problem, arguments, target, choice, needs, step)
     # TMA is slow to fill rows past the end, and no result needs them.
     x_rows = min(SLAB if groups else tile.rows, x.rows)
     w_rows = min(tile.columns, *(each.rows for each in w))

@@ -1,0 +1,113 @@
+"""What a problem asks of a tile whatever its row count, and which tiles and splits can give it."""
+
+import math
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from fewbits._kernels.hopper.config import joins_columns, reserved_bytes
+from fewbits._kernels.hopper.epilogue import LONG
+from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry, Side
+from fewbits._kernels.hopper.stored.joining import has_room
+from fewbits._kernels.hopper.tiles import CLUSTERS, STORED_TILES, Choice
+from fewbits._kernels.problems import Gemm, Operand
+from fewbits._kernels.shared.factors import factored
+from fewbits._kernels.shared.gemm import Arguments, shares_scale
+from fewbits._kernels.shared.target import Target
+from fewbits._program import tensors_of
+
+STAGED_RESERVE = 4096  # the shared memory that Triton may take where no tile changes its layout
+
+
+class Needs(NamedTuple):
+    x_element: str
+    w_element: str
+    x_unit: int  # as in a `Side`
+    w_unit: int
+    weights: int
+    block: int
+    joins_columns: bool
+    staged: int | None  # the slot of the result that can be
+    long_epilogue: bool
+    shared_memory: int
+
+
+def _staged_result(problem: Gemm, target: Target) -> int | None:
+    """What can go out through shared memory: the only tensor whose rows are taken in runs, if it has 16 bits."""
+    arguments, stored = Arguments(problem, target), tensors_of(problem.epilogue, ["store"])
+    slots = {*tensors_of(problem.epilogue), *stored, *tensors_of(problem.rest)}
+    reaches = {slot: arguments.reach(slot, problem.shape, slot in stored) for slot in slots}
+    wide = [slot for slot, reach in reaches.items() if reach.wide or reach.packed]
+    if problem.block or len(wide) != 1 or wide[0] not in stored:
+        return None
+    return wide[0] if problem.access(wide[0]).layout.dtype in (torch.bfloat16, torch.float16) else None
+
+
+def _element(operand: Operand) -> str:
+    if operand.format:
+        return "s8" if operand.format.element == "int8" else operand.format.element
+    return "bf16" if operand.dtype == torch.bfloat16 else "f16"
+
+
+def _w_unit(problem: Gemm) -> int:
+    if problem.w[0].scale is None:
+        return 0
+    return next((rows for rows in (128, 64, 32) if all(shares_scale(problem, w, rows) for w in problem.w)), 1)
+
+
+def needs_of(problem: Gemm, target: Target) -> Needs:
+    """Of a problem whose scales are `factored`."""
+    return Needs(
+        x_element=_element(problem.x),
+        w_element=_element(problem.w[0]),
+        x_unit=int(problem.x.scale is not None),
+        w_unit=_w_unit(problem),
+        weights=len(problem.w),
+        block=problem.block,
+        joins_columns=joins_columns(problem),
+        staged=_staged_result(problem, target),
+        long_epilogue=len(problem.epilogue) >= LONG.value,
+        shared_memory=target.shared_memory,
+    )
+
+
+@cache
+def geometry(needs: Needs, choice: Choice) -> Geometry:
+    tile, splits = choice
+    whole = SLAB if tile.swapped else math.gcd(tile.columns, 128)
+    staged = needs.staged is not None and splits == 1 and tile.warpgroups == 2
+    g = Geometry(
+        x=Side(tile.rows, needs.x_element, needs.x_unit),
+        w=Side(tile.columns, needs.w_element, whole if needs.w_unit >= whole else min(needs.w_unit, 1)),
+        weights=tile.weights,
+        steps=tile.steps,
+        stages=tile.stages,
+        box=whole if tile.swapped or splits == 1 else min(max(32, needs.block), whole),
+        staged=staged,
+    )
+    room = needs.shared_memory - (STAGED_RESERVE if staged else reserved_bytes(tile, needs.joins_columns))
+    while g.nbytes > room:
+        g = replace(g, stages=g.stages - 1)
+    return g
+
+
+def usable(problem: Gemm, target: Target) -> frozenset[Choice]:
+    return _usable(needs_of(factored(problem, None), target))
+
+
+@cache
+def _usable(needs: Needs) -> frozenset[Choice]:
+    tiles = [tile for tile in STORED_TILES if tile.weights == needs.weights]
+    choices = [Choice(tile, splits) for tile in tiles for splits in (1, *CLUSTERS)]
+    return frozenset(each for each in choices if _suits(needs, geometry(needs, each), each.splits))
+
+
+def _suits(needs: Needs, g: Geometry, splits: int) -> bool:
+    if needs.block > g.box or (splits > 1 and not has_room(g, splits)):
+        return False
+    if g.w.unit == 1 and g.weights * g.w.rows > max(128, g.weights * needs.block):
+        return False  # the registers have no room for a scale in every column
+    # Widths that are many small boxes only fill the last wave better, which is not worth a slow epilogue.
+    return g.w.rows % 64 == 0 or (g.staged and not needs.long_epilogue)
