@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from matplotlib import rc_context
@@ -32,6 +33,7 @@ RATIOS = {
     "decode": ("cuDNN", "FP8"),
     "prefill": ("cuDNN", "bf16"),
     "models": ("sdpa", "fewbits"),
+    "training": ("bf16", "fp8"),
     "cpu": ("PyTorch", "fewbits"),
 }
 
@@ -41,10 +43,35 @@ def label(row: Row) -> str:
     return f"{row['name']}, {shape}" if "name" in row else shape
 
 
-def table(suite: str, rows: list[Row], source: str) -> str:
+def markdown(heading: list[str], lines: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [heading, ["---", *["--:"] * (len(heading) - 1)], *lines])
+
+
+def layers_table(rows: list[Row]) -> str:
+    """The faster peer's time over ours, by layer and row count."""
+    ratios: dict[str, dict[int, float]] = {}
+    for row in rows:
+        (M, N, K), peers = row["shape"], [time for name, time in row["times"].items() if name != "fewbits"]
+        ratios.setdefault(f"{row['name']}, {N} x {K}", {})[M] = min(peers) / row["times"]["fewbits"]
+    every = [ratio for layer in ratios.values() for ratio in layer.values()]
+    counts = list(next(iter(ratios.values())))
+    ratios["Geometric mean"] = {M: geometric_mean(layer[M] for layer in ratios.values()) for M in counts}
+    lines = [[name, *(f"{layer[M]:.2f}" for M in counts)] for name, layer in ratios.items()]
+    summary = f"The geometric mean of all is **{geometric_mean(every):.2f}**, and the least is {min(every):.2f}."
+    return markdown(["N x K", *map(str, counts)], lines) + f"\n\n{summary}"
+
+
+def cold_table(rows: list[Row]) -> str:
+    lines = [[label(row), *(f"{time:.1f}" for time in row["times"].values())] for row in rows]
+    return markdown(["N x K", *rows[0]["times"]], lines) + "\n\nSeconds."
+
+
+def table(suite: str, rows: list[Row]) -> str:
+    if suite not in RATIOS:
+        return {"layers": layers_table, "cold": cold_table}[suite](rows)
     peer, ours = RATIOS[suite]
     names = list(dict.fromkeys(name for row in rows for name in row["times"]))
-    lines = [["", *names, f"{peer} / {ours}"], ["---", *["--:"] * (len(names) + 1)]]
+    lines = []
 
     def add(title: str, figures: dict[str, float]) -> None:
         cells = [f"{figures[name]:.{1 if figures[name] < 1000 else 0}f}" if name in figures else "" for name in names]
@@ -53,11 +80,12 @@ def table(suite: str, rows: list[Row], source: str) -> str:
 
     for row in rows:
         add(label(row), row["times"])
-        if "peak_bytes" in row:
-            add("its peak memory, in MB", {name: size / 1e6 for name, size in row["peak_bytes"].items()})
+        for kind in ("peak", "saved"):
+            if sizes := row.get(f"{kind}_bytes"):
+                add(f"its {kind} memory, in MB", {name: size / 1e6 for name, size in sizes.items()})
         if "errors" in row:
             lines.append(["its error", *(f"{row['errors'][name]:.2%}" for name in names), ""])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + f"\n\nMicroseconds. {source}."
+    return markdown(["", *names, f"{peer} / {ours}"], lines) + "\n\nMicroseconds."
 
 
 def draw(rows: list[Row], machine: str) -> None:
@@ -101,7 +129,7 @@ def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda row
         results = json.loads(path.read_text())
         source = ", ".join([results["machine"], *(" ".join(pair) for pair in results["versions"].items())])
         for suite, rows in results["suites"].items():
-            block = f"<!-- {suite} -->\n{table(suite, rows, source)}\n<!-- end -->"
+            block = f"<!-- {suite} -->\n{table(suite, rows)} {source}.\n<!-- end -->"
             page = re.sub(f"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
             if suite == "dense":
                 on_dense(rows, results["machine"])
