@@ -35,7 +35,7 @@ def takes_turns(g: Geometry) -> bool:
 def main_loop(g: Geometry, group: int) -> Assembly:
     loop, width = _Loop(g, group), g.weights * g.w.rows
     if g.x.element not in FP8:
-        return loop.in_place(loop.products(128 if g.x.element == "s8" else 256))
+        return loop.in_place(loop.products(128 if g.x.element == "s8" or g.warpgroups == 1 else 256))
     if takes_turns(g):
         return loop.by_turns(loop.products(width if width <= REGISTERS else width // 2))
     return loop.overlapped(loop.products(128))
