@@ -13,7 +13,7 @@ from benchmarks.timing import race_graphs
 from fewbits._kernels.hopper import cost, plan
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared.target import target_of
-from tests.offline import problem_of
+from tests.planning import problem_of
 
 # None of these is in `layers`.
 ROWS = [8, 32, 48, 96, 256, 384, 1024, 3000]

@@ -1,23 +1,16 @@
 """Compiling plans for a GPU that is not there, and reading the machine code."""
 
-import itertools
 import re
 import subprocess
 import tempfile
-from functools import cache, partial
-from unittest import mock
+from functools import cache
 
-import torch
-import torch.nn.functional as F
 import triton
-from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 from undefined import undefined_stores
 
 import fewbits as fb
-from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._kernels.shared.target import Target
-from fewbits._ops import backends
 
 TARGETS = {
     "sm80": Target("cuda", 80, 32, 108, 166_912),
@@ -29,7 +22,6 @@ TARGETS = {
     "gfx950": Target("hip", "gfx950", 64, 256, 163_840),
     "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
 }
-_fresh = itertools.count(1000)
 
 
 class AbsentDriver:
@@ -118,63 +110,3 @@ def main_loops(code):
     loops = {min(each, key=lambda jump: jump[1] - jump[0]) for each in around if each}
     inner = [loop for loop in loops if not any(loop[0] <= other[0] and other[1] <= loop[1] for other in loops - {loop})]
     return ["\n".join(text for place, text in lines.items() if first <= place <= last) for first, last in inner]
-
-
-def operand(shape, kind):
-    """`kind` is a format, or the dtype of a plain tensor. Its memory is never touched."""
-    if isinstance(kind, torch.dtype):
-        return _unbacked(torch.empty(shape, dtype=kind, device="meta"))
-    return tree_map(_unbacked, fb.QTensor.empty(shape, kind, device="meta"))
-
-
-def _unbacked(like):
-    """A CPU tensor of any size, with no memory."""
-    with torch.no_grad():
-        nowhere = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), like.nbytes)
-        return torch.empty(0, dtype=like.dtype).set_(nowhere, 0, like.shape, like.stride())
-
-
-def problem_of(operation, *args, **kwargs):
-    """The `Gemm` that a call would hand to its backend."""
-    problems = []
-    with mock.patch.object(backends, "plan_gemm", lambda problem, site: problems.append(problem) or NOTHING_TO_DO):
-        _explain_afresh(operation, *args, **kwargs)
-    return problems[0]
-
-
-def gemm_problem(m, n, k, x="fp8_1x128", w="fp8_128x128", bias=False, to=torch.bfloat16):
-    return problem_of(fb.gemm, operand((m, k), x), operand((n, k), w), bias=operand((n,), to) if bias else None, to=to)
-
-
-def product_problem(kinds, rows, layout="dense", pair=False, to=torch.bfloat16):
-    groups = () if layout == "dense" else (8,)
-    x = operand((8, rows, 7168) if layout == "counts" else (rows * (8 if groups else 1), 7168), kinds[0])
-    w = operand((*groups, 4096, 7168), kinds[1])
-    arguments = {"w": (w, w), "epilogue": fb.fuse(lambda gate, up: F.silu(gate) * up)} if pair else {"w": w}
-    if groups:
-        return problem_of(fb.grouped_gemm, x, **arguments, **{layout: operand(groups, torch.int32)}, to=to)
-    return problem_of(fb.gemm, x, **arguments, to=to)
-
-
-def afresh():
-    """A context in which no call has been planned before."""
-    return fb.options(processors=next(_fresh))
-
-
-def _explain_afresh(operation, *args, **kwargs):
-    call = partial(operation, *args, **kwargs)
-    with afresh():
-        fb.explain(call.func, *call.args, **call.keywords)
-
-
-def plan_of(target, operation, *args, **kwargs):
-    """The plan that a call of an elementwise operation would have on a target. Its tensors' memory is not touched."""
-    plans = []
-
-    def plan(problem, site):
-        plans.append(backends.plan_map_for(problem, target))
-        return plans[-1]
-
-    with mock.patch.object(backends, "plan_map", plan):
-        _explain_afresh(operation, *args, **kwargs)
-    return plans[0]

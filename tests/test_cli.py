@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import offline
+import planning
 import pytest
 import safetensors.torch
 import torch
@@ -144,7 +144,7 @@ def planted(monkeypatch):
         monkeypatch.setattr(conformance, "CHECKS", {each: CHECKS[each] for each in (name, other)})
         monkeypatch.setattr(module, planner, plan)
 
-    with offline.afresh():
+    with planning.afresh():
         yield plant
 
 

@@ -8,15 +8,8 @@ from itertools import product
 import pytest
 import torch
 import torch.nn.functional as F
-from offline import (
-    TARGETS,
-    checked_kernels,
-    compile_for,
-    gemm_problem,
-    machine_code,
-    plan_of,
-    spills,
-)
+from offline import TARGETS, checked_kernels, compile_for, machine_code, spills
+from planning import gemm_problem, plan_of
 
 import fewbits as fb
 from fewbits._formats import PRESETS

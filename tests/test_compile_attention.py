@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from offline import TARGETS, afresh, checked_kernels, machine_code, main_loops, operand, spills_in_main_loops
+from offline import TARGETS, checked_kernels, machine_code, main_loops, spills_in_main_loops
+from planning import afresh, operand
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO

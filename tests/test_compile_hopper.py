@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 import torch
-from offline import TARGETS, checked_kernels, machine_code, main_loops, product_problem, spills
+from offline import TARGETS, checked_kernels, machine_code, main_loops, spills
+from planning import product_problem
 from product_cases import BF16, FAMILIES, FP8
 
 from fewbits._kernels import hopper

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from offline import TARGETS, checked_kernels, gemm_problem, operand, problem_of, product_problem, spills_in_main_loops
+from offline import TARGETS, checked_kernels, spills_in_main_loops
+from planning import gemm_problem, operand, problem_of, product_problem
 from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from offline import TARGETS, afresh, checked_kernels, has_no_stack, machine_code, operand, spills
+from offline import TARGETS, checked_kernels, has_no_stack, machine_code, spills
+from planning import afresh, operand
 
 import fewbits as fb
 from fewbits._ops import backends

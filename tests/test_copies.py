@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from offline import TARGETS, afresh, checked_kernels, compile_for, machine_code, operand, spills
+from offline import TARGETS, checked_kernels, compile_for, machine_code, spills
+from planning import afresh, operand
 from tensors import assert_same_bits, poisoned, relaid, varied
 from torch.utils._pytree import tree_map
 from undefined import undefined_stores

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import offline
+import planning
 import pytest
 import torch
 import torch.distributed as dist
@@ -132,7 +133,7 @@ FAMILIES = {
 def is_native(x, w, target):
     if not target.is_hopper:
         return portable.instruction(x, w, target).native
-    problem = offline.gemm_problem(256, 1024, 1024, x, w)
+    problem = planning.gemm_problem(256, 1024, 1024, x, w)
     assert hopper.obstacle(problem) is None
     return decoded_dtype(problem) is None
 

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from conftest import HAS_GPU
 from gemm_check import assert_grouped, assert_product
-from offline import TARGETS, afresh
+from offline import TARGETS
+from planning import afresh
 from product_cases import FAMILIES, Rows
 from tensors import in_layout, operand, poisoned, varied
 

@@ -3,6 +3,7 @@
 import random
 
 import offline
+import planning
 import pytest
 import torch
 import torch.nn.functional as F
@@ -238,10 +239,10 @@ def test_a_given_global_scale_is_stored_when_the_first_group_is_empty(device):
 
 
 def distinct_kernels(name, backend):
-    target, w, hashes = offline.TARGETS[name], offline.operand((8, 2112, 7168), FP8[1]), set()
+    target, w, hashes = offline.TARGETS[name], planning.operand((8, 2112, 7168), FP8[1]), set()
     for m in [*range(1, 130), *range(130, 4097, 13), 4096]:
-        x, offs = offline.operand((m, 7168), FP8[0]), offline.operand((8,), torch.int32)
-        plan = plan_gemm_for(offline.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
+        x, offs = planning.operand((m, 7168), FP8[0]), planning.operand((8,), torch.int32)
+        plan = plan_gemm_for(planning.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
         hashes.add(offline.compile_for(target, plan.launches[0]).hash)
     return len(hashes)
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from offline import TARGETS, compile_for, product_problem
+from offline import TARGETS, compile_for
+from planning import product_problem
 from product_cases import BF16, FAMILIES, FP8
 from tensors import assert_same_bits
 

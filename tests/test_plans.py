@@ -10,7 +10,8 @@ import pytest
 import torch
 from conftest import IS_HOPPER
 from gemm_check import assert_grouped, assert_product
-from offline import TARGETS, afresh, gemm_problem, plan_of
+from offline import TARGETS
+from planning import afresh, gemm_problem, plan_of
 from product_cases import BF16, EPILOGUES, FAMILIES, FP8, Case, Rows
 from tensors import PRESETS, assert_same_bits, assert_same_values, operand, poisoned, varied
 

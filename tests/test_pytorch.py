@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from gemm_check import assert_product
-from offline import afresh
+from planning import afresh
 from tensors import PRESETS, OperatorCalls, assert_same_bits, operand, poisoned, varied
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad

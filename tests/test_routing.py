@@ -3,6 +3,7 @@
 from unittest import mock
 
 import offline
+import planning
 import pytest
 import torch
 from format_cases import assert_equal, assert_identical, assert_identical_values
@@ -153,8 +154,8 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
     def recorded(planner):
         return lambda problem, site: plans.append(planner(problem, target)) or plans[-1]
 
-    x, index = offline.operand((tokens, 2048), torch.bfloat16), offline.operand((tokens, 8), torch.int64)
-    rows, places = offline.operand((tokens * 8, 2048), x.dtype), offline.operand((tokens, 8), torch.int32)
+    x, index = planning.operand((tokens, 2048), torch.bfloat16), planning.operand((tokens, 8), torch.int64)
+    rows, places = planning.operand((tokens * 8, 2048), x.dtype), planning.operand((tokens, 8), torch.int32)
     with (
         mock.patch.object(routing_plans, "plan_dispatch", recorded(routing_plan.plan_dispatch)),
         mock.patch.object(routing_plans, "plan_combine", recorded(routing_plan.plan_combine)),
@@ -162,7 +163,7 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
         fb.options(processors=target.processors),  # so that no other target's plan is remembered
     ):
         dispatch(x, index, 128, as_format(format))
-        combine(rows, places, offline.operand((tokens, 8), x.dtype), to)
+        combine(rows, places, planning.operand((tokens, 8), x.dtype), to)
     return [launch for plan in plans for launch in plan.launches]
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from unittest import mock
 
 import offline
+import planning
 import pytest
 import torch
 import torch.nn.functional as F
@@ -81,9 +82,12 @@ def test_a_combine_takes_padded_rows(device):
 
 
 def along_k_problem(kinds):
-    problems, (x, w) = [], (offline.operand((rows, 8192), kind) for rows, kind in zip((1536, 2048), kinds, strict=True))
-    with offline.afresh(), mock.patch.object(backends, "plan_gemm", lambda p, _: problems.append(p) or NOTHING_TO_DO):
-        gemm_along_k(x, w, offline.operand((2,), torch.int32), torch.bfloat16)
+    problems, (x, w) = (
+        [],
+        (planning.operand((rows, 8192), kind) for rows, kind in zip((1536, 2048), kinds, strict=True)),
+    )
+    with planning.afresh(), mock.patch.object(backends, "plan_gemm", lambda p, _: problems.append(p) or NOTHING_TO_DO):
+        gemm_along_k(x, w, planning.operand((2,), torch.int32), torch.bfloat16)
     return problems[0]
 
 
