@@ -103,17 +103,18 @@ def draw(rows: list[Row], machine: str) -> None:
     save(figure, CHART)
 
 
-def draw_curves(results: dict[str, Any]) -> None:
+def draw_curves(files: list[dict[str, Any]]) -> None:
     figure = Figure(figsize=(9, 3.2), layout="constrained")
     losses, gaps = figure.subplots(1, 2)
-    base = results["recipes"]["bf16"]["curve"]
+    runs = {name: run for results in files for name, run in results["recipes"].items()}
+    base = runs["bf16"]["curve"]
     steps = [AVERAGED * (i + 1) for i in range(len(base))]
-    for name, run in results["recipes"].items():
+    for name, run in runs.items():
         losses.plot(steps, run["curve"], label=name, linewidth=1)
         gaps.plot(
             steps, [100 * (ours / theirs - 1) for ours, theirs in zip(run["curve"], base, strict=True)], linewidth=1
         )
-    losses.set(xlabel="step", ylabel="training loss", ylim=(None, 3), title=results["machine"])
+    losses.set(xlabel="step", ylabel="training loss", ylim=(None, 3))
     gaps.set(xlabel="step", ylabel="% above bf16")
     losses.legend(frameon=False)
     save(figure, ROOT / "docs/curves.svg")
@@ -138,4 +139,4 @@ def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda row
 
 if __name__ == "__main__":
     PAGE.write_text(rewritten(PAGE.read_text(), draw))
-    draw_curves(json.loads((ROOT / "benchmarks/results/curves/h200.json").read_text()))
+    draw_curves([json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks/results/curves").glob("*.json"))])
