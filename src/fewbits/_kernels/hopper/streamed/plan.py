@@ -1,0 +1,70 @@
+"""When the kernel is worth taking, and from a problem and its shares to a launch."""
+
+from triton import cdiv
+
+from fewbits._kernels.hopper.config import SPAN
+from fewbits._kernels.hopper.jobs import COUNTER
+from fewbits._kernels.hopper.streamed.config import ROWS, STAGES, TILE, WARPS, Shares, configure, for_scattered_columns
+from fewbits._kernels.hopper.streamed.kernel import streamed_gemm
+from fewbits._kernels.hopper.streamed.needs import usable
+from fewbits._kernels.problems import Gemm, Plan
+from fewbits._kernels.shared import evaluator
+from fewbits._kernels.shared.gemm import Arguments
+from fewbits._kernels.shared.launch import Launch, Opaque, stored_pointer
+from fewbits._kernels.shared.pdl import pdl_mode
+from fewbits._kernels.shared.target import Target
+
+# Estimates, in the time that a warp takes for one tile and one span.
+START, JOINING = 9.0, 1.5  # of a program, and of each further one in its cluster
+TURN, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
+# The kernel has been timed only near 7168 x 16384, which on 132 processors has 0.97 and 0.68.
+LEAST_OCCUPIED, LEAST_EFFICIENCY = 0.9, 0.6
+
+
+def programs(problem: Gemm, shares: Shares) -> int:
+    return cdiv(problem.shape[2], shares.columns) * shares.cluster
+
+
+def efficiency(problem: Gemm, shares: Shares, target: Target) -> float:
+    """The part of the estimated time that all the processors would need for the products alone."""
+    weights, turns = len(problem.w), cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
+    turn = weights * shares.tiles + TURN + FILLING_X / shares.across
+    work = weights * problem.shape[2] / TILE * problem.depth / SPAN.value
+    return work / (target.processors * WARPS.value) / (START + JOINING * (shares.cluster - 1) + turns * turn)
+
+
+def choices(problem: Gemm, target: Target) -> list[Shares]:
+    """The usable shares that have a processor for every program, the fastest by the estimate first."""
+    fitting = (shares for shares in usable(problem, target) if programs(problem, shares) <= target.processors)
+    return sorted(fitting, key=lambda shares: -efficiency(problem, shares, target))
+
+
+def chosen(problem: Gemm, target: Target) -> Shares | None:
+    """The best shares, if they keep the GPU busy enough to be preferred to the decoded kernel."""
+    for shares in choices(problem, target)[:1]:
+        occupied = programs(problem, shares) / target.processors
+        if occupied >= LEAST_OCCUPIED and efficiency(problem, shares, target) >= LEAST_EFFICIENCY:
+            return shares
+    return None
+
+
+def plan_gemm(given: Gemm, target: Target, shares: Shares) -> Plan:
+    """`shares` must be among the usable ones."""
+    problem, x, count = for_scattered_columns(given), given.x.data, programs(given, shares)
+    assert x is not None
+    arguments, weights = Arguments(problem, target), [each.data for each in given.w if each.data is not None]
+    config = configure(given, problem, arguments, shares)
+    values = arguments.common(1, COUNTER._replace(shape=(0,))) | {
+        "x": stored_pointer(x, given.access(x)),
+        "x_stride": given.access(x).strides[1],
+        "weights": tuple(stored_pointer(slot, given.access(slot)) for slot in weights),
+        "w_strides": Opaque(given.access(slot).strides[1] for slot in weights),
+        "steps": given.depth // shares.step,
+        "C": config,
+    }
+    options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": target.registers // (32 * WARPS.value)}
+    launch = Launch(streamed_gemm, count, values, pdl_mode(target), shares.cluster, **options)
+    sizes = {"m": ROWS, "n": shares.columns * len(weights), "k": shares.step, "splits": shares.cluster}
+    sizes |= {"stages": STAGES.value * shares.teams, "programs": count}
+    reason = f"with {ROWS} rows or fewer, 4-bit weights that fill {target.processors} processors stream in one launch"
+    return Plan("hopper", "streamed", sizes, reason, launch, launches=(launch,))
