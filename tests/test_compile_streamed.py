@@ -23,7 +23,8 @@ def plan_for(m, n, k, kinds=INT4, target=SM90):
 
 @pytest.mark.parametrize("kinds", PRESETS + OTHERS, ids=str)
 def test_it_takes_up_to_16_rows(kinds):
-    assert [streamed.chosen(gemm_problem(m, 7168, 16384, *kinds), SM90) for m in (1, 16, 17)] == [USUAL, USUAL, None]
+    one, most, more = (streamed.chosen(gemm_problem(m, 7168, 16384, *kinds), SM90) for m in (1, 16, 17))
+    assert one == most and one in (USUAL, USUAL._replace(width=4)) and more is None
     assert [plan_for(m, 7168, 16384, kinds).kernel for m in (16, 17)] == ["streamed", DECODED]
 
 

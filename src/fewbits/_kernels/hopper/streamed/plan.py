@@ -4,7 +4,16 @@ from triton import cdiv
 
 from fewbits._kernels.hopper.config import SPAN
 from fewbits._kernels.hopper.jobs import COUNTER
-from fewbits._kernels.hopper.streamed.config import ROWS, STAGES, TILE, WARPS, Shares, configure, for_scattered_columns
+from fewbits._kernels.hopper.streamed.config import (
+    ROWS,
+    STAGES,
+    TILE,
+    WARPS,
+    Shares,
+    configure,
+    for_scattered_columns,
+    scale_words,
+)
 from fewbits._kernels.hopper.streamed.kernel import streamed_gemm
 from fewbits._kernels.hopper.streamed.needs import usable
 from fewbits._kernels.problems import Gemm, Plan
@@ -17,6 +26,7 @@ from fewbits._kernels.shared.target import Target
 # Estimates, in the time that a warp takes for one tile and one span.
 START, JOINING = 9.0, 1.5  # of a program, and of each further one in its cluster
 TURN, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
+HALF_SECTORS, LONG_K = 1.1, 8192  # the slowdown where a step takes only 16 bytes from each long row of scales
 # The kernel has been timed only near 7168 x 16384, which on 132 processors has 0.97 and 0.68.
 LEAST_OCCUPIED, LEAST_EFFICIENCY = 0.9, 0.6
 
@@ -29,6 +39,8 @@ def efficiency(problem: Gemm, shares: Shares, target: Target) -> float:
     """The part of the estimated time that all the processors would need for the products alone."""
     weights, turns = len(problem.w), cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
     turn = weights * shares.tiles + TURN + FILLING_X / shares.across
+    if scale_words(problem) == shares.width == 2 and problem.depth >= LONG_K:
+        turn *= HALF_SECTORS
     work = weights * problem.shape[2] / TILE * problem.depth / SPAN.value
     return work / (target.processors * WARPS.value) / (START + JOINING * (shares.cluster - 1) + turns * turn)
 
