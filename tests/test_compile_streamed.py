@@ -28,9 +28,8 @@ def test_it_takes_up_to_16_rows(kinds):
     assert [plan_for(m, 7168, 16384, kinds).kernel for m in (16, 17)] == ["streamed", DECODED]
 
 
-def test_it_leaves_weights_that_it_cannot_spread_well():
-    small, short, too_wide = (1024, 16384), (7168, 1024), (1 << 17, 16384)
-    assert [plan_for(16, *shape).kernel for shape in (small, short, too_wide)] == [DECODED] * 3
+def test_it_leaves_weights_that_need_more_than_one_wave():
+    assert [plan_for(16, n, 4096).kernel for n in (1024, 24576, 1 << 17)] == ["streamed", "streamed", DECODED]
 
 
 def test_batch_invariance_keeps_it_out():
@@ -49,7 +48,7 @@ def test_other_kernels_have_the_rest():
     assert streamed.usable(problem_of(fb.gemm, x, w), SM90) and streamed.usable(problem_of(fb.gemm, x, mx), SM90)
     residual, nv = operand((4, 512), "fp8_1x128"), operand((512, 1024), "nvfp4")
     loose_scales = fb.QTensor(mx.data, operand((512, 33), mx.scale.dtype)[:, :32], "mxfp4")
-    two_global_scales = fb.QTensor(nv.data, nv.scale[:1], "e2m1[256,16]:scale=e4m3", global_scale=operand((2, 1), F32))
+    two_global_scales = fb.QTensor(nv.data, nv.scale[:2], "e2m1[256,16]:scale=e4m3", global_scale=operand((2, 1), F32))
     problems = [
         *(gemm_problem(4, 512, 1024, *kinds) for kinds in [(BF16, "int8_row"), (F32, "nvfp4"), ("mxfp4", "mxfp4")]),
         *(gemm_problem(4, 512, 1024, BF16, each) for each in ("int4[1,64]", "int4[128,128]", "e2m1[1,64]:scale=e8m0")),

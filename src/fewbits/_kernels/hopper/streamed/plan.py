@@ -1,13 +1,13 @@
 """When the kernel is worth taking, and from a problem and its shares to a launch."""
 
+from functools import partial
+
 from triton import cdiv
 
-from fewbits._kernels.hopper.config import SPAN
 from fewbits._kernels.hopper.jobs import COUNTER
 from fewbits._kernels.hopper.streamed.config import (
     ROWS,
     STAGES,
-    TILE,
     WARPS,
     Shares,
     configure,
@@ -24,40 +24,31 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.target import Target
 
 # Estimates, in the time that a warp takes for one tile and one span.
-START, JOINING = 9.0, 1.5  # of a program, and of each further one in its cluster
+JOINING = 1.5  # of each further program in a cluster
 TURN, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
 HALF_SECTORS, LONG_K = 1.1, 8192  # the slowdown where a step takes only 16 bytes from each long row of scales
-# The kernel has been timed only near 7168 x 16384, which on 132 processors has 0.97 and 0.68.
-LEAST_OCCUPIED, LEAST_EFFICIENCY = 0.9, 0.6
 
 
 def programs(problem: Gemm, shares: Shares) -> int:
     return cdiv(problem.shape[2], shares.columns) * shares.cluster
 
 
-def efficiency(problem: Gemm, shares: Shares, target: Target) -> float:
-    """The part of the estimated time that all the processors would need for the products alone."""
-    weights, turns = len(problem.w), cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
-    turn = weights * shares.tiles + TURN + FILLING_X / shares.across
+def estimate(problem: Gemm, shares: Shares) -> float:
+    turns = cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
+    turn = len(problem.w) * shares.tiles + TURN + FILLING_X / shares.across
     if scale_words(problem) == shares.width == 2 and problem.depth >= LONG_K:
         turn *= HALF_SECTORS
-    work = weights * problem.shape[2] / TILE * problem.depth / SPAN.value
-    return work / (target.processors * WARPS.value) / (START + JOINING * (shares.cluster - 1) + turns * turn)
+    return JOINING * (shares.cluster - 1) + turns * turn
 
 
 def choices(problem: Gemm, target: Target) -> list[Shares]:
     """The usable shares that have a processor for every program, the fastest by the estimate first."""
     fitting = (shares for shares in usable(problem, target) if programs(problem, shares) <= target.processors)
-    return sorted(fitting, key=lambda shares: -efficiency(problem, shares, target))
+    return sorted(fitting, key=partial(estimate, problem))
 
 
 def chosen(problem: Gemm, target: Target) -> Shares | None:
-    """The best shares, if they keep the GPU busy enough to be preferred to the decoded kernel."""
-    for shares in choices(problem, target)[:1]:
-        occupied = programs(problem, shares) / target.processors
-        if occupied >= LEAST_OCCUPIED and efficiency(problem, shares, target) >= LEAST_EFFICIENCY:
-            return shares
-    return None
+    return next(iter(choices(problem, target)), None)
 
 
 def plan_gemm(given: Gemm, target: Target, shares: Shares) -> Plan:
@@ -78,5 +69,5 @@ def plan_gemm(given: Gemm, target: Target, shares: Shares) -> Plan:
     launch = Launch(streamed_gemm, count, values, pdl_mode(target), shares.cluster, **options)
     sizes = {"m": ROWS, "n": shares.columns * len(weights), "k": shares.step, "splits": shares.cluster}
     sizes |= {"stages": STAGES.value * shares.teams, "programs": count}
-    reason = f"with {ROWS} rows or fewer, 4-bit weights that fill {target.processors} processors stream in one launch"
+    reason = f"with {ROWS} rows or fewer, 4-bit weights stream through {count} processors in one launch"
     return Plan("hopper", "streamed", sizes, reason, launch, launches=(launch,))
