@@ -7,9 +7,7 @@ as in 16 bits, or 128 elements where the weights are decoded.
 from typing import NamedTuple
 
 STEP = 128
-# The numbers of programs that can share a stored tile's K, with the part of an H100 that such clusters can occupy.
-# A cluster lies in one GPC, and those come in several sizes.
-CLUSTERS = {2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
+CLUSTERS = (2, 3, 4, 6, 8)  # the numbers of programs that can share a stored tile's K
 
 
 class Tile(NamedTuple):
@@ -21,7 +19,6 @@ class Tile(NamedTuple):
     finish_ns: int  # to write the result
     steps: int = 1  # in a stage, unless it decodes
     decodes: bool = False
-    staged: bool = False  # whether other warps write its result, from shared memory
 
     @property
     def width(self) -> int:
@@ -53,26 +50,25 @@ class Choice(NamedTuple):
         return Kernel(self.tile, self.splits > 1)
 
 
-# A tile of two weights was not timed. Its figures are estimated from the tiles of one.
 STORED_TILES = (
-    Tile(16, 64, 1, 3, 129, 0, steps=4),
-    Tile(16, 128, 1, 5, 192, 20, steps=2),
-    Tile(16, 64, 2, 5, 192, 20, steps=2),
-    Tile(32, 64, 1, 8, 146, 130, steps=2),
-    Tile(32, 64, 2, 5, 220, 200, steps=2),
-    Tile(64, 64, 1, 6, 147, 170, steps=2),
-    Tile(64, 128, 1, 4, 230, 380, steps=2),
-    Tile(64, 64, 2, 4, 230, 380, steps=2),
+    Tile(16, 64, 1, 5, 80, 200, steps=4),
+    Tile(16, 128, 1, 5, 150, 250, steps=2),
+    Tile(16, 64, 2, 5, 150, 250, steps=2),
+    Tile(32, 64, 1, 8, 110, 250, steps=2),
+    Tile(32, 64, 2, 5, 180, 300, steps=2),
+    Tile(64, 64, 1, 6, 150, 300, steps=2),
+    Tile(64, 128, 1, 4, 230, 500, steps=2),
+    Tile(64, 64, 2, 4, 230, 500, steps=2),
     Tile(64, 128, 2, 5, 480, 900),
-    Tile(128, 64, 1, 4, 324, 290, steps=2),
-    Tile(128, 128, 1, 6, 409, 1180),
-    Tile(128, 64, 2, 6, 409, 1180),
-    Tile(128, 160, 1, 5, 530, 2120, staged=True),
-    Tile(128, 192, 1, 4, 565, 1370),
-    Tile(128, 224, 1, 4, 674, 2300, staged=True),
-    Tile(128, 256, 1, 4, 732, 1910, staged=True),
-    Tile(128, 256, 1, 4, 746, 1400),
-    Tile(128, 128, 2, 4, 746, 1400),
+    Tile(128, 64, 1, 4, 220, 500, steps=2),
+    Tile(128, 96, 1, 7, 280, 400),
+    Tile(128, 128, 1, 6, 330, 450),
+    Tile(128, 64, 2, 6, 330, 450),
+    Tile(128, 160, 1, 5, 410, 500),
+    Tile(128, 192, 1, 4, 480, 550),
+    Tile(128, 224, 1, 4, 560, 600),
+    Tile(128, 256, 1, 4, 630, 650),
+    Tile(128, 128, 2, 4, 630, 650),
 )
 DECODING_TILES = (
     Tile(16, 64, 1, 10, 300, 200, decodes=True),
