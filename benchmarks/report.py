@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
@@ -18,7 +19,6 @@ Row = dict[str, Any]
 
 # For each suite: how the names start of the contenders that a ratio takes the best of, and the contender that is ours.
 RATIOS = {
-    "dense": ("DeepGEMM", "fewbits"),
     "host": ("DeepGEMM", "fewbits"),
     "invariance": ("default", "batch-invariant"),
     "grouped": ("DeepGEMM", "fewbits"),
@@ -89,17 +89,22 @@ def table(suite: str, rows: list[Row]) -> str:
 
 
 def draw(rows: list[Row], machine: str) -> None:
-    names = [name for name in ("fewbits", "DeepGEMM", "cuBLASLt") if name in rows[0]["times"]]
-    figure = Figure(figsize=(9, 3.8), layout="constrained")
-    axes, width = figure.subplots(), 0.8 / len(names)
-    for i, (name, colour) in enumerate(zip(names, ("#d95f02", "#555555", "#aaaaaa"), strict=False)):
-        speedups = [row["times"]["bf16 cuBLAS"] / row["times"][name] for row in rows]
-        axes.bar([j + (i + 0.5) * width - 0.4 for j in range(len(rows))], speedups, width, label=name, color=colour)
-    axes.axhline(1, color="black", linewidth=0.6)
-    axes.set_xticks(range(len(rows)), ["\n".join(map(str, row["shape"])) for row in rows])
-    axes.set(xlabel="M, N, K", ylabel="speed over bf16 cuBLAS", title=f"Block-scaled FP8 GEMM, {machine}")
+    """Each library's speed over DeepGEMM's, as a geometric mean of the layers at each row count."""
+    counts = sorted({row["shape"][0] for row in rows})
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for name, colour, shift in (("fewbits", "#d95f02", -0.2), ("cuBLASLt", "#aaaaaa", 0.2)):
+        speeds = defaultdict(list)
+        for row in rows:
+            if name in row["times"]:
+                speeds[counts.index(row["shape"][0]) + shift].append(row["times"]["DeepGEMM"] / row["times"][name])
+        bars = axes.bar(list(speeds), list(map(geometric_mean, speeds.values())), 0.4, label=name, color=colour)
+        axes.bar_label(bars, fmt="%.2f", label_type="center")
+    axes.axhline(1, color="black", linewidth=0.8, label="DeepGEMM")
+    axes.set_xticks(range(len(counts)), list(map(str, counts)))
+    axes.set(xlabel="rows", ylabel="speed over DeepGEMM", title=f"Block-scaled FP8 GEMM, {machine}")
     axes.margins(y=0.18)
-    axes.legend(ncols=len(names), loc="upper left", frameon=False)
+    axes.legend(ncols=3, loc="upper right", frameon=False)
     save(figure, CHART)
 
 
@@ -125,15 +130,16 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def rewritten(page: str, on_dense: Callable[[list[Row], str], None] = lambda rows, machine: None) -> str:
+def rewritten(page: str, on_layers: Callable[[list[Row], str], None] = lambda rows, machine: None) -> str:
     for path in sorted((ROOT / "benchmarks/results").glob("*.json")):
         results = json.loads(path.read_text())
         source = ", ".join([results["machine"], *(" ".join(pair) for pair in results["versions"].items())])
         for suite, rows in results["suites"].items():
-            block = f"<!-- {suite} -->\n{table(suite, rows)} {source}.\n<!-- end -->"
-            page = re.sub(f"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
-            if suite == "dense":
-                on_dense(rows, results["machine"])
+            if f"<!-- {suite} -->" in page:
+                block = f"<!-- {suite} -->\n{table(suite, rows)} {source}.\n<!-- end -->"
+                page = re.sub(f"<!-- {suite} -->.*?<!-- end -->", block, page, flags=re.DOTALL)
+            if suite == "layers":
+                on_layers(rows, results["machine"])
     return page
 
 

@@ -83,6 +83,18 @@ def test_batch_invariant_plans_sum_in_one_order(name):
         assert len(orders) == 1 and orders.pop()[0] == 1 and min(each.tiles["m"] for each in plans) >= 64
 
 
+def test_clusters_fit_an_h100_in_one_wave():
+    """The figures are the driver's, from `cuOccupancyMaxActiveClusters`."""
+    room, sizes = {2: 132, 3: 117, 4: 120, 6: 102, 8: 120}, set()
+    for m, n in itertools.product([1, 64, 128, 512], [512, 1024, 1280, 2112, 2816]):
+        problem = gemm_problem(m, n, 7168)
+        for choice in choices(problem, TARGETS["sm90"]):
+            if choice.splits > 1:
+                sizes.add(choice.splits)
+                assert hopper.plan_gemm(problem, TARGETS["sm90"], choice).tiles["programs"] <= room[choice.splits]
+    assert sizes == set(room)
+
+
 def test_processors_limits_the_programs():
     plan = hopper.plan_gemm(gemm_problem(4096, 4096, 4096), TARGETS["sm90"].limited_to(100))
     assert 80 < plan.tiles["programs"] <= 100

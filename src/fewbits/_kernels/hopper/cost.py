@@ -10,9 +10,13 @@ from typing import NamedTuple
 from fewbits._kernels.hopper.tiles import CLUSTERS, DECODING_TILES, STORED_TILES, Choice, Kernel, Tile
 from fewbits._kernels.shared.split_k import MAX_SPLITS
 
-BYTES_PER_NS = 3050  # of device memory
-ROW_NS = 0.9  # for a processor to load one step of one row
+BYTES_PER_NS = 3170  # of device memory
+SHORT_RUNS = 0.14  # how much longer it takes to read 128 bytes of each row at a time
+IDLE_GAIN = 0.15  # of a step's time, if the other processors were all idle
+OVERLAP = 5.1  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
 HALF_TILE = 0.65  # the time of a tile in which one of two warpgroups has rows
+UNEVEN_END = 0.25  # of a tile's time, for which a grouped product waits on its last processor
+MOST_ROWS_ALONE = 512  # for tiles of one warpgroup, whose times leave out the traffic in L2 of many rows
 MOST_KERNELS = 8  # for all the row counts of one weight
 # Whatever can take 64 rows can take fewer, and whatever can take the last can take any number above 64.
 SAMPLE_ROWS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 1 << 20)
@@ -36,7 +40,13 @@ def tiles(work: Work) -> list[Tile]:
         return [tile for tile in offered if tile.warpgroups == 2]
     if work.decodes:
         return offered
-    return [t for t in offered if (t.rows >= work.rows if t.swapped else t.warpgroups == 1 or work.rows > 64)]
+    return [tile for tile in offered if _takes(tile, work.rows)]
+
+
+def _takes(tile: Tile, rows: int) -> bool:
+    if tile.swapped:
+        return rows <= tile.rows
+    return rows <= MOST_ROWS_ALONE if tile.warpgroups == 1 else rows > 64
 
 
 def choices(work: Work) -> list[Choice]:
@@ -54,14 +64,9 @@ def _splits(work: Work, tile: Tile) -> list[int]:
     stages = ceil(work.steps / tile.steps)
     return [
         each
-        for each in CLUSTERS
-        if count * each <= _clustered(work.processors, each) and (each - 1) * ceil(stages / each) < stages
+        for each, part in CLUSTERS.items()
+        if count * each <= work.processors * part and (each - 1) * ceil(stages / each) < stages
     ]
-
-
-def _clustered(processors: int, size: int) -> int:
-    """The processors that clusters of a size can occupy. A cluster lies in one GPC, and those come in several sizes."""
-    return processors
 
 
 def tile_count(work: Work, tile: Tile) -> int:
@@ -72,15 +77,17 @@ def estimate(work: Work, choice: Choice) -> float:
     """The time beyond the launch."""
     (tile, splits), (groups, M, N, weights, steps, row_bytes, decodes, processors) = choice, work
     half = not tile.swapped and tile.rows == 128 and M <= 64
-    loading = ((64 if half else tile.rows) + tile.width) * ROW_NS
-    step = max(tile.step_ns * (HALF_TILE if half else 1), loading)
-    waves = ceil(tile_count(work, tile) * splits / processors)
-    compute = waves * (ceil(steps / splits) * step + tile.finish_ns)
-    memory = max(groups, 1) * ((M + N * weights) * row_bytes + 2 * M * N) / BYTES_PER_NS + tile.finish_ns
+    programs = tile_count(work, tile) * splits
+    waves = ceil(programs / processors)
+    idle = 0 if decodes else 1 - programs / (waves * processors)
+    step = tile.step_ns * (HALF_TILE if half else 1) * (1 - IDLE_GAIN * idle)
+    compute = waves * ceil(steps / splits) * step + (waves - 1) * tile.finish_ns
+    slowdown = 1 if groups or decodes else 1 + SHORT_RUNS / tile.steps
+    memory = max(groups, 1) * ((M + N * weights) * row_bytes + 2 * M * N) / BYTES_PER_NS * slowdown
     # A ticket costs two trips to L2, and the last program reads the other parts one after another.
-    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 500 + tile.rows * tile.width / 32
-    # The two never overlap perfectly, and least when they are alike.
-    return (compute**6 + memory**6) ** (1 / 6) + joining * (splits > 1)
+    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 162 * splits + tile.rows * tile.width / 17
+    ending = tile.finish_ns + (UNEVEN_END * steps * step if groups else 0)
+    return (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP) + ending + joining * (splits > 1)
 
 
 @lru_cache(4096)

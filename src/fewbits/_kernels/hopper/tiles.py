@@ -7,7 +7,9 @@ as in 16 bits, or 128 elements where the weights are decoded.
 from typing import NamedTuple
 
 STEP = 128
-CLUSTERS = (2, 3, 4, 6, 8)  # the numbers of programs that can share a stored tile's K
+# The numbers of programs that can share a stored tile's K, with the part of an H100 that such clusters can occupy.
+# A cluster lies in one GPC, and those come in several sizes.
+CLUSTERS = {2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 
 
 class Tile(NamedTuple):
@@ -50,25 +52,26 @@ class Choice(NamedTuple):
         return Kernel(self.tile, self.splits > 1)
 
 
+# A tile of two weights was not timed. Its figures are estimated from the tiles of one.
 STORED_TILES = (
-    Tile(16, 64, 1, 5, 80, 200, steps=4),
-    Tile(16, 128, 1, 5, 150, 250, steps=2),
-    Tile(16, 64, 2, 5, 150, 250, steps=2),
-    Tile(32, 64, 1, 8, 110, 250, steps=2),
-    Tile(32, 64, 2, 5, 180, 300, steps=2),
-    Tile(64, 64, 1, 6, 150, 300, steps=2),
-    Tile(64, 128, 1, 4, 230, 500, steps=2),
-    Tile(64, 64, 2, 4, 230, 500, steps=2),
+    Tile(16, 64, 1, 5, 107, 0, steps=4),
+    Tile(16, 128, 1, 5, 181, 0, steps=2),
+    Tile(16, 64, 2, 5, 181, 0, steps=2),
+    Tile(32, 64, 1, 8, 141, 15, steps=2),
+    Tile(32, 64, 2, 5, 220, 200, steps=2),
+    Tile(64, 64, 1, 6, 146, 80, steps=2),
+    Tile(64, 128, 1, 4, 228, 370, steps=2),
+    Tile(64, 64, 2, 4, 228, 370, steps=2),
     Tile(64, 128, 2, 5, 480, 900),
-    Tile(128, 64, 1, 4, 220, 500, steps=2),
-    Tile(128, 96, 1, 7, 280, 400),
-    Tile(128, 128, 1, 6, 330, 450),
-    Tile(128, 64, 2, 6, 330, 450),
-    Tile(128, 160, 1, 5, 410, 500),
-    Tile(128, 192, 1, 4, 480, 550),
-    Tile(128, 224, 1, 4, 560, 600),
-    Tile(128, 256, 1, 4, 630, 650),
-    Tile(128, 128, 2, 4, 630, 650),
+    Tile(128, 64, 1, 4, 330, 690, steps=2),
+    Tile(128, 96, 1, 7, 455, 980),
+    Tile(128, 128, 1, 6, 481, 940),
+    Tile(128, 64, 2, 6, 481, 940),
+    Tile(128, 160, 1, 5, 528, 2100),
+    Tile(128, 192, 1, 4, 581, 2140),
+    Tile(128, 224, 1, 4, 670, 2350),
+    Tile(128, 256, 1, 4, 718, 2450),
+    Tile(128, 128, 2, 4, 718, 2450),
 )
 DECODING_TILES = (
     Tile(16, 64, 1, 10, 300, 200, decodes=True),

@@ -21,7 +21,7 @@ from fewbits._kernels.shared.target import Target
 
 # L2's policies, as `createpolicy` makes them.
 USUAL, READ_ONCE = 0x1000000000000000, 0x12F0000000000000
-WRITING_SHARE = 0.3  # of the next tile's time, over which a staged result is written
+WRITING_SHARE = 0.26  # of the next tile's time, over which a staged result is written
 LONGEST_PAUSE = 500
 FETCHED = 256
 _NO_SCRATCH = COUNTER._replace(shape=(0,))
