@@ -88,6 +88,17 @@ def typed_comparisons():
     InterpreterBuilder.binary_op = typed
 
 
+@pytest.fixture(scope="session", autouse=True)
+def broadcast_stores():
+    """The interpreter's store wants a writable array of addresses, and NumPy's broadcasts are read-only."""
+    if HAS_GPU:
+        return
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    store = InterpreterBuilder.create_masked_store
+    InterpreterBuilder.create_masked_store = lambda builder, places, *args: store(builder, places.clone(), *args)
+
+
 @pytest.fixture(scope="session")
 def compiler():
     """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
