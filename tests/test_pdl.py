@@ -127,6 +127,13 @@ def gemm(backend, rows, depth, split):
     return run, [x, w, floats(WIDTH)], blank(rows, torch.bfloat16)
 
 
+def four_bit_gemm():
+    def run(x, w, out):
+        fb.gemm(x, w, out=out)
+
+    return run, [floats(16, 4096), operand(WIDTH, 4096, kind="nvfp4", device=DEVICE)], blank(16, torch.bfloat16)
+
+
 def grouped_gemm(backend):
     if backend == "hopper" and CAPABILITY != 9:
         pytest.skip("needs a Hopper GPU")
@@ -167,7 +174,7 @@ CASES = {
     **{f"{backend}_groups": partial(grouped_gemm, backend) for backend in ("hopper", "portable")},
     "quantize": partial(quantize, "fp8_1x128", 16, passes=1),
     "quantize_two_passes": partial(quantize, "fp8_tensor", 1024, passes=2),
-    **{case.__name__: case for case in (dequantize, fuse, glu, rms_norm, layer_norm, softmax)},
+    **{case.__name__: case for case in (dequantize, fuse, glu, rms_norm, layer_norm, softmax, four_bit_gemm)},
     **{
         f"{backend}_{name}": partial(gemm, backend, rows, depth, split=name == "split_k")
         for backend in ("hopper", "portable")

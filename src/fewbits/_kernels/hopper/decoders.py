@@ -82,10 +82,20 @@ def bf16_of_int8(spread):
 
 
 @jit
+def f16_of_e4m3(words):
+    return gl.inline_asm_elementwise(_F16_OF_E4M3, "=r,=r,r", [words], (gl.uint32, gl.uint32), True, 1)
+
+
+@jit
+def bf16_of_f16(words):
+    return gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [words], gl.uint32, True, 1)
+
+
+@jit
 def from_bytes(words, zero, D: gl.constexpr):
     """Through f16, which keeps NaN and holds every difference of two bytes."""
     if D.element == "e4m3":
-        low, high = gl.inline_asm_elementwise(_F16_OF_E4M3, "=r,=r,r", [words], (gl.uint32, gl.uint32), True, 1)
+        low, high = f16_of_e4m3(words)
     elif D.element == "e5m2":
         none = gl.cast(0, gl.uint32)
         low, high = (
@@ -99,8 +109,7 @@ def from_bytes(words, zero, D: gl.constexpr):
         low = minus(binary(LOW_BYTES, codes, exponent), base, gl.float16)
         high = minus(binary(HIGH_BYTES, codes, exponent), base, gl.float16)
     if D.dtype == gl.bfloat16:
-        low = gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [low], gl.uint32, True, 1)
-        high = gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [high], gl.uint32, True, 1)
+        low, high = bf16_of_f16(low), bf16_of_f16(high)
     return low, high
 
 

@@ -2,7 +2,7 @@
 
 from triton import cdiv
 
-from fewbits._kernels.hopper import cost, decoded, stored
+from fewbits._kernels.hopper import cost, decoded, stored, streamed
 from fewbits._kernels.hopper.operands import decoded_dtype, element_bits, operand_obstacle
 from fewbits._kernels.hopper.tiles import STEP, Choice
 from fewbits._kernels.problems import Gemm, Plan
@@ -43,6 +43,8 @@ def work_of(problem: Gemm, processors: int) -> cost.Work:
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Plan:
+    if choice is None and (shares := streamed.chosen(problem, target)):
+        return streamed.plan_gemm(problem, target, shares)
     choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
     reason = (
