@@ -11,6 +11,7 @@ import fewbits as fb
 from benchmarks.layers import checked, operand_sets, weight_sets
 from benchmarks.timing import race_graphs
 from fewbits._kernels.hopper import cost, plan
+from fewbits._kernels.hopper.tiles import Choice
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared.target import target_of
 from tests.planning import problem_of
@@ -26,12 +27,16 @@ def run(chosen: Plan, x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.
     return out
 
 
+def name_of(choice: Choice) -> str:
+    return f"{choice.tile.rows}x{choice.tile.columns}/{choice.splits}" + " staged" * choice.tile.staged
+
+
 def race(M: int, weights: list[fb.QTensor]) -> dict[str, dict[str, float]]:
     """Times and estimates, with the cost model's choice first."""
     sets, target = operand_sets(M, weights), target_of(weights[0].device)
     x, w, out = sets[0]
     problem = problem_of(fb.gemm, x, w, out=out)
-    choices = {f"{c.tile.rows}x{c.tile.columns}/{c.splits}": c for c in plan.choices(problem, target)[:CHOICES]}
+    choices = {name_of(choice): choice for choice in plan.choices(problem, target)[:CHOICES]}
     calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
     work = plan.work_of(problem, target.processors)
     estimates = {name: cost.estimate(work, choice) / 1e3 for name, choice in choices.items()}

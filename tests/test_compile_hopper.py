@@ -26,7 +26,7 @@ WIDEST, WIDEST_PAIR = STORED_TILES[-2:]
 def dense_cases():
     for i, tile in enumerate(STORED_TILES):
         for j, (name, kin) in enumerate(NATIVE.items()):
-            splits = 1 + ((i + j) % 3 == 0 and tile.columns % 64 == 0)
+            splits = 1 + ((i + j) % 3 == 0 and not tile.staged)
             yield Choice(tile, splits), kin[i % len(kin)], name, "dense", torch.bfloat16
     for i, tile in enumerate(DECODING_TILES):
         yield from ((Choice(tile, 1), FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DECODED)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from fewbits._kernels.hopper.tiles import CLUSTERS, DECODING_TILES, STORED_TILES, Choice, Kernel, Tile
 from fewbits._kernels.shared.split_k import MAX_SPLITS
 
-BYTES_PER_NS = 3170  # of device memory
+BYTES_PER_NS = 3180  # of device memory
 SHORT_RUNS = 0.14  # how much longer it takes to read 128 bytes of each row at a time
-IDLE_GAIN = 0.15  # of a step's time, if the other processors were all idle
-OVERLAP = 5.1  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
+IDLE_GAIN = 0.19  # of a step's time, if the other processors were all idle
+OVERLAP = 4.4  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
 HALF_TILE = 0.65  # the time of a tile in which one of two warpgroups has rows
 UNEVEN_END = 0.25  # of a tile's time, for which a grouped product waits on its last processor
 MOST_ROWS_ALONE = 512  # for tiles of one warpgroup, whose times leave out the traffic in L2 of many rows
@@ -37,7 +37,7 @@ def tiles(work: Work) -> list[Tile]:
     """Any group may turn out to be large, so a grouped product takes only tiles with two warpgroups."""
     offered = [tile for tile in (DECODING_TILES if work.decodes else STORED_TILES) if tile.weights == work.weights]
     if work.groups:
-        return [tile for tile in offered if tile.warpgroups == 2]
+        return [tile for tile in offered if tile.warpgroups == 2 and not tile.staged]
     if work.decodes:
         return offered
     return [tile for tile in offered if _takes(tile, work.rows)]
@@ -61,6 +61,8 @@ def _splits(work: Work, tile: Tile) -> list[int]:
     if work.decodes:
         powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
         return [each for each in powers if count * each <= work.processors and 2 * each <= work.steps]
+    if tile.staged:
+        return []
     stages = ceil(work.steps / tile.steps)
     return [
         each
@@ -85,7 +87,7 @@ def estimate(work: Work, choice: Choice) -> float:
     slowdown = 1 if groups or decodes else 1 + SHORT_RUNS / tile.steps
     memory = max(groups, 1) * ((M + N * weights) * row_bytes + 2 * M * N) / BYTES_PER_NS * slowdown
     # A ticket costs two trips to L2, and the last program reads the other parts one after another.
-    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 162 * splits + tile.rows * tile.width / 17
+    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 174 * splits + tile.rows * tile.width / 11
     ending = tile.finish_ns + (UNEVEN_END * steps * step if groups else 0)
     return (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP) + ending + joining * (splits > 1)
 

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     finish_ns: int  # to write the result
     steps: int = 1  # in a stage, unless it decodes
     decodes: bool = False
+    staged: bool = False  # whether other warps write its result, from shared memory
 
     @property
     def width(self) -> int:
@@ -54,24 +55,24 @@ class Choice(NamedTuple):
 
 # A tile of two weights was not timed. Its figures are estimated from the tiles of one.
 STORED_TILES = (
-    Tile(16, 64, 1, 5, 107, 0, steps=4),
-    Tile(16, 128, 1, 5, 181, 0, steps=2),
-    Tile(16, 64, 2, 5, 181, 0, steps=2),
-    Tile(32, 64, 1, 8, 141, 15, steps=2),
+    Tile(16, 64, 1, 3, 129, 0, steps=4),
+    Tile(16, 128, 1, 5, 192, 20, steps=2),
+    Tile(16, 64, 2, 5, 192, 20, steps=2),
+    Tile(32, 64, 1, 8, 146, 130, steps=2),
     Tile(32, 64, 2, 5, 220, 200, steps=2),
-    Tile(64, 64, 1, 6, 146, 80, steps=2),
-    Tile(64, 128, 1, 4, 228, 370, steps=2),
-    Tile(64, 64, 2, 4, 228, 370, steps=2),
+    Tile(64, 64, 1, 6, 147, 170, steps=2),
+    Tile(64, 128, 1, 4, 230, 380, steps=2),
+    Tile(64, 64, 2, 4, 230, 380, steps=2),
     Tile(64, 128, 2, 5, 480, 900),
-    Tile(128, 64, 1, 4, 330, 690, steps=2),
-    Tile(128, 96, 1, 7, 455, 980),
-    Tile(128, 128, 1, 6, 481, 940),
-    Tile(128, 64, 2, 6, 481, 940),
-    Tile(128, 160, 1, 5, 528, 2100),
-    Tile(128, 192, 1, 4, 581, 2140),
-    Tile(128, 224, 1, 4, 670, 2350),
-    Tile(128, 256, 1, 4, 718, 2450),
-    Tile(128, 128, 2, 4, 718, 2450),
+    Tile(128, 64, 1, 4, 324, 290, steps=2),
+    Tile(128, 128, 1, 6, 409, 1180),
+    Tile(128, 64, 2, 6, 409, 1180),
+    Tile(128, 160, 1, 5, 530, 2120, staged=True),
+    Tile(128, 192, 1, 4, 565, 1370),
+    Tile(128, 224, 1, 4, 674, 2300, staged=True),
+    Tile(128, 256, 1, 4, 732, 1910, staged=True),
+    Tile(128, 256, 1, 4, 746, 1400),
+    Tile(128, 128, 2, 4, 746, 1400),
 )
 DECODING_TILES = (
     Tile(16, 64, 1, 10, 300, 200, decodes=True),

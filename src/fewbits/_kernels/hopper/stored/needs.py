@@ -77,7 +77,6 @@ def needs_of(problem: Gemm, target: Target) -> Needs:
 def geometry(needs: Needs, choice: Choice) -> Geometry:
     tile, splits = choice
     whole = SLAB if tile.swapped else math.gcd(tile.columns, 128)
-    staged = needs.staged is not None and splits == 1 and tile.warpgroups == 2
     g = Geometry(
         x=Side(tile.rows, needs.x_element, needs.x_unit),
         w=Side(tile.columns, needs.w_element, whole if needs.w_unit >= whole else min(needs.w_unit, 1)),
@@ -85,9 +84,9 @@ def geometry(needs: Needs, choice: Choice) -> Geometry:
         steps=tile.steps,
         stages=tile.stages,
         box=whole if tile.swapped or splits == 1 else min(max(32, needs.block), whole),
-        staged=staged,
+        staged=tile.staged,
     )
-    room = needs.shared_memory - (STAGED_RESERVE if staged else reserved_bytes(tile, needs.joins_columns))
+    room = needs.shared_memory - (STAGED_RESERVE if tile.staged else reserved_bytes(tile, needs.joins_columns))
     while g.nbytes > room:
         g = replace(g, stages=g.stages - 1)
     return g
@@ -107,7 +106,7 @@ def _usable(needs: Needs) -> frozenset[Choice]:
 def _suits(needs: Needs, g: Geometry, splits: int) -> bool:
     if needs.block > g.box or (splits > 1 and not has_room(g, splits)):
         return False
-    if g.w.unit == 1 and g.weights * g.w.rows > max(128, g.weights * needs.block):
-        return False  # the registers have no room for a scale in every column
-    # Widths that are many small boxes only fill the last wave better, which is not worth a slow epilogue.
-    return g.w.rows % 64 == 0 or (g.staged and not needs.long_epilogue)
+    if g.staged and (needs.staged is None or splits > 1 or needs.long_epilogue):
+        return False
+    # The registers have room for a scale in every column only in a narrow tile.
+    return g.w.unit != 1 or g.weights * g.w.rows <= max(128, g.weights * needs.block)

@@ -21,9 +21,10 @@ from fewbits._kernels.shared.target import Target
 
 # L2's policies, as `createpolicy` makes them.
 USUAL, READ_ONCE = 0x1000000000000000, 0x12F0000000000000
-WRITING_SHARE = 0.26  # of the next tile's time, over which a staged result is written
-LONGEST_PAUSE = 500
-FETCHED = 256
+WRITING_SHARE = 0.15  # of the next tile's time, over which a staged result is written
+LONGEST_PAUSE = 250  # nanoseconds
+FETCHED = 256  # the bytes that L2 fetches at once
+MOST_KEPT = 2_500_000  # bytes of x and the result. With more, dropping the weights first is slower.
 _NO_SCRATCH = COUNTER._replace(shape=(0,))
 
 
@@ -34,6 +35,14 @@ def _descriptor(matrix: Matrix, rows: int) -> TensorDescriptor:
 
 def _pause(g: Geometry, tile: Tile, steps: int) -> int:
     return min(int(WRITING_SHARE * steps * tile.step_ns * batch_rows(g) / SLAB), LONGEST_PAUSE) if g.staged else 0
+
+
+def _policy(problem: Gemm, tile: Tile, steps: int) -> int:
+    """Of the weights."""
+    if problem.groups:
+        return READ_ONCE if 2 * problem.groups.expected_rows <= tile.rows else USUAL
+    _, M, N = problem.shape
+    return READ_ONCE if tile.rows >= M and M * (steps * ROW_BYTES + 2 * N) <= MOST_KEPT else USUAL
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: str) -> Plan:
@@ -60,7 +69,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: 
         "share": cdiv(stages, splits),
         "tiles": tiles,
         "nbytes": g.steps * (x_rows + len(w) * w_rows) * ROW_BYTES,
-        "policy": READ_ONCE if (groups.expected_rows * 2 if groups else problem.shape[1]) <= tile.rows else USUAL,
+        "policy": _policy(problem, tile, steps),
         "pause": _pause(g, tile, steps),
         "C": config,
     }
