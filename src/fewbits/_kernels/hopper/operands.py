@@ -93,6 +93,8 @@ def operand_obstacle(problem: Gemm) -> str | None:
             return f"wgmma cannot take {name} as it is stored"
         if fault := _tma_obstacle(problem, name, operand):
             return fault
+        if scaled_along_k(problem, operand) and problem.access(operand.scale).strides[2] >= MAX_SIZE:
+            return f"the scales of {name} are too far apart along K"
         if scaled_along_k(problem, operand) and problem.access(operand.scale).blocks[2] % STEP_BYTES:
             assert operand.format
             if not joins_elements(operand.format, dtype):

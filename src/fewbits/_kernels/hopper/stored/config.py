@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fewbits._kernels.hopper.assembly import Assembly
 from fewbits._kernels.hopper.config import Tiling, tiling
-from fewbits._kernels.hopper.stored import joining, loading, loops, memory, writing
+from fewbits._kernels.hopper.stored import joining, loading, loops, memory, scales, writing
 from fewbits._kernels.hopper.stored.geometry import Geometry, Side
 from fewbits._kernels.hopper.stored.needs import Needs, geometry
 from fewbits._kernels.hopper.tiles import Choice
@@ -34,6 +34,8 @@ class Config(Tiling):
     prefetching: Assembly
     initialising: Assembly
     loading: Assembly
+    early_loading: Assembly
+    scaling: Assembly
     first_loop: Assembly
     second_loop: Assembly | None
     lone_loop: Assembly | None
@@ -73,6 +75,14 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         prefetching=loading.prefetching(g),
         initialising=memory.initialising(g),
         loading=loading.loading(g, step, grouped),
+        early_loading=loading.loading(g, step, grouped, early=True),
+        scaling=scales.scaling(
+            g,
+            tuple(
+                0 if each.scale is None else problem.access(each.scale).blocks[2] // step
+                for each in (problem.x, *problem.w)
+            ),
+        ),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,
         lone_loop=loops.lone_loop(g) if grouped and loops.takes_turns(g) else None,

@@ -99,7 +99,7 @@ class Geometry:
 
     @property
     def full(self) -> int:
-        """The first of the barriers. There are two for each stage, and then four for each of two warpgroups."""
+        """The first of the barriers. There are two for each stage, and then three for each of two warpgroups."""
         return self.staged_jobs + 2 * JOB_BYTES
 
     @property
@@ -111,12 +111,8 @@ class Geometry:
         return self.empty + 8 * self.stages
 
     @property
-    def ended(self) -> int:
-        return self.filled + 16
-
-    @property
     def written(self) -> int:
-        return self.ended + 16
+        return self.filled + 16
 
     @property
     def joined(self) -> int:

@@ -15,8 +15,9 @@ from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import open_mailbox
 from fewbits._kernels.hopper.ring import advance, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import load_first_stage, load_scales, load_tiles, stages_of
+from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
+from fewbits._kernels.hopper.stored.scales import load_scales
 from fewbits._kernels.hopper.stored.writing import await_writer, hand_over, put_staged, staged_rows, write_tiles
 from fewbits._kernels.shared.pdl import await_producer
 
@@ -118,7 +119,6 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
         wait(full(place, C), place[1])
         job = read_job(notes(place, C))
     if C.g.staged:
-        arrive(own_memory(C) + C.g.ended + 8 * GROUP)
         await_writer(phase, GROUP, C)
         hand_over(job, GROUP, C)
 
@@ -135,12 +135,12 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 # The sizes must never cause a compilation.
-SIZES = "x_group w_group second_group nbytes sizes_stride count M N steps stages share tiles pause"
+SIZES = "x_group w_group second_group nbytes sizes_stride count M N steps stages share tiles"
 
 
 @jit(do_not_specialize=[*SIZES.split(), "policy"])
 def stored_gemm(
-    x, w, second_w, M, N, stages, share, tiles, nbytes, policy, x_group, w_group, second_group, steps, pause,
+    x, w, second_w, M, N, stages, share, tiles, nbytes, policy, x_group, w_group, second_group, steps,
     count, sizes, sizes_stride, scratch, pointers, strides, numbers, C: gl.constexpr,
 ):  # fmt: skip
     arguments = (pointers, strides, numbers)
@@ -160,8 +160,8 @@ def stored_gemm(
                 (multiply, (arguments, work, 0, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, pause, 0, C)),
-                (write_tiles, (arguments, N, pause, 1, C)),
+                (write_tiles, (arguments, N, 0, C)),
+                (write_tiles, (arguments, N, 1, C)),
             ],
             [1, 1, 1, 1],
             [40, 40, 40, 40],
@@ -173,8 +173,8 @@ def stored_gemm(
                 (multiply, (arguments, work, 1, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, pause, 0, C)),
-                (write_tiles, (arguments, N, pause, 1, C)),
+                (write_tiles, (arguments, N, 0, C)),
+                (write_tiles, (arguments, N, 1, C)),
             ],
             [4, 1, 1, 1, 1],
             [232, 40, 40, 40, 40],

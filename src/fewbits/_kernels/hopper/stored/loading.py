@@ -1,31 +1,32 @@
-"""The two warps that fill the ring: one with tiles by TMA, and one with their scales by cp.async.
+"""The warp that fills the ring with tiles, by TMA, and the jobs that it finds.
 
-The first also posts each stage's job in its notes. A job with no product takes one stage that holds nothing else.
+It also posts each stage's job in its notes. A job with no product takes one stage that holds nothing else.
 """
 
 from functools import cache
 
 from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, run_assembly
-from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
-from fewbits._kernels.hopper.jobs import dense_job, draw_ticket, drawn_job, receive_job
+from fewbits._kernels.hopper.gluon import gl, jit
+from fewbits._kernels.hopper.jobs import dense_job, draw_ticket, drawn_job
 from fewbits._kernels.hopper.ring import advance
-from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, ROW_BYTES, SLAB, Geometry
+from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, post_job, wait
+from fewbits._kernels.hopper.stored.memory import (
+    arrive,
+    empty,
+    full,
+    in_free_stages,
+    notes,
+    own_memory,
+    post_job,
+    skip,
+    wait,
+)
 from fewbits._kernels.shared.pdl import await_producer
-from fewbits._kernels.shared.routines import column_offsets, row_places
 
 # A descriptor is five of a kernel's parameters, of which the first is its tensor map.
 _MAPS = [f"stored_gemm_param_{5 * i}" for i in range(3)]
 _COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_SCALE = gl.constexpr(
-    assembly(
-        "to from:64 size wanted",
-        [".reg .pred p; setp.ne.b32 p, wanted, 0;", "@p cp.async.ca.shared.global [to], [from], 4, size;"],
-    )
-)
-_ARRIVE_WHEN_LOADED = gl.constexpr(assembly("at", ["cp.async.mbarrier.arrive.noinc.shared::cta.b64 [at];"]))
-_X_SCALES, _SLAB = gl.constexpr(JOB_BYTES), gl.constexpr(SLAB)
 _DRAWS_AHEAD = gl.constexpr(2)  # the stages that hide the latency of a ticket
 
 
@@ -36,22 +37,35 @@ def prefetching(g: Geometry) -> Assembly:
 
 
 @cache
-def loading(g: Geometry, step: int, grouped: bool) -> Assembly:
-    """One stage. In a grouped product x is two boxes, and the second is loaded only if it has rows."""
-    lines = [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
-    lines += ["setp.ne.b32 two, both, 0;", f"add.u32 lower, x, {SLAB};"]
-    lines += [f"@two add.u32 nbytes, nbytes, {g.steps * SLAB * ROW_BYTES};"] * grouped
-    lines += ["mbarrier.arrive.expect_tx.shared::cta.b64 _, [full], nbytes;"]
+def loading(g: Geometry, step: int, grouped: bool, early: bool = False) -> Assembly:
+    """Some stages of a job, or if `early` the ring's first, whose barrier for being free may not be ready.
+
+    In a grouped product x is two boxes, and the second is loaded only if it has rows.
+    """
+    head = [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
+    head += [f"add.u32 lower, row, {SLAB}; setp.lt.s32 two, lower, end; add.u32 lower, x, {SLAB};"]
+    head += [f"@two add.u32 nbytes, nbytes, {g.steps * SLAB * ROW_BYTES};"] * grouped
+    lines = [
+        f"st.shared.v4.b32 [note+{g.notes}], {{group, row, end, column}};",
+        f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [barrier+{g.full}], nbytes;",
+        f"mad.lo.u32 to, stage, {g.stage_bytes}, memory;",
+    ]
+    boxes = [("", g.x.rows + j * g.w.rows, 1 + j, f"w{j}") for j in range(g.weights)]
+    boxes += [("", 0, 0, "x")] + [("@two ", SLAB, 0, "lower")] * grouped
     for i in range(g.steps):
-        lines.append(f"add.u32 column, k, {i * step};")
-        boxes = [("", g.x.rows + j * g.w.rows, 1 + j, f"w{j}") for j in range(g.weights)]
-        boxes += [("", 0, 0, "x")] + [("@two ", SLAB, 0, "lower")] * grouped
         for guard, row, source, first in boxes:
             hint, policy = (".L2::cache_hint", ", policy") if source else ("", "")
-            lines.append(f"add.u32 at, to, {i * g.step_bytes + row * ROW_BYTES};")
-            lines.append(f"{guard}{_COPY}{hint} [at], [map{source}, {{column, {first}}}], [full]{policy};")
-    head = ".reg .b64 map<3>; .reg .b32 at, column, lower; .reg .pred two;"
-    return assembly("to full k x w0 w1 both nbytes policy:64", [head, *in_one_lane(lines)])
+            to = f"[to+{i * g.step_bytes + row * ROW_BYTES}]"
+            lines.append(f"{guard}{_COPY}{hint} {to}, [map{source}, {{k, {first}}}], [barrier+{g.full}]{policy};")
+        lines.append(f"add.u32 k, k, {step};")
+    once = [".reg .b32 note, barrier; mov.b32 note, memory; mov.b32 barrier, memory;", *lines]
+    return assembly(
+        "memory stage phase count k group row end column x w0 w1 nbytes policy:64",
+        [
+            ".reg .b64 map<3>; .reg .b32 to, lower; .reg .pred two;",
+            *in_one_lane(head + (once if early else in_free_stages(g, lines, "bra.uni"))),
+        ],
+    )
 
 
 @jit
@@ -82,22 +96,13 @@ def stages_of(job, work, C: gl.constexpr):
 
 
 @jit
-def load_stage(job, index, place, source, C: gl.constexpr):
-    group, row, end, column = job
+def load_stages(job, first, last, place, source, C: gl.constexpr, EARLY: gl.constexpr = False):
+    group, row, _, column = job
     group_rows, nbytes, policy = source
-    post_job(notes(place, C), job)
-    to, k = own_memory(C) + place[0] * C.g.stage_bytes, index * (C.g.steps * C.step)
+    stages = own_memory(C), place[0], place[1], last - first, first * (C.g.steps * C.step)
     rows = group * group_rows[0] + row, group * group_rows[1] + column, group * group_rows[2] + column
-    run_assembly(C.loading, (to, full(place, C), k) + rows + ((row + _SLAB < end).to(gl.int32), nbytes, policy))  # noqa: RUF005
-
-
-@jit
-def load_stages(job, first, last, place, source, C: gl.constexpr):
-    for index in range(first, last):
-        wait(empty(place, C), place[1])
-        load_stage(job, index, place, source, C)
-        place = advance(place, C)
-    return place
+    run_assembly(C.early_loading if EARLY else C.loading, stages + job + rows + (nbytes, policy))
+    return skip(place, last - first, C)
 
 
 @jit
@@ -107,7 +112,7 @@ def load_first_stage(source, work, C: gl.constexpr):
     job = inside(own_tile(turn, work, C), work[1][1], C)
     first, _ = stages_of(job, work, C)
     await_producer(C.pdl)
-    load_stage(job, first, (turn, turn), source, C)
+    load_stages(job, first, first + 1, (turn, turn), source, C, True)
 
 
 @jit
@@ -136,79 +141,4 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
         else:
             place = load_stages(job, first + gl.where(turn == 0, C.early, 0), last, place, source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
-    leave_cluster(C)
-
-
-@constexpr_function
-def scale_grid(steps: int, scales: int):
-    """The shape and layout in which a warp has a stage's scales, by step."""
-    across = 1 << (scales - 1).bit_length()
-    lanes = min(across, 32)
-    return max(steps, 32 // lanes), across, gl.BlockedLayout([1, 1], [32 // lanes, lanes], [1, 1], [1, 0])
-
-
-@jit
-def scale_indices(SIDE: gl.constexpr, C: gl.constexpr):
-    GRID: gl.constexpr = scale_grid(C.g.steps, SIDE.scales)
-    steps, scales = gl.arange(0, GRID[0], gl.SliceLayout(1, GRID[2])), gl.arange(0, GRID[1], gl.SliceLayout(0, GRID[2]))
-    return steps[:, None], scales[None, :]
-
-
-@jit
-def first_scales(arguments, group, row, end, T: gl.constexpr, SIDE: gl.constexpr, C: gl.constexpr):
-    """Where each row's scales start. Rows past the end borrow the last row's, and are never stored."""
-    if T is None:
-        return row
-    else:
-        rows = gl.minimum(row + scale_indices(SIDE, C)[1] * SIDE.unit, end - 1)
-        return row_places(arguments, group, rows, T) + rows * 0
-
-
-@jit
-def stage_scales(
-    to, arguments, places, step, steps, ROWS: gl.constexpr, T: gl.constexpr, SIDE: gl.constexpr, C: gl.constexpr
-):
-    """Each 16 are put in the order in which a thread finds its own together. Steps past K get zeros."""
-    if T is not None:
-        i, j = scale_indices(SIDE, C)
-        wanted = (i < C.g.steps) & (j < SIDE.scales)
-        if SIDE.unit == 1 and ROWS:
-            j = (j & 0xF0) + (j & 7) * 2 + (j >> 3 & 1)
-        elif SIDE.unit == 1:
-            j = (j & 0xF1) + (j & 6) * 2 + (j >> 2 & 2)
-        block = gl.minimum(step + i, steps - 1).to(gl.uint32) // (T.column_block // C.step)
-        size = gl.where(step + i < steps, 4, 0) if C.g.steps > 1 else 4
-        source = places + column_offsets(arguments, block.to(gl.int32), T)
-        run_assembly(_SCALE, (to + i * SIDE.step_bytes + j * 4, source, size, wanted.to(gl.int32)))
-
-
-@jit
-def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
-    meet_cluster(C)
-    if C.scale_warp:
-        turn = gl.to_tensor(0)
-        place, live, N = (turn, turn + 1), turn == 0, work[1][1]
-        await_producer(C.pdl)
-        while live:
-            job = inside(receive_job(turn, mailbox) if C.grouped else own_tile(turn, work, C), N, C)
-            group, row, end, column = job
-            first, last = stages_of(job, work, C)
-            x = first_scales(arguments, group, row, end, C.x_scale, C.x, C)
-            w = first_scales(arguments, group, column, N, C.w_scale, C.w, C)
-            second = first_scales(arguments, group, column, N, C.second_scale, C.w, C)
-            if first == last:
-                wait(empty(place, C), place[1])
-                run_assembly(_ARRIVE_WHEN_LOADED, (full(place, C),))
-                place = advance(place, C)
-            for index in range(first, last):
-                wait(empty(place, C), place[1])
-                step, to = index * C.g.steps, notes(place, C)
-                stage_scales(to + _X_SCALES, arguments, x, step, steps, not C.g.swapped, C.x_scale, C.x, C)
-                to += C.g.w_scales
-                stage_scales(to, arguments, w, step, steps, C.g.swapped, C.w_scale, C.w, C)
-                to += C.g.steps * C.w.step_bytes
-                stage_scales(to, arguments, second, step, steps, C.g.swapped, C.second_scale, C.w, C)
-                run_assembly(_ARRIVE_WHEN_LOADED, (full(place, C),))
-                place = advance(place, C)
-            live, turn = (row < end) & (not C.splits), turn + 1
     leave_cluster(C)

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, operands, vector
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, ROW_BYTES, SLAB, Geometry, Side
+from fewbits._kernels.hopper.stored.memory import next_stage, uniform
 
 REGISTERS = 192  # for accumulators and products
+SCALES_AHEAD = 16  # of the columns, where the registers have no room for all
 TURN_COLUMNS = 128  # from which one warpgroup's product lasts as long as the other takes to scale its own
 FP8 = ("e4m3", "e5m2")
 _SWIZZLED = 0x40000040  # a descriptor's upper word: 128-byte swizzle, and 1024 bytes from eight rows to the next
@@ -126,24 +128,29 @@ class _Loop:
     def _finish(self, product: Product, at: int, left_running: int, is_last: bool) -> None:
         """All that needs no result comes before the wait for it."""
         count = product.columns // 2
-        scales = [
-            (self._row_scale(product, i // 2 % 2), self._column_scale(product, i // 4 * 8 + i % 2))
-            for i in range(count)
-        ]
-        if self._sides[1].unit != 1:
-            for pair in scales:
+        each_column = self._sides[1].unit == 1
+        ahead = min(2 * SCALES_AHEAD, count) if each_column and self.g.registers + count >= REGISTERS else count
+        for i in range(ahead):
+            pair = self._scales(product, i)
+            if not each_column:
                 self._factor(*pair)
         self.body += [*self._look_ahead() * is_last, f"wgmma.wait_group.sync.aligned {left_running};"]
-        if is_last:
-            self.body += [ELECT, f"@elected mbarrier.arrive.shared::cta.b64 _, [barrier+{self.g.empty}];"]
         for i, total in enumerate(operands(product.first, count)):
-            factor = self._factor(*scales[i])
+            self._scales(product, min(i + ahead, count) - 1)
+            if is_last and i == count - ahead:
+                self.body += [ELECT, f"@elected mbarrier.arrive.shared::cta.b64 _, [barrier+{self.g.empty}];"]
+            factor = self._factor(*self._scales(product, i))
             self.body.append(f"fma.rn.f32 {total}, partial{at + i}, {factor}, {total};")
+
+    def _scales(self, product: Product, register: int) -> tuple[str | None, str | None]:
+        return self._row_scale(product, register // 2 % 2), self._column_scale(
+            product, register // 4 * 8 + register % 2
+        )
 
     def _look_ahead(self) -> list[str]:
         return [
-            f"add.u32 stage, stage, 1; setp.eq.u32 p, stage, {self.g.stages};",
-            "@p xor.b32 phase, phase, 1; selp.u32 stage, 0, stage, p; mad.lo.u32 next, stage, 8, memory;",
+            next_stage(self.g),
+            "mad.lo.u32 next, stage, 8, memory;",
             f"mbarrier.test_wait.parity.shared::cta.b64 ready, [next+{self.g.full}], phase;",
         ]
 
@@ -200,8 +207,7 @@ class _Loop:
             ".reg .b64 a, b; .reg .pred p, ready;",
             *[f".reg .b32 {name};" for name in self.known],
             *[f"mov.b32 {name}, 0;" for name in (*zeroed, "before")],
-            # A reduction tells the assembler that these are the same in all lanes, as wgmma's descriptors must be.
-            *[f"redux.sync.max.u32 {name}, {name}, -1;" for name in ("memory", "stage", "phase", "count")],
+            *uniform("memory", "stage", "phase", "count"),  # as wgmma's descriptors must be
             "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1;",
             "and.b32 column, t, 3; shl.b32 column, column, 4;",
             "STAGE:",

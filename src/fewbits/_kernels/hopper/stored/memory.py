@@ -25,7 +25,7 @@ _JOB_BYTES = gl.constexpr(JOB_BYTES)
 def initialising(g: Geometry) -> Assembly:
     """Each warp takes some of the barriers. The first has the one that its early load needs."""
     full = 1 + 32 * bool(g.x.unit or g.w.unit)  # the TMA thread, and every lane that loads scales
-    pairs = [(g.filled, 4), (g.ended, 4), (g.written, 1)] * g.staged + [(g.joined, 1)]
+    pairs = [(g.filled, 4), (g.written, 1)] * g.staged + [(g.joined, 1)]
     shares = [
         [(g.full, full)],
         [(g.full + 8 * i, full) for i in range(1, g.stages)],
@@ -37,6 +37,34 @@ def initialising(g: Geometry) -> Assembly:
         lines.append(f"setp.ne.b32 p, warp, {i}; @p bra.uni WARP{i};")
         lines += [*[f"mbarrier.init.shared::cta.b64 [memory+{at}], {count};" for at, count in share], f"WARP{i}:"]
     return assembly("memory warp", [".reg .pred p;", *in_one_lane(lines), "fence.mbarrier_init.release.cluster;"])
+
+
+def next_stage(g: Geometry) -> str:
+    """Moves `stage` and `phase` on, and spoils `p`."""
+    return (
+        f"add.u32 stage, stage, 1; setp.eq.u32 p, stage, {g.stages};"
+        "@p xor.b32 phase, phase, 1; selp.u32 stage, 0, stage, p;"
+    )
+
+
+def in_free_stages(g: Geometry, lines: list[str], branch: str) -> list[str]:
+    """Runs `lines` for `count` stages, each once it is free. They have its `barrier` and its `note`."""
+    return [
+        f".reg .b32 barrier, note; .reg .pred p; setp.le.s32 p, count, 0; @p {branch} END;",
+        "STAGE:",
+        f"mad.lo.u32 barrier, stage, 8, memory; mad.lo.u32 note, stage, {g.note_bytes}, memory;",
+        "AWAIT:",
+        f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{g.empty}], phase; @!p {branch} AWAIT;",
+        *lines,
+        next_stage(g),
+        f"sub.s32 count, count, 1; setp.gt.s32 p, count, 0; @p {branch} STAGE;",
+        "END:",
+    ]
+
+
+def uniform(*names: str) -> list[str]:
+    """A reduction tells the assembler that these are the same in all lanes."""
+    return [f"redux.sync.max.u32 {name}, {name}, -1;" for name in names]
 
 
 @jit

@@ -108,5 +108,5 @@ def _suits(needs: Needs, g: Geometry, splits: int) -> bool:
         return False
     if g.staged and (needs.staged is None or splits > 1 or needs.long_epilogue):
         return False
-    # The registers have room for a scale in every column only in a narrow tile.
-    return g.w.unit != 1 or g.weights * g.w.rows <= max(128, g.weights * needs.block)
+    # A warpgroup on its own has fewer registers, which have room for a scale in every column only in a narrow tile.
+    return g.w.unit != 1 or g.warpgroups == 2 or g.weights * g.w.rows <= max(128, g.weights * needs.block)

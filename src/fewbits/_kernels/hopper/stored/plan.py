@@ -6,10 +6,9 @@ from fewbits._kernels.hopper.gluon import TensorDescriptor
 from fewbits._kernels.hopper.jobs import COUNTER, launch_options
 from fewbits._kernels.hopper.operands import Matrix, as_matrix
 from fewbits._kernels.hopper.stored.config import configure
-from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
+from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB
 from fewbits._kernels.hopper.stored.kernel import stored_gemm
 from fewbits._kernels.hopper.stored.needs import geometry, needs_of
-from fewbits._kernels.hopper.stored.writing import batch_rows
 from fewbits._kernels.hopper.tiles import Choice, Tile
 from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.shared.arguments import Boxed
@@ -21,8 +20,6 @@ from fewbits._kernels.shared.target import Target
 
 # L2's policies, as `createpolicy` makes them.
 USUAL, READ_ONCE = 0x1000000000000000, 0x12F0000000000000
-WRITING_SHARE = 0.15  # of the next tile's time, over which a staged result is written
-LONGEST_PAUSE = 250  # nanoseconds
 FETCHED = 256  # the bytes that L2 fetches at once
 MOST_KEPT = 2_500_000  # bytes of x and the result. With more, dropping the weights first is slower.
 _NO_SCRATCH = COUNTER._replace(shape=(0,))
@@ -31,10 +28,6 @@ _NO_SCRATCH = COUNTER._replace(shape=(0,))
 def _descriptor(matrix: Matrix, rows: int) -> TensorDescriptor:
     step = ROW_BYTES // matrix.layout.dtype.itemsize
     return matrix.descriptor(SLAB, step, Boxed(matrix.slot, matrix.layout, rows, FETCHED))
-
-
-def _pause(g: Geometry, tile: Tile, steps: int) -> int:
-    return min(int(WRITING_SHARE * steps * tile.step_ns * batch_rows(g) / SLAB), LONGEST_PAUSE) if g.staged else 0
 
 
 def _policy(problem: Gemm, tile: Tile, steps: int) -> int:
@@ -70,7 +63,6 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: 
         "tiles": tiles,
         "nbytes": g.steps * (x_rows + len(w) * w_rows) * ROW_BYTES,
         "policy": _policy(problem, tile, steps),
-        "pause": _pause(g, tile, steps),
         "C": config,
     }
     # As few programs as take the same number of waves leave each more of L2's bandwidth.

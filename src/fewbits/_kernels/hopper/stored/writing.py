@@ -1,13 +1,13 @@
 """Writing a 16-bit result while the next tile is multiplied.
 
 All processors finish their tiles together, and L2 takes their stores several times slower than they can make them.
-So a warpgroup only stages its rows in shared memory. A warp of its own then copies them out, with pauses that leave
-room for the loads.
+So a warpgroup only stages its rows in shared memory. A warp of its own then has TMA copy them out, row by row, which
+needs no tensor map and can stop at any row.
 """
 
 from functools import cache
 
-from fewbits._kernels.hopper.assembly import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, operands, run_assembly, vector
 from fewbits._kernels.hopper.epilogue import put_tile
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry
@@ -16,7 +16,7 @@ from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, 
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import STRIDES, row_places
 
-BATCH = 4  # stores between pauses, whose data fills a writer's registers
+BATCH = 8  # rows
 _SLAB = gl.constexpr(SLAB)
 # For 16 columns of a warpgroup's rows. Each lane names a row of one of stmatrix's four squares.
 _STAGE = gl.constexpr(
@@ -32,41 +32,19 @@ _STAGE = gl.constexpr(
         narrow=True,
     )
 )
-
-
-def batch_rows(g: Geometry) -> int:
-    return BATCH * 32 // _lanes(g)
-
-
-def _lanes(g: Geometry) -> int:
-    return 1 << (g.w.rows // 8 - 1).bit_length()
+_SHOW_TO_TMA = gl.constexpr(assembly("", ["fence.proxy.async.shared::cta;"]))
 
 
 @cache
 def writing(g: Geometry) -> Assembly:
-    """A warpgroup's rows. There are no pauses once it has `ended`.
-
-    Every lane loads, since the assembler keeps a register that might not be written alive through the whole kernel.
-    """
-    lanes, rows = _lanes(g), batch_rows(g)
-    together = rows // BATCH
-    fours = [vector([f"data{4 * i + j}" for j in range(4)]) for i in range(BATCH)]
-    lines = [
-        f".reg .b32 t, row, left, data<{4 * BATCH}>; .reg .b64 wide; .reg .pred p, inside<{BATCH}>;",
-        f"mov.u32 t, %laneid; shr.u32 row, t, {lanes.bit_length() - 1}; and.b32 t, t, {lanes - 1}; shl.b32 t, t, 4;",
-        "setp.lt.s32 p, t, nbytes; sub.s32 left, rows, row; selp.b32 left, left, 0, p;",
-        f"mad.lo.u32 from, row, {g.pitch}, from; add.u32 from, from, t; cvt.u64.u32 wide, t; add.u64 to, to, wide;",
-        f"cvt.u64.u32 wide, row; mad.lo.u64 to, wide, stride, to; mul.lo.u64 stride, stride, {together};",
-        "BATCH:",
-    ]
-    for i, four in enumerate(fours):
-        lines.append(f"setp.gt.s32 inside{i}, left, {i * together};")
-        lines.append(f"ld.shared.v4.b32 {four}, [from+{i * together * g.pitch}];")
-    lines.append("mbarrier.test_wait.parity.shared::cta.b64 p, [ended], 0; setp.ne.and.u32 p, pause, 0, !p;")
-    lines += [f"@inside{i} st.global.v4.b32 [to], {four}; add.u64 to, to, stride;" for i, four in enumerate(fours)]
-    lines.append(f"@p nanosleep.u32 pause; add.u32 from, from, {rows * g.pitch}; sub.s32 left, left, {rows};")
-    lines.append(f"sub.s32 rows, rows, {rows}; setp.gt.s32 p, rows, 0; @p bra.uni BATCH;")
-    return assembly("from to:64 stride:64 rows nbytes pause ended", lines)
+    """A warpgroup's rows. It ends once they have been read."""
+    lines = [".reg .pred p;", "BATCH:"]
+    for i in range(BATCH):
+        copy = f"cp.async.bulk.global.shared::cta.bulk_group [to], [from+{i * g.pitch}], nbytes;"
+        lines.append(f"setp.gt.s32 p, rows, {i}; @p {copy} add.u64 to, to, stride;")
+    lines.append(f"add.u32 from, from, {BATCH * g.pitch}; sub.s32 rows, rows, {BATCH};")
+    lines.append("setp.gt.s32 p, rows, 0; @p bra BATCH; cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    return assembly("from to:64 stride:64 rows nbytes", in_one_lane(lines))
 
 
 @jit
@@ -82,6 +60,7 @@ def await_writer(phase, GROUP: gl.constexpr, C: gl.constexpr):
 @jit
 def hand_over(job, GROUP: gl.constexpr, C: gl.constexpr):
     """One that is no job ends the writer."""
+    run_assembly(_SHOW_TO_TMA, ())
     post_job(staged_job(GROUP, C), job)
     arrive(own_memory(C) + C.g.filled + 8 * GROUP)
 
@@ -98,7 +77,7 @@ def put_staged(stored, arguments, frame, T: gl.constexpr):
 
 
 @jit
-def write_tiles(arguments, N, pause, GROUP: gl.constexpr, C: gl.constexpr):
+def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
     meet_cluster(C)
     if C.g.staged and C.g.warpgroups > GROUP:
         phase, memory = gl.to_tensor(0), own_memory(C)
@@ -109,8 +88,7 @@ def write_tiles(arguments, N, pause, GROUP: gl.constexpr, C: gl.constexpr):
         while row < end:
             corner = row_places(arguments, group, row, C.result) + column
             size = gl.minimum(end - row, _SLAB), 2 * gl.minimum(N - column, C.tile_columns)
-            ended = memory + C.g.ended + 8 * GROUP
-            run_assembly(C.writing, (staged_rows(GROUP, C), corner, stride, size[0], size[1], pause, ended))
+            run_assembly(C.writing, (staged_rows(GROUP, C), corner, stride, size[0], size[1]))
             arrive(memory + C.g.written + 8 * GROUP)
             phase ^= 1
             wait(memory + C.g.filled + 8 * GROUP, phase)
