@@ -143,7 +143,7 @@ def test_every_scale_meets_every_element_exactly(kinds):
 
 def test_a_few_large_scales_among_small_ones():
     x, w = operands(16, 337, 4608, MXFP4)
-    assert w.scale.view(torch.uint8).max() <= 128
+    w.scale.view(torch.uint8).clamp_(max=127)
     for row, block, code in [(0, 0, 128), (111, 35, 129), (170, 70, 140), (336, 143, 135)]:
         w.scale.view(torch.uint8)[row, block] = code
     with forced(USUAL):
