@@ -2,7 +2,7 @@
 
 In a dense product every warp works that out alone. In a grouped one, tiles differ in cost, and programs that drifted
 apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late as it can.
-The TMA warp does that, and posts the job in a mailbox for the others.
+One warp does that, and posts the job in a mailbox for the others.
 
 `work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, and the scratch
 memory.
@@ -71,17 +71,16 @@ def draw_ticket(turn, job, work):
 
 @jit
 def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
-    """The TMA warp's next job, and its cursor."""
+    """Finds the next job and posts it. Gives it, and the cursor."""
     drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - TAG % (1 << 32)
     tile = gl.where(turn > 0, gl.num_programs(0) + drawn, gl.program_id(0))
     lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
     job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked)
-    if len(mailbox) > 0:
-        letter, posted, collected = mailbox
-        mbarrier.wait(collected, turn & 1 ^ 1)
-        field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
-        letter.store(gl.where(field < 2, gl.where(field == 0, job[0], job[1]), gl.where(field == 2, job[2], job[3])))
-        mbarrier.arrive(posted)
+    letter, posted, collected = mailbox
+    mbarrier.wait(collected, turn & 1 ^ 1)
+    field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
+    letter.store(gl.where(field < 2, gl.where(field == 0, job[0], job[1]), gl.where(field == 2, job[2], job[3])))
+    mbarrier.arrive(posted)
     # Every tile is followed by one draw, so this is the last.
     if (turn > 0) & (job[1] >= job[2]) & (tile == gl.num_programs(0) + tiles - 1):
         close_counter(counter_of(work))
@@ -89,14 +88,36 @@ def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
 
 
 @jit
-def receive_job(turn, mailbox):
-    """Another warp's next job."""
+def find_jobs(work, mailbox, C: gl.constexpr):
+    """The whole work of a warp, which draws a tile once the others have all collected the one before."""
+    turn = gl.to_tensor(0)
+    cursor, ticket, live = (turn, turn, turn), turn, turn == 0
+    while live:
+        job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
+        mbarrier.wait(mailbox[2], turn & 1)
+        ticket = draw_ticket(turn, job, work)
+        live, turn = job[1] < job[2], turn + 1
+
+
+@jit
+def read_letter(turn, mailbox):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    letter, posted, collected = mailbox
+    letter, posted, _ = mailbox
     mbarrier.wait(posted, turn & 1)
     fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
     job = ()
     for i in gl.static_range(4):
         job += (gl.max(gl.where(field == i, fields, 0), 0),)
-    mbarrier.arrive(collected)
+    return job
+
+
+@jit
+def collect_letter(mailbox):
+    mbarrier.arrive(mailbox[2])
+
+
+@jit
+def receive_job(turn, mailbox):
+    job = read_letter(turn, mailbox)
+    collect_letter(mailbox)
     return job

@@ -12,8 +12,8 @@ from fewbits._kernels.hopper.assembly import run_assembly
 from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.epilogue import finish, put_tile, result_layout
 from fewbits._kernels.hopper.gluon import gl, jit
-from fewbits._kernels.hopper.jobs import open_mailbox
-from fewbits._kernels.hopper.ring import advance, pass_turn
+from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
+from fewbits._kernels.hopper.ring import advance, named_barrier, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
@@ -118,7 +118,7 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
         place = skip(place, count, C)
         wait(full(place, C), place[1])
         job = read_job(notes(place, C))
-    if C.g.staged:
+    if C.g.staged and GROUP == 0:
         await_writer(phase, GROUP, C)
         hand_over(job, GROUP, C)
 
@@ -128,10 +128,22 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
     await_producer(C.pdl)
     if C.takes_turns and GROUP == 1:
         pass_turn(GROUP)
+    elif GROUP == 1:
+        # This tells the assembler that a warp's lanes are together, so it keeps descriptors in uniform registers.
+        named_barrier("bar.sync 10, 128;")
     if C.splits:
         multiply_part(arguments, work, GROUP, C)
     else:
         multiply_tiles(arguments, work, GROUP, C)
+
+
+@jit
+def schedule(work, mailbox, C: gl.constexpr):
+    meet_cluster(C)
+    if C.grouped:
+        await_producer(C.pdl)
+        find_jobs(work, mailbox, C)
+    leave_cluster(C)
 
 
 # The sizes must never cause a compilation.
@@ -152,16 +164,16 @@ def stored_gemm(
     run_assembly(C.initialising, (own_memory(C), warp))
     if C.early and warp == 0:
         load_first_stage(source, work, C)
-    mailbox = open_mailbox(1) if C.grouped and C.scale_warp else ()
-    # Idle writers make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
+    mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
+    # Idle ones make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:
         gl.warp_specialize(
             [
                 (multiply, (arguments, work, 0, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, 0, C)),
-                (write_tiles, (arguments, N, 1, C)),
+                (write_tiles, (arguments, N, C)),
+                (schedule, (work, mailbox, C)),
             ],
             [1, 1, 1, 1],
             [40, 40, 40, 40],
@@ -173,8 +185,8 @@ def stored_gemm(
                 (multiply, (arguments, work, 1, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, 0, C)),
-                (write_tiles, (arguments, N, 1, C)),
+                (write_tiles, (arguments, N, C)),
+                (schedule, (work, mailbox, C)),
             ],
             [4, 1, 1, 1, 1],
             [232, 40, 40, 40, 40],

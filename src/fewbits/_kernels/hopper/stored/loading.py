@@ -1,4 +1,4 @@
-"""The warp that fills the ring with tiles, by TMA, and the jobs that it finds.
+"""The warp that fills the ring with tiles, by TMA.
 
 It also posts each stage's job in its notes. A job with no product takes one stage that holds nothing else.
 """
@@ -7,7 +7,7 @@ from functools import cache
 
 from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
-from fewbits._kernels.hopper.jobs import dense_job, draw_ticket, drawn_job
+from fewbits._kernels.hopper.jobs import collect_letter, dense_job, read_letter
 from fewbits._kernels.hopper.ring import advance
 from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
@@ -27,7 +27,7 @@ from fewbits._kernels.shared.pdl import await_producer
 # A descriptor is five of a kernel's parameters, of which the first is its tensor map.
 _MAPS = [f"stored_gemm_param_{5 * i}" for i in range(3)]
 _COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_DRAWS_AHEAD = gl.constexpr(2)  # the stages that hide the latency of a ticket
+_DRAWS_AHEAD = gl.constexpr(4)  # the stages that hide the drawing and finding of the next job
 
 
 @cache
@@ -118,15 +118,11 @@ def load_first_stage(source, work, C: gl.constexpr):
 @jit
 def load_tiles(source, work, mailbox, C: gl.constexpr):
     turn = gl.to_tensor(0)
-    place, cursor, ticket, live = (turn + C.early, turn + 1), (turn, turn, turn), turn, turn == 0
+    place, live = (turn + C.early, turn + 1), turn == 0
     meet_cluster(C)
     await_producer(C.pdl)
     while live:
-        if C.grouped:
-            job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
-        else:
-            job = own_tile(turn, work, C)
-        job = inside(job, work[1][1], C)
+        job = inside(read_letter(turn, mailbox) if C.grouped else own_tile(turn, work, C), work[1][1], C)
         first, last = stages_of(job, work, C)
         if first == last:
             wait(empty(place, C), place[1])
@@ -136,7 +132,7 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
         if C.grouped:
             middle = gl.maximum(last - _DRAWS_AHEAD, first)
             place = load_stages(job, first, middle, place, source, C)
-            ticket = draw_ticket(turn, job, work)
+            collect_letter(mailbox)
             place = load_stages(job, middle, last, place, source, C)
         else:
             place = load_stages(job, first + gl.where(turn == 0, C.early, 0), last, place, source, C)

@@ -4,7 +4,7 @@ from functools import cache
 
 from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
-from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry
+from fewbits._kernels.hopper.stored.geometry import Geometry
 
 _END = gl.constexpr("{ .reg .b32 t; mov.u32 $0, global_smem; mov.u32 t, %dynamic_smem_size; add.u32 $0, $0, t; }")
 _WAIT = gl.constexpr(
@@ -18,7 +18,6 @@ _ARRIVE = gl.constexpr(
 )
 _POST = gl.constexpr(assembly("at a b c d", ["st.shared.v4.b32 [at], {a, b, c, d};"]))
 _READ = gl.constexpr(assembly("at", ["ld.shared.v4.b32 {$0, $1, $2, $3}, [at];"], results=4))
-_JOB_BYTES = gl.constexpr(JOB_BYTES)
 
 
 @cache
@@ -91,11 +90,6 @@ def post_job(at, job):
 @jit
 def read_job(at):
     return run_assembly(_READ, (at,))
-
-
-@jit
-def staged_job(GROUP: gl.constexpr, C: gl.constexpr):
-    return own_memory(C) + C.g.staged_jobs + GROUP * _JOB_BYTES
 
 
 @jit
