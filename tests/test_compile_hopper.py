@@ -56,6 +56,9 @@ def test_hopper_gemm(compiler, case):
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # Where the assembler cannot keep products in flight, it waits after each instruction.
     assert all(4 * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
+    if not choice.tile.decodes and choice.splits == 1:
+        # Descriptors that are not in uniform registers are moved there before each instruction.
+        assert all(loop.count("R2UR") < 4 for loop in main_loops(code))
     if choice.tile.decodes:
         # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
         events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)

@@ -14,6 +14,7 @@ from fewbits._program import PACKED, tensors_of
 SLAB = gl.constexpr(64)  # the rows of wgmma's first operand
 SPAN = gl.constexpr(128)  # the elements along K that a decoded product takes at once
 BANDS = (8, 16)  # for narrow and for wide tiles, so that the tiles of a wave form a square
+SHORT_K, SHORT_BAND = 2048, 32  # up to this K, L2 keeps so many rows of x while all of w passes
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Tiling(Constants):
     tile_rows: int
     tile_columns: int  # of the result
     weights: int
-    band: int  # the row tiles that a dense product visits together
+    band: int  # the row tiles that are visited together
     grouped: bool
     masked: bool
     whole_boxes: bool  # whether N is a multiple of the columns that the epilogue takes at once, which are a box
@@ -44,7 +45,7 @@ def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[st
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
         "weights": tile.weights,
-        "band": BANDS[tile.width > 160],
+        "band": SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160],
         "grouped": groups is not None,
         "masked": bool(groups and groups.masked),
         "whole_boxes": problem.shape[2] % box == 0,

@@ -37,7 +37,7 @@ def tiles(work: Work) -> list[Tile]:
     """Any group may turn out to be large, so a grouped product takes only tiles with two warpgroups."""
     offered = [tile for tile in (DECODING_TILES if work.decodes else STORED_TILES) if tile.weights == work.weights]
     if work.groups:
-        return [tile for tile in offered if tile.warpgroups == 2 and not tile.staged]
+        return [tile for tile in offered if tile.warpgroups == 2]
     if work.decodes:
         return offered
     return [tile for tile in offered if _takes(tile, work.rows)]

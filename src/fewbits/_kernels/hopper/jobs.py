@@ -75,7 +75,7 @@ def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
     drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - TAG % (1 << 32)
     tile = gl.where(turn > 0, gl.num_programs(0) + drawn, gl.program_id(0))
     lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
-    job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked)
+    job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked, C.band)
     letter, posted, collected = mailbox
     mbarrier.wait(collected, turn & 1 ^ 1)
     field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))

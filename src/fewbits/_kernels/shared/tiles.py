@@ -55,7 +55,10 @@ def steps_through(group, groups, K, STEP: tl.constexpr):
 
 
 @triton.jit
-def find_job(tile, cursor, groups, shape, lanes, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr):
+def find_job(
+    tile, cursor, groups, shape, lanes,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr, BAND: tl.constexpr = BAND,
+):  # fmt: skip
     """The job of a grouped product's tile, the cursor for any later one, and the tiles up to the end of its group.
 
     Tiles are numbered group after group, and then through the rows that are in no group. The cursor is the first
@@ -87,6 +90,6 @@ def find_job(tile, cursor, groups, shape, lanes, ROWS: tl.constexpr, COLUMNS: tl
     if group == count:
         start, end, skipped = floor, floor if MASKED else rows, before
     row_tiles = tile_count(end - start, ROWS)
-    i, j = tile_position(tile - skipped * column_tiles, row_tiles, column_tiles)
+    i, j = tile_position(tile - skipped * column_tiles, row_tiles, column_tiles, BAND)
     job = (group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
     return job, (first, before, floor), (skipped + row_tiles) * column_tiles

@@ -14,7 +14,8 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.routines import Reach
 from fewbits._kernels.shared.target import Target
 
-EARLY = 1
+EARLY = 1  # the stages that are loaded before the warps take their roles
+DRAWS_AHEAD = 8  # the stages that hide the drawing and finding of a grouped product's next job
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Config(Tiling):
     w: Side
     grain: int  # a tile's first column is a multiple of this
     splits: bool
-    early: int  # the stages that are loaded before the warps take their roles
+    early: int
+    draws_ahead: int
     integers: bool
     part_bytes: int
     x_scale: Reach | None
@@ -34,11 +36,11 @@ class Config(Tiling):
     prefetching: Assembly
     initialising: Assembly
     loading: Assembly
-    early_loading: Assembly
     scaling: Assembly
     first_loop: Assembly
     second_loop: Assembly | None
-    lone_loop: Assembly | None
+    first_lone_loop: Assembly | None
+    second_lone_loop: Assembly | None
     writing: Assembly | None
     sending: Assembly | None
     adding: Assembly | None
@@ -56,7 +58,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         step=step,
         stages=g.stages,
         shifts_back=True,
-        overhangs=not splits and problem.shape[2] <= g.w.rows - g.box,
+        overhangs=(grouped and loops.shares_lone_rows(g)) or (not splits and problem.shape[2] <= g.w.rows - g.box),
         takes_turns=loops.takes_turns(g),
         scale_warp=bool(g.x.unit or g.w.unit),
         pdl=pdl_mode(target),
@@ -65,7 +67,8 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         w=g.w,
         grain=max(g.box, g.w.unit),
         splits=splits,
-        early=0 if grouped else EARLY,
+        early=0 if grouped else min(EARLY, g.stages),
+        draws_ahead=DRAWS_AHEAD,
         integers=g.x.element == "s8",
         part_bytes=joining.part_bytes(g),
         x_scale=x_scale,
@@ -75,7 +78,6 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         prefetching=loading.prefetching(g),
         initialising=memory.initialising(g),
         loading=loading.loading(g, step, grouped),
-        early_loading=loading.loading(g, step, grouped, early=True),
         scaling=scales.scaling(
             g,
             tuple(
@@ -85,7 +87,8 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         ),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,
-        lone_loop=loops.lone_loop(g) if grouped and loops.takes_turns(g) else None,
+        first_lone_loop=loops.lone_loop(g, 0) if grouped else None,
+        second_lone_loop=loops.lone_loop(g, 1) if grouped else None,
         writing=writing.writing(g) if g.staged else None,
         sending=joining.sending(g) if splits else None,
         adding=joining.adding(g) if splits else None,

@@ -94,13 +94,13 @@ class Geometry:
         return self.w_scales + self.weights * self.steps * self.w.step_bytes
 
     @property
-    def staged_job(self) -> int:
+    def staged_jobs(self) -> int:
         return self.notes + self.stages * self.note_bytes
 
     @property
     def full(self) -> int:
         """The first of the barriers. There are two for each stage, and then three for each of two warpgroups."""
-        return self.staged_job + JOB_BYTES
+        return self.staged_jobs + 2 * JOB_BYTES
 
     @property
     def empty(self) -> int:

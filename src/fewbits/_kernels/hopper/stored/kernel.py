@@ -11,13 +11,13 @@ takes from the next group, or finds in rows that TMA did not load, reaches only 
 from fewbits._kernels.hopper.assembly import run_assembly
 from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.epilogue import finish, put_tile, result_layout
-from fewbits._kernels.hopper.gluon import gl, jit
+from fewbits._kernels.hopper.gluon import barrier, gl, jit
 from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
 from fewbits._kernels.hopper.ring import advance, named_barrier, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
+from fewbits._kernels.hopper.stored.loading import inside, load_stages, load_tiles, own_tile, pass_early, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
-from fewbits._kernels.hopper.stored.scales import load_scales
+from fewbits._kernels.hopper.stored.scales import load_scales, scale_stages
 from fewbits._kernels.hopper.stored.writing import await_writer, hand_over, put_staged, staged_rows, write_tiles
 from fewbits._kernels.shared.pdl import await_producer
 
@@ -42,16 +42,32 @@ def as_floats(sums, C: gl.constexpr):
 
 @jit
 def sums_of(job, place, count, GROUP: gl.constexpr, C: gl.constexpr):
+    USUAL: gl.constexpr = C.first_loop if GROUP == 0 else C.second_loop
+    LONE: gl.constexpr = C.first_lone_loop if GROUP == 0 else C.second_lone_loop
     inputs = (in_box(own_memory(C), C), place[0], place[1], count)
-    if GROUP == 1:
-        sums = run_assembly(C.second_loop, inputs)
-    elif C.lone_loop is None:
-        sums = run_assembly(C.first_loop, inputs)
-    elif job[1] + SLAB >= job[2]:
-        sums = run_assembly(C.lone_loop, inputs)
+    if LONE is None:
+        sums = run_assembly(USUAL, inputs)
+    elif is_lone(job):
+        sums = run_assembly(LONE, inputs)
     else:
-        sums = run_assembly(C.first_loop, inputs)
+        sums = run_assembly(USUAL, inputs)
     return sums
+
+
+@jit
+def is_lone(job):
+    return job[1] + SLAB >= job[2]
+
+
+@jit
+def share_of(job, N, GROUP: gl.constexpr, C: gl.constexpr):
+    """A warpgroup's job, and the end of its columns."""
+    group, row, end, column = job
+    row += GROUP * SLAB
+    if C.second_lone_loop is not None and is_lone(job):
+        row, column = job[1], column + GROUP * C.g.box
+        N = gl.minimum(N, column + C.g.box)
+    return (group, row, end, column), N
 
 
 @jit
@@ -103,22 +119,20 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
     wait(full(place, C), place[1])
     job = read_job(notes(place, C))
     while job[1] < job[2]:
-        group, row, end, column = job
-        row += GROUP * SLAB
-        count = gl.where(group < groups, stages, 1) if C.rest is not None else stages
-        if C.grouped and GROUP == 1 and row >= end:
+        own, end = share_of(job, N, GROUP, C)
+        count = gl.where(job[0] < groups, stages, 1) if C.rest is not None else stages
+        if C.grouped and GROUP == 1 and own[1] >= own[2]:
             pass_over(place, count, C)
-        elif C.rest is not None and group == groups:
+        elif C.rest is not None and job[0] == groups:
             pass_over(place, count, C)
             zeros = (in_box(0, C),) * C.first_loop.results
-            phase = put_results(zeros, arguments, (groups - 1, row, end, column), N, phase, C.rest, GROUP, C)
+            phase = put_results(zeros, arguments, (groups - 1, own[1], own[2], own[3]), end, phase, C.rest, GROUP, C)
         else:
-            sums = sums_of(job, place, count, GROUP, C)
-            phase = put_results(sums, arguments, (group, row, end, column), N, phase, C.epilogue, GROUP, C)
+            phase = put_results(sums_of(job, place, count, GROUP, C), arguments, own, end, phase, C.epilogue, GROUP, C)
         place = skip(place, count, C)
         wait(full(place, C), place[1])
         job = read_job(notes(place, C))
-    if C.g.staged and GROUP == 0:
+    if C.g.staged:
         await_writer(phase, GROUP, C)
         hand_over(job, GROUP, C)
 
@@ -138,12 +152,28 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @jit
-def schedule(work, mailbox, C: gl.constexpr):
-    meet_cluster(C)
+def write_or_schedule(arguments, work, mailbox, C: gl.constexpr):
+    """A grouped product is never staged."""
     if C.grouped:
         await_producer(C.pdl)
         find_jobs(work, mailbox, C)
-    leave_cluster(C)
+    else:
+        write_tiles(arguments, work[1][1], 1, C)
+
+
+@jit
+def load_early(arguments, source, work, steps, warp, C: gl.constexpr):
+    """Before the warps take their roles, which is most of a microsecond."""
+    turn, N = gl.to_tensor(0), work[1][1]
+    job, place = inside(own_tile(turn, work, C), N, C), (turn, turn + 1)
+    first, last = stages_of(job, work, C)
+    last = pass_early(first, last, place, turn, C)[0]
+    barrier()
+    await_producer(C.pdl)
+    if warp == 0:
+        load_stages(job, first, last, place, source, C)
+    if C.scale_warp and warp == 1:
+        scale_stages(job, first, last, place, arguments, N, steps, C)
 
 
 # The sizes must never cause a compilation.
@@ -162,8 +192,8 @@ def stored_gemm(
     if warp == 0:
         run_assembly(C.prefetching, ())
     run_assembly(C.initialising, (own_memory(C), warp))
-    if C.early and warp == 0:
-        load_first_stage(source, work, C)
+    if C.early:
+        load_early(arguments, source, work, steps, warp, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
     # Idle ones make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:
@@ -172,8 +202,8 @@ def stored_gemm(
                 (multiply, (arguments, work, 0, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, C)),
-                (schedule, (work, mailbox, C)),
+                (write_tiles, (arguments, N, 0, C)),
+                (write_or_schedule, (arguments, work, mailbox, C)),
             ],
             [1, 1, 1, 1],
             [40, 40, 40, 40],
@@ -185,8 +215,8 @@ def stored_gemm(
                 (multiply, (arguments, work, 1, C)),
                 (load_tiles, (source, work, mailbox, C)),
                 (load_scales, (arguments, work, steps, mailbox, C)),
-                (write_tiles, (arguments, N, C)),
-                (schedule, (work, mailbox, C)),
+                (write_tiles, (arguments, N, 0, C)),
+                (write_or_schedule, (arguments, work, mailbox, C)),
             ],
             [4, 1, 1, 1, 1],
             [232, 40, 40, 40, 40],

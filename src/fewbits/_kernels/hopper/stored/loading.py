@@ -27,7 +27,6 @@ from fewbits._kernels.shared.pdl import await_producer
 # A descriptor is five of a kernel's parameters, of which the first is its tensor map.
 _MAPS = [f"stored_gemm_param_{5 * i}" for i in range(3)]
 _COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-_DRAWS_AHEAD = gl.constexpr(4)  # the stages that hide the drawing and finding of the next job
 
 
 @cache
@@ -37,11 +36,8 @@ def prefetching(g: Geometry) -> Assembly:
 
 
 @cache
-def loading(g: Geometry, step: int, grouped: bool, early: bool = False) -> Assembly:
-    """Some stages of a job, or if `early` the ring's first, whose barrier for being free may not be ready.
-
-    In a grouped product x is two boxes, and the second is loaded only if it has rows.
-    """
+def loading(g: Geometry, step: int, grouped: bool) -> Assembly:
+    """Some stages of a job. In a grouped product x is two boxes, and the second is loaded only if it has rows."""
     head = [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
     head += [f"add.u32 lower, row, {SLAB}; setp.lt.s32 two, lower, end; add.u32 lower, x, {SLAB};"]
     head += [f"@two add.u32 nbytes, nbytes, {g.steps * SLAB * ROW_BYTES};"] * grouped
@@ -58,14 +54,9 @@ def loading(g: Geometry, step: int, grouped: bool, early: bool = False) -> Assem
             to = f"[to+{i * g.step_bytes + row * ROW_BYTES}]"
             lines.append(f"{guard}{_COPY}{hint} {to}, [map{source}, {{k, {first}}}], [barrier+{g.full}]{policy};")
         lines.append(f"add.u32 k, k, {step};")
-    once = [".reg .b32 note, barrier; mov.b32 note, memory; mov.b32 barrier, memory;", *lines]
-    return assembly(
-        "memory stage phase count k group row end column x w0 w1 nbytes policy:64",
-        [
-            ".reg .b64 map<3>; .reg .b32 to, lower; .reg .pred two;",
-            *in_one_lane(head + (once if early else in_free_stages(g, lines, "bra.uni"))),
-        ],
-    )
+    registers = ".reg .b64 map<3>; .reg .b32 to, lower; .reg .pred two;"
+    inputs = "memory stage phase count k group row end column x w0 w1 nbytes policy:64"
+    return assembly(inputs, [registers, *in_one_lane(head + in_free_stages(g, lines))])
 
 
 @jit
@@ -96,29 +87,26 @@ def stages_of(job, work, C: gl.constexpr):
 
 
 @jit
-def load_stages(job, first, last, place, source, C: gl.constexpr, EARLY: gl.constexpr = False):
+def load_stages(job, first, last, place, source, C: gl.constexpr):
     group, row, _, column = job
     group_rows, nbytes, policy = source
     stages = own_memory(C), place[0], place[1], last - first, first * (C.g.steps * C.step)
     rows = group * group_rows[0] + row, group * group_rows[1] + column, group * group_rows[2] + column
-    run_assembly(C.early_loading if EARLY else C.loading, stages + job + rows + (nbytes, policy))
+    run_assembly(C.loading, stages + job + rows + (nbytes, policy))
     return skip(place, last - first, C)
 
 
 @jit
-def load_first_stage(source, work, C: gl.constexpr):
-    """Before the warps take their roles, which is most of a microsecond."""
-    turn = gl.to_tensor(0)
-    job = inside(own_tile(turn, work, C), work[1][1], C)
-    first, _ = stages_of(job, work, C)
-    await_producer(C.pdl)
-    load_stages(job, first, first + 1, (turn, turn), source, C, True)
+def pass_early(first, last, place, turn, C: gl.constexpr):
+    """The first stage of a job that was not loaded before the warps took their roles, and its place."""
+    count = gl.where(turn == 0, gl.minimum(last - first, C.early), 0)
+    return first + count, skip(place, count, C)
 
 
 @jit
 def load_tiles(source, work, mailbox, C: gl.constexpr):
     turn = gl.to_tensor(0)
-    place, live = (turn + C.early, turn + 1), turn == 0
+    place, live = (turn, turn + 1), turn == 0
     meet_cluster(C)
     await_producer(C.pdl)
     while live:
@@ -130,11 +118,12 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             arrive(full(place, C))
             place = advance(place, C)
         if C.grouped:
-            middle = gl.maximum(last - _DRAWS_AHEAD, first)
+            middle = gl.maximum(last - C.draws_ahead, first)
             place = load_stages(job, first, middle, place, source, C)
             collect_letter(mailbox)
             place = load_stages(job, middle, last, place, source, C)
         else:
-            place = load_stages(job, first + gl.where(turn == 0, C.early, 0), last, place, source, C)
+            first, place = pass_early(first, last, place, turn, C)
+            place = load_stages(job, first, last, place, source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)

@@ -40,14 +40,21 @@ def main_loop(g: Geometry, group: int) -> Assembly:
         return loop.in_place(loop.products(128 if g.x.element == "s8" or g.warpgroups == 1 else 256))
     if takes_turns(g):
         return loop.by_turns(loop.products(width if width <= REGISTERS else width // 2))
-    return loop.overlapped(loop.products(128))
+    return loop.overlapped(loop.products(width // -(-width // 128)))
+
+
+def shares_lone_rows(g: Geometry) -> bool:
+    """Whether a tile that has rows for only one warpgroup gives each of them one box."""
+    return takes_turns(g) and (g.weights, g.boxes) == (1, 2)
 
 
 @cache
-def lone_loop(g: Geometry) -> Assembly:
-    """For a warpgroup that would take turns, when its partner has no rows."""
-    loop = _Loop(g, 0)
-    return loop.overlapped(loop.products(64))
+def lone_loop(g: Geometry, group: int) -> Assembly | None:
+    """For warpgroups that would take turns, when the second has no rows."""
+    loop = _Loop(g, group)
+    if shares_lone_rows(g):
+        return loop.by_turns([Product(step, 0, g.x.rows + group * g.box, g.box, 0) for step in range(g.steps)])
+    return loop.overlapped(loop.products(64)) if takes_turns(g) and group == 0 else None
 
 
 class _Loop:
@@ -151,6 +158,7 @@ class _Loop:
         return [
             next_stage(self.g),
             "mad.lo.u32 next, stage, 8, memory;",
+            f"mad.lo.u32 tile, stage, {self.g.stage_bytes >> 4}, ring;",
             f"mbarrier.test_wait.parity.shared::cta.b64 ready, [next+{self.g.full}], phase;",
         ]
 
@@ -203,21 +211,21 @@ class _Loop:
         g = self.g
         zeroed = [*operands(0, g.registers), *[f"partial{i}" for i in range(partials)]]
         lines = [
-            f".reg .b32 t, tile, note, rows, columns, row, column, barrier, before, next, partial<{partials + 1}>;",
-            ".reg .b64 a, b; .reg .pred p, ready;",
+            ".reg .b32 t, ring, tile, note, rows, columns, row, column, barrier, before, next;",
+            f".reg .b32 partial<{partials + 1}>; .reg .b64 a, b; .reg .pred p, ready;",
             *[f".reg .b32 {name};" for name in self.known],
             *[f"mov.b32 {name}, 0;" for name in (*zeroed, "before")],
             *uniform("memory", "stage", "phase", "count"),  # as wgmma's descriptors must be
             "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1;",
             "and.b32 column, t, 3; shl.b32 column, column, 4;",
+            "and.b32 ring, memory, 0x3FFFF; shr.u32 ring, ring, 4;",
+            f"mad.lo.u32 tile, stage, {g.stage_bytes >> 4}, ring;",
             "STAGE:",
-            "and.b32 tile, memory, 0x3FFFF; shr.u32 tile, tile, 4;",
-            f"mad.lo.u32 tile, stage, {g.stage_bytes >> 4}, tile;",
             f"mad.lo.u32 note, stage, {g.note_bytes}, memory; add.u32 note, note, {g.notes};",
             "add.u32 rows, note, row; add.u32 columns, note, column; mad.lo.u32 barrier, stage, 8, memory;",
             *self.body,
-            "sub.u32 count, count, 1; setp.eq.u32 p, count, 0; @p bra.uni END;",
-            "@ready bra.uni STAGE;",
+            "sub.u32 count, count, 1; setp.ne.and.u32 p, count, 0, ready; @p bra.uni STAGE;",
+            "setp.eq.u32 p, count, 0; @p bra.uni END;",
             "AWAIT:",
             f"mbarrier.try_wait.parity.shared::cta.b64 ready, [next+{g.full}], phase;",
             "@ready bra.uni STAGE; bra.uni AWAIT;",

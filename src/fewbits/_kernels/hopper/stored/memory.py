@@ -4,7 +4,7 @@ from functools import cache
 
 from fewbits._kernels.hopper.assembly import ELECT, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
-from fewbits._kernels.hopper.stored.geometry import Geometry
+from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry
 
 _END = gl.constexpr("{ .reg .b32 t; mov.u32 $0, global_smem; mov.u32 t, %dynamic_smem_size; add.u32 $0, $0, t; }")
 _WAIT = gl.constexpr(
@@ -18,18 +18,19 @@ _ARRIVE = gl.constexpr(
 )
 _POST = gl.constexpr(assembly("at a b c d", ["st.shared.v4.b32 [at], {a, b, c, d};"]))
 _READ = gl.constexpr(assembly("at", ["ld.shared.v4.b32 {$0, $1, $2, $3}, [at];"], results=4))
+_JOB_BYTES = gl.constexpr(JOB_BYTES)
 
 
 @cache
 def initialising(g: Geometry) -> Assembly:
-    """Each warp takes some of the barriers. The first has the one that its early load needs."""
+    """Each warp takes some of the barriers."""
     full = 1 + 32 * bool(g.x.unit or g.w.unit)  # the TMA thread, and every lane that loads scales
     pairs = [(g.filled, 4), (g.written, 1)] * g.staged + [(g.joined, 1)]
     shares = [
-        [(g.full, full)],
-        [(g.full + 8 * i, full) for i in range(1, g.stages)],
-        [(g.empty + 8 * i, 4 * g.warpgroups) for i in range(g.stages)],
         [(at + 8 * i, count) for at, count in pairs for i in range(g.warpgroups)],
+        [(g.full + 8 * i, full) for i in range(g.stages // 2)],
+        [(g.full + 8 * i, full) for i in range(g.stages // 2, g.stages)],
+        [(g.empty + 8 * i, 4 * g.warpgroups) for i in range(g.stages)],
     ]
     lines = []
     for i, share in enumerate(shares):
@@ -46,17 +47,17 @@ def next_stage(g: Geometry) -> str:
     )
 
 
-def in_free_stages(g: Geometry, lines: list[str], branch: str) -> list[str]:
+def in_free_stages(g: Geometry, lines: list[str]) -> list[str]:
     """Runs `lines` for `count` stages, each once it is free. They have its `barrier` and its `note`."""
     return [
-        f".reg .b32 barrier, note; .reg .pred p; setp.le.s32 p, count, 0; @p {branch} END;",
+        ".reg .b32 barrier, note; .reg .pred p; setp.le.s32 p, count, 0; @p bra.uni END;",
         "STAGE:",
         f"mad.lo.u32 barrier, stage, 8, memory; mad.lo.u32 note, stage, {g.note_bytes}, memory;",
         "AWAIT:",
-        f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{g.empty}], phase; @!p {branch} AWAIT;",
+        f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{g.empty}], phase; @!p bra.uni AWAIT;",
         *lines,
         next_stage(g),
-        f"sub.s32 count, count, 1; setp.gt.s32 p, count, 0; @p {branch} STAGE;",
+        "sub.s32 count, count, 1; setp.gt.s32 p, count, 0; @p bra.uni STAGE;",
         "END:",
     ]
 
@@ -90,6 +91,11 @@ def post_job(at, job):
 @jit
 def read_job(at):
     return run_assembly(_READ, (at,))
+
+
+@jit
+def staged_job(GROUP: gl.constexpr, C: gl.constexpr):
+    return own_memory(C) + C.g.staged_jobs + GROUP * _JOB_BYTES
 
 
 @jit

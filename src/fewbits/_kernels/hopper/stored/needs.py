@@ -40,7 +40,7 @@ def _staged_result(problem: Gemm, target: Target) -> int | None:
     slots = {*tensors_of(problem.epilogue), *stored, *tensors_of(problem.rest)}
     reaches = {slot: arguments.reach(slot, problem.shape, slot in stored) for slot in slots}
     wide = [slot for slot, reach in reaches.items() if reach.wide or reach.packed]
-    if problem.block or len(wide) != 1 or wide[0] not in stored:
+    if problem.block or problem.groups or len(wide) != 1 or wide[0] not in stored:
         return None
     return wide[0] if problem.access(wide[0]).layout.dtype in (torch.bfloat16, torch.float16) else None
 
@@ -106,7 +106,10 @@ def _usable(needs: Needs) -> frozenset[Choice]:
 def _suits(needs: Needs, g: Geometry, splits: int) -> bool:
     if needs.block > g.box or (splits > 1 and not has_room(g, splits)):
         return False
-    if g.staged and (needs.staged is None or splits > 1 or needs.long_epilogue):
+    if g.staged and (needs.staged is None or splits > 1):
+        return False
+    # Staging, and widths of many small boxes, gain too little to be worth a slow epilogue.
+    if needs.long_epilogue and (g.staged or g.w.rows % 64):
         return False
     # A warpgroup on its own has fewer registers, which have room for a scale in every column only in a narrow tile.
     return g.w.unit != 1 or g.warpgroups == 2 or g.weights * g.w.rows <= max(128, g.weights * needs.block)

@@ -12,14 +12,13 @@ from fewbits._kernels.hopper.jobs import receive_job
 from fewbits._kernels.hopper.ring import advance
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry, Side
 from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import inside, own_tile, stages_of
+from fewbits._kernels.hopper.stored.loading import inside, own_tile, pass_early, stages_of
 from fewbits._kernels.hopper.stored.memory import empty, full, in_free_stages, own_memory, skip, uniform, wait
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import column_offsets, row_places
 
 LANES = 32
 _LANES = gl.constexpr(LANES)
-_IN_LANES = gl.constexpr(gl.BlockedLayout([1], [LANES], [1], [0]))
 _ARRIVE = "cp.async.mbarrier.arrive.noinc.shared::cta.b64"
 _ARRIVE_EMPTY = gl.constexpr(assembly("at", [f"{_ARRIVE} [at];"]))
 
@@ -80,7 +79,12 @@ def scaling(g: Geometry, steps_in_blocks: tuple[int, ...]) -> Assembly:
             lines += _copy_lines(g, n, side, at, steps_in_block)
     lines.append(f"{_ARRIVE} [barrier+{g.full}]; add.u32 step, step, {g.steps};")
     head = [".reg .b32 t, to, block, size; .reg .b64 from;", *uniform("memory", "stage", "phase", "count"), *head]
-    return assembly(inputs, [*head, *in_free_stages(g, lines, "bra.uni")])
+    return assembly(inputs, [*head, *in_free_stages(g, lines)])
+
+
+@jit
+def lanes():
+    return gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [gl.num_warps()], [0]))
 
 
 @jit
@@ -90,10 +94,21 @@ def sources(arguments, group, row, end, T: gl.constexpr, SIDE: gl.constexpr):
     if T is not None:
         found += (column_offsets(arguments, gl.to_tensor(4), T).to(gl.int32),)
         for turn in gl.static_range(turns(SIDE)):
-            scales = turn * _LANES + gl.arange(0, _LANES, _IN_LANES) % across(SIDE)
+            scales = turn * _LANES + lanes() % across(SIDE)
             rows = gl.minimum(row + scales * SIDE.unit, end - 1)
             found += (row_places(arguments, group, rows, T) + rows * 0,)
     return found
+
+
+@jit
+def scale_stages(job, first, last, place, arguments, N, steps, C: gl.constexpr):
+    group, row, end, column = job
+    inputs = own_memory(C) + lanes() * 0, place[0], place[1], last - first, first * C.g.steps, steps - 1
+    inputs += sources(arguments, group, row, end, C.x_scale, C.x)
+    inputs += sources(arguments, group, column, N, C.w_scale, C.w)
+    inputs += sources(arguments, group, column, N, C.second_scale, C.w)
+    run_assembly(C.scaling, inputs)
+    return skip(place, last - first, C)
 
 
 @jit
@@ -105,18 +120,12 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
         await_producer(C.pdl)
         while live:
             job = inside(receive_job(turn, mailbox) if C.grouped else own_tile(turn, work, C), N, C)
-            group, row, end, column = job
             first, last = stages_of(job, work, C)
             if first == last:
                 wait(empty(place, C), place[1])
                 run_assembly(_ARRIVE_EMPTY, (full(place, C),))
                 place = advance(place, C)
-            memory = gl.full([_LANES], own_memory(C), gl.int32, _IN_LANES)
-            inputs = memory, place[0], place[1], last - first, first * C.g.steps, steps - 1
-            inputs += sources(arguments, group, row, end, C.x_scale, C.x)
-            inputs += sources(arguments, group, column, N, C.w_scale, C.w)
-            inputs += sources(arguments, group, column, N, C.second_scale, C.w)
-            run_assembly(C.scaling, inputs)
-            place = skip(place, last - first, C)
-            live, turn = (row < end) & (not C.splits), turn + 1
+            first, place = pass_early(first, last, place, turn, C)
+            place = scale_stages(job, first, last, place, arguments, N, steps, C)
+            live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)

@@ -1,7 +1,7 @@
 """Writing a 16-bit result while the next tile is multiplied.
 
 All processors finish their tiles together, and L2 takes their stores several times slower than they can make them.
-So a warpgroup only stages its rows in shared memory. Another warp then has TMA copy them out, row by row, which
+So a warpgroup only stages its rows in shared memory. A warp of its own then has TMA copy them out, row by row, which
 needs no tensor map and can stop at any row.
 """
 
@@ -12,7 +12,7 @@ from fewbits._kernels.hopper.epilogue import put_tile
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, read_job, wait
+from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, read_job, staged_job, wait
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import STRIDES, row_places
 
@@ -63,10 +63,9 @@ def await_writer(phase, GROUP: gl.constexpr, C: gl.constexpr):
 
 @jit
 def hand_over(job, GROUP: gl.constexpr, C: gl.constexpr):
-    """The first warpgroup names the job for both. One that is no job ends the writer."""
+    """One that is no job ends the writer."""
     run_assembly(_SHOW_TO_TMA, ())
-    if GROUP == 0:
-        post_job(own_memory(C) + C.g.staged_job, job)
+    post_job(staged_job(GROUP, C), job)
     arrive(own_memory(C) + C.g.filled + 8 * GROUP)
 
 
@@ -82,30 +81,20 @@ def put_staged(stored, arguments, frame, T: gl.constexpr):
 
 
 @jit
-def write_rows(arguments, job, N, GROUP: gl.constexpr, C: gl.constexpr):
-    group, row, end, column = job
-    row += GROUP * _SLAB
-    corner, stride = row_places(arguments, group, row, C.result) + column, arguments[1][STRIDES * C.result.place + 1]
-    size = gl.minimum(end - row, _SLAB), 2 * gl.minimum(N - column, C.tile_columns)
-    run_assembly(C.writing, (staged_rows(GROUP, C), corner, 2 * stride, size[0], size[1]))
-    arrive(own_memory(C) + C.g.written + 8 * GROUP)
-
-
-@jit
-def write_tiles(arguments, N, C: gl.constexpr):
+def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
     meet_cluster(C)
-    if C.g.staged:
-        first, second, memory = gl.to_tensor(0), gl.to_tensor(0), own_memory(C)
+    if C.g.staged and C.g.warpgroups > GROUP:
+        phase, memory = gl.to_tensor(0), own_memory(C)
+        stride = 2 * arguments[1][STRIDES * C.result.place + 1]
         await_producer(C.pdl)
-        wait(memory + C.g.filled, first)
-        job = read_job(memory + C.g.staged_job)
-        while job[1] < job[2]:
-            write_rows(arguments, job, N, 0, C)
-            if C.g.warpgroups == 2 and job[1] + _SLAB < job[2]:
-                wait(memory + C.g.filled + 8, second)
-                write_rows(arguments, job, N, 1, C)
-                second ^= 1
-            first ^= 1
-            wait(memory + C.g.filled, first)
-            job = read_job(memory + C.g.staged_job)
+        wait(memory + C.g.filled + 8 * GROUP, phase)
+        group, row, end, column = read_job(staged_job(GROUP, C))
+        while row < end:
+            corner = row_places(arguments, group, row, C.result) + column
+            size = gl.minimum(end - row, _SLAB), 2 * gl.minimum(N - column, C.tile_columns)
+            run_assembly(C.writing, (staged_rows(GROUP, C), corner, stride, size[0], size[1]))
+            arrive(memory + C.g.written + 8 * GROUP)
+            phase ^= 1
+            wait(memory + C.g.filled + 8 * GROUP, phase)
+            group, row, end, column = read_job(staged_job(GROUP, C))
     leave_cluster(C)
