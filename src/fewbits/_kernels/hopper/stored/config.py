@@ -49,10 +49,11 @@ class Config(Tiling):
 def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, needs: Needs, step: int) -> Config:
     g = geometry(needs, choice)
     grouped, splits = problem.groups is not None, choice.splits > 1
+    operands = problem.x, *problem.w
     x_scale, w_scale, second_scale, *_ = [
-        None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each))
-        for each in (problem.x, *problem.w)
+        None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each)) for each in operands
     ] + [None]
+    blocks = [0 if each.scale is None else problem.access(each.scale).blocks[2] // step for each in operands]
     return Config(
         **tiling(problem, arguments, choice.tile, g.box),
         step=step,
@@ -78,13 +79,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         prefetching=loading.prefetching(g),
         initialising=memory.initialising(g),
         loading=loading.loading(g, step, grouped),
-        scaling=scales.scaling(
-            g,
-            tuple(
-                0 if each.scale is None else problem.access(each.scale).blocks[2] // step
-                for each in (problem.x, *problem.w)
-            ),
-        ),
+        scaling=scales.scaling(g, tuple(blocks)),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,
         first_lone_loop=loops.lone_loop(g, 0) if grouped else None,

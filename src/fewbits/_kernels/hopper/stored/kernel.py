@@ -195,7 +195,7 @@ def stored_gemm(
     if C.early:
         load_early(arguments, source, work, steps, warp, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
-    # Idle ones make the helpers a whole warpgroup, since a warp that Triton adds would never meet its cluster.
+    # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:
         gl.warp_specialize(
             [

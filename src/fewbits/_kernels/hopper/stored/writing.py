@@ -44,9 +44,8 @@ def writing(g: Geometry) -> Assembly:
         lines += [f"ROWS{count}:", f"setp.lt.s32 p, rows, {count}; @p bra END{count};"]
         for i in range(count):
             lines.append(f"{_COPY} [to], [from+{i * g.pitch}], nbytes; add.u64 to, to, stride;")
-        lines.append(
-            f"add.u32 from, from, {count * g.pitch}; sub.s32 rows, rows, {count}; bra ROWS{count}; END{count}:"
-        )
+        lines.append(f"add.u32 from, from, {count * g.pitch}; sub.s32 rows, rows, {count};")
+        lines += [f"bra ROWS{count};", f"END{count}:"]
     lines.append("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
     return assembly("from to:64 stride:64 rows nbytes", in_one_lane(lines))
 
