@@ -38,7 +38,7 @@ def race(M: int, weights: list[fb.QTensor]) -> dict[str, dict[str, float]]:
     problem = problem_of(fb.gemm, x, w, out=out)
     choices = {name_of(choice): choice for choice in plan.choices(problem, target)[:CHOICES]}
     calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
-    work = plan.work_of(problem, target.processors)
+    work = plan.work_of(problem, target)
     estimates = {name: cost.estimate(work, choice) / 1e3 for name, choice in choices.items()}
     return {"times": race_graphs(calls, rounds=3, rest=0.001), "estimates": estimates}
 

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from fewbits._kernels.hopper.tiles import CLUSTERS, DECODING_TILES, STORED_TILES, Choice, Kernel, Tile
 from fewbits._kernels.shared.split_k import MAX_SPLITS
 
-BYTES_PER_NS = 3180  # of device memory
-SHORT_RUNS = 0.14  # how much longer it takes to read 128 bytes of each row at a time
-IDLE_GAIN = 0.19  # of a step's time, if the other processors were all idle
-OVERLAP = 4.4  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
-HALF_TILE = 0.65  # the time of a tile in which one of two warpgroups has rows
+OF_PEAK = 0.96  # the part of the memory's peak that long reads reach
+SHORT_RUNS = 0.11  # how much longer it takes to read 128 bytes of each row at a time
+READ_APART = 0.54  # how much longer weights take where several clusters read them
+IDLE_GAIN = 0.39  # of a step's time, if the other processors were all idle
+OVERLAP = 5.1  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
+LAST_WRITE = 8.5  # for each column of a staged tile that no other follows
+HALF_TILE = 0.65  # the time of a tile that has rows for only one of its two warpgroups
 UNEVEN_END = 0.25  # of a tile's time, for which a grouped product waits on its last processor
 MOST_ROWS_ALONE = 512  # for tiles of one warpgroup, whose times leave out the traffic in L2 of many rows
 MOST_KERNELS = 8  # for all the row counts of one weight
@@ -31,6 +33,7 @@ class Work(NamedTuple):
     row_bytes: int  # of a weight
     decodes: bool
     processors: int
+    bytes_per_ns: int
 
 
 def tiles(work: Work) -> list[Tile]:
@@ -61,8 +64,6 @@ def _splits(work: Work, tile: Tile) -> list[int]:
     if work.decodes:
         powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
         return [each for each in powers if count * each <= work.processors and 2 * each <= work.steps]
-    if tile.staged:
-        return []
     stages = ceil(work.steps / tile.steps)
     return [
         each
@@ -77,7 +78,7 @@ def tile_count(work: Work, tile: Tile) -> int:
 
 def estimate(work: Work, choice: Choice) -> float:
     """The time beyond the launch."""
-    (tile, splits), (groups, M, N, weights, steps, row_bytes, decodes, processors) = choice, work
+    (tile, splits), (groups, M, N, weights, steps, row_bytes, decodes, processors, bytes_per_ns) = choice, work
     half = not tile.swapped and tile.rows == 128 and M <= 64
     programs = tile_count(work, tile) * splits
     waves = ceil(programs / processors)
@@ -85,10 +86,11 @@ def estimate(work: Work, choice: Choice) -> float:
     step = tile.step_ns * (HALF_TILE if half else 1) * (1 - IDLE_GAIN * idle)
     compute = waves * ceil(steps / splits) * step + (waves - 1) * tile.finish_ns
     slowdown = 1 if groups or decodes else 1 + SHORT_RUNS / tile.steps
-    memory = max(groups, 1) * ((M + N * weights) * row_bytes + 2 * M * N) / BYTES_PER_NS * slowdown
+    w_rows = N * weights * (1 + READ_APART * (splits > 1 and tile.rows < M and not decodes))
+    memory = max(groups, 1) * ((M + w_rows) * row_bytes + 2 * M * N) / (OF_PEAK * bytes_per_ns) * slowdown
     # A ticket costs two trips to L2, and the last program reads the other parts one after another.
-    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 174 * splits + tile.rows * tile.width / 11
-    ending = tile.finish_ns + (UNEVEN_END * steps * step if groups else 0)
+    joining = 1200 + splits * tile.rows * tile.width / 8 if decodes else 89 * splits + tile.rows * tile.width / 11
+    ending = tile.finish_ns + LAST_WRITE * tile.width * tile.staged + (UNEVEN_END * steps * step if groups else 0)
     return (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP) + ending + joining * (splits > 1)
 
 

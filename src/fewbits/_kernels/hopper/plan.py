@@ -25,7 +25,7 @@ def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Ch
 
     All tiles give a row the same bits, so only a split makes them depend on the row count.
     """
-    work = work_of(problem, target.processors)
+    work = work_of(problem, target)
     offered = cost.choices(work)
     usable = frozenset(offered) if work.decodes else stored.usable(problem, target)
     if target.batch_invariant:
@@ -35,11 +35,12 @@ def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Ch
     return sorted((each for each in offered if each in usable), key=lambda choice: cost.estimate(work, choice))
 
 
-def work_of(problem: Gemm, processors: int) -> cost.Work:
+def work_of(problem: Gemm, target: Target) -> cost.Work:
     (count, M, N), groups, decodes = problem.shape, problem.groups, decoded_dtype(problem) is not None
     row_bytes = cdiv(problem.depth * element_bits(problem, problem.w[0]), 8)
     steps, rows = cdiv(problem.depth if decodes else row_bytes, STEP), groups.expected_rows if groups else M
-    return cost.Work(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, decodes, processors)
+    card = target.processors, target.bytes_per_ns
+    return cost.Work(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, decodes, *card)
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Plan:

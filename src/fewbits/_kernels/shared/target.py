@@ -22,6 +22,7 @@ class Target:
     pdl: str = "safe"  # the mode of programmatic dependent launch that the user asks for
     batch_invariant: bool = False  # whether the user asks that a row's bits do not depend on the rows beside it
     registers: int = 1 << 16  # the 32-bit registers that one program may have
+    bytes_per_ns: int = 3352  # the peak of its memory, by default an H100's
 
     def _at_least(self, capability: int) -> bool:
         return isinstance(self.arch, int) and self.arch >= capability
@@ -106,4 +107,6 @@ def target_of(device: torch.device) -> Target:
         gpu = driver.get_current_target()
     limits = driver.utils.get_device_properties(device.index)
     processors, shared_memory = limits["multiprocessor_count"], limits["max_shared_mem"]
-    return Target(gpu.backend, gpu.arch, gpu.warp_size, processors, shared_memory, registers=limits["max_num_regs"])
+    bytes_per_ns = limits["mem_clock_rate"] * limits["mem_bus_width"] // 4_000_000  # kHz and bits, twice a cycle
+    more = {"registers": limits["max_num_regs"], "bytes_per_ns": bytes_per_ns}
+    return Target(gpu.backend, gpu.arch, gpu.warp_size, processors, shared_memory, **more)

@@ -35,6 +35,7 @@ class Config(Tiling):
     result: Reach | None  # the one that is staged
     prefetching: Assembly
     initialising: Assembly
+    early_loading: Assembly
     loading: Assembly
     scaling: Assembly
     first_loop: Assembly
@@ -49,6 +50,7 @@ class Config(Tiling):
 def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, needs: Needs, step: int) -> Config:
     g = geometry(needs, choice)
     grouped, splits = problem.groups is not None, choice.splits > 1
+    early = 0 if grouped else min(EARLY, g.stages)
     operands = problem.x, *problem.w
     x_scale, w_scale, second_scale, *_ = [
         None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each)) for each in operands
@@ -59,6 +61,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         step=step,
         stages=g.stages,
         shifts_back=True,
+        # A warpgroup that shares lone rows ends its columns before its second box, which holds no sums.
         overhangs=(grouped and loops.shares_lone_rows(g)) or (not splits and problem.shape[2] <= g.w.rows - g.box),
         takes_turns=loops.takes_turns(g),
         scale_warp=bool(g.x.unit or g.w.unit),
@@ -68,7 +71,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         w=g.w,
         grain=max(g.box, g.w.unit),
         splits=splits,
-        early=0 if grouped else min(EARLY, g.stages),
+        early=early,
         draws_ahead=DRAWS_AHEAD,
         integers=g.x.element == "s8",
         part_bytes=joining.part_bytes(g),
@@ -77,8 +80,9 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         second_scale=second_scale,
         result=arguments.reach(needs.staged, problem.shape, True) if g.staged else None,
         prefetching=loading.prefetching(g),
-        initialising=memory.initialising(g),
-        loading=loading.loading(g, step, grouped),
+        initialising=memory.initialising(g, early),
+        early_loading=loading.loading(g, step, grouped, waits=False),
+        loading=loading.loading(g, step, grouped, waits=True),
         scaling=scales.scaling(g, tuple(blocks)),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,

@@ -1,7 +1,7 @@
 """The kernel, dense or grouped.
 
-Programs are persistent. Two warps fill a ring of shared-memory stages, and one or two warpgroups multiply, each its
-own 64 rows of x. wgmma takes 64 rows of its first operand, and 8 to 256 rows of its second. With few rows of x the
+Programs are persistent. Two warps fill a ring of shared-memory stages, and one or two warpgroups multiply, each 64
+rows of x. wgmma takes 64 rows of its first operand, and 8 to 256 rows of its second. With few rows of x the
 operands swap, so that the tensor cores do not work on padding.
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
@@ -11,13 +11,13 @@ takes from the next group, or finds in rows that TMA did not load, reaches only 
 from fewbits._kernels.hopper.assembly import run_assembly
 from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.epilogue import finish, put_tile, result_layout
-from fewbits._kernels.hopper.gluon import barrier, gl, jit
+from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
 from fewbits._kernels.hopper.ring import advance, named_barrier, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import inside, load_stages, load_tiles, own_tile, pass_early, stages_of
+from fewbits._kernels.hopper.stored.loading import load_first_stages, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
-from fewbits._kernels.hopper.stored.scales import load_scales, scale_stages
+from fewbits._kernels.hopper.stored.scales import load_scales
 from fewbits._kernels.hopper.stored.writing import await_writer, hand_over, put_staged, staged_rows, write_tiles
 from fewbits._kernels.shared.pdl import await_producer
 
@@ -119,16 +119,18 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
     wait(full(place, C), place[1])
     job = read_job(notes(place, C))
     while job[1] < job[2]:
-        own, end = share_of(job, N, GROUP, C)
         count = gl.where(job[0] < groups, stages, 1) if C.rest is not None else stages
-        if C.grouped and GROUP == 1 and own[1] >= own[2]:
+        if C.grouped and GROUP == 1 and C.second_lone_loop is None and is_lone(job):
             pass_over(place, count, C)
         elif C.rest is not None and job[0] == groups:
             pass_over(place, count, C)
             zeros = (in_box(0, C),) * C.first_loop.results
+            own, end = share_of(job, N, GROUP, C)
             phase = put_results(zeros, arguments, (groups - 1, own[1], own[2], own[3]), end, phase, C.rest, GROUP, C)
         else:
-            phase = put_results(sums_of(job, place, count, GROUP, C), arguments, own, end, phase, C.epilogue, GROUP, C)
+            sums = sums_of(job, place, count, GROUP, C)
+            own, end = share_of(job, N, GROUP, C)
+            phase = put_results(sums, arguments, own, end, phase, C.epilogue, GROUP, C)
         place = skip(place, count, C)
         wait(full(place, C), place[1])
         job = read_job(notes(place, C))
@@ -161,21 +163,6 @@ def write_or_schedule(arguments, work, mailbox, C: gl.constexpr):
         write_tiles(arguments, work[1][1], 1, C)
 
 
-@jit
-def load_early(arguments, source, work, steps, warp, C: gl.constexpr):
-    """Before the warps take their roles, which is most of a microsecond."""
-    turn, N = gl.to_tensor(0), work[1][1]
-    job, place = inside(own_tile(turn, work, C), N, C), (turn, turn + 1)
-    first, last = stages_of(job, work, C)
-    last = pass_early(first, last, place, turn, C)[0]
-    barrier()
-    await_producer(C.pdl)
-    if warp == 0:
-        load_stages(job, first, last, place, source, C)
-    if C.scale_warp and warp == 1:
-        scale_stages(job, first, last, place, arguments, N, steps, C)
-
-
 # The sizes must never cause a compilation.
 SIZES = "x_group w_group second_group nbytes sizes_stride count M N steps stages share tiles"
 
@@ -192,8 +179,8 @@ def stored_gemm(
     if warp == 0:
         run_assembly(C.prefetching, ())
     run_assembly(C.initialising, (own_memory(C), warp))
-    if C.early:
-        load_early(arguments, source, work, steps, warp, C)
+    if C.early and warp == 0:
+        load_first_stages(source, work, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
     # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:

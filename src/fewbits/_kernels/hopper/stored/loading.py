@@ -36,7 +36,7 @@ def prefetching(g: Geometry) -> Assembly:
 
 
 @cache
-def loading(g: Geometry, step: int, grouped: bool) -> Assembly:
+def loading(g: Geometry, step: int, grouped: bool, waits: bool) -> Assembly:
     """Some stages of a job. In a grouped product x is two boxes, and the second is loaded only if it has rows."""
     head = [f"mov.b64 map{i}, {name}; cvta.param.u64 map{i}, map{i};" for i, name in enumerate(_MAPS[: 1 + g.weights])]
     head += [f"add.u32 lower, row, {SLAB}; setp.lt.s32 two, lower, end; add.u32 lower, x, {SLAB};"]
@@ -56,7 +56,7 @@ def loading(g: Geometry, step: int, grouped: bool) -> Assembly:
         lines.append(f"add.u32 k, k, {step};")
     registers = ".reg .b64 map<3>; .reg .b32 to, lower; .reg .pred two;"
     inputs = "memory stage phase count k group row end column x w0 w1 nbytes policy:64"
-    return assembly(inputs, [registers, *in_one_lane(head + in_free_stages(g, lines))])
+    return assembly(inputs, [registers, *in_one_lane(head + in_free_stages(g, lines, waits))])
 
 
 @jit
@@ -87,20 +87,28 @@ def stages_of(job, work, C: gl.constexpr):
 
 
 @jit
-def load_stages(job, first, last, place, source, C: gl.constexpr):
+def load_stages(job, first, last, place, source, C: gl.constexpr, EARLY: gl.constexpr = False):
     group, row, _, column = job
     group_rows, nbytes, policy = source
     stages = own_memory(C), place[0], place[1], last - first, first * (C.g.steps * C.step)
     rows = group * group_rows[0] + row, group * group_rows[1] + column, group * group_rows[2] + column
-    run_assembly(C.loading, stages + job + rows + (nbytes, policy))
+    run_assembly(C.early_loading if EARLY else C.loading, stages + job + rows + (nbytes, policy))
     return skip(place, last - first, C)
 
 
 @jit
-def pass_early(first, last, place, turn, C: gl.constexpr):
-    """The first stage of a job that was not loaded before the warps took their roles, and its place."""
-    count = gl.where(turn == 0, gl.minimum(last - first, C.early), 0)
-    return first + count, skip(place, count, C)
+def early_count(first, last, C: gl.constexpr):
+    return gl.minimum(last - first, C.early) if C.early > 1 else C.early
+
+
+@jit
+def load_first_stages(source, work, C: gl.constexpr):
+    """Before the warps take their roles, which is most of a microsecond. Loading their scales here would cost more."""
+    turn = gl.to_tensor(0)
+    job = inside(own_tile(turn, work, C), work[1][1], C)
+    first, last = stages_of(job, work, C)
+    await_producer(C.pdl)
+    load_stages(job, first, first + early_count(first, last, C), (turn, turn), source, C, True)
 
 
 @jit
@@ -123,7 +131,7 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             collect_letter(mailbox)
             place = load_stages(job, middle, last, place, source, C)
         else:
-            first, place = pass_early(first, last, place, turn, C)
-            place = load_stages(job, first, last, place, source, C)
+            done = gl.where(turn == 0, early_count(first, last, C), 0)
+            place = load_stages(job, first + done, last, skip(place, done, C), source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)

@@ -22,15 +22,15 @@ _JOB_BYTES = gl.constexpr(JOB_BYTES)
 
 
 @cache
-def initialising(g: Geometry) -> Assembly:
-    """Each warp takes some of the barriers."""
+def initialising(g: Geometry, early: int) -> Assembly:
+    """Each warp takes some of the barriers. The first has those that its `early` loads need."""
     full = 1 + 32 * bool(g.x.unit or g.w.unit)  # the TMA thread, and every lane that loads scales
     pairs = [(g.filled, 4), (g.written, 1)] * g.staged + [(g.joined, 1)]
     shares = [
-        [(at + 8 * i, count) for at, count in pairs for i in range(g.warpgroups)],
-        [(g.full + 8 * i, full) for i in range(g.stages // 2)],
-        [(g.full + 8 * i, full) for i in range(g.stages // 2, g.stages)],
+        [(g.full + 8 * i, full) for i in range(early)],
+        [(g.full + 8 * i, full) for i in range(early, g.stages)],
         [(g.empty + 8 * i, 4 * g.warpgroups) for i in range(g.stages)],
+        [(at + 8 * i, count) for at, count in pairs for i in range(g.warpgroups)],
     ]
     lines = []
     for i, share in enumerate(shares):
@@ -47,14 +47,14 @@ def next_stage(g: Geometry) -> str:
     )
 
 
-def in_free_stages(g: Geometry, lines: list[str]) -> list[str]:
+def in_free_stages(g: Geometry, lines: list[str], waits: bool = True) -> list[str]:
     """Runs `lines` for `count` stages, each once it is free. They have its `barrier` and its `note`."""
+    free = f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{g.empty}], phase; @!p bra.uni AWAIT;"
     return [
         ".reg .b32 barrier, note; .reg .pred p; setp.le.s32 p, count, 0; @p bra.uni END;",
         "STAGE:",
         f"mad.lo.u32 barrier, stage, 8, memory; mad.lo.u32 note, stage, {g.note_bytes}, memory;",
-        "AWAIT:",
-        f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{g.empty}], phase; @!p bra.uni AWAIT;",
+        *["AWAIT:", free] * waits,
         *lines,
         next_stage(g),
         "sub.s32 count, count, 1; setp.gt.s32 p, count, 0; @p bra.uni STAGE;",

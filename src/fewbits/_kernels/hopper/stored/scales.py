@@ -12,7 +12,7 @@ from fewbits._kernels.hopper.jobs import receive_job
 from fewbits._kernels.hopper.ring import advance
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry, Side
 from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import inside, own_tile, pass_early, stages_of
+from fewbits._kernels.hopper.stored.loading import inside, own_tile, stages_of
 from fewbits._kernels.hopper.stored.memory import empty, full, in_free_stages, own_memory, skip, uniform, wait
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import column_offsets, row_places
@@ -84,7 +84,7 @@ def scaling(g: Geometry, steps_in_blocks: tuple[int, ...]) -> Assembly:
 
 @jit
 def lanes():
-    return gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [gl.num_warps()], [0]))
+    return gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [1], [0]))
 
 
 @jit
@@ -125,7 +125,6 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
                 wait(empty(place, C), place[1])
                 run_assembly(_ARRIVE_EMPTY, (full(place, C),))
                 place = advance(place, C)
-            first, place = pass_early(first, last, place, turn, C)
             place = scale_stages(job, first, last, place, arguments, N, steps, C)
             live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)

@@ -82,7 +82,7 @@ def put_staged(stored, arguments, frame, T: gl.constexpr):
 @jit
 def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
     meet_cluster(C)
-    if C.g.staged and C.g.warpgroups > GROUP:
+    if C.g.staged:
         phase, memory = gl.to_tensor(0), own_memory(C)
         stride = 2 * arguments[1][STRIDES * C.result.place + 1]
         await_producer(C.pdl)
