@@ -1,5 +1,6 @@
 """The main loop, in which a team multiplies one of its stages while it fills the other."""
 
+from fewbits._kernels.hopper.epilogue import END_BLOCK
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.streamed import ptx, tables
 from fewbits._kernels.hopper.streamed.config import STAGES, SUMS_BYTES
@@ -30,8 +31,13 @@ def multiply_tile(sums, x, words, entries, lane, QUICK: gl.constexpr, C: gl.cons
 @jit
 def multiply(sums, x, w, entries, lane, QUICK: gl.constexpr, C: gl.constexpr):
     """`w` is from `w_addresses`, and `entries` is the address of the first tile's in the table."""
+    # Within one block, Triton 3.9's assembler starts so many of these tiles at once that it spills addresses.
+    MORE: gl.constexpr = C.weights == 2 or C.decoding.weights[0].zero_point is not None
+    CROWDED: gl.constexpr = MORE and C.scale_words == 0 and C.weights * C.tiles < 8
     results = ()
     for i in gl.static_range(C.weights * C.tiles):
+        if CROWDED and i % 2 == 0 and i > 0:
+            gl.inline_asm_elementwise(END_BLOCK, "=r", [], gl.int32, False, 1)
         own = entries + (i // C.tiles * C.memory.parameters + i % C.tiles * 8 * C.memory.entry)
         words = ptx.load(w[i], 4, gl.uint32)
         results += multiply_tile(sums[4 * i : 4 * i + 4], x, words, own, lane, QUICK, C)
