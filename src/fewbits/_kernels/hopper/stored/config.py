@@ -40,8 +40,7 @@ class Config(Tiling):
     scaling: Assembly
     first_loop: Assembly
     second_loop: Assembly | None
-    first_lone_loop: Assembly | None
-    second_lone_loop: Assembly | None
+    lone_loop: Assembly | None
     writing: Assembly | None
     sending: Assembly | None
     adding: Assembly | None
@@ -61,8 +60,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         step=step,
         stages=g.stages,
         shifts_back=True,
-        # A warpgroup that shares lone rows ends its columns before its second box, which holds no sums.
-        overhangs=(grouped and loops.shares_lone_rows(g)) or (not splits and problem.shape[2] <= g.w.rows - g.box),
+        overhangs=not splits and problem.shape[2] <= g.w.rows - g.box,
         takes_turns=loops.takes_turns(g),
         scale_warp=bool(g.x.unit or g.w.unit),
         pdl=pdl_mode(target),
@@ -86,8 +84,7 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         scaling=scales.scaling(g, tuple(blocks)),
         first_loop=loops.main_loop(g, 0),
         second_loop=loops.main_loop(g, 1) if g.warpgroups == 2 else None,
-        first_lone_loop=loops.lone_loop(g, 0) if grouped else None,
-        second_lone_loop=loops.lone_loop(g, 1) if grouped else None,
+        lone_loop=loops.lone_loop(g) if grouped and loops.takes_turns(g) else None,
         writing=writing.writing(g) if g.staged else None,
         sending=joining.sending(g) if splits else None,
         adding=joining.adding(g) if splits else None,

@@ -42,32 +42,16 @@ def as_floats(sums, C: gl.constexpr):
 
 @jit
 def sums_of(job, place, count, GROUP: gl.constexpr, C: gl.constexpr):
-    USUAL: gl.constexpr = C.first_loop if GROUP == 0 else C.second_loop
-    LONE: gl.constexpr = C.first_lone_loop if GROUP == 0 else C.second_lone_loop
     inputs = (in_box(own_memory(C), C), place[0], place[1], count)
-    if LONE is None:
-        sums = run_assembly(USUAL, inputs)
-    elif is_lone(job):
-        sums = run_assembly(LONE, inputs)
+    if GROUP == 1:
+        sums = run_assembly(C.second_loop, inputs)
+    elif C.lone_loop is None:
+        sums = run_assembly(C.first_loop, inputs)
+    elif job[1] + SLAB >= job[2]:
+        sums = run_assembly(C.lone_loop, inputs)
     else:
-        sums = run_assembly(USUAL, inputs)
+        sums = run_assembly(C.first_loop, inputs)
     return sums
-
-
-@jit
-def is_lone(job):
-    return job[1] + SLAB >= job[2]
-
-
-@jit
-def share_of(job, N, GROUP: gl.constexpr, C: gl.constexpr):
-    """A warpgroup's job, and the end of its columns."""
-    group, row, end, column = job
-    row += GROUP * SLAB
-    if C.second_lone_loop is not None and is_lone(job):
-        row, column = job[1], column + GROUP * C.g.box
-        N = gl.minimum(N, column + C.g.box)
-    return (group, row, end, column), N
 
 
 @jit
@@ -119,18 +103,18 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
     wait(full(place, C), place[1])
     job = read_job(notes(place, C))
     while job[1] < job[2]:
-        count = gl.where(job[0] < groups, stages, 1) if C.rest is not None else stages
-        if C.grouped and GROUP == 1 and C.second_lone_loop is None and is_lone(job):
+        group, row, end, column = job
+        row += GROUP * SLAB
+        count = gl.where(group < groups, stages, 1) if C.rest is not None else stages
+        if C.grouped and GROUP == 1 and row >= end:
             pass_over(place, count, C)
-        elif C.rest is not None and job[0] == groups:
+        elif C.rest is not None and group == groups:
             pass_over(place, count, C)
             zeros = (in_box(0, C),) * C.first_loop.results
-            own, end = share_of(job, N, GROUP, C)
-            phase = put_results(zeros, arguments, (groups - 1, own[1], own[2], own[3]), end, phase, C.rest, GROUP, C)
+            phase = put_results(zeros, arguments, (groups - 1, row, end, column), N, phase, C.rest, GROUP, C)
         else:
             sums = sums_of(job, place, count, GROUP, C)
-            own, end = share_of(job, N, GROUP, C)
-            phase = put_results(sums, arguments, own, end, phase, C.epilogue, GROUP, C)
+            phase = put_results(sums, arguments, (group, row, end, column), N, phase, C.epilogue, GROUP, C)
         place = skip(place, count, C)
         wait(full(place, C), place[1])
         job = read_job(notes(place, C))

@@ -43,18 +43,11 @@ def main_loop(g: Geometry, group: int) -> Assembly:
     return loop.overlapped(loop.products(width // -(-width // 128)))
 
 
-def shares_lone_rows(g: Geometry) -> bool:
-    """Whether a tile that has rows for only one warpgroup gives each of them one box."""
-    return takes_turns(g) and (g.weights, g.boxes) == (1, 2)
-
-
 @cache
-def lone_loop(g: Geometry, group: int) -> Assembly | None:
-    """For warpgroups that would take turns, when the second has no rows."""
-    loop = _Loop(g, group)
-    if shares_lone_rows(g):
-        return loop.by_turns([Product(step, 0, g.x.rows + group * g.box, g.box, 0) for step in range(g.steps)])
-    return loop.overlapped(loop.products(64)) if takes_turns(g) and group == 0 else None
+def lone_loop(g: Geometry) -> Assembly:
+    """For a warpgroup that would take turns, when its partner has no rows."""
+    loop = _Loop(g, 0)
+    return loop.overlapped(loop.products(64))
 
 
 class _Loop:
