@@ -19,6 +19,7 @@ Row = dict[str, Any]
 
 # For each suite: how the names start of the contenders that a ratio takes the best of, and the contender that is ours.
 RATIOS = {
+    "dense": ("DeepGEMM", "fewbits"),
     "host": ("DeepGEMM", "fewbits"),
     "invariance": ("default", "batch-invariant"),
     "grouped": ("DeepGEMM", "fewbits"),
