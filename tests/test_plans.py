@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from unittest import mock
 
+import planning
 import pytest
 import torch
 from conftest import IS_HOPPER
@@ -64,6 +65,14 @@ def test_multiples_of_16_stay_on_the_tuned_path(x, w):
 def test_an_awkward_problem_says_why_it_is_slower():
     plan = plan_gemm_for(gemm_problem(8, 64, 100), TARGETS["sm90"], "hopper")
     assert plan.backend == "portable" and "aligned to 16 bytes" in plan.reason
+
+
+def test_scales_too_far_apart_for_the_hopper_kernel_take_the_portable_one():
+    x, w = planning.operand((8, 256), "fp8_1x128"), planning.operand((128, 256), "fp8_128x128")
+    for stride, backend in [((1 << 30) - 4, "hopper"), (1 << 30, "portable")]:
+        scale = planning.operand((2, stride), torch.float32)[:, :8].T
+        problem = planning.problem_of(fb.gemm, fb.QTensor(x.data, scale, "fp8_1x128"), w)
+        assert plan_gemm_for(problem, TARGETS["sm90"], "hopper").backend == backend
 
 
 @pytest.mark.parametrize(("backend", "target"), [("hopper", "sm90"), ("portable", "sm120")])
