@@ -101,8 +101,7 @@ def test_the_links_lead_somewhere(page):
     assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
 
 
-def test_the_tables_are_current(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
+def test_the_tables_are_current():
     from benchmarks import report
 
     assert report.rewritten(report.PAGE.read_text()) == report.PAGE.read_text()
