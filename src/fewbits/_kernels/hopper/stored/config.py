@@ -14,7 +14,6 @@ from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.routines import Reach
 from fewbits._kernels.shared.target import Target
 
-EARLY = 1  # the stages that are loaded before the warps take their roles
 DRAWS_AHEAD = 8  # the stages that hide the drawing and finding of a grouped product's next job
 
 
@@ -25,7 +24,7 @@ class Config(Tiling):
     w: Side
     grain: int  # a tile's first column is a multiple of this
     splits: bool
-    early: int
+    early: int  # the stages that are loaded before the warps take their roles: one, unless the product is grouped
     draws_ahead: int
     integers: bool
     part_bytes: int
@@ -49,7 +48,7 @@ class Config(Tiling):
 def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, needs: Needs, step: int) -> Config:
     g = geometry(needs, choice)
     grouped, splits = problem.groups is not None, choice.splits > 1
-    early = 0 if grouped else min(EARLY, g.stages)
+    early = 0 if grouped else 1
     operands = problem.x, *problem.w
     x_scale, w_scale, second_scale, *_ = [
         None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each)) for each in operands

@@ -15,7 +15,7 @@ from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
 from fewbits._kernels.hopper.ring import advance, named_barrier, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
-from fewbits._kernels.hopper.stored.loading import load_first_stages, load_tiles, stages_of
+from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
 from fewbits._kernels.hopper.stored.scales import load_scales
 from fewbits._kernels.hopper.stored.writing import await_writer, hand_over, put_staged, staged_rows, write_tiles
@@ -164,7 +164,7 @@ def stored_gemm(
         run_assembly(C.prefetching, ())
     run_assembly(C.initialising, (own_memory(C), warp))
     if C.early and warp == 0:
-        load_first_stages(source, work, C)
+        load_first_stage(source, work, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
     # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:

@@ -97,18 +97,13 @@ def load_stages(job, first, last, place, source, C: gl.constexpr, EARLY: gl.cons
 
 
 @jit
-def early_count(first, last, C: gl.constexpr):
-    return gl.minimum(last - first, C.early) if C.early > 1 else C.early
-
-
-@jit
-def load_first_stages(source, work, C: gl.constexpr):
-    """Before the warps take their roles, which is most of a microsecond. Loading their scales here would cost more."""
+def load_first_stage(source, work, C: gl.constexpr):
+    """Before the warps take their roles, which is most of a microsecond. Loading its scales here would cost more."""
     turn = gl.to_tensor(0)
     job = inside(own_tile(turn, work, C), work[1][1], C)
-    first, last = stages_of(job, work, C)
+    first, _ = stages_of(job, work, C)
     await_producer(C.pdl)
-    load_stages(job, first, first + early_count(first, last, C), (turn, turn), source, C, True)
+    load_stages(job, first, first + 1, (turn, turn), source, C, True)
 
 
 @jit
@@ -131,7 +126,7 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             collect_letter(mailbox)
             place = load_stages(job, middle, last, place, source, C)
         else:
-            done = gl.where(turn == 0, early_count(first, last, C), 0)
+            done = gl.where(turn == 0, C.early, 0)
             place = load_stages(job, first + done, last, skip(place, done, C), source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)
