@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def compiled(kernel, last=7, target="sm90"):
     if kernel is planted.early_copies:
         y = TensorDescriptor.from_tensor(x, [8, 32], gl.NVMMASharedLayout(128, 32, rank=2))
     with triton.knobs.compilation.scope():
-        triton.knobs.compilation.always_compile = True  # a cached kernel may name the files of another checkout
+        triton.knobs.compilation.always_compile = True  # cached PTX may name the files of another checkout
         return kernel.warmup(x, y, last, grid=(1,))
 
 
@@ -87,6 +88,36 @@ def check_every_kind_of_argument():
 
 def test_check_pdl_takes_a_kernel_its_function_or_its_text(compiler):
     compiler(check_every_kind_of_argument)
+
+
+def report_on_a_copy(kernel_file, helpers_file, cache):
+    """Triton's cache ignores file names, so each copy gets the kernel that was compiled from the first."""
+    triton.runtime.driver.set_active(AbsentDriver(TARGETS["sm90"]))
+    kernel = runpy.run_path(str(kernel_file), {"copy": runpy.run_path(str(helpers_file))["copy"]})["kernel"]
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(cache)
+        binary = kernel.warmup(torch.float32, grid=(1,))
+    with pytest.raises(AssertionError) as caught:
+        check_pdl(kernel)
+    return binary.asm["ptx"], re.findall(r"^  (\S.*):(\d+): .*\n +(.*)", str(caught.value), re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", ["plain", "à côté \\101"])
+def test_a_kernel_from_the_cache_is_reported_where_it_is_now(compiler, tmp_path, name):
+    header = "import triton\nimport triton.language as tl\n@triton.jit\n"
+    texts = set()
+    # The original, a renamed copy of the project, and a copy of the kernel alone that uses the original's helper.
+    for own, helper in [("a/one.py", "a/lib"), ("b/two.py", "b/lib"), ("one.py", "a/lib")]:
+        kernel, helpers = tmp_path / name / own, tmp_path / name / helper / "helpers.py"
+        helpers.parent.mkdir(parents=True, exist_ok=True)
+        helpers.write_text(f"{header}def copy(x):\n    tl.store(x, 2.0)\n")
+        kernel.write_text(
+            f"{header}def kernel(x):\n    tl.store(x + 1, 1.0)\n    copy(x)\n    tl.extra.cuda.gdc_wait()\n"
+        )
+        ptx, report = compiler(report_on_a_copy, kernel, helpers, tmp_path / "cache")
+        assert set(report) == {(str(kernel), "5", "tl.store(x + 1, 1.0)"), (str(helpers), "5", "tl.store(x, 2.0)")}
+        texts.add(ptx)
+    assert len(texts) == 1
 
 
 def test_check_pdl_refuses_what_it_cannot_check():

@@ -1,9 +1,11 @@
 """`check_pdl`."""
 
 import linecache
+import os
 from typing import Any
 
-from fewbits._kernels.shared.ptx import pdl_faults
+from fewbits._kernels.shared.ptx import Fault, pdl_faults
+from fewbits._kernels.shared.ptx_syntax import source_files
 
 
 def check_pdl(kernel: Any) -> None:
@@ -20,7 +22,7 @@ def check_pdl(kernel: Any) -> None:
     Raises:
         AssertionError: A rule is broken. The message gives each offending source line.
     """
-    faults = {fault[:3]: fault for ptx in _variants(kernel) for fault in pdl_faults(ptx)}
+    faults = {fault[:3]: fault for fault in _faults(kernel)}
     if faults:
         lines = ["the kernel is not safe for programmatic dependent launch:"]
         for fault in faults.values():
@@ -30,22 +32,37 @@ def check_pdl(kernel: Any) -> None:
         raise AssertionError("\n".join(lines))
 
 
-def _variants(kernel: Any) -> list[str]:
+def _faults(kernel: Any) -> list[Fault]:
     if isinstance(kernel, str):
         if ".entry" not in kernel:
             raise ValueError(f"kernel is the text {kernel[:40]!r}; text must be PTX that defines a kernel (.entry)")
-        return [kernel]
+        return pdl_faults(kernel)
     if hasattr(kernel, "asm"):
         if "ptx" not in kernel.asm:
             raise ValueError("kernel has no PTX; it must be compiled for an NVIDIA GPU")
-        return [kernel.asm["ptx"]]
+        return [_relocated(fault, kernel) for fault in pdl_faults(kernel.asm["ptx"])]
     if hasattr(kernel, "device_caches"):
         compiled = [variant for cache, *_ in kernel.device_caches.values() for variant in cache.values()]
         if not compiled:
             raise ValueError(f"kernel is {kernel.__name__}, which is not compiled yet; launch it or call its warmup")
-        return [ptx for variant in compiled for ptx in _variants(variant)]
+        return [fault for variant in compiled for fault in _faults(variant)]
     if type(kernel).__name__ == "InterpretedFunction":
         raise ValueError("kernel runs in Triton's interpreter, which makes no PTX; TRITON_INTERPRET must be unset")
     if hasattr(kernel, "arg_names") and hasattr(kernel, "fn"):  # triton.autotune and triton.heuristics
-        return _variants(kernel.fn)
+        return _faults(kernel.fn)
     raise TypeError(f"kernel is a {type(kernel).__name__}; it must be a compiled kernel, a jit function or PTX text")
+
+
+def _relocated(fault: Fault, compiled: Any) -> Fault:
+    """Triton's cache ignores paths, so the PTX names the files of whichever copy of the source was compiled first.
+
+    A helper's file has moved with the kernel's if it is found at the same place relative to it.
+    """
+    first = source_files(compiled.asm["ptx"]).get("1")
+    if first is None or not hasattr(compiled.src, "fn"):  # no line information, or compiled from a file of IR
+        return fault
+    present = compiled.src.fn.fn.__code__.co_filename
+    if fault.file == first:
+        return fault._replace(file=present)
+    moved = os.path.normpath(os.path.join(present, os.path.relpath(fault.file, first)))
+    return fault._replace(file=moved) if os.path.isfile(moved) else fault

@@ -1,5 +1,6 @@
 """PTX text as lists of instructions, with their labels and source lines."""
 
+import os
 import re
 from collections import ChainMap
 from typing import NamedTuple
@@ -12,6 +13,7 @@ _LOC = (
 _ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _NOISE = re.compile(r'"(?:[^"\\\n]|\\.)*"|//.*|/\*[\s\S]*?\*/')
 _FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"(.*?)"(?:\s+"(.*?)")?', re.MULTILINE)
+_ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(\\))")
 _HEADER = re.compile(r'\.(entry|func)\b((?:\.pragma\s*""\s*;|[^{;])*)([{;]|\Z)')
 _FUNCTION_NAME = re.compile(rf"\s*(?:\([^)]*\)\s*)?({_NAME})")
 _STATEMENT = re.compile(
@@ -52,7 +54,7 @@ class Module:
     """The functions that PTX text defines. Each ends with an unguarded `ret`."""
 
     def __init__(self, ptx: str) -> None:
-        self._files = {number: "/".join(filter(None, path)) for number, *path in _FILE.findall(ptx)}
+        self._files = source_files(ptx)
         # Triton 3.9 numbers the lines of inline assembly as if they were further lines of the Python source.
         ptx = _ASSEMBLY.sub(lambda assembly: re.sub(_LOC, " ", assembly[0]), ptx)
         self._text = _NOISE.sub(_blank, ptx)
@@ -74,6 +76,15 @@ class Module:
         if instruction.source and instruction.source[0] in self._files:
             return self._files[instruction.source[0]], int(instruction.source[1])
         return "<ptx>", self._text.count("\n", 0, instruction.offset) + 1
+
+
+def source_files(ptx: str) -> dict[str, str]:
+    """The paths in the line information, by number. Triton gives the kernel's own file the number 1."""
+    return {number: _unescaped("/".join(filter(None, path))) for number, *path in _FILE.findall(ptx)}
+
+
+def _unescaped(path: str) -> str:
+    return os.fsdecode(_ESCAPE.sub(lambda escape: escape[2] or bytes([int(escape[1], 8)]), os.fsencode(path)))
 
 
 def _blank(noise: re.Match[str]) -> str:
