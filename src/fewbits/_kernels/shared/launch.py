@@ -17,6 +17,7 @@ from fewbits._kernels.problems import Access
 from fewbits._kernels.shared.arguments import Number, Pointer, bits_of_number
 from fewbits._kernels.shared.direct import DirectLauncher
 from fewbits._kernels.shared.ptx import Fault, pdl_faults
+from fewbits._kernels.shared.stamp import stamp
 from fewbits._program import PACKED
 
 __all__ = ["Constants", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
@@ -73,7 +74,7 @@ class Launch:
     """A kernel with its grid and arguments.
 
     Args:
-        kernel: A Triton or Gluon kernel, whose argument `PDL` goes to `await_producer`.
+        kernel: A Triton or Gluon kernel, whose argument `PDL`, if it has one, goes to `await_producer`.
         programs: The size of its one-dimensional grid.
         arguments: Values by name. A `Pointer`, a tensor descriptor based on one, or a tuple of `Pointer`s or of
             `Number`s is filled in at each call.
@@ -104,6 +105,7 @@ class Launch:
 
         It is launched early only if its PTX shows that it waits before it touches memory.
         """
+        stamp(self.kernel)
         arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) or type(v) is Opaque else v for v in self.arguments]
         warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
         if self.pdl != "off":
