@@ -21,8 +21,8 @@ FIRST_SEED = int(os.environ.get("FEWBITS_TEST_SEED", "0"))
 IS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability()[0] == 9
 BACKENDS = [
     "cpu",
-    pytest.param("portable", marks=pytest.mark.triton),
-    pytest.param("hopper", marks=pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")),
+    pytest.param("portable", marks=[pytest.mark.triton] + [pytest.mark.gpu] * HAS_GPU),
+    pytest.param("hopper", marks=pytest.mark.hopper),
 ]
 
 
@@ -161,3 +161,5 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("hopper") and not IS_HOPPER:
+        pytest.skip("needs a Hopper GPU")

@@ -4,7 +4,6 @@ import numpy
 import pytest
 import tensors
 import torch
-from conftest import IS_HOPPER
 from product_cases import BF16, FAMILIES, FP8, Rows
 from tensors import assert_same_bits, varied
 
@@ -107,7 +106,7 @@ def test_a_computed_scale_that_spans_rows_is_refused(device, to):
             call()
 
 
-@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.hopper
 @pytest.mark.parametrize("kinds", [FP8, BF16], ids=["fp8", "bf16"])
 def test_the_two_kernels_of_hopper_agree(kinds):
     x, w = (operand(rows, 4096, kind=kind, device="cuda") for rows, kind in zip((257, 48), kinds, strict=True))

@@ -9,7 +9,6 @@ from unittest import mock
 import planning
 import pytest
 import torch
-from conftest import IS_HOPPER
 from gemm_check import assert_grouped, assert_product
 from offline import TARGETS
 from planning import afresh, gemm_problem, plan_of
@@ -25,7 +24,6 @@ from fewbits._ops import backends
 from fewbits._ops.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
-on_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 
 
 def for_every_plan(plans_for, run):
@@ -109,7 +107,7 @@ def test_processors_limits_the_programs():
     assert 80 < plan.tiles["programs"] <= 100
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("x", "w", "dtype"),
     [
@@ -134,7 +132,7 @@ def layout_for(epilogue, turn):
     return ("offs", "counts")[(list(EPILOGUES).index(epilogue) + turn) % 2]
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("kinds", LOOPS, ids=["fp8", "bf16", "decoded"])
 @pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
@@ -145,7 +143,7 @@ def test_every_hopper_plan_with_every_epilogue(grouped, kinds, name):
         for_every_plan(hopper_plans, lambda case=case: case.check(case.run()))
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("kinds", [FP8, BF16, FAMILIES["int8"], FAMILIES["mxfp4 weights"]], ids=str)
 def test_a_long_product_goes_round_the_ring_many_times(kinds):
     rows = Rows("offs", [random.randrange(400) for _ in range(40)], 3)
@@ -156,7 +154,7 @@ def test_a_long_product_goes_round_the_ring_many_times(kinds):
     assert_grouped(rows.multiply(x, w, out=poisoned(*rows.shape, 1024, device="cuda")), rows, x, w)
 
 
-@on_hopper
+@pytest.mark.hopper
 @pytest.mark.parametrize("n", [96, 128, 160])
 def test_every_hopper_plan_where_a_tile_runs_over_n_and_k(n):
     case = Case(Rows("offs", [3, 2]), n, 160, EPILOGUES["none"]._replace(out_layout="padded"), "cuda")

@@ -6,6 +6,7 @@ import random
 
 import pytest
 import torch
+from conftest import BACKENDS, HAS_GPU
 from reduction_check import FLOAT_KINDS, INTEGER_DTYPES, INTEGER_KINDS, assert_reduced, terms
 from tensors import (
     FLOATS,
@@ -24,10 +25,9 @@ from fewbits import _reference
 from fewbits._reference import reductions
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-HAS_GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["cpu", pytest.param("portable", marks=pytest.mark.triton)])
+@pytest.fixture(params=BACKENDS[:2])
 def device(request):
     """Hopper has no kernels of its own here."""
     with fb.options(backend=request.param):

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import IS_HOPPER
 from gemm_check import assert_product
 from planning import afresh
 from product_cases import EPILOGUES, Case, Rows
@@ -18,7 +17,7 @@ from fewbits import _reference
 from fewbits._kernels.hopper import streamed
 from fewbits._ops import backends
 
-pytestmark = [pytest.mark.triton, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")]
+pytestmark = [pytest.mark.triton, pytest.mark.hopper]
 
 
 @contextmanager
