@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._options import restored
+from fewbits._source import IMPORTED
 
 _library = torch.library.Library("fewbits", "DEF")
 # PyTorch's checks and compilers lack these types on some devices, so they travel as integers.
@@ -40,10 +41,11 @@ class Derivative(NamedTuple):
 DERIVATIVES: dict[str, Derivative] = {}  # by the operator's name
 
 
-def packed(inputs: Inputs, constants: Constants, into_out: bool = False) -> tuple[list[torch.Tensor], str, str]:
-    """An operator's first arguments: the tensors, a word for each input, and the constants.
+def packed(inputs: Inputs, constants: Constants, into_out: bool = False) -> tuple[list[torch.Tensor], str, str, str]:
+    """An operator's first arguments: the tensors, a word for each input, the constants, and the package's digest.
 
-    Autograd overlooks a list that may hold None, so absent inputs are left out.
+    Autograd overlooks a list that may hold None, so absent inputs are left out. Nothing reads the digest: it keeps
+    torch.compile's cache from replaying the backward pass or the strides that another version gave the same call.
     """
     tensors, kinds = [], []
     for tensor in inputs:
@@ -56,7 +58,7 @@ def packed(inputs: Inputs, constants: Constants, into_out: bool = False) -> tupl
         else:
             tensors.append(tensor)
             kinds.append("tensor")
-    return tensors, " ".join(kinds) + (_INTO_OUT if into_out else ""), " ".join(constants)
+    return tensors, " ".join(kinds) + (_INTO_OUT if into_out else ""), " ".join(constants), IMPORTED
 
 
 def _unpacked(tensors: Sequence[torch.Tensor], kinds: str) -> list[Any]:
@@ -68,7 +70,7 @@ def _unpacked(tensors: Sequence[torch.Tensor], kinds: str) -> list[Any]:
 
 
 def _unpacking(function: Callable[[Inputs, Constants, Numbers, str], Any]) -> Callable[..., Any]:
-    def call(tensors: list[torch.Tensor], kinds: str, constants: str, numbers: Numbers, options: str) -> Any:
+    def call(tensors: list[torch.Tensor], kinds: str, constants: str, _: str, numbers: Numbers, options: str) -> Any:
         return function(_unpacked(tensors, kinds), tuple(constants.split()), numbers, options)
 
     return call
@@ -78,7 +80,7 @@ def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
     """Defines `torch.ops.fewbits.<name>`, whose backward pass raises unless one of `DERIVATIVES` covers the call."""
 
     def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        tensors, kinds, constants, numbers, options = inputs
+        tensors, kinds, constants, _, numbers, options = inputs
         ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
         ctx.numbers = None if numbers else []  # autograd takes an empty list for a list of tensors
         ctx.call, constants = None, tuple(constants.split())
@@ -96,9 +98,9 @@ def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Ca
             with restored(options):
                 found = DERIVATIVES[name].gradients(inputs, constants, numbers, gradients, dtypes)
             results = [each for each, x in zip(found, inputs, strict=True) if x is not None]
-        return results, None, None, ctx.numbers, None
+        return results, None, None, None, ctx.numbers, None
 
-    schema = f"{name}(Tensor[] inputs, str kinds, str constants, float[] numbers, str options) -> Tensor[]"
+    schema = f"{name}(Tensor[] inputs, str kinds, str constants, str source, float[] numbers, str options) -> Tensor[]"
     operator = _define(schema, _unpacking(run), _unpacking(fake))
     torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
     return operator

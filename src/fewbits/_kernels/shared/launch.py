@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import triton
 
+from fewbits import _source
 from fewbits._kernels.problems import Access
 from fewbits._kernels.shared.arguments import Number, Pointer, bits_of_number
 from fewbits._kernels.shared.direct import DirectLauncher
 from fewbits._kernels.shared.ptx import Fault, pdl_faults
-from fewbits._kernels.shared.stamp import stamp
 from fewbits._program import PACKED
 
 __all__ = ["Constants", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
@@ -105,7 +105,7 @@ class Launch:
 
         It is launched early only if its PTX shows that it waits before it touches memory.
         """
-        stamp(self.kernel)
+        _stamp(self.kernel)
         arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) or type(v) is Opaque else v for v in self.arguments]
         warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
         if self.pdl != "off":
@@ -175,6 +175,15 @@ class _TritonLauncher:
         self._run(
             self._programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments
         )
+
+
+def _stamp(kernel: Any) -> None:
+    """Triton's key lacks a constant's properties, so after an upgrade a new plan could launch an old kernel.
+
+    A backend is imported when it is first used, and the files may have been replaced by then. So both digests count.
+    """
+    if _source.IMPORTED not in kernel.cache_key:
+        kernel.hash += _source.IMPORTED + _source.digest()
 
 
 def _tuple_of(kind: type, value: Any) -> bool:
