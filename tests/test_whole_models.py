@@ -2,6 +2,10 @@
 
 import copy
 import pickle
+from functools import partial
+from itertools import product
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -126,26 +130,119 @@ def test_a_gated_block_is_two_products(real_device, recipe):
     assert_product(model(x), hidden, model.w2.weight, model.w2.bias)
 
 
-@pytest.mark.parametrize("kind", [Projections, Gated])
-@pytest.mark.parametrize("change", ["bias", "scale", "number"])
-@torch.no_grad()
-def test_a_change_after_conversion_takes_effect(kind, change):
-    plain, x = kind().eval(), torch.randn(5, 160)
+def calibrated(kind, device="cpu"):
+    """A model that runs layer by layer, and the same with its fusions."""
+    plain = kind().to(device).eval()
     for name, layer in list(plain.named_children())[:3]:
-        weight, to = fb.quantize(layer.weight, "fp8_tensor"), fb.Calibrated("fp8_tensor", scale=torch.tensor(0.01))
+        weight, to = fb.quantize(layer.weight, "fp8_tensor"), fb.Calibrated("fp8_tensor", scale=0.01)
         setattr(plain, name, fb.nn.Linear(weight, activation=to).eval())
     arranged = copy.deepcopy(plain)
     arrange(arranged)
-    assert launches(arranged, x) == (1, 2)
-    for model in (plain, arranged):
-        second = model.v if kind is Projections else model.w1
-        if change == "bias":
-            second.bias = nn.Parameter(torch.ones(second.out_features))
-        elif change == "scale":
-            second.activation.scale.fill_(1e-3)
-        else:
-            model.limit = 0.1
-    torch.testing.assert_close(arranged(x)[-1], plain(x)[-1])
+    return plain, arranged
+
+
+def write_and_move(layer):
+    dict(layer.named_buffers())["_activation_scale"].view(torch.float32).fill_(1e-3)
+    layer._apply(torch.clone)
+
+
+def write_in_a_hook(layer):
+    layer.register_forward_pre_hook(lambda layer, _: (layer.activation.scale.fill_(1e-3), None)[1])
+
+
+CHANGES = {
+    "bias": lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(layer.out_features))),
+    "scale": lambda layer: layer.activation.scale.fill_(1e-3),
+    "data": lambda layer: layer.activation.scale.data.fill_(1e-3),
+    "inference": torch.inference_mode()(lambda layer: layer.activation.scale.fill_(1e-3)),
+    "state": lambda layer: layer.state_dict()["activation.scale"].data.fill_(1e-3),
+    "moved": write_and_move,
+    "hook": write_in_a_hook,
+}
+
+
+@pytest.mark.parametrize("kind", [Projections, Gated])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_conversion_takes_effect(kind, mode, change):
+    with mode():
+        (plain, arranged), x = calibrated(kind), torch.randn(5, 160)
+        assert launches(arranged, x) == (1, 2)
+        for model in (plain, arranged):
+            CHANGES[change](model.v if kind is Projections else model.w1)
+        torch.testing.assert_close(arranged(x)[-1], plain(x)[-1])
+
+
+@pytest.mark.parametrize("kind", [Projections, Gated])
+@torch.no_grad()
+def test_scales_are_read_on_the_host_once_after_a_look(kind):
+    model, x = calibrated(kind)[1], torch.randn(5, 160)
+    assert next(model.children()).activation.scale == 0.01
+    assert launches(model, x) == (1, 2)
+    with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
+        repr(model)
+        assert launches(model, x) == (1, 2)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_scale_may_change_just_before_a_capture():
+    models, x, graph = calibrated(Projections, "cuda"), torch.randn(5, 160, device="cuda"), torch.cuda.CUDAGraph()
+    for model in models:
+        model.v.activation.scale.fill_(1e-3)
+    with torch.cuda.graph(graph):
+        result = models[1](x)[-1]
+    graph.replay()
+    assert_same_bits(result, models[0](x)[-1])
+
+
+class Configured(nn.Module):
+    """With attributes of many kinds, none of which may trouble torch.compile."""
+
+    offset = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w3, self.w2 = nn.Linear(160, 192), nn.Linear(160, 192), nn.Linear(192, 48)
+        self.act, self.limit, self.slope, self.bounds, self.inner = F.silu, None, 1.0, (-9.0, 9.0), nn.Hardtanh(-9, 9)
+        self.config, self.native = SimpleNamespace(gain=1.0), torch.neg
+        self.unused, self.table, self.tensor, self.dtype = [1], {"a": 1}, torch.ones(2), torch.float32
+        self.bound, self.partial, self.names, self.size = self.last, partial(F.gelu), {"a"}, torch.Size([1])
+
+    def last(self, value):
+        return value
+
+    def forward(self, x):
+        gate = self.inner(self.w1(x)) * self.slope
+        gate = self.act(gate if self.limit is None else gate.clamp(max=self.limit))
+        up = self.native(self.w3(x).clamp(*self.bounds)) + self.offset
+        return self.w2(self.last(gate * up * self.config.gain))
+
+
+SETTINGS = {
+    "slope": 3.0,
+    "limit": 0.1,
+    "act": torch.tanh,
+    "native": torch.abs,
+    "bounds": (0.0, 0.1),
+    "offset": 1.0,
+    "inner.max_val": 0.1,
+}
+OBJECTS = {"config": SimpleNamespace(gain=3.0), "last": torch.neg}  # which a compiled model does not follow
+
+
+@pytest.mark.parametrize(("name", "compiles"), [*product(SETTINGS, [False, True]), *product(OBJECTS, [False])])
+@torch.no_grad()
+def test_a_gated_block_follows_its_attributes(name, compiles):
+    torch.compiler.reset()
+    model, x = fb.convert(Configured()).eval(), torch.randn(5, 160)
+    model._noted_by_a_library, fused = True, model(x)
+    assert launches(model, x) == launches(copy.deepcopy(model), x) == (1, 2)
+    run = torch.compile(model, fullgraph=True, backend="eager") if compiles else model
+    assert_same_bits(run(x), fused)
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, (SETTINGS | OBJECTS)[name])
+    assert_same_bits(run(x), Configured.forward(model, x))
 
 
 @pytest.mark.parametrize("kind", [Residual, Normalised, Remembering])

@@ -12,6 +12,7 @@ from torch.nn.modules import module as modules
 from fewbits._checks import check_floats
 from fewbits._fusion import Fused, fuse
 from fewbits._ops.gemm import gemm
+from fewbits.nn._attributes import Attributes
 from fewbits.nn._float_experts import GateUp
 from fewbits.nn._layer import result_dtype
 from fewbits.nn._linear import Linear, as_operand, needs_gradient
@@ -24,12 +25,7 @@ class GatedForward:
     def __init__(self, block: torch.nn.Module, first: list[Linear], down: Linear, gate: Fused) -> None:
         self._block, self._first, self._down, self._gate = block, Peers(first), down, gate
         self._children = tuple(block._modules.items())
-        self._settings = [
-            (module, name, value)
-            for module in block.modules()
-            for name, value in vars(module).items()
-            if isinstance(value, int | float | str) and name != "training" and not isinstance(module, Linear)
-        ]
+        self._attributes = [Attributes(module) for module in block.modules() if not isinstance(module, Linear)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not self._is_as_traced():
@@ -42,8 +38,8 @@ class GatedForward:
             weights, bias = (layers[0].weight, layers[1].weight), biases(*layers)
         else:
             weights, bias = _halves(layers[0]), None if layers[0].bias is None else layers[0].bias.chunk(2)
-        to = dtype if down.activation is None else down.activation
-        hidden = gemm(as_operand(args[0], layers[0].activation, dtype), weights, bias=bias, epilogue=self._gate, to=to)
+        to = dtype if down._activation is None else down._activation
+        hidden = gemm(as_operand(args[0], layers[0]._activation, dtype), weights, bias=bias, epilogue=self._gate, to=to)
         return gemm(hidden, down.weight, bias=down.bias, to=dtype)
 
     def _is_as_traced(self) -> bool:
@@ -51,7 +47,7 @@ class GatedForward:
         now = self._block._modules
         if not (self._first.still_agree() and biased_alike(self._first.layers)) or len(now) != len(self._children):
             return False
-        if any(getattr(module, name, None) != value for module, name, value in self._settings):
+        if not all(each.are_kept() for each in self._attributes):
             return False
         if modules._global_forward_hooks or modules._global_forward_pre_hooks or self._block.training:
             return False

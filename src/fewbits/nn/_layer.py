@@ -28,6 +28,7 @@ class QuantizedLayer(torch.nn.Module):
 
     _held: dict[str, tuple[Format, bool]]  # each weight's format, and whether it is 4-bit data with odd rows
     _inputs: dict[str, tuple[Format | None, tuple[str, ...]]]  # each input's format, and which parameters are given
+    _loans = 0  # how often those parameters were handed out
 
     def _weight(self, name: str) -> QTensor:
         format, odd = self._held[name]
@@ -54,6 +55,12 @@ class QuantizedLayer(torch.nn.Module):
         parts = {part: getattr(self, f"_{name}_{part}").view(_given_dtype(format, part)) for part in given}
         return Calibrated(format, **parts)
 
+    def _lend_input(self, name: str) -> Input:
+        """For users, who may then write to its parameters in ways that no version counter sees."""
+        if not torch.compiler.is_compiling():
+            self._loans += 1
+        return self._input(name)
+
     def _hold_input(self, name: str, to: Input, device: torch.device) -> None:
         """Numbers become tensors, so that a state holds them too."""
         given = _given(to)
@@ -67,7 +74,8 @@ class QuantizedLayer(torch.nn.Module):
             self.register_buffer(f"_{name}_{part}", _as_bits(held.clone()), persistent=False)
 
     def _given_state(self) -> dict[str, torch.Tensor]:
-        return {f"{name}.{part}": value for name in self._inputs for part, value in _given(self._input(name)).items()}
+        given = {name: _given(self._lend_input(name)) for name in self._inputs}
+        return {f"{name}.{part}": value for name, parts in given.items() for part, value in parts.items()}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         own = {id(getattr(self, f"_{name}_{part}")) for name, (f, _) in self._held.items() for part in part_names(f)}

@@ -108,13 +108,17 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     @property
     def activation(self) -> Input:
         """What each input is quantized to. The parameters of a `Calibrated` share the layer's memory."""
+        return self._lend_input("activation")
+
+    @property
+    def _activation(self) -> Input:
         return self._input("activation")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
         bias, siblings = self.bias, self._siblings
         check_local(input, bias)
-        if siblings is not None and siblings.is_open and not needs_gradient(input, siblings.layers):
+        if siblings is not None and siblings.may_share() and not needs_gradient(input, siblings.layers):
             return siblings.product(self, input)
         dtype = result_dtype(input)
         return self._product(input, bias, dtype, dtype)
@@ -122,13 +126,13 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
         """Unquantized operands have `dtype`, and the result has `to`."""
         if needs_gradient(x, (self,)):
-            return _Frozen.apply(x, bias, self.weight, self.activation, (dtype, to))
-        return gemm(as_operand(x, self.activation, dtype), self.weight, bias=bias, to=to)
+            return _Frozen.apply(x, bias, self.weight, self._activation, (dtype, to))
+        return gemm(as_operand(x, self._activation, dtype), self.weight, bias=bias, to=to)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"weight={self.weight.format}, activation={describe_input(self.activation)}"
+            f"weight={self.weight.format}, activation={describe_input(self._activation)}"
         )
 
 

@@ -22,20 +22,25 @@ class Peers:
             layer.register_load_state_dict_post_hook(self.compare)  # it may bring other calibrated scales
 
     def compare(self, *_: Any) -> None:
-        self.agree = all(_is_same(self.layers[0].activation, layer.activation) for layer in self.layers[1:])
-        self._compared = self._versions()
+        self.agree = all(_is_same(self.layers[0]._activation, layer._activation) for layer in self.layers[1:])
+        self._compared = self._marks()
 
     def still_agree(self) -> bool:
         """Calibrated scales may have been written in place. A compiled graph cannot tell."""
-        if not torch.compiler.is_compiling() and self._compared and self._compared != self._versions():
+        if not torch.compiler.is_compiling() and self._compared and self._compared != self._marks():
+            if self.layers[0].weight.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+                return False  # comparing would wait for the device
             self.compare()
         return self.agree
 
-    def _versions(self) -> list[int]:
-        held = (
-            each for layer in self.layers for name, each in layer._buffers.items() if name.startswith("_activation")
-        )
-        return [each._version for each in held if each is not None and not each.is_inference()]
+    def _marks(self) -> list[tuple[int, int | None, int]]:
+        """What changes when the scales may have. Their values are on the device, and too slow to read at each call."""
+        return [
+            (id(each), _version(each), layer._loans)
+            for layer in self.layers
+            for name, each in layer._buffers.items()
+            if name.startswith("_activation") and each is not None
+        ]
 
 
 class Siblings(Peers):
@@ -44,6 +49,9 @@ class Siblings(Peers):
     Two neighbours of one shape are also multiplied in one kernel. Each layer is still called, so its hooks run, and one
     that is handed any other tensor works alone. So do all, where any needs a gradient.
     """
+
+    # The last layer's number, input, its state and operand, and any result for the next. Threads swap it whole.
+    _last: tuple[Any, ...] | None
 
     def __init__(self, parent: torch.nn.Module, layers: Sequence[Linear]) -> None:
         super().__init__(layers)
@@ -56,18 +64,22 @@ class Siblings(Peers):
 
     def compare(self, *_: Any) -> None:
         super().compare()
+        self._last = None
         layers = self.layers
         self._paired = [False] * len(layers)  # whether each is multiplied together with the next
         for i in reversed(range(len(layers) - 1)):
             self._paired[i] = not self._paired[i + 1] and can_pair(layers[i], layers[i + 1])
 
     def open(self, *_: Any) -> None:
-        self.is_open = self.still_agree()
+        self.is_open = True
+
+    def may_share(self) -> bool:
+        """Each layer asks, since its own hook may have changed its scales."""
+        return self.is_open and self.still_agree()
 
     def close(self, *_: Any) -> None:
         self.is_open = False
-        # The last layer's number, input, its state and operand, and any result for the next. Threads swap it whole.
-        self._last: tuple[Any, ...] | None = None
+        self._last = None
 
     def product(self, layer: Linear, input: torch.Tensor) -> torch.Tensor:
         # A replica, as `DataParallel` makes, is none of the layers.
@@ -77,7 +89,7 @@ class Siblings(Peers):
         if last is not None and last[0] < place and last[1] is input and last[2] == state:
             x, result = last[3], last[4] if last[0] + 1 == place else None
         else:
-            x = as_operand(input, layer.activation, dtype)
+            x = as_operand(input, layer._activation, dtype)
         pair = self.layers[place : place + 2]
         if (
             result is None
