@@ -23,10 +23,8 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.fixture(params=["hopper", "portable"])
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in ("hopper", "portable")])
 def gpu(request):
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     with fb.options(backend=None if request.param == "hopper" else request.param):
         yield torch.device("cuda", 0)
 
@@ -331,6 +329,7 @@ def test_compiled_with_cuda_graphs(gpu):
         assert_same_bits(compiled(x.normal_(), w), linear(x, w))
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_off_the_current_device():
     x, w = split_problem(torch.device("cuda", 0))

@@ -171,14 +171,13 @@ def test_accumulating_in_the_element_type(device, dtype, dim):
     assert_reduced(torch.randint(-1, 2, (64, 128)).to(device, dtype), "mean", [dim], accumulate=dtype)
 
 
-@pytest.mark.triton
+@pytest.mark.parametrize("device", BACKENDS[1:2], indirect=True)
 @pytest.mark.parametrize(("dtype", "lanes"), [(F32, 1), (F16, 2), (torch.int16, 2), (torch.uint8, 4)], ids=str)
-def test_packing_is_planned_and_changes_nothing(dtype, lanes):
+def test_packing_is_planned_and_changes_nothing(device, dtype, lanes):
     for dim, packed in itertools.product((0, 1), (True, False)):
-        x = terms((64, 128), "max", [dim], dtype, "cuda" if HAS_GPU else "cpu")
-        with fb.options(backend="portable"):
-            assert fb.explain(fb.reduce, x, "max", dim, packed=packed).tiles["lanes"] == (lanes if packed else 1)
-            assert_reduced(x, "max", [dim], packed=packed)
+        x = terms((64, 128), "max", [dim], dtype, device)
+        assert fb.explain(fb.reduce, x, "max", dim, packed=packed).tiles["lanes"] == (lanes if packed else 1)
+        assert_reduced(x, "max", [dim], packed=packed)
 
 
 @pytest.mark.parametrize("kind", ["sum", "prod", "min", "nanmax", "absmax"])

@@ -4,7 +4,7 @@ import pytest
 import torch
 from reduction_check import assert_softmax
 from tensors import FLOATS, LAYOUTS, assert_same_bits, operand, poisoned, relaid, varied
-from test_reduce import BF16, F16, F32, HAS_GPU, device  # noqa: F401
+from test_reduce import BACKENDS, BF16, F16, F32, HAS_GPU, device  # noqa: F401
 
 import fewbits as fb
 from fewbits import _reference
@@ -22,11 +22,9 @@ def check(x, dim, logits=None, dtype=F32):
     assert_softmax(out, logits, dim)
 
 
-@pytest.mark.triton
-def test_those_are_the_plans():
-    with fb.options(backend="portable"):
-        inputs = [(torch.empty(shape, device="cuda" if HAS_GPU else "cpu"), dim) for shape, dim in PLANS]
-        kernels = [fb.explain(fb.softmax, *each).kernel for each in inputs]
+@pytest.mark.parametrize("device", BACKENDS[1:2], indirect=True)
+def test_those_are_the_plans(device):
+    kernels = [fb.explain(fb.softmax, torch.empty(shape, device=device), dim).kernel for shape, dim in PLANS]
     assert kernels == ["map", "softmax", "softmax + map", "softmax + map"]
 
 
