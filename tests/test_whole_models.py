@@ -7,6 +7,7 @@ from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -184,6 +185,17 @@ def test_scales_are_read_on_the_host_once_after_a_look(kind):
         assert launches(model, x) == (1, 2)
 
 
+@torch.no_grad()
+def test_a_changed_scale_reaches_a_compiled_forward():
+    torch.compiler.reset()
+    (plain, arranged), x = calibrated(Projections), torch.randn(5, 160)
+    arranged.forward = torch.compile(arranged.forward, fullgraph=True, backend="eager")
+    for model in (plain, arranged):
+        model(x)
+        model.v.activation.scale.fill_(1e-3)
+    assert_same_bits(arranged(x)[-1], plain(x)[-1])
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_a_scale_may_change_just_before_a_capture():
@@ -199,7 +211,7 @@ def test_a_scale_may_change_just_before_a_capture():
 class Configured(nn.Module):
     """With attributes of many kinds, none of which may trouble torch.compile."""
 
-    offset = 0.0
+    offset, outer = 0.0, staticmethod(F.elu)
 
     def __init__(self):
         super().__init__()
@@ -207,16 +219,17 @@ class Configured(nn.Module):
         self.act, self.limit, self.slope, self.bounds, self.inner = F.silu, None, 1.0, (-9.0, 9.0), nn.Hardtanh(-9, 9)
         self.config, self.native = SimpleNamespace(gain=1.0), torch.neg
         self.unused, self.table, self.tensor, self.dtype = [1], {"a": 1}, torch.ones(2), torch.float32
-        self.bound, self.partial, self.names, self.size = self.last, partial(F.gelu), {"a"}, torch.Size([1])
+        self.bound, self.partial, self.names, self.size = self._last, partial(F.gelu), {"a"}, torch.Size([1])
+        self.append, self.root, self.roots = [].append, numpy.sqrt(2), (numpy.sqrt(3),)
 
-    def last(self, value):
+    def _last(self, value):
         return value
 
     def forward(self, x):
         gate = self.inner(self.w1(x)) * self.slope
         gate = self.act(gate if self.limit is None else gate.clamp(max=self.limit))
         up = self.native(self.w3(x).clamp(*self.bounds)) + self.offset
-        return self.w2(self.last(gate * up * self.config.gain))
+        return self.w2(self._last(self.outer(gate * up) * self.config.gain))
 
 
 SETTINGS = {
@@ -226,9 +239,10 @@ SETTINGS = {
     "native": torch.abs,
     "bounds": (0.0, 0.1),
     "offset": 1.0,
+    "outer": torch.neg,
     "inner.max_val": 0.1,
 }
-OBJECTS = {"config": SimpleNamespace(gain=3.0), "last": torch.neg}  # which a compiled model does not follow
+OBJECTS = {"config": SimpleNamespace(gain=3.0), "_last": torch.neg}  # which a compiled model does not follow
 
 
 @pytest.mark.parametrize(("name", "compiles"), [*product(SETTINGS, [False, True]), *product(OBJECTS, [False])])
@@ -285,6 +299,33 @@ def test_a_decoder_layer_quantizes_three_times(kind, products):
     expected = model(text).logits
     assert launches(fb.convert(model), text) == (2 * 3, 2 * products)
     assert_tracks(model(text).logits, expected)
+
+
+@torch.no_grad()
+def test_layers_that_are_compiled_one_by_one_share_a_graph():
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model, text = fb.convert(language_model("qwen3")), torch.randint(1, 64, (2, 9))
+    expected = model(text, use_cache=False).logits
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, backend="eager")
+    assert_same_bits(model(text, use_cache=False).logits, expected)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+@torch.no_grad()
+def test_blocks_that_differ_do_not_share_a_graph():
+    torch.compiler.reset()
+    gated, x = [Configured().eval() for _ in range(4)], torch.randn(5, 160)
+    gated[1].act, gated[2].config.gain = torch.tanh, 3.0
+    fb.convert(nn.ModuleList(gated))
+    gated[3].limit = 0.1
+    equal, unequal = (calibrated(Projections)[1] for _ in range(2))
+    unequal.v.activation.scale.fill_(1e-3)
+    run = torch.compile(lambda block, x: block(x), fullgraph=True, backend="eager")
+    for block in (*gated, equal, unequal):
+        expected = block(x)[-1]
+        assert_same_bits(run(block, x)[-1], expected)
 
 
 def test_generate_compiles_whole_with_a_static_cache(real_device):

@@ -1,7 +1,7 @@
 """Whether a module's attributes are still those with which its `forward` was traced."""
 
 import inspect
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -13,26 +13,35 @@ class Attributes:
     """Those of a module now, with the defaults of its class."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        defaults = inspect.getmembers_static(type(module), lambda value: value is None or _is_value(value))
-        found = dict(defaults) | vars(module)
+        found = dict(inspect.getmembers_static(type(module), _is_default)) | vars(module)
+        values = {name: getattr(module, name) for name in found if name not in _OF_ANY_MODULE}
         self._module, self._names = module, _OF_ANY_MODULE.union(found)
-        self._all = [(name, value, _is_value(value)) for name, value in found.items() if name not in _OF_ANY_MODULE]
-        # Dynamo refuses other objects, or takes one for another although it is the same.
-        self._traceable = [
-            (name, value, by_value)
-            for name, value, by_value in self._all
-            if by_value or value is None or isinstance(value, FunctionType | BuiltinFunctionType)
-        ]
+        self._all = [(name, value, _is_value(value)) for name, value in values.items()]
+        self._traceable = [each for each in self._all if _dynamo_compares(each[1])]
 
     def are_kept(self) -> bool:
-        """A new name can hide a method. One with an underscore is taken for another library's note."""
-        compiling = torch.compiler.is_compiling()
+        """A new name with an underscore is taken for another library's note, unless it hides a method."""
+        module, compiling = self._module, torch.compiler.is_compiling()
         for name, value, by_value in self._traceable if compiling else self._all:
-            now = getattr(self._module, name, None)
+            now = getattr(module, name, None)
             if (type(now) is not type(value) or now != value) if by_value else now is not value:
                 return False
-        return compiling or all(name[0] == "_" for name in vars(self._module).keys() - self._names)
+        added = () if compiling else vars(module).keys() - self._names
+        return all(name[0] == "_" and not hasattr(type(module), name) for name in added)
 
 
 def _is_value(value: Any) -> bool:
-    return all(map(_is_value, value)) if type(value) is tuple else isinstance(value, int | float | str)
+    """NumPy's numbers are left out, since Dynamo takes them for tensors."""
+    return all(map(_is_value, value)) if type(value) is tuple else type(value) in (bool, int, float, str)
+
+
+def _is_default(member: Any) -> bool:
+    """Of a class. A method is not, for it is bound anew at each look."""
+    return isinstance(member, staticmethod) or (_dynamo_compares(member) and not isinstance(member, FunctionType))
+
+
+def _dynamo_compares(value: Any) -> bool:
+    """It refuses other objects, or fails to see that one is itself."""
+    if isinstance(value, BuiltinFunctionType):
+        return isinstance(value.__self__, ModuleType | None)
+    return value is None or isinstance(value, FunctionType) or _is_value(value)

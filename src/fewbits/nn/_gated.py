@@ -20,14 +20,15 @@ from fewbits.nn._siblings import Peers, biased_alike, biases, can_pair
 
 
 class GatedForward:
-    """Takes the place of a block's `forward`, and hands back to it for a gradient, or if the block has changed."""
+    """Its `forward` replaces a block's, and hands back to that for a gradient, or if the block has changed."""
 
     def __init__(self, block: torch.nn.Module, first: list[Linear], down: Linear, gate: Fused) -> None:
         self._block, self._first, self._down, self._gate = block, Peers(first), down, gate
         self._children = tuple(block._modules.items())
         self._attributes = [Attributes(module) for module in block.modules() if not isinstance(module, Linear)]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Not `__call__`, for which Dynamo would compile each block of a model anew."""
         if len(args) != 1 or kwargs or not self._is_as_traced():
             return type(self._block).forward(self._block, *args, **kwargs)
         check_floats("input", args[0])
@@ -79,7 +80,7 @@ def fuse_gate(block: torch.nn.Module) -> None:
     except Exception:  # the user's code may refuse a stand-in in any way, and then stays as it is
         return
     if fits and not gate.tensors and not gate.returns_tuple:
-        block.forward = GatedForward(block, first, last[0], gate)  # type: ignore[method-assign]
+        block.forward = GatedForward(block, first, last[0], gate).forward  # type: ignore[method-assign]
 
 
 def _hidden(block: torch.nn.Module, parts: tuple[Any, Any], first: list[Linear], last: list[Linear]) -> Any:

@@ -1,6 +1,7 @@
 """Linear layers that take the same input, such as attention's projections."""
 
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -23,6 +24,9 @@ class Peers:
 
     def compare(self, *_: Any) -> None:
         self.agree = all(_is_same(self.layers[0]._activation, layer._activation) for layer in self.layers[1:])
+        self._given: list[tuple[Any, str]] = [
+            (each, name) for each in self.layers for name in each._buffers if name.startswith("_activation")
+        ]
         self._compared = self._marks()
 
     def still_agree(self) -> bool:
@@ -36,10 +40,8 @@ class Peers:
     def _marks(self) -> list[tuple[int, int | None, int]]:
         """What changes when the scales may have. Their values are on the device, and too slow to read at each call."""
         return [
-            (id(each), _version(each), layer._loans)
-            for layer in self.layers
-            for name, each in layer._buffers.items()
-            if name.startswith("_activation") and each is not None
+            (id(each := layer._buffers[name]), None if each.is_inference() else each._version, layer._loans)
+            for layer, name in self._given
         ]
 
 
@@ -57,8 +59,10 @@ class Siblings(Peers):
         super().__init__(layers)
         self._both = fuse(lambda first, second: (first, second))
         self.close()
-        parent.register_forward_pre_hook(self.open)
-        parent.register_forward_hook(self.close, always_call=True)
+        # Registered hooks are numbered throughout the process, for which Dynamo would compile each parent anew.
+        number = next(each for each in count(-1, -1) if each not in parent._forward_hooks)
+        parent._forward_pre_hooks[number], parent._forward_hooks[number] = self.open, self.close
+        parent._forward_hooks_always_called[number] = True
         for layer in layers:
             layer._siblings = self
 
@@ -71,6 +75,7 @@ class Siblings(Peers):
             self._paired[i] = not self._paired[i + 1] and can_pair(layers[i], layers[i + 1])
 
     def open(self, *_: Any) -> None:
+        self.still_agree()  # this hook runs eagerly even where the parent's `forward` is compiled
         self.is_open = True
 
     def may_share(self) -> bool:
