@@ -211,7 +211,7 @@ def test_a_scale_may_change_just_before_a_capture():
 class Configured(nn.Module):
     """With attributes of many kinds, none of which may trouble torch.compile."""
 
-    offset, outer = 0.0, staticmethod(F.elu)
+    offset, outer = 0.0, staticmethod(lambda value: F.elu(value))
 
     def __init__(self):
         super().__init__()
@@ -240,9 +240,10 @@ SETTINGS = {
     "bounds": (0.0, 0.1),
     "offset": 1.0,
     "outer": torch.neg,
+    "_last": torch.neg,
     "inner.max_val": 0.1,
 }
-OBJECTS = {"config": SimpleNamespace(gain=3.0), "_last": torch.neg}  # which a compiled model does not follow
+OBJECTS = {"config": SimpleNamespace(gain=3.0)}  # which a compiled model does not follow
 
 
 @pytest.mark.parametrize(("name", "compiles"), [*product(SETTINGS, [False, True]), *product(OBJECTS, [False])])
@@ -251,7 +252,7 @@ def test_a_gated_block_follows_its_attributes(name, compiles):
     torch.compiler.reset()
     model, x = fb.convert(Configured()).eval(), torch.randn(5, 160)
     model._noted_by_a_library, fused = True, model(x)
-    assert launches(model, x) == launches(copy.deepcopy(model), x) == (1, 2)
+    assert launches(model, x) == launches(pickle.loads(pickle.dumps(model)), x) == (1, 2)
     run = torch.compile(model, fullgraph=True, backend="eager") if compiles else model
     assert_same_bits(run(x), fused)
     owner, _, attribute = name.rpartition(".")
