@@ -321,6 +321,38 @@ def other_layers_and_layouts_work():
     assert_reordered(model[2](DTensor.from_local(own(hidden, 1), mesh(), [Shard(1)])), expected)
 
 
+def blocks_compiled_one_by_one_share_a_graph(recipe, trainable):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = fb.convert(nn.Sequential(*[Gated(bias=trainable) for _ in range(3)]), recipe, trainable=trainable)
+    eager, (x, gradient) = copy.deepcopy(compiled), torch.randn(2, 256, 256)
+    for model in (compiled, eager):
+        for block, layout in zip(model, (Replicate(), Replicate(), Shard(0)), strict=True):
+            last = RowwiseParallel(output_layouts=layout)
+            parallelize_module(block, mesh(), {"first": ColwiseParallel(), "second": ColwiseParallel(), "last": last})
+    for block in compiled:
+        block.compile(fullgraph=True, backend="aot_eager")
+    for _ in range(2):  # the second step reads each layer's own history
+        with torch.set_grad_enabled(trainable):
+            results = [model(x.clone().requires_grad_(trainable)) for model in (compiled, eager)]
+        assert_same(*results)
+        for result in results if trainable else ():
+            result.backward(own(gradient))
+        assert_gradients(compiled, eager, assert_same)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the last block's layout differs
+
+
+def saving_frozen_shards_whole_is_refused(folder):
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = fb.convert(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=64)))
+    parallelize_module(model.model.layers[0].mlp.up_proj, mesh(), ColwiseParallel())
+    with pytest.raises(ValueError, match="tensor-parallel"):
+        model.save_pretrained(folder)
+    assert not any(Path(folder).iterdir())
+
+
 def bad_shards_are_refused():
     def shard(layer, style, on=None):
         return parallelize_module(layer, on or mesh(), style())

@@ -106,6 +106,15 @@ def test_other_layers_and_layouts_work(ranks):
     ranks("other_layers_and_layouts_work")
 
 
+@pytest.mark.parametrize(("recipe", "trainable"), [("fp8", False), ("fp8_delayed", True)])
+def test_blocks_compiled_one_by_one_share_a_graph(ranks, recipe, trainable):
+    ranks("blocks_compiled_one_by_one_share_a_graph", recipe, trainable)
+
+
+def test_saving_frozen_shards_whole_is_refused(ranks, tmp_path):
+    ranks("saving_frozen_shards_whole_is_refused", tmp_path)
+
+
 def test_bad_shards_are_refused(ranks):
     ranks("bad_shards_are_refused")
 

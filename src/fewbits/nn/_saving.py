@@ -28,7 +28,7 @@ def _has_quantized(model: torch.nn.Module) -> bool:
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     if not _has_quantized(model):
         return type(model).save_pretrained(model, *args, **kwargs)
-    if any(hasattr(module.forward, "device_mesh") for module in model.modules()):
+    if any("_tensor_parallel" in vars(module) for module in model.modules()):
         raise ValueError(
             "the model has tensor-parallel layers; save it before sharding, or with distributed checkpoints"
         )

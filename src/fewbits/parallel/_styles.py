@@ -42,25 +42,29 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 
 class _Forward:
-    """Takes the place of a layer's `forward`, which also tells a fused gate to call the layer again."""
+    """Its `forward` replaces a layer's, which also tells a fused gate to call the layer again."""
 
     def __init__(self, layer: Linear | TrainableLinear, device_mesh: DeviceMesh, style: Any) -> None:
-        self._layer, self.device_mesh = layer, device_mesh
+        self._layer, self._mesh = layer, device_mesh
         self._inputs, self._outputs, self._local = style.input_layouts, style.output_layouts, style.use_local_output
 
     def install(self, axis: int, source: int | None) -> torch.nn.Module:
-        layer, mesh = self._layer, self.device_mesh
+        layer, mesh = self._layer, self._mesh
         if mesh.ndim != 1:
             raise ValueError(f"the mesh has {mesh.ndim} axes; it must have one, such as mesh['tp']")
         if "forward" in vars(layer) or any(is_sharded(each) for each in layer.parameters()):
             raise ValueError(f"{layer} is already sharded or wrapped; tensor parallelism must come first, and once")
         check_shards(layer, axis, mesh.size())
         shard(layer, axis, mesh, source)
-        layer.forward = self  # type: ignore[assignment,method-assign]
+        vars(layer).update(forward=self.forward, _tensor_parallel=True)
         return layer
 
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        """Not `__call__`, for which Dynamo would compile each layer of a model anew."""
+        raise NotImplementedError
+
     def _spread(self, input: torch.Tensor) -> DTensor:
-        return input if isinstance(input, DTensor) else DTensor.from_local(input, self.device_mesh, self._inputs)
+        return input if isinstance(input, DTensor) else DTensor.from_local(input, self._mesh, self._inputs)
 
     def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
         layer = self._layer
@@ -75,7 +79,7 @@ class _Forward:
 
 
 class _ColumnForward(_Forward):
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
         layer, x, dtype = self._layer, input, result_dtype(input)
         sums_gradient = torch.is_grad_enabled() and input.requires_grad
@@ -88,17 +92,17 @@ class _ColumnForward(_Forward):
             result = self._product(x, _own(layer.bias), dtype, dtype)
         if self._local and self._outputs[0] in (Shard(-1), Shard(result.ndim - 1)):
             return result
-        spread = DTensor.from_local(result, self.device_mesh, [Shard(-1)]).redistribute(placements=self._outputs)
+        spread = DTensor.from_local(result, self._mesh, [Shard(-1)]).redistribute(placements=self._outputs)
         return spread.to_local() if self._local else spread
 
 
 class _RowForward(_Forward):
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
         x, dtype, bias = input, result_dtype(input), self._layer.bias
         if isinstance(input, DTensor) or self._inputs[0] not in (Shard(-1), Shard(input.ndim - 1)):
             x = self._spread(input).redistribute(placements=[Shard(-1)]).to_local()
-        partial = DTensor.from_local(self._product(x, None, dtype, torch.float32), self.device_mesh, [Partial()])
+        partial = DTensor.from_local(self._product(x, None, dtype, torch.float32), self._mesh, [Partial()])
         total = partial.redistribute(placements=self._outputs)
         result = (total if bias is None else total + bias).to(dtype)
         return result.to_local() if self._local else result  # type: ignore[attr-defined]
