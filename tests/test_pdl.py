@@ -13,6 +13,7 @@ from tensors import operand, varied
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 
 import fewbits as fb
+from fewbits import _source
 from fewbits._kernels.shared import launch, pdl
 
 CAPABILITY = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() and not torch.version.hip else 0
@@ -301,6 +302,7 @@ def test_layers_that_reuse_their_buffers(backend):
 def without_waits(names, checked):
     """Runs our kernels with their waits taken out. It spoils the process."""
     pdl.gdc_wait = no_wait
+    _source.IMPORTED += " without waits"  # or they would share their place in the cache with the real ones
     if not checked:
         launch.pdl_faults = lambda ptx: []
     found = {}

@@ -20,6 +20,7 @@ compiled = offline.compile_for(target, launch)
 assert f"-{launch.own_memory};" in compiled.asm["ptx"], "the kernel expects other memory than its launch gives"
 print(launch.own_memory, compiled.hash)
 """
+ANOTHER_KERNEL = "from fewbits._kernels.portable.map import map_kernel; map_kernel.cache_key"
 GEOMETRY = "fewbits/_kernels/hopper/stored/geometry.py"
 LESS_MEMORY = "Geometry.nbytes = property(lambda self, before=Geometry.nbytes.fget: before(self) - 1024)\n"
 
@@ -63,6 +64,11 @@ def test_a_kernel_is_reused_until_the_source_changes(run, tmp_path):
     assert run(KERNEL) == first
     append(tmp_path / GEOMETRY, LESS_MEMORY)
     assert int(run(KERNEL)[0]) == int(first[0]) - 1024
+
+
+@pytest.mark.triton
+def test_a_kernel_is_reused_whatever_was_compiled_before(run):
+    assert run(ANOTHER_KERNEL + KERNEL) == run(KERNEL)
 
 
 def test_an_upgrade_under_a_running_program_leaves_nothing_for_the_old_version(run, tmp_path):

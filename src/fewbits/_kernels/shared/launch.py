@@ -178,12 +178,14 @@ class _TritonLauncher:
 
 
 def _stamp(kernel: Any) -> None:
-    """Triton's key lacks a constant's properties, so after an upgrade a new plan could launch an old kernel.
+    """Replaces Triton's key for the kernel's source.
 
-    A backend is imported when it is first used, and the files may have been replaced by then. So both digests count.
+    That lacks a constant's properties, so after an upgrade a new plan could launch an old kernel. In Triton 3.6 it also
+    depends on what the process has compiled before. A backend is imported when it is first used, and the files may have
+    been replaced by then. So both digests count.
     """
-    if _source.IMPORTED not in kernel.cache_key:
-        kernel.hash += _source.IMPORTED + _source.digest()
+    if _source.IMPORTED not in (kernel.hash or ""):
+        kernel.hash = f"{kernel.fn.__module__}.{kernel.fn.__qualname__} {_source.IMPORTED} {_source.digest()}"
 
 
 def _tuple_of(kind: type, value: Any) -> bool:
