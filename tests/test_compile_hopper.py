@@ -5,10 +5,12 @@ from itertools import pairwise
 
 import pytest
 import torch
+import torch.nn.functional as F
 from offline import TARGETS, checked_kernels, machine_code, main_loops, spills
-from planning import product_problem
+from planning import operand, problem_of, product_problem
 from product_cases import BF16, FAMILIES, FP8
 
+import fewbits as fb
 from fewbits._kernels import hopper
 from fewbits._kernels.hopper.tiles import DECODING_TILES, STORED_TILES, Choice
 
@@ -56,7 +58,7 @@ def test_hopper_gemm(compiler, case):
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # Where the assembler cannot keep products in flight, it waits after each instruction.
     assert all(4 * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
-    if not choice.tile.decodes and choice.splits == 1:
+    if not choice.tile.decodes:
         # Descriptors that are not in uniform registers are moved there before each instruction.
         assert all(loop.count("R2UR") < 4 for loop in main_loops(code))
     if choice.tile.decodes:
@@ -64,3 +66,16 @@ def test_hopper_gemm(compiler, case):
         events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
         after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
         assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
+
+
+def built_with_residual():
+    x, w = operand((4096, 7168), FP8[0]), operand((4096, 7168), FP8[1])
+    bias, residual = operand((4096,), torch.bfloat16), operand((4096, 4096), torch.bfloat16)
+    problem = problem_of(fb.gemm, x, w, bias=bias, epilogue=fb.fuse(lambda acc, r: F.gelu(acc) + r, residual))
+    return machine_code(checked_kernels(TARGETS["sm90"], hopper.plan_gemm(problem, TARGETS["sm90"]))[-1])
+
+
+def test_a_long_epilogue_loads_one_box_ahead(compiler):
+    """Each warpgroup loads before its loop and in it, and keeps what it loads in whole words."""
+    code = compiler(built_with_residual)
+    assert code.count("LDG.E.128") == 2 * code.count("STG.E.128") and "STL.S16" not in code and spills(code) < 40

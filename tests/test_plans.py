@@ -20,6 +20,7 @@ from fewbits import _reference
 from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.plan import choices
 from fewbits._kernels.shared.target import target_of
+from fewbits._kernels.shared.tiles import tile_order
 from fewbits._ops import backends
 from fewbits._ops.backends import plan_gemm_for
 
@@ -100,6 +101,15 @@ def test_clusters_fit_an_h100_in_one_wave():
                 sizes.add(choice.splits)
                 assert hopper.plan_gemm(problem, TARGETS["sm90"], choice).tiles["programs"] <= room[choice.splits]
     assert sizes == set(room)
+
+
+def test_the_reciprocals_of_a_tile_order_divide_exactly():
+    for _ in range(2000):
+        rows, columns = random.randrange(1, 100), random.randrange(1, 2 << random.randrange(25))
+        for divisor, reciprocal in zip((32 * columns, rows % 32 or 32), tile_order(rows, columns, 32)[2:], strict=True):
+            last = (2**31 - 1) // divisor * divisor
+            assert reciprocal < 2**63
+            assert all(4 * n * reciprocal >> 64 == n // divisor for n in (0, divisor - 1, divisor, last - 1, last))
 
 
 def test_processors_limits_the_programs():

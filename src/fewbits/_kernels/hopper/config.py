@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from triton import cdiv
+
 from fewbits._kernels.hopper.gluon import gl
 from fewbits._kernels.hopper.tiles import Tile
 from fewbits._kernels.problems import Gemm
 from fewbits._kernels.shared.gemm import Arguments
-from fewbits._kernels.shared.launch import Constants
+from fewbits._kernels.shared.launch import Constants, Opaque
 from fewbits._kernels.shared.routines import Routine
+from fewbits._kernels.shared.tiles import tile_order
 from fewbits._program import PACKED, tensors_of
 
 SLAB = gl.constexpr(64)  # the rows of wgmma's first operand
@@ -45,7 +48,7 @@ def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[st
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
         "weights": tile.weights,
-        "band": SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160],
+        "band": _band(problem, tile),
         "grouped": groups is not None,
         "masked": bool(groups and groups.masked),
         "whole_boxes": problem.shape[2] % box == 0,
@@ -53,6 +56,15 @@ def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[st
         "epilogue": arguments.routine(problem.epilogue, problem.shape),
         "rest": arguments.routine(problem.rest, problem.shape) if problem.rest else None,
     }
+
+
+def _band(problem: Gemm, tile: Tile) -> int:
+    return SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160]
+
+
+def dense_order(problem: Gemm, tile: Tile) -> Opaque:
+    _, M, N = problem.shape
+    return Opaque(tile_order(cdiv(M, tile.rows), cdiv(N, tile.columns), _band(problem, tile)))
 
 
 def joins_columns(problem: Gemm) -> bool:

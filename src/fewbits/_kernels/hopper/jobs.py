@@ -4,8 +4,8 @@ In a dense product every warp works that out alone. In a grouped one, tiles diff
 apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, late in the
 one before. One warp does that, and posts the job in a mailbox for the others.
 
-`work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, and the scratch
-memory.
+`work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
+memory, and a dense product's `tile_order`.
 """
 
 from typing import Any
@@ -36,11 +36,10 @@ def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
 
 
 @jit
-def dense_job(tile, live, shape, C: gl.constexpr):
-    M, N = shape
+def dense_job(tile, live, M, order, C: gl.constexpr):
     row, column = tile * 0, tile * C.tile_columns
     if C.tile_rows < M:
-        i, j = tile_position(tile, gl.cdiv(M, C.tile_rows), gl.cdiv(N, C.tile_columns), C.band)
+        i, j = tile_position(tile, order[0].to(gl.int32), order[1].to(gl.int32), C.band, order[2:])
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_back:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
@@ -89,12 +88,16 @@ def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
 
 @jit
 def find_jobs(work, mailbox, C: gl.constexpr):
-    """The whole work of a warp, which draws a tile once the others have all collected the one before."""
+    """The whole work of a warp, which draws a tile once the others have all collected the one before.
+
+    A job of few stages would not hide that, so then it draws at once.
+    """
     turn = gl.to_tensor(0)
     cursor, ticket, live = (turn, turn, turn), turn, turn == 0
     while live:
         job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
-        mbarrier.wait(mailbox[2], turn & 1)
+        if work[2] > C.draws_ahead:
+            mbarrier.wait(mailbox[2], turn & 1)
         ticket = draw_ticket(turn, job, work)
         live, turn = job[1] < job[2], turn + 1
 

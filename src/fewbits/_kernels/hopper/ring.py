@@ -1,4 +1,4 @@
-"""A ring of stages, in which a `place` is a stage and a phase, and the turns that two warpgroups take."""
+"""A ring of stages, in which a `place` is a stage and a phase, the turns of two warpgroups, and a warp's end."""
 
 from fewbits._kernels.hopper.gluon import gl, jit, mbarrier
 
@@ -35,3 +35,9 @@ def await_turn(GROUP: gl.constexpr):
 @jit
 def pass_turn(GROUP: gl.constexpr):
     named_barrier("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
+
+
+@jit
+def end_warp():
+    """After the last store Triton would have all warps meet and trade registers. Either all call this, or none."""
+    gl.inline_asm_elementwise("exit;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)

@@ -24,7 +24,7 @@ class Reach(Constants):
     place: int  # among the pointers
     storage: str
     group_block: int
-    row_block: int  # -1 for any larger than 1, which is known at run time
+    row_block: int  # -1 for one that is known at run time
     column_block: int
     packed: bool
     dense_axis: int  # 0 if neighbouring rows are neighbours in memory, 1 if columns are, and otherwise -1
@@ -35,6 +35,11 @@ class Reach(Constants):
     def wide(self) -> bool:
         """Whether its rows are runs of narrow elements, which Gluon has to ask for."""
         return self.dense_axis == 1 and self.row_block != 0 and self.run >= 8
+
+    @property
+    def in_halves(self) -> bool:
+        """Whether its rows, or its only one, are runs of 16-bit elements."""
+        return self.dense_axis == 1 and self.run == 8
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ def row_places(arguments, group, rows, T: tl.constexpr):
         places += rows
     elif T.row_block == 1:
         places += rows.to(tl.int64) * strides[1]
+    elif T.row_block > 1:
+        places += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides[1]
     elif T.row_block < 0:
         places += (rows // tl.cast(strides[3], rows.dtype)).to(tl.int64) * strides[1]
     return places
@@ -200,17 +207,22 @@ def put_in_frame(stored, arguments, frame, T: tl.constexpr):
 
 
 @triton.jit
-def run_with(
-    accumulators, arguments, frame, P: tl.constexpr, FETCH: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr
-):
-    """Runs a routine and returns its last value. All its loads start first, so that arithmetic hides them.
+def fetch_all(arguments, frame, P: tl.constexpr, FETCH: tl.constexpr):
+    """Starts all the loads of a routine, so that arithmetic hides them."""
+    fetched = ()
+    for i in tl.static_range(P.count):
+        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
+    return fetched
+
+
+@triton.jit
+def run_with(accumulators, fetched, arguments, frame, P: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr):
+    """Runs a routine on what `fetch_all` gave, and returns its last value.
 
     Gluon moves no data by itself, so a Gluon kernel gives its own `FETCH` and `PUT`, and an `ARRANGE` that brings a
     tile into the frame's layout.
     """
-    fetched, values = (), (frame[0],)
-    for i in tl.static_range(P.count):
-        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
+    values = (frame[0],)
     for i in tl.static_range(P.count):
         value = compute(
             values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
@@ -224,4 +236,4 @@ def run_with(
 
 @triton.jit
 def run(accumulators, arguments, frame, P: tl.constexpr):
-    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put_in_frame)
+    return run_with(accumulators, fetch_all(arguments, frame, P, fetch), arguments, frame, P, as_it_is, put_in_frame)

@@ -12,6 +12,7 @@ from fewbits._kernels.problems import K_GROUP_UNIT
 BAND = tl.constexpr(8)  # row tiles visited together, so that their operands stay in L2
 WINDOW = tl.constexpr(128)  # groups searched at once
 UNIT = tl.constexpr(K_GROUP_UNIT)
+ONE = tl.constexpr(1 << 62)  # in a reciprocal, which is rounded up
 
 
 @triton.jit
@@ -20,13 +21,32 @@ def tile_count(size, TILE: tl.constexpr):
     return (size // TILE + (size % TILE > 0)).to(tl.int32)
 
 
+def tile_order(row_tiles: int, column_tiles: int, band: int) -> tuple[int, ...]:
+    """The counts of tiles, and the `reciprocals` for `tile_position`: of a band's tiles and the last band's height."""
+    divisors = band * column_tiles, row_tiles % band or band
+    return row_tiles, column_tiles, *(-(-ONE.value // each) for each in divisors)
+
+
 @triton.jit
-def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND):
-    """The row and column of a tile, counted in tiles."""
-    band = tile // column_tiles // BAND
+def quotient(number, reciprocal):
+    """Exact for a number and a divisor below 2^31."""
+    return tl.umulhi(number.to(tl.uint32).to(tl.uint64) << 2, reciprocal.to(tl.uint64)).to(tl.int32)
+
+
+@triton.jit
+def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND, reciprocals=None):
+    """The row and column of a tile, counted in tiles.
+
+    `reciprocals` spare two divisions, each a chain of 25 instructions before a program's first load.
+    """
+    band = tile // column_tiles // BAND if reciprocals is None else quotient(tile, reciprocals[0])
     height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)
     within = tile - band * BAND * column_tiles
-    return band * BAND + within % height, within // height
+    if reciprocals is None:
+        column = within // height
+    else:
+        column = quotient(within, tl.where(height == BAND, ONE // BAND, reciprocals[1]))
+    return band * BAND + within - column * height, column
 
 
 @triton.jit

@@ -31,7 +31,7 @@ def own_job(turn, work, mailbox, C: gl.constexpr):
     if C.grouped:
         return receive_job(turn, mailbox)
     else:
-        return dense_job(own_item(turn) >> work[3], own_item(turn) < work[4], work[1], C)
+        return dense_job(own_item(turn) >> work[3], own_item(turn) < work[4], work[1][0], work[6], C)
 
 
 @jit
@@ -100,7 +100,7 @@ def put_results(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexp
 def split_tile(arguments, ring, steps, place, turn, job, work, GROUP: gl.constexpr, C: gl.constexpr):
     """A warpgroup's share of a tile whose K may be split among programs."""
     PART_SIZE: gl.constexpr = SLAB * C.tile_rows * C.weights
-    split_bits, items, scratch = work[3:]
+    split_bits, items, scratch = work[3:6]
     slab = (own_item(turn) >> split_bits) * C.warpgroups + GROUP
     counter = tile_counter(scratch, slab, items * C.warpgroups, split_bits, PART_SIZE)
     accumulators, place = decoded(arguments, ring, job, (work[1][1], work[2]), steps, place, GROUP, C)
@@ -143,7 +143,7 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
 @jit(do_not_specialize=[*UNSPECIALIZED, "N", "K", "items", "x_group", "w_group", "second_group"])
 def decoded_gemm(
     x, w, second_w, x_group, w_group, second_group, pointers, strides, numbers, scratch, sizes, sizes_stride,
-    count, M, N, K, items, split_bits, C: gl.constexpr,
+    count, M, N, K, items, split_bits, order, C: gl.constexpr,
 ):  # fmt: skip
     PREFETCHES: gl.constexpr = 1 if C.scale_warp else 0
     ring = (
@@ -156,7 +156,7 @@ def decoded_gemm(
     fence_async_shared()  # TMA must see the barriers initialised
 
     arguments = (pointers, strides, numbers)
-    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch)
+    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch, order)
     tiles = ((x, w, second_w if C.weights == 2 else w), (x_group, w_group, second_group))
     if C.warpgroups == 1:
         gl.warp_specialize(

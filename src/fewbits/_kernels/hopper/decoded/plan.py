@@ -1,7 +1,7 @@
 """From a problem and a tile to the launches that stage x and multiply."""
 
 from fewbits._kernels.hopper import staging
-from fewbits._kernels.hopper.config import joins_columns, reserved_bytes
+from fewbits._kernels.hopper.config import dense_order, joins_columns, reserved_bytes
 from fewbits._kernels.hopper.decoded.config import configure, decoding, stage_of
 from fewbits._kernels.hopper.decoded.kernel import decoded_gemm
 from fewbits._kernels.hopper.jobs import COUNTER, launch_options
@@ -36,6 +36,7 @@ def plan_gemm(given: Gemm, target: Target, choice: Choice, name: str, reason: st
         "second_group": weights[-1].group_rows,
         "items": tiles * splits,
         "K": problem.depth,
+        "order": dense_order(problem, tile),
         "C": config,
     }
     programs = min(tiles * splits, target.processors)

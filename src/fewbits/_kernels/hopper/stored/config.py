@@ -1,6 +1,6 @@
 """What the kernel is compiled for, given a problem whose scales are `factored`, a tile and a split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fewbits._kernels.hopper.assembly import Assembly
 from fewbits._kernels.hopper.config import Tiling, tiling
@@ -8,12 +8,13 @@ from fewbits._kernels.hopper.stored import joining, loading, loops, memory, scal
 from fewbits._kernels.hopper.stored.geometry import Geometry, Side
 from fewbits._kernels.hopper.stored.needs import Needs, geometry
 from fewbits._kernels.hopper.tiles import Choice
-from fewbits._kernels.problems import Gemm
+from fewbits._kernels.problems import Gemm, Operand
 from fewbits._kernels.shared.gemm import Arguments
 from fewbits._kernels.shared.pdl import pdl_mode
 from fewbits._kernels.shared.routines import Reach
 from fewbits._kernels.shared.target import Target
 
+USUAL_BLOCK = 128
 DRAWS_AHEAD = 8  # the stages that hide the drawing and finding of a grouped product's next job
 
 
@@ -45,14 +46,21 @@ class Config(Tiling):
     adding: Assembly | None
 
 
+def _scale(problem: Gemm, arguments: Arguments, operand: Operand) -> Reach | None:
+    """The usual block of rows is compiled in, since a division would hold up the first product."""
+    if operand.scale is None:
+        return None
+    reach = arguments.reach(operand.scale, arguments.shape_of(operand))
+    is_usual = reach.row_block != 0 and problem.access(operand.scale).blocks[1] == USUAL_BLOCK
+    return replace(reach, row_block=USUAL_BLOCK) if is_usual else reach
+
+
 def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, needs: Needs, step: int) -> Config:
     g = geometry(needs, choice)
     grouped, splits = problem.groups is not None, choice.splits > 1
     early = 0 if grouped else 1
     operands = problem.x, *problem.w
-    x_scale, w_scale, second_scale, *_ = [
-        None if each.scale is None else arguments.reach(each.scale, arguments.shape_of(each)) for each in operands
-    ] + [None]
+    x_scale, w_scale, second_scale, *_ = [_scale(problem, arguments, each) for each in operands] + [None]
     blocks = [0 if each.scale is None else problem.access(each.scale).blocks[2] // step for each in operands]
     return Config(
         **tiling(problem, arguments, choice.tile, g.box),

@@ -78,8 +78,16 @@ def meet_cluster(C: gl.constexpr):
         run_assembly(_MEET, ())
 
 
+@jit(noinline=True)
+def await_cluster():
+    """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
+    run_assembly(_LEAVE, ())
+
+
 @jit
 def leave_cluster(C: gl.constexpr):
     """After this the other programs have their barriers ready, and their rings free."""
-    if C.splits:
+    if C.splits and C.g.warpgroups == 2:
+        await_cluster()
+    elif C.splits:
         run_assembly(_LEAVE, ())

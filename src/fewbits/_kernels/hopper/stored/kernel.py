@@ -13,11 +13,11 @@ from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.epilogue import finish, put_tile, result_layout
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
-from fewbits._kernels.hopper.ring import advance, named_barrier, pass_turn
+from fewbits._kernels.hopper.ring import advance, end_warp, named_barrier, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
-from fewbits._kernels.hopper.stored.scales import load_scales
+from fewbits._kernels.hopper.stored.scales import load_scales, prefetch_first_scales
 from fewbits._kernels.hopper.stored.writing import await_writer, hand_over, put_staged, staged_rows, write_tiles
 from fewbits._kernels.shared.pdl import await_producer
 
@@ -135,6 +135,7 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
         multiply_part(arguments, work, GROUP, C)
     else:
         multiply_tiles(arguments, work, GROUP, C)
+    end_warp()
 
 
 @jit
@@ -143,6 +144,7 @@ def write_or_schedule(arguments, work, mailbox, C: gl.constexpr):
     if C.grouped:
         await_producer(C.pdl)
         find_jobs(work, mailbox, C)
+        end_warp()
     else:
         write_tiles(arguments, work[1][1], 1, C)
 
@@ -154,10 +156,10 @@ SIZES = "x_group w_group second_group nbytes sizes_stride count M N steps stages
 @jit(do_not_specialize=[*SIZES.split(), "policy"])
 def stored_gemm(
     x, w, second_w, M, N, stages, share, tiles, nbytes, policy, x_group, w_group, second_group, steps,
-    count, sizes, sizes_stride, scratch, pointers, strides, numbers, C: gl.constexpr,
+    order, count, sizes, sizes_stride, scratch, pointers, strides, numbers, C: gl.constexpr,
 ):  # fmt: skip
     arguments = (pointers, strides, numbers)
-    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), stages, share, tiles, scratch)
+    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), stages, share, tiles, scratch, order)
     source = ((x_group, w_group, second_group), nbytes, policy)
     warp = gl.inline_asm_elementwise(WARP, "=r", [], gl.int32, False, 1)
     if warp == 0:
@@ -165,6 +167,8 @@ def stored_gemm(
     run_assembly(C.initialising, (own_memory(C), warp))
     if C.early and warp == 0:
         load_first_stage(source, work, C)
+    if C.early and C.scale_warp and C.g.warpgroups == 2 and warp == 1:
+        prefetch_first_scales(arguments, work, steps, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
     # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never meet its cluster.
     if C.g.warpgroups == 1:

@@ -8,7 +8,7 @@ from functools import cache
 from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import collect_letter, dense_job, read_letter
-from fewbits._kernels.hopper.ring import advance
+from fewbits._kernels.hopper.ring import advance, end_warp
 from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.memory import (
@@ -73,8 +73,8 @@ def inside(job, N, C: gl.constexpr):
 def own_tile(turn, work, C: gl.constexpr):
     tile = cluster_place()[0] if C.splits else gl.program_id(0)
     tile += turn * gl.num_programs(0)
-    M, N = work[1]
-    return dense_job(tile, tile < work[4], (gl.minimum(M, C.tile_rows) if C.g.swapped else M, N), C)
+    M = work[1][0]
+    return dense_job(tile, tile < work[4], gl.minimum(M, C.tile_rows) if C.g.swapped else M, work[6], C)
 
 
 @jit
@@ -130,3 +130,4 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             place = load_stages(job, first + done, last, skip(place, done, C), source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)
+    end_warp()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fewbits._kernels.hopper.config import joins_columns, reserved_bytes
-from fewbits._kernels.hopper.epilogue import LONG
+from fewbits._kernels.hopper.epilogue import LONG, LONG_BOX
 from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry, Side
 from fewbits._kernels.hopper.stored.joining import has_room
 from fewbits._kernels.hopper.tiles import CLUSTERS, STORED_TILES, Choice
@@ -77,13 +77,14 @@ def needs_of(problem: Gemm, target: Target) -> Needs:
 def geometry(needs: Needs, choice: Choice) -> Geometry:
     tile, splits = choice
     whole = SLAB if tile.swapped else math.gcd(tile.columns, 128)
+    widest = 32 if splits > 1 else LONG_BOX.value if needs.long_epilogue else whole
     g = Geometry(
         x=Side(tile.rows, needs.x_element, needs.x_unit),
         w=Side(tile.columns, needs.w_element, whole if needs.w_unit >= whole else min(needs.w_unit, 1)),
         weights=tile.weights,
         steps=tile.steps,
         stages=tile.stages,
-        box=whole if tile.swapped or splits == 1 else min(max(32, needs.block), whole),
+        box=whole if tile.swapped else min(max(widest, needs.block), whole),
         staged=tile.staged,
     )
     room = needs.shared_memory - (STAGED_RESERVE if tile.staged else reserved_bytes(tile, needs.joins_columns))

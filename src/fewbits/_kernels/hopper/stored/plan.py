@@ -2,6 +2,7 @@
 
 from triton import cdiv
 
+from fewbits._kernels.hopper.config import dense_order
 from fewbits._kernels.hopper.gluon import TensorDescriptor
 from fewbits._kernels.hopper.jobs import COUNTER, launch_options
 from fewbits._kernels.hopper.operands import Matrix, as_matrix
@@ -61,6 +62,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: 
         "stages": stages,
         "share": cdiv(stages, splits),
         "tiles": tiles,
+        "order": dense_order(problem, tile),
         "nbytes": g.steps * (x_rows + len(w) * w_rows) * ROW_BYTES,
         "policy": _policy(problem, tile, steps),
         "C": config,

@@ -9,7 +9,7 @@ from functools import cache
 from fewbits._kernels.hopper.assembly import Assembly, assembly, run_assembly
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.hopper.jobs import receive_job
-from fewbits._kernels.hopper.ring import advance
+from fewbits._kernels.hopper.ring import advance, end_warp
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry, Side
 from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.loading import inside, own_tile, stages_of
@@ -21,6 +21,7 @@ LANES = 32
 _LANES = gl.constexpr(LANES)
 _ARRIVE = "cp.async.mbarrier.arrive.noinc.shared::cta.b64"
 _ARRIVE_EMPTY = gl.constexpr(assembly("at", [f"{_ARRIVE} [at];"]))
+PREFETCH = gl.constexpr(assembly("at:64", ["prefetch.global.L2 [at];"]))
 
 
 def _across(side: Side) -> int:
@@ -112,6 +113,26 @@ def scale_stages(job, first, last, place, arguments, N, steps, C: gl.constexpr):
 
 
 @jit
+def prefetch_side(arguments, first, end, step, lane, T: gl.constexpr, SIDE: gl.constexpr, C: gl.constexpr):
+    if T is not None:
+        rows = gl.minimum(first + (lane & 3) * (SIDE.rows // 4), end - 1)
+        block = step * C.step // T.column_block if T.column_block > 0 else step * 0
+        run_assembly(PREFETCH, (row_places(arguments, first * 0, rows, T) + column_offsets(arguments, block, T),))
+
+
+@jit
+def prefetch_first_scales(arguments, work, steps, C: gl.constexpr):
+    """Brings those of eight steps to L2 while the warps take their roles. Smaller tiles gain nothing by it."""
+    job = inside(own_tile(gl.to_tensor(0), work, C), work[1][1], C)
+    lane = gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [4], [0]))
+    step = gl.minimum(stages_of(job, work, C)[0] * C.g.steps + (lane >> 2), steps - 1)
+    await_producer(C.pdl)
+    prefetch_side(arguments, job[1], job[2], step, lane, C.x_scale, C.x, C)
+    prefetch_side(arguments, job[3], work[1][1], step, lane, C.w_scale, C.w, C)
+    prefetch_side(arguments, job[3], work[1][1], step, lane, C.second_scale, C.w, C)
+
+
+@jit
 def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
     meet_cluster(C)
     if C.scale_warp:
@@ -128,3 +149,4 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
             place = scale_stages(job, first, last, place, arguments, N, steps, C)
             live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
     leave_cluster(C)
+    end_warp()

@@ -10,6 +10,7 @@ from functools import cache
 from fewbits._kernels.hopper.assembly import Assembly, assembly, in_one_lane, operands, run_assembly, vector
 from fewbits._kernels.hopper.epilogue import put_tile
 from fewbits._kernels.hopper.gluon import gl, jit
+from fewbits._kernels.hopper.ring import end_warp
 from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry
 from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, read_job, staged_job, wait
@@ -97,3 +98,4 @@ def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
             wait(memory + C.g.filled + 8 * GROUP, phase)
             group, row, end, column = read_job(staged_job(GROUP, C))
     leave_cluster(C)
+    end_warp()
