@@ -171,6 +171,23 @@ def test_every_hopper_plan_where_a_tile_runs_over_n_and_k(n):
     for_every_plan(hopper_plans, lambda: case.check(case.run()))
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("n", [192, 320])
+@pytest.mark.parametrize("rows", [Rows("offs", [3, 130], 70), Rows("dense", [203])], ids=["grouped", "dense"])
+def test_no_hopper_plan_writes_past_n_where_a_block_of_scales_does(rows, n):
+    x, w = (
+        operand(*rows.shape, 256, kind=FP8[0], device="cuda"),
+        operand(*rows.groups, n, 256, kind=FP8[1], device="cuda"),
+    )
+    wider, gelu = poisoned(*rows.shape, n + 128, device="cuda"), fb.fuse(lambda acc: torch.nn.functional.gelu(acc))
+
+    def run():
+        rows.multiply(x, w, epilogue=gelu, out=wider.fill_(torch.nan)[:, :n])
+        assert wider[:, n:].isnan().all() and not wider[:, :n].isnan().any()
+
+    for_every_plan(hopper_plans, run)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", EPILOGUES)
 @pytest.mark.parametrize("expected", [16, 64, 300])

@@ -11,6 +11,7 @@ from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.shared.launch import Constants
 
 ELECT = "elect.sync _|elected, -1;"  # the assembler knows that this is one lane, which spares it a loop over them
+_PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,3 +66,8 @@ def vector(registers: Sequence[str]) -> str:
 @jit
 def run_assembly(A: gl.constexpr, inputs):
     return gl.inline_asm_elementwise(A.text, A.constraints, inputs, (gl.int32,) * A.results, False, A.pack)
+
+
+@jit
+def prefetch_to_l2(places, wanted):
+    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [places, gl.to_tensor(wanted).to(gl.int32)], gl.int32, False, 1)

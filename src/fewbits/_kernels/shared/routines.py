@@ -219,8 +219,8 @@ def fetch_all(arguments, frame, P: tl.constexpr, FETCH: tl.constexpr):
 def run_with(accumulators, fetched, arguments, frame, P: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr):
     """Runs a routine on what `fetch_all` gave, and returns its last value.
 
-    Gluon moves no data by itself, so a Gluon kernel gives its own `FETCH` and `PUT`, and an `ARRANGE` that brings a
-    tile into the frame's layout.
+    Gluon moves no data by itself, so a Gluon kernel fetches in its own way, and gives its own `PUT`, and an `ARRANGE`
+    that brings a tile into the frame's layout.
     """
     values = (frame[0],)
     for i in tl.static_range(P.count):

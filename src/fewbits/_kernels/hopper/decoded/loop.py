@@ -7,6 +7,7 @@ them. So a thread takes a quarter of a span as it lies, and x arrives with each 
 `ring` is the tiles of x and of w, and the barriers that say that a stage is full and empty.
 """
 
+from fewbits._kernels.hopper.assembly import prefetch_to_l2
 from fewbits._kernels.hopper.config import SLAB, SPAN
 from fewbits._kernels.hopper.decoders import LIFT, decode_words
 from fewbits._kernels.hopper.gluon import (
@@ -21,8 +22,6 @@ from fewbits._kernels.hopper.gluon import (
 from fewbits._kernels.hopper.ring import advance, await_turn, pass_turn
 from fewbits._kernels.shared.codecs import decode_scale
 from fewbits._kernels.shared.routines import column_offsets, row_places
-
-PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
 @constexpr_function
@@ -66,7 +65,7 @@ def prefetch_parameter(arguments, where, step, fresh, T: gl.constexpr, C: gl.con
             k = step * C.step + span * SPAN
             places, earlier = parameter_places(arguments, where, k, T), parameter_places(arguments, where, k - SPAN, T)
             wanted = fresh | (places.to(gl.int64) >> 5 != earlier.to(gl.int64) >> 5)
-            gl.inline_asm_elementwise(PREFETCH, "=r,l,r", [places, wanted.to(gl.int32)], gl.int32, False, 1)
+            prefetch_to_l2(places, wanted)
 
 
 @jit

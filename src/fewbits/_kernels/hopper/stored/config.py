@@ -58,7 +58,7 @@ def _scale(problem: Gemm, arguments: Arguments, operand: Operand) -> Reach | Non
 def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choice, needs: Needs, step: int) -> Config:
     g = geometry(needs, choice)
     grouped, splits = problem.groups is not None, choice.splits > 1
-    early = 0 if grouped else 1
+    early, grain, N = 0 if grouped else 1, max(g.box, g.w.unit), problem.shape[2]
     operands = problem.x, *problem.w
     x_scale, w_scale, second_scale, *_ = [_scale(problem, arguments, each) for each in operands] + [None]
     blocks = [0 if each.scale is None else problem.access(each.scale).blocks[2] // step for each in operands]
@@ -67,14 +67,14 @@ def configure(problem: Gemm, arguments: Arguments, target: Target, choice: Choic
         step=step,
         stages=g.stages,
         shifts_back=True,
-        overhangs=not splits and problem.shape[2] <= g.w.rows - g.box,
+        overhangs=not splits and max(g.w.rows - N, -N % grain) >= g.box,
         takes_turns=loops.takes_turns(g),
         scale_warp=bool(g.x.unit or g.w.unit),
         pdl=pdl_mode(target),
         g=g,
         x=g.x,
         w=g.w,
-        grain=max(g.box, g.w.unit),
+        grain=grain,
         splits=splits,
         early=early,
         draws_ahead=DRAWS_AHEAD,

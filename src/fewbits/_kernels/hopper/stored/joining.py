@@ -79,15 +79,15 @@ def meet_cluster(C: gl.constexpr):
 
 
 @jit(noinline=True)
-def await_cluster():
+def _await_cluster():
     """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
     run_assembly(_LEAVE, ())
 
 
 @jit
-def leave_cluster(C: gl.constexpr):
+def leave_cluster(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
     """After this the other programs have their barriers ready, and their rings free."""
-    if C.splits and C.g.warpgroups == 2:
-        await_cluster()
+    if C.splits and WARPGROUPS == 2:
+        _await_cluster()
     elif C.splits:
         run_assembly(_LEAVE, ())

@@ -84,7 +84,7 @@ def multiply_part(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
     first, last = stages_of(job, work, C)
     sums = sums_of(job, place, last - first, GROUP, C)
     meet_cluster(C)
-    leave_cluster(C)
+    leave_cluster(C, C.g.warpgroups)
     room, joined = memory + GROUP * (C.g.staging // C.g.warpgroups), memory + C.g.joined + 8 * GROUP
     run_assembly(C.sending, sums + (room, joined))  # noqa: RUF005
     wait(joined, place[1])

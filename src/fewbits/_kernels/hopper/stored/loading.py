@@ -129,5 +129,5 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             done = gl.where(turn == 0, C.early, 0)
             place = load_stages(job, first + done, last, skip(place, done, C), source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
-    leave_cluster(C)
+    leave_cluster(C, C.g.warpgroups)
     end_warp()

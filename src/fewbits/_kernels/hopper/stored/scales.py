@@ -6,7 +6,7 @@ a few for each copy it would set the pace of the whole kernel.
 
 from functools import cache
 
-from fewbits._kernels.hopper.assembly import Assembly, assembly, run_assembly
+from fewbits._kernels.hopper.assembly import Assembly, assembly, prefetch_to_l2, run_assembly
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.hopper.jobs import receive_job
 from fewbits._kernels.hopper.ring import advance, end_warp
@@ -21,7 +21,7 @@ LANES = 32
 _LANES = gl.constexpr(LANES)
 _ARRIVE = "cp.async.mbarrier.arrive.noinc.shared::cta.b64"
 _ARRIVE_EMPTY = gl.constexpr(assembly("at", [f"{_ARRIVE} [at];"]))
-PREFETCH = gl.constexpr(assembly("at:64", ["prefetch.global.L2 [at];"]))
+_AWAIT_COPIES = gl.constexpr(assembly("", ["cp.async.wait_all;"]))
 
 
 def _across(side: Side) -> int:
@@ -85,7 +85,7 @@ def scaling(g: Geometry, steps_in_blocks: tuple[int, ...]) -> Assembly:
 
 @jit
 def lanes():
-    return gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [1], [0]))
+    return gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [gl.num_warps()], [0]))
 
 
 @jit
@@ -113,23 +113,22 @@ def scale_stages(job, first, last, place, arguments, N, steps, C: gl.constexpr):
 
 
 @jit
-def prefetch_side(arguments, first, end, step, lane, T: gl.constexpr, SIDE: gl.constexpr, C: gl.constexpr):
+def prefetch_side(arguments, first, end, step, T: gl.constexpr, SIDE: gl.constexpr, C: gl.constexpr):
     if T is not None:
-        rows = gl.minimum(first + (lane & 3) * (SIDE.rows // 4), end - 1)
+        rows = gl.minimum(first + (lanes() & 3) * (SIDE.rows // 4), end - 1)
         block = step * C.step // T.column_block if T.column_block > 0 else step * 0
-        run_assembly(PREFETCH, (row_places(arguments, first * 0, rows, T) + column_offsets(arguments, block, T),))
+        prefetch_to_l2(row_places(arguments, first * 0, rows, T) + column_offsets(arguments, block, T), True)
 
 
 @jit
 def prefetch_first_scales(arguments, work, steps, C: gl.constexpr):
     """Brings those of eight steps to L2 while the warps take their roles. Smaller tiles gain nothing by it."""
     job = inside(own_tile(gl.to_tensor(0), work, C), work[1][1], C)
-    lane = gl.arange(0, _LANES, gl.BlockedLayout([1], [_LANES], [4], [0]))
-    step = gl.minimum(stages_of(job, work, C)[0] * C.g.steps + (lane >> 2), steps - 1)
+    step = gl.minimum(stages_of(job, work, C)[0] * C.g.steps + (lanes() >> 2), steps - 1)
     await_producer(C.pdl)
-    prefetch_side(arguments, job[1], job[2], step, lane, C.x_scale, C.x, C)
-    prefetch_side(arguments, job[3], work[1][1], step, lane, C.w_scale, C.w, C)
-    prefetch_side(arguments, job[3], work[1][1], step, lane, C.second_scale, C.w, C)
+    prefetch_side(arguments, job[1], job[2], step, C.x_scale, C.x, C)
+    prefetch_side(arguments, job[3], work[1][1], step, C.w_scale, C.w, C)
+    prefetch_side(arguments, job[3], work[1][1], step, C.second_scale, C.w, C)
 
 
 @jit
@@ -148,5 +147,6 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
                 place = advance(place, C)
             place = scale_stages(job, first, last, place, arguments, N, steps, C)
             live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
-    leave_cluster(C)
+        run_assembly(_AWAIT_COPIES, ())  # which must not outlive their warp
+    leave_cluster(C, C.g.warpgroups)
     end_warp()

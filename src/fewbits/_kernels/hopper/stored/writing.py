@@ -97,5 +97,5 @@ def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
             phase ^= 1
             wait(memory + C.g.filled + 8 * GROUP, phase)
             group, row, end, column = read_job(staged_job(GROUP, C))
-    leave_cluster(C)
+    leave_cluster(C, C.g.warpgroups)
     end_warp()
