@@ -60,7 +60,7 @@ def invariant(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
 
 
 def cublaslt(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:
-    return torch._scaled_mm(x.data, w.data.t(), x.scale, w.scale.t(), out_dtype=out.dtype)
+    return torch._scaled_mm(x.data, w.data.t(), x.scale, w.scale.t(), out_dtype=out.dtype, out=out)
 
 
 def deepgemm(x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.Tensor:

@@ -47,7 +47,7 @@ def operand_sets(M: int, weights: list[fb.QTensor]) -> list[dense.Operands]:
 def checked(run: Callable[..., torch.Tensor], sets: list[dense.Operands]) -> list[Callable[[], object]]:
     """The last rows are held to float64, and all must have been written."""
     x, w, out = sets[0]
-    result = run(x, w, out.fill_(torch.nan))  # cuBLASLt allocates its own
+    result = run(x, w, out.fill_(torch.nan))
     assert not result.isnan().any()
     assert_product(result[-CHECKED_ROWS:], x[-CHECKED_ROWS:], w)
     return [partial(run, *operands) for operands in sets]
