@@ -19,7 +19,7 @@ def advance(place, C: gl.constexpr):
 
 
 @jit
-def named_barrier(INSTRUCTION: gl.constexpr):
+def execute(INSTRUCTION: gl.constexpr):
     gl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
@@ -29,15 +29,15 @@ def await_turn(GROUP: gl.constexpr):
 
     Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free.
     """
-    named_barrier("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
+    execute("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
 
 
 @jit
 def pass_turn(GROUP: gl.constexpr):
-    named_barrier("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
+    execute("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
 
 
 @jit
 def end_warp():
     """After the last store Triton would have all warps meet and trade registers. Either all call this, or none."""
-    gl.inline_asm_elementwise("exit;", "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+    execute("exit;")

@@ -24,7 +24,7 @@ def tile_count(size, TILE: tl.constexpr):
 def tile_order(row_tiles: int, column_tiles: int, band: int) -> tuple[int, ...]:
     """The counts of tiles, and the `reciprocals` for `tile_position`: of a band's tiles and the last band's height."""
     divisors = band * column_tiles, row_tiles % band or band
-    return row_tiles, column_tiles, *(-(-ONE.value // each) for each in divisors)
+    return row_tiles, column_tiles, *(triton.cdiv(ONE.value, each) for each in divisors)
 
 
 @triton.jit

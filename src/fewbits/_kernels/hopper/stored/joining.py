@@ -73,7 +73,7 @@ def cluster_place():
 
 @jit
 def meet_cluster(C: gl.constexpr):
-    """Every warp calls this once it has done with the ring, or at once if it only fills it."""
+    """Every warp either calls this, or exits."""
     if C.splits:
         run_assembly(_MEET, ())
 

@@ -13,7 +13,7 @@ from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.epilogue import finish, put_tile, result_layout
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import find_jobs, open_mailbox
-from fewbits._kernels.hopper.ring import advance, end_warp, named_barrier, pass_turn
+from fewbits._kernels.hopper.ring import advance, end_warp, execute, pass_turn
 from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.loading import load_first_stage, load_tiles, stages_of
 from fewbits._kernels.hopper.stored.memory import arrive, empty, full, notes, own_memory, read_job, skip, wait
@@ -130,7 +130,7 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
         pass_turn(GROUP)
     elif GROUP == 1:
         # This tells the assembler that a warp's lanes are together, so it keeps descriptors in uniform registers.
-        named_barrier("bar.sync 10, 128;")
+        execute("bar.sync 10, 128;")
     if C.splits:
         multiply_part(arguments, work, GROUP, C)
     else:
@@ -170,7 +170,7 @@ def stored_gemm(
     if C.early and C.scale_warp and C.g.warpgroups == 2 and warp == 1:
         prefetch_first_scales(arguments, work, steps, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
-    # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never meet its cluster.
+    # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never exit, and hold up its cluster.
     if C.g.warpgroups == 1:
         gl.warp_specialize(
             [

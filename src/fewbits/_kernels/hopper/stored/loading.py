@@ -10,7 +10,7 @@ from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.jobs import collect_letter, dense_job, read_letter
 from fewbits._kernels.hopper.ring import advance, end_warp
 from fewbits._kernels.hopper.stored.geometry import ROW_BYTES, SLAB, Geometry
-from fewbits._kernels.hopper.stored.joining import cluster_place, leave_cluster, meet_cluster
+from fewbits._kernels.hopper.stored.joining import cluster_place
 from fewbits._kernels.hopper.stored.memory import (
     arrive,
     empty,
@@ -110,7 +110,6 @@ def load_first_stage(source, work, C: gl.constexpr):
 def load_tiles(source, work, mailbox, C: gl.constexpr):
     turn = gl.to_tensor(0)
     place, live = (turn, turn + 1), turn == 0
-    meet_cluster(C)
     await_producer(C.pdl)
     while live:
         job = inside(read_letter(turn, mailbox) if C.grouped else own_tile(turn, work, C), work[1][1], C)
@@ -129,5 +128,4 @@ def load_tiles(source, work, mailbox, C: gl.constexpr):
             done = gl.where(turn == 0, C.early, 0)
             place = load_stages(job, first + done, last, skip(place, done, C), source, C)
         live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
-    leave_cluster(C, C.g.warpgroups)
     end_warp()

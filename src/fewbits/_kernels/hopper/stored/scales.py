@@ -11,7 +11,6 @@ from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
 from fewbits._kernels.hopper.jobs import receive_job
 from fewbits._kernels.hopper.ring import advance, end_warp
 from fewbits._kernels.hopper.stored.geometry import JOB_BYTES, Geometry, Side
-from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.loading import inside, own_tile, stages_of
 from fewbits._kernels.hopper.stored.memory import empty, full, in_free_stages, own_memory, skip, uniform, wait
 from fewbits._kernels.shared.pdl import await_producer
@@ -133,7 +132,6 @@ def prefetch_first_scales(arguments, work, steps, C: gl.constexpr):
 
 @jit
 def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
-    meet_cluster(C)
     if C.scale_warp:
         turn = gl.to_tensor(0)
         place, live, N = (turn, turn + 1), turn == 0, work[1][1]
@@ -148,5 +146,4 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
             place = scale_stages(job, first, last, place, arguments, N, steps, C)
             live, turn = (job[1] < job[2]) & (not C.splits), turn + 1
         run_assembly(_AWAIT_COPIES, ())  # which must not outlive their warp
-    leave_cluster(C, C.g.warpgroups)
     end_warp()

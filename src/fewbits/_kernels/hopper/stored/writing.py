@@ -12,7 +12,6 @@ from fewbits._kernels.hopper.epilogue import put_tile
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.ring import end_warp
 from fewbits._kernels.hopper.stored.geometry import SLAB, Geometry
-from fewbits._kernels.hopper.stored.joining import leave_cluster, meet_cluster
 from fewbits._kernels.hopper.stored.memory import arrive, own_memory, post_job, read_job, staged_job, wait
 from fewbits._kernels.shared.pdl import await_producer
 from fewbits._kernels.shared.routines import STRIDES, row_places
@@ -82,7 +81,6 @@ def put_staged(stored, arguments, frame, T: gl.constexpr):
 
 @jit
 def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
-    meet_cluster(C)
     if C.g.staged:
         phase, memory = gl.to_tensor(0), own_memory(C)
         stride = 2 * arguments[1][STRIDES * C.result.place + 1]
@@ -97,5 +95,4 @@ def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
             phase ^= 1
             wait(memory + C.g.filled + 8 * GROUP, phase)
             group, row, end, column = read_job(staged_job(GROUP, C))
-    leave_cluster(C, C.g.warpgroups)
     end_warp()
