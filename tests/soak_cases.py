@@ -38,8 +38,9 @@ def _rows(layout, choose, vary):
 
 def _widths(choose, grouped):
     """N and K."""
-    sizes = [64, 96, 128, 131, 256, 320, 576] + [1024, 2112, 4096] * (not grouped)
-    return choose(sizes), choose(sizes)
+    narrow = [64, 96, 128, 131, 256, 320, 576]
+    sizes = [*narrow, 1024, 2112, 4608]
+    return choose(narrow if grouped else sizes), choose(sizes)
 
 
 def producer(choose, vary, device):

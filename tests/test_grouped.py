@@ -16,6 +16,8 @@ from fewbits._ops.backends import plan_gemm_for
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
+# On Hopper, programs take the tiles of a short K in turn, and draw those of a long one from a counter.
+depths = pytest.mark.parametrize("k", [384, 4608])
 
 
 def integers(values, device):
@@ -123,6 +125,17 @@ def test_random_groups(device, seed):
     rows = Rows(choose(["offs", "counts"]), sizes * (40 if device.type == "cuda" else 1), choose([1, 130]))
     case = Case(rows, choose([16, 272]), choose([16, 144, 400]), EPILOGUES["none"], device, choose(KINDS[:2]))
     case.check(case.run())
+
+
+@pytest.mark.gpu
+@layouts
+@depths
+@pytest.mark.parametrize("processors", [1, 7, None])
+@pytest.mark.parametrize("sizes", [[0, 1, 9, 17], [0, 63, 64, 65, 129, 500]], ids=["small", "large"])
+def test_programs_share_out_many_uneven_tiles(sizes, processors, k, layout):
+    case = Case(Rows(layout, sizes * 33, 130), 272, k, EPILOGUES["none"], torch.device("cuda", 0))
+    with fb.options(processors=processors):
+        case.check(case.run())
 
 
 @pytest.mark.parametrize("expected_rows", [0, 1, 100, 10**9])
@@ -254,9 +267,10 @@ def test_all_row_counts_need_few_kernels(compiler, name, backend):
 
 
 @pytest.mark.gpu
+@depths
 @pytest.mark.parametrize("backend", [None, "portable"])
-def test_graphs_replay_with_other_groups_on_two_streams(backend):
-    x, w = operands(Rows("offs", [128, 128]), 8704, 384, "cuda")
+def test_graphs_replay_with_other_groups_on_two_streams(backend, k):
+    x, w = operands(Rows("offs", [128, 128]), 8704, k, "cuda")
     offs, graphs, results = integers([128, 256], "cuda"), [torch.cuda.CUDAGraph() for _ in range(2)], []
     with fb.options(backend=backend, processors=40):
         for graph in graphs:

@@ -143,8 +143,8 @@ def grouped_gemm(backend):
         with fb.options(backend=backend):
             fb.grouped_gemm(x, w, offs, epilogue=fb.fuse(lambda acc, gain: acc * gain, gain), out=out)
 
-    x = operand(48, 512, kind="fp8_1x128", device=DEVICE)
-    w = operand(3, WIDTH, 512, kind="fp8_128x128", device=DEVICE)
+    x = operand(48, 4608, kind="fp8_1x128", device=DEVICE)  # deep enough that Hopper draws from its counter
+    w = operand(3, WIDTH, 4608, kind="fp8_128x128", device=DEVICE)
     offs = torch.tensor([5, 30, 44], dtype=torch.int32, device=DEVICE)
     return run, [x, w, offs, floats(48, WIDTH)], blank(48, "fp8_1x128")
 

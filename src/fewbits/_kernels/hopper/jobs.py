@@ -1,8 +1,8 @@
 """Which tile comes next, for each warp of a Hopper GEMM.
 
 In a dense product every warp works that out alone. In a grouped one, tiles differ in cost, and programs that drifted
-apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late as it
-can. One warp does that, and posts the job in a mailbox for the others.
+apart would stop sharing weights in L2. So unless K is short, a program draws each tile after its first from a
+counter, as late as it can. One warp does that, and posts the job in a mailbox for the others.
 
 `work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
 memory, and a dense product's `tile_order`.
@@ -21,6 +21,7 @@ from fewbits._kernels.shared.target import Target
 from fewbits._kernels.shared.tiles import WINDOW, find_job, tile_position
 
 COUNTER = Strided((2,), (1,), torch.float32, True)
+FIRST_TICKET = gl.constexpr(TAG.value % (1 << 32))
 FIELDS = gl.constexpr(32)  # one for each lane, since a reduction over a whole warp gives a uniform register
 # Triton's own atomic waits for its result. This leaves its low word in the first lane.
 _DRAW = gl.constexpr(
@@ -71,7 +72,7 @@ def draw_ticket(turn, job, work):
 @jit
 def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
     """Finds the next job and posts it. Gives it, and the cursor."""
-    drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - TAG % (1 << 32)
+    drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - FIRST_TICKET
     tile = gl.where(turn > 0, gl.num_programs(0) + drawn, gl.program_id(0))
     lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
     job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked, C.band)
@@ -80,7 +81,7 @@ def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
     field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
     letter.store(gl.where(field < 2, gl.where(field == 0, job[0], job[1]), gl.where(field == 2, job[2], job[3])))
     mbarrier.arrive(posted)
-    # Every tile is followed by one draw, so this is the last.
+    # Every tile is followed by one ticket, so this is the last.
     if (turn > 0) & (job[1] >= job[2]) & (tile == gl.num_programs(0) + tiles - 1):
         close_counter(counter_of(work))
     return job, cursor
@@ -90,7 +91,7 @@ def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
 def find_jobs(work, mailbox, C: gl.constexpr):
     """The whole work of a warp, which draws a tile once the others have all collected the one before.
 
-    A job of few stages would not hide that, so then it draws at once.
+    A job of few stages would not hide the draw, so then each program makes up its tickets, in a fixed order.
     """
     turn = gl.to_tensor(0)
     cursor, ticket, live = (turn, turn, turn), turn, turn == 0
@@ -98,7 +99,9 @@ def find_jobs(work, mailbox, C: gl.constexpr):
         job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
         if work[2] > C.draws_ahead:
             mbarrier.wait(mailbox[2], turn & 1)
-        ticket = draw_ticket(turn, job, work)
+            ticket = draw_ticket(turn, job, work)
+        else:
+            ticket = FIRST_TICKET + gl.program_id(0) + turn * gl.num_programs(0)
         live, turn = job[1] < job[2], turn + 1
 
 

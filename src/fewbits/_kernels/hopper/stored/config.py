@@ -15,7 +15,7 @@ from fewbits._kernels.shared.routines import Reach
 from fewbits._kernels.shared.target import Target
 
 USUAL_BLOCK = 128
-DRAWS_AHEAD = 8  # the stages that hide the drawing and finding of a grouped product's next job
+DRAWS_AHEAD = 8  # the stages that hide the drawing and finding of a grouped product's next job. See `find_jobs`.
 
 
 @dataclass(frozen=True)
