@@ -3,7 +3,7 @@
 from fewbits._kernels.hopper.epilogue import END_BLOCK
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.streamed import ptx, tables
-from fewbits._kernels.hopper.streamed.config import STAGES, SUMS_BYTES
+from fewbits._kernels.hopper.streamed.config import STAGES, SUMS_BYTES, WARPS
 from fewbits._kernels.hopper.streamed.stages import fill, read_x, w_addresses
 from fewbits._kernels.hopper.streamed.words import decode_word, lifted
 
@@ -58,6 +58,7 @@ def sum_shares(arguments, sources, start, rank, steps, C: gl.constexpr):
     ring, own = ptx.shared_start() + team * C.memory.team, (rank * C.teams + team).to(gl.int32)
     fill(ring, sources, thread, own, steps, C)
     parameters = tables.load_parameters(arguments, start, thread, gl.minimum(own, steps - 1), C)
+    tables.prefetch_scales(arguments, start, (rank * WARPS + warp) * 32 + lane, steps, C)
     sums = (gl.to_tensor(0.0),) * (4 * C.weights * C.tiles)
     for turn in range(gl.cdiv(steps - own, TURN)):
         count = gl.cast(turn, gl.uint32)

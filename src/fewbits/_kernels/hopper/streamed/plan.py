@@ -5,15 +5,7 @@ from functools import partial
 from triton import cdiv
 
 from fewbits._kernels.hopper.jobs import COUNTER
-from fewbits._kernels.hopper.streamed.config import (
-    ROWS,
-    STAGES,
-    WARPS,
-    Shares,
-    configure,
-    for_scattered_columns,
-    scale_words,
-)
+from fewbits._kernels.hopper.streamed.config import ROWS, STAGES, WARPS, Shares, configure, for_scattered_columns
 from fewbits._kernels.hopper.streamed.kernel import streamed_gemm
 from fewbits._kernels.hopper.streamed.needs import usable
 from fewbits._kernels.problems import Gemm, Plan
@@ -26,7 +18,6 @@ from fewbits._kernels.shared.target import Target
 # Estimates, in the time that a warp takes for one tile and one span.
 JOINING = 1.5  # of each further program in a cluster
 TURN, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
-HALF_SECTORS, LONG_K = 1.1, 8192  # the slowdown where a step takes only 16 bytes from each long row of scales
 
 
 def programs(problem: Gemm, shares: Shares) -> int:
@@ -36,8 +27,6 @@ def programs(problem: Gemm, shares: Shares) -> int:
 def estimate(problem: Gemm, shares: Shares) -> float:
     turns = cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
     turn = len(problem.w) * shares.tiles + TURN + FILLING_X / shares.across
-    if scale_words(problem) == shares.width == 2 and problem.depth >= LONG_K:
-        turn *= HALF_SECTORS
     return JOINING * (shares.cluster - 1) + turns * turn
 
 

@@ -4,12 +4,16 @@ They come straight from global memory. Scales that join the elements come as wor
 strides. A table has an entry for each row and span, with a tile's rows in the order of `stages`.
 """
 
+from fewbits._kernels.hopper.assembly import prefetch_to_l2
 from fewbits._kernels.hopper.config import SPAN
 from fewbits._kernels.hopper.gluon import gl, jit
 from fewbits._kernels.hopper.streamed import ptx
+from fewbits._kernels.hopper.streamed.config import WARPS
 from fewbits._kernels.hopper.streamed.words import joining_scales
 from fewbits._kernels.shared.codecs import decode_scale
 from fewbits._kernels.shared.routines import STRIDES, column_offsets, row_places
+
+LINE = gl.constexpr(128)  # the bytes of one prefetch
 
 
 @jit
@@ -46,6 +50,20 @@ def load_parameters(arguments, start, thread, step, C: gl.constexpr):
         scales = load_parameter(arguments, start, thread, step, C.decoding.weights[i].scale, C)
         loaded += (scales, load_parameter(arguments, start, thread, step, C.decoding.weights[i].zero_point, C))
     return loaded
+
+
+@jit
+def prefetch_scales(arguments, start, thread, steps, C: gl.constexpr):
+    """A cluster's threads bring all its scales to L2 in whole lines, since a step takes only a few bytes of each row.
+
+    Blocks of 32 have half as many scales, and gain nothing by it.
+    """
+    if C.scale_words == 2:
+        lines = gl.cdiv(steps * (C.width * C.scale_words * 4), LINE)
+        for line in range(thread.to(gl.int32), lines * C.columns, 32 * WARPS * C.cluster):
+            for i in gl.static_range(C.weights):
+                row = row_places(arguments, 0, start + line // lines, C.decoding.weights[i].scale)
+                prefetch_to_l2(row + line % lines * LINE, True)
 
 
 @jit
