@@ -6,13 +6,12 @@ elements are loaded and stored in runs of 16 bytes instead, and change layout wi
 
 from fewbits._kernels.hopper.config import SLAB
 from fewbits._kernels.hopper.gluon import constexpr_function, gl, jit
-from fewbits._kernels.shared.routines import fetch, fetch_all, put, run_with
+from fewbits._kernels.shared.routines import fetch, put, run_with
 
 LONG = gl.constexpr(12)  # steps from which one copy of a routine serves all boxes, to spare the instruction cache
-LONG_BOX = gl.constexpr(64)  # its columns. One box's loads then arrive while the one before is computed.
+LONG_BOX = gl.constexpr(64)  # its columns: with more it spills
 # A branch that is never taken. Within one basic block the assembler moves every load down to its use.
 END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
-JOIN = gl.constexpr("mov.b32 $0, $2; mov.b32 $1, 0;")  # it must give as many elements as it takes
 IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -61,35 +60,6 @@ def fetch_tile(arguments, frame, T: gl.constexpr):
 
 
 @jit
-def fetch_ahead(arguments, frame, T: gl.constexpr):
-    """Only runs of 16-bit elements, two in a register. A loop would take them apart, and so wait for their load."""
-    if T.in_halves:
-        return gl.inline_asm_elementwise(JOIN, "=r,=r,r", [fetch_tile(arguments, frame, T)], gl.int32, True, 2)
-    else:
-        return frame[0]
-
-
-@jit
-def apart(words, arguments, T: gl.constexpr):
-    halves = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], gl.int16, True, 2)
-    return halves.to(arguments[0][T.place].dtype.element_ty, bitcast=True)
-
-
-@jit
-def fetch_rest(ahead, arguments, frame, P: gl.constexpr):
-    """What came ahead is arranged at once, which frees its registers for the next box."""
-    fetched = ()
-    for i in gl.static_range(P.count):
-        if P.steps[i].op != "load":
-            fetched += (ahead[i],)
-        elif P.steps[i].detail.in_halves:
-            fetched += (arrange(apart(ahead[i], arguments, P.steps[i].detail), frame),)
-        else:
-            fetched += (fetch_tile(arguments, frame, P.steps[i].detail),)
-    return fetched
-
-
-@jit
 def arrange(tile, frame):
     return gl.convert_layout(tile, frame[1].type.layout) if len(tile.shape) > 0 else tile
 
@@ -112,37 +82,28 @@ def finish(results, arguments, job, N, P: gl.constexpr, C: gl.constexpr, PUT: gl
     if BOXES == 1 or P.count < LONG:
         for i in gl.static_range(BOXES):
             if not C.overhangs or (first + i) * WIDTH < N:
-                frame = box_frame(results[0], job, first + i, N, C)
-                finish_box(results[i::BOXES], fetch_all(arguments, frame, P, fetch_tile), arguments, frame, P, PUT)
+                finish_box(results[i::BOXES], arguments, job, first + i, N, P, C, PUT)
     else:
-        last = gl.minimum(first + BOXES, gl.cdiv(N, WIDTH)) - 1
-        # Wider boxes leave no registers for the next one's inputs.
-        AHEAD: gl.constexpr = WIDTH <= LONG_BOX
-        ahead = fetch_all(arguments, box_frame(results[0], job, first, N, C), P, fetch_ahead) if AHEAD else ()
-        for box in range(first, last + 1):
-            frame = box_frame(results[0], job, box, N, C)
-            if AHEAD:
-                fetched = fetch_rest(ahead, arguments, frame, P)
-                later = box_frame(results[0], job, gl.minimum(box + 1, last), N, C)
-                ahead = fetch_all(arguments, later, P, fetch_ahead)
-            else:
-                fetched = fetch_all(arguments, frame, P, fetch_tile)
-            finish_box(results[::BOXES], fetched, arguments, frame, P, PUT)
+        for box in range(first, gl.minimum(first + BOXES, gl.cdiv(N, WIDTH))):
+            finish_box(results[::BOXES], arguments, job, box, N, P, C, PUT)
             results = results[1:] + results[-1:]
 
 
 @jit
-def box_frame(like, job, box, N, C: gl.constexpr):
-    ROWS: gl.constexpr = like.shape[0]
-    WIDTH: gl.constexpr = like.shape[1]
-    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else like.type.layout
-    end = box * WIDTH + WIDTH if C.whole_boxes else N
-    return make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT)
-
-
-@jit
-def finish_box(results, fetched, arguments, frame, P: gl.constexpr, PUT: gl.constexpr):
+def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
+    ROWS: gl.constexpr = results[0].shape[0]
+    WIDTH: gl.constexpr = results[0].shape[1]
+    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else results[0].type.layout
     arranged = ()
     for i in gl.static_range(len(results)):
-        arranged += (gl.convert_layout(results[i], frame[1].type.layout),)
-    run_with(arranged, fetched, arguments, frame, P, arrange, PUT)
+        arranged += (gl.convert_layout(results[i], LAYOUT),)
+    end = box * WIDTH + WIDTH if C.whole_boxes else N
+    run_with(
+        arranged,
+        arguments,
+        make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT),
+        P,
+        fetch_tile,
+        arrange,
+        PUT,
+    )

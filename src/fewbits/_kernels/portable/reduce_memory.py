@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.shared.launch import Constants
-from fewbits._kernels.shared.routines import as_it_is, fetch_all, run_with
+from fewbits._kernels.shared.routines import as_it_is, run_with
 
 
 @dataclass(frozen=True)
@@ -123,4 +123,4 @@ def put(stored, arguments, frame, T: tl.constexpr):
 
 @triton.jit
 def run(accumulators, arguments, frame, P: tl.constexpr):
-    return run_with(accumulators, fetch_all(arguments, frame, P, fetch), arguments, frame, P, as_it_is, put)
+    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put)

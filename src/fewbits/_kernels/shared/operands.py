@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.shared.evaluator import constant
-from fewbits._kernels.shared.routines import as_it_is, column_offsets, fetch_all, in_bytes, locate, row_places, run_with
+from fewbits._kernels.shared.routines import as_it_is, column_offsets, in_bytes, locate, row_places, run_with
 
 
 @triton.jit
@@ -59,4 +59,4 @@ def fetch_step(arguments, frame, T: tl.constexpr):
 
 @triton.jit
 def operand_values(arguments, frame, P: tl.constexpr):
-    return run_with((), fetch_all(arguments, frame, P, fetch_step), arguments, frame, P, as_it_is, None)
+    return run_with((), arguments, frame, P, fetch_step, as_it_is, None)

@@ -36,11 +36,6 @@ class Reach(Constants):
         """Whether its rows are runs of narrow elements, which Gluon has to ask for."""
         return self.dense_axis == 1 and self.row_block != 0 and self.run >= 8
 
-    @property
-    def in_halves(self) -> bool:
-        """Whether its rows, or its only one, are runs of 16-bit elements."""
-        return self.dense_axis == 1 and self.run == 8
-
 
 @dataclass(frozen=True)
 class Routine(Constants):
@@ -207,22 +202,17 @@ def put_in_frame(stored, arguments, frame, T: tl.constexpr):
 
 
 @triton.jit
-def fetch_all(arguments, frame, P: tl.constexpr, FETCH: tl.constexpr):
-    """Starts all the loads of a routine, so that arithmetic hides them."""
-    fetched = ()
-    for i in tl.static_range(P.count):
-        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
-    return fetched
-
-
-@triton.jit
-def run_with(accumulators, fetched, arguments, frame, P: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr):
-    """Runs a routine on what `fetch_all` gave, and returns its last value.
+def run_with(
+    accumulators, arguments, frame, P: tl.constexpr, FETCH: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr
+):
+    """Runs a routine and returns its last value. All its loads start first, so that arithmetic hides them.
 
     Gluon moves no data by itself, so a Gluon kernel fetches in its own way, and gives its own `PUT`, and an `ARRANGE`
     that brings a tile into the frame's layout.
     """
-    values = (frame[0],)
+    fetched, values = (), (frame[0],)
+    for i in tl.static_range(P.count):
+        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
     for i in tl.static_range(P.count):
         value = compute(
             values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
@@ -236,4 +226,4 @@ def run_with(accumulators, fetched, arguments, frame, P: tl.constexpr, ARRANGE: 
 
 @triton.jit
 def run(accumulators, arguments, frame, P: tl.constexpr):
-    return run_with(accumulators, fetch_all(arguments, frame, P, fetch), arguments, frame, P, as_it_is, put_in_frame)
+    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put_in_frame)
