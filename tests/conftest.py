@@ -134,6 +134,7 @@ def pytest_addoption(parser):
     parser.addoption("--compile-one-in", type=int, default=1, help="of the tests that only compile Triton kernels")
     parser.addoption("--interpret-one-in", type=int, default=1, help="of the tests that run Triton's interpreter")
     parser.addoption("--keep-every-function", action="store_true", help="in at least one of its interpreted cases")
+    parser.addoption("--part", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="run part I of N, from 0")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -155,7 +156,8 @@ def pytest_collection_modifyitems(config, items):
             if "compiler" not in item.fixturenames:
                 cases[item.function].append(item)
         dropped -= {min(each, key=lot) for each in cases.values() if dropped.issuperset(each)}
-    items[:] = [item for item in items if item not in dropped]
+    part, parts = config.getoption("part")
+    items[:] = [item for item in items if item not in dropped and lot(item) % parts == part]
 
 
 def pytest_runtest_setup(item):
