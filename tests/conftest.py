@@ -137,6 +137,12 @@ def pytest_addoption(parser):
     parser.addoption("--part", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="run part I of N, from 0")
 
 
+def pytest_configure(config):
+    part, parts = config.getoption("part")
+    if not 0 <= part < parts:
+        raise pytest.UsageError(f"--part I N needs 0 <= I < N, but got {part} and {parts}")
+
+
 def pytest_collection_modifyitems(config, items):
     """Each seed takes another sample."""
 
