@@ -16,7 +16,7 @@ from fewbits._ops.backends import plan_gemm_for
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
-# On Hopper, programs take the tiles of a short K in turn, and draw those of a long one from a counter.
+# In `hopper/stored`, programs take the tiles of a short K in turn, and draw those of a long one from a counter.
 depths = pytest.mark.parametrize("k", [384, 4608])
 
 

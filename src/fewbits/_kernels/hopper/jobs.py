@@ -1,8 +1,8 @@
 """Which tile comes next, for each warp of a Hopper GEMM.
 
 In a dense product every warp works that out alone. In a grouped one, tiles differ in cost, and programs that drifted
-apart would stop sharing weights in L2. So unless K is short, a program draws each tile after its first from a
-counter, as late as it can. One warp does that, and posts the job in a mailbox for the others.
+apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late as it
+can. One warp does that, and posts the job in a mailbox for the others. Only `find_jobs` spares a short K the draw.
 
 `work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
 memory, and a dense product's `tile_order`.
