@@ -13,7 +13,8 @@ from fewbits._formats import Format
 from fewbits.nn._adapters import guard_adapters_in
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import Experts, adopt_experts, by_expert
-from fewbits.nn._layer import Input, check_quantizable, describe_input, layer_called, quantize_weight
+from fewbits.nn._joined import quantize_weight
+from fewbits.nn._layer import Input, check_quantizable, describe_input, layer_called
 from fewbits.nn._linear import adopt
 from fewbits.nn._readers import leave_fused_paths
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches

@@ -14,7 +14,8 @@ from fewbits._ops.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor, as_input, format_of
 from fewbits.nn._experts_backward import Frozen, ThroughExperts
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
-from fewbits.nn._layer import Input, QuantizedLayer, as_parameter, describe_input, quantize_weight, result_dtype
+from fewbits.nn._joined import quantize_weight
+from fewbits.nn._layer import Input, QuantizedLayer, as_parameter, describe_input, result_dtype
 from fewbits.nn._recipes import Recipe, as_recipe
 from fewbits.nn._trainable import TrainableLayer
 

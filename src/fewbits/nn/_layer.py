@@ -9,8 +9,7 @@ import torch
 from fewbits._checks import FLOATS, check_device, check_shape
 from fewbits._formats import ELEMENTS, SCALES, Format, as_bits, has_global_scale
 from fewbits._ops.backends import backend_for
-from fewbits._ops.quantize import quantize
-from fewbits._options import Settings, options, state
+from fewbits._options import Settings, state
 from fewbits._qtensor import Calibrated, QTensor, assemble, format_of, is_odd, part_names
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
@@ -212,11 +211,6 @@ def check_quantizable(name: str, weight: torch.Tensor) -> None:
     # The extremes carry NaN and infinity, and need no mask as large as the weight.
     if not torch.stack(weight.detach().aminmax()).isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")
-
-
-def quantize_weight(weight: torch.Tensor, format: Format) -> QTensor:
-    with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
-        return quantize(weight.detach(), format)
 
 
 def _given(to: Input) -> dict[str, Any]:

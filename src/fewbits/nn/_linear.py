@@ -14,6 +14,7 @@ from fewbits._ops.transposed import times_weight
 from fewbits._options import state
 from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names
 from fewbits.nn._adapters import guard_against_merging
+from fewbits.nn._joined import quantize_weight
 from fewbits.nn._layer import (
     Input,
     QuantizedLayer,
@@ -21,7 +22,6 @@ from fewbits.nn._layer import (
     check_local,
     check_quantizable,
     describe_input,
-    quantize_weight,
     result_dtype,
 )
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats

@@ -23,7 +23,8 @@ from fewbits.nn._arrange import arrange
 from fewbits.nn._convert import checked_survey
 from fewbits.nn._experts import become, experts_like, quantize_experts
 from fewbits.nn._float_experts import FloatExperts
-from fewbits.nn._layer import check_quantizable, quantize_weight
+from fewbits.nn._joined import quantize_weight
+from fewbits.nn._layer import check_quantizable
 from fewbits.nn._linear import adopt
 from fewbits.nn._recipes import Recipe, as_recipe
 from fewbits.nn._survey import is_transposed

@@ -1,0 +1,63 @@
+"""Projections of one input, which servers join into one matrix with one scale for the tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from fewbits._formats import ELEMENTS, Format, has_global_scale
+from fewbits._ops.quantize import quantize
+from fewbits._options import options
+from fewbits._qtensor import Calibrated, QTensor
+
+
+def input_groups(model: torch.nn.Module, widths: dict[str, int]) -> list[list[str]]:
+    """The layers that may have one input, from the `in_features` of each name. Every layer is in one group.
+
+    They are the children of one module that take rows of one length. That covers every server's joins without knowing
+    a name or running the model. It also takes in some others, such as attention's output projection, which costs
+    nothing: what a group shares only moves the exponents of floating-point numbers.
+    """
+    groups: dict[object, list[str]] = defaultdict(list)
+    for name, width in widths.items():
+        parent = name.replace(".base_layer", "").rpartition(".")[0]  # peft's wrappers stand in their layers' places
+        is_chain = isinstance(model.get_submodule(parent), torch.nn.Sequential | torch.nn.ModuleList)
+        groups[name if is_chain else (parent, width)].append(name)
+    return list(groups.values())
+
+
+def shares_a_scale(format: Format) -> bool:
+    """An integer format's scale is not shared, since a larger one would cost it precision."""
+    return has_global_scale(format) or (format.block is None and not ELEMENTS[format.element].is_integer)
+
+
+def largest_magnitude(matrices: Iterable[torch.Tensor]) -> torch.Tensor:
+    """In float32, on the device of the first."""
+    each = [torch.stack(m.detach().aminmax()).abs().max().float() if m.numel() else m.new_zeros(()) for m in matrices]
+    return torch.stack([one.to(each[0].device, torch.float32) for one in each]).max()
+
+
+def for_group(format: Format, amax: torch.Tensor) -> Calibrated:
+    """What the matrices of a group are quantized to, where the format `shares_a_scale`.
+
+    A global scale is a power of two, so that readers which divide by its reciprocal get the same weights.
+    """
+    alone = quantize_weight(amax.view(1, 1), format)
+    if alone.global_scale is None:
+        return Calibrated(format, scale=alone.scale)
+    mantissa, exponent = torch.frexp(alone.global_scale)
+    below = torch.ldexp(torch.full_like(mantissa, 0.5), exponent)
+    return Calibrated(format, global_scale=below if format.divide_global else below.where(mantissa == 0.5, 2 * below))
+
+
+def quantize_group(matrices: Sequence[torch.Tensor], format: Format) -> list[QTensor]:
+    """Each [N, K] matrix of one group."""
+    if not shares_a_scale(format) or any(matrix.is_meta for matrix in matrices):
+        return [quantize_weight(matrix, format) for matrix in matrices]
+    amax = largest_magnitude(matrices)
+    return [quantize_weight(matrix, for_group(format, amax.to(matrix.device))) for matrix in matrices]
+
+
+def quantize_weight(weight: torch.Tensor, to: Format | Calibrated) -> QTensor:
+    with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
+        return quantize(weight.detach(), to)
