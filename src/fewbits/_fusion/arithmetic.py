@@ -11,6 +11,9 @@ from fewbits._program import STORAGES, VALUE_TYPES, Node, Scalar, apply, constan
 # Tensors of the two dtypes left out are loaded as bits, which are not their values.
 DTYPES = tuple(dtype for dtype in STORAGES if dtype not in (torch.bits16, torch.float8_e8m0fnu))
 LARGEST_MULTIPLIED_POWER = 16
+# Whether the installed PyTorch gives `clamp` the whole gradient of a value at its bound. From 2.14 such a value gets
+# none where the bound is a number, and half where it is a tensor.
+CLAMP_PASSES_AT_BOUNDS = torch.__version__ < "2.14.0.dev0"
 
 
 def value_type(dtype: torch.dtype) -> str:
@@ -63,6 +66,20 @@ def clamp(x: Node, min: Node | Scalar | None = None, max: Node | Scalar | None =
     return x if max is None else apply("min", x, max)
 
 
+def extreme(op: str, x: Node, other: Node | Scalar, share: float = 0.5) -> Node:
+    """The "min" or "max", where at a tie `x` gets this share of the gradient, and `other` the rest."""
+    value = apply(op, x, other)
+    if value.type != "f32":
+        return value
+    x, other = value.args
+    tied = where(apply("eq", x, other), x * share + other * (1 - share), value)
+    return sloped(value, (tied, constant(1, "f32")))
+
+
+def hardtanh(x: Node, min_val: Node | Scalar = -1, max_val: Node | Scalar = 1) -> Node:
+    return extreme("min", extreme("max", x, min_val, 0), max_val, 0)
+
+
 def floor(x: Node) -> Node:
     return apply("floor", x) if x.type == "f32" else x
 
@@ -104,7 +121,7 @@ def mish(x: Node) -> Node:
 
 
 def hardsigmoid(x: Node) -> Node:
-    return (x + 3).clamp(0, 6) / 6
+    return hardtanh(x + 3, 0, 6) / 6
 
 
 def nan_to_num(x: Node, nan: Node | Scalar, posinf: Node | Scalar, neginf: Node | Scalar) -> Node:

@@ -14,7 +14,7 @@ import torch
 
 from fewbits._fusion import arithmetic
 from fewbits._fusion.activations import ACTIVATIONS
-from fewbits._fusion.arithmetic import clamp, converted, invert, isinf, isnan
+from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, clamp, converted, invert, isinf, isnan
 from fewbits._fusion.text import sloped
 from fewbits._program import Node, apply, constant, where
 
@@ -69,9 +69,18 @@ def _extreme(op: str) -> Rule:
     def rule(call: Call, x: Any, other: Any = None) -> Node:
         if not isinstance(other, torch.Tensor):
             raise ValueError("it is elementwise only between two tensors")
-        return apply(op, call.operand(x), call.operand(other))
+        return arithmetic.extreme(op, call.operand(x), call.operand(other))
 
     return rule
+
+
+def _clamp(call: Call, x: Any, min: Any = None, max: Any = None) -> Node:
+    value = call.operand(x)
+    if CLAMP_PASSES_AT_BOUNDS or not any(isinstance(bound, torch.Tensor) for bound in (min, max)):
+        return clamp(value, call.operand(min), call.operand(max))
+    for op, bound in (("max", min), ("min", max)):
+        value = value if bound is None else arithmetic.extreme(op, value, call.operand(bound))
+    return value
 
 
 def _add(x: Node, other: Node, *, alpha: Node | None = None) -> Node:
@@ -146,11 +155,6 @@ _PROMOTED: dict[str, Rule] = {
     "abs absolute __abs__": operator.abs,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "maximum": _binary("max"),
-    "minimum": _binary("min"),
-    "clamp clip": clamp,
-    "clamp_min": lambda x, min: clamp(x, min),
-    "clamp_max": lambda x, max: clamp(x, None, max),
     "sign sgn": arithmetic.sign,
     "floor": arithmetic.floor,
     "ceil": arithmetic.ceil,
@@ -167,8 +171,8 @@ _PROMOTED: dict[str, Rule] = {
     "gelu": lambda x, approximate="none": ACTIVATIONS["gelu_tanh" if approximate == "tanh" else "gelu"](x),
     "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, x, x * negative_slope),
     "elu": lambda x, alpha=1.0: where(x > 0, x, arithmetic.expm1(x) * alpha),
-    "relu6": lambda x: clamp(x, 0, 6),
-    "hardtanh": lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val),
+    "relu6": lambda x: arithmetic.hardtanh(x, 0, 6),
+    "hardtanh": arithmetic.hardtanh,
     "hardsigmoid": arithmetic.hardsigmoid,
     "hardswish": lambda x: x * arithmetic.hardsigmoid(x),
     "softplus": arithmetic.softplus,
@@ -178,8 +182,10 @@ _PROMOTED: dict[str, Rule] = {
 _OTHERS: dict[str, Rule] = {
     "pow __pow__ __ipow__": _pow,
     "__rpow__": lambda call, x, other: _pow(call, other, x),
-    "max": _extreme("max"),
-    "min": _extreme("min"),
+    "max maximum": _extreme("max"),
+    "min minimum": _extreme("min"),
+    "clamp clip clamp_min": _clamp,
+    "clamp_max": lambda call, x, max: _clamp(call, x, None, max),
     "lt less __lt__": _comparison("lt"),
     "le less_equal __le__": _comparison("le"),
     "gt greater __gt__": _comparison("lt", reflected=True),

@@ -1,7 +1,7 @@
 """The derivative of a program's value, as more of the program.
 
 An activation in it is recognised, and takes its slope from `derivatives`. As in PyTorch, `abs` has none at 0, and the
-gradient passes a cast to a float and a `clamp` at its bounds.
+gradient passes a cast to a float. A bare `min` or `max` is a `clamp` by a number.
 """
 
 import functools
@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 
 from fewbits._fusion.activations import ACTIVATIONS
-from fewbits._fusion.arithmetic import sign
+from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, invert, sign
 from fewbits._fusion.derivatives import SLOPES
 from fewbits._fusion.fused import Fused
 from fewbits._fusion.text import as_text, read_text
@@ -102,7 +102,12 @@ def _takes_first(node: Node) -> Node:
     a, b = node.args[:2]
     if node.op == "where":
         return a
-    return a <= b if node.op == "min" else a >= b
+    return invert(is_clamped(b, a) if node.op == "max" else is_clamped(a, b))
+
+
+def is_clamped(x: Node, limit: Node) -> Node:
+    """Where `x.clamp(max=limit)` has no gradient."""
+    return x > limit if CLAMP_PASSES_AT_BOUNDS else x >= limit
 
 
 def through(gradient: Fused, function: Fused) -> Fused:

@@ -10,6 +10,7 @@ from fewbits._checks import check_choice, check_number, check_shape
 from fewbits._fusion import Fused
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.derivatives import SLOPES
+from fewbits._fusion.slopes import is_clamped
 from fewbits._fusion.text import as_text
 from fewbits._ops.backward import Backward, are_plain
 from fewbits._ops.explain import explainable
@@ -98,8 +99,8 @@ def _backward_formula(values: list[Node], number: Callable[[], Node], length: in
     # The slope of x * sigmoid(alpha * x) is that of silu at alpha * x.
     slope = SLOPES[activation](given["alpha"] * clamped if "alpha" in given else clamped)
     of_gate, of_up = gradient * factor * slope, gradient * activated
-    if "limit" in given:  # as in PyTorch, a value at the limit has a gradient
-        return [where(gate > given["limit"], 0, of_gate), where(abs(up) > given["limit"], 0, of_up)]
+    if (limit := given.get("limit")) is not None:
+        return [where(is_clamped(gate, limit), 0, of_gate), where(is_clamped(abs(up), limit), 0, of_up)]
     return [of_gate, of_up]
 
 
