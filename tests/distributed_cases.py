@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from gemm_check import assert_product
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fewbits as fb
+from fewbits.nn._state import gathered
 from fewbits.parallel import ColwiseParallel, RowwiseParallel, sync_history
 
 STYLES = {"column": ColwiseParallel, "row": RowwiseParallel}
@@ -65,7 +66,9 @@ def assert_same(result, expected):
 
 def assert_gradients(model, expected, check=assert_reordered):
     for parameter, other in zip(model.parameters(), expected.parameters(), strict=True):
-        check(parameter.grad, other.grad)
+        assert parameter.requires_grad == other.requires_grad
+        if other.requires_grad:
+            check(parameter.grad, other.grad)
 
 
 def mlp(recipe, trainable=True):
@@ -194,8 +197,77 @@ def frozen_layers_stay_as_they_are(how):
         single(x).backward(gradient)
         wrapped(own(x)).backward(2 * own(gradient))
     assert_gradients(model, single)
-    for buffer, other in zip(model.buffers(), single.buffers(), strict=True):
-        assert_same(buffer, other)
+    assert_same_state(model, single)
+
+
+def assert_same_state(model, expected):
+    for (name, part), other in zip(model.state_dict().items(), expected.state_dict().values(), strict=True):
+        assert torch.equal(gathered(part).flatten().view(torch.uint8), other.flatten().view(torch.uint8)), name
+
+
+def ddp_leaves_the_codes_of_16_bit_weights(recipe):
+    """It sends every parameter to the other ranks as values, which in 16 bits do not lead back to their scales."""
+    for model in (mlp(recipe, trainable=False).bfloat16(), fb.convert(nn.Linear(128, 64), recipe)):
+        single = copy.deepcopy(model)
+        DistributedDataParallel(model)
+        assert_same_state(model, single)
+
+
+def a_collective_writes_to_a_weight():
+    torch.manual_seed(dist.get_rank())
+    layer = fb.convert(nn.Linear(128, 64), "int8_weights")
+    dist.broadcast(expected := layer.weight.clone(), 0)
+    dist.broadcast(layer.weight, 0)
+    assert_reordered(layer.weight.clone(), expected)
+
+
+def fsdp_shards_frozen_weights(recipe, rows, folder):
+    """No shard ends on a block, and an odd number of rows leaves one shorter."""
+
+    def new():
+        return fb.convert(nn.Sequential(nn.Linear(160, rows), nn.Tanh(), nn.Linear(rows, 200)), recipe)
+
+    model, x = new(), torch.randn(5, 160, requires_grad=True)
+    single, size = copy.deepcopy(model), model[2].weight.nbytes
+    spread(model, "fsdp")
+    memory = model[2].weight.to_local()._memory
+    assert memory.packed.nbytes + sum(part.nbytes for part in memory.whole.values()) < 0.51 * size + 16
+    assert_same(model[0].weight, single[0].weight.clone())
+    for _ in range(2):
+        results = [each(x) for each in (model, single)]
+        assert_same(*results)
+        assert_same(*[torch.autograd.grad(result.square().sum(), x)[0] for result in results])
+    assert_same_state(model, single)
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    with torch.device("meta"):
+        restored = spread(new(), "fsdp")
+    state = get_model_state_dict(restored.to_empty(device="cpu"))
+    dcp.load(state, checkpoint_id=folder)
+    set_model_state_dict(restored, state)
+    assert_same(restored(x), single(x))
+    other = new()
+    set_model_state_dict(restored, other.state_dict(), options=StateDictOptions(full_state_dict=True))
+    assert_same(restored(x), other(x))
+    with pytest.raises(NotImplementedError, match="shard of a quantized weight"), torch.no_grad():
+        model[0].weight.mul_(2)
+    with pytest.raises(ValueError, match="layer '0' is sharded"):
+        fb.revert(model)
+
+
+def fsdp_shards_an_adapted_mixture(ranks):
+    import peft
+    from written_cases import TOKENS, small_model
+
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(fb.convert(small_model("gpt_oss", torch.float32, num_local_experts=3), "nvfp4"), lora)
+    single, over = copy.deepcopy(model), mesh() if ranks == 2 else init_2d()["dp"]
+    for module in (model.base_model.model.model.layers[0], model):
+        fully_shard(module, mesh=over)
+    for each in (model, single):
+        each(TOKENS, labels=TOKENS).loss.backward()
+    assert_gradients(model, single)
+    assert_same_state(model, single)
+    assert get_model_state_dict(model).keys() == single.state_dict().keys()
 
 
 def gradients_pass_through_frozen_shards():
@@ -218,11 +290,11 @@ def frozen(kind):
 @torch.no_grad()
 def a_frozen_shard_is_exact(style, kind):
     layer, x = frozen(kind), torch.randn(2, 3, 256).bfloat16()
-    weight, bias, to = layer.weight, layer.bias.clone(), layer.activation
+    weight, bias, to = layer.weight.qtensor, layer.bias.clone(), layer.activation
     operand = x if to is None else fb.quantize(x, to)
     parallelize_module(layer, mesh(), STYLES[style]())
     assert_same(fb.dequantize(layer.weight), own(fb.dequantize(weight), int(style == "row")))
-    assert layer.weight.data.untyped_storage().nbytes() == weight.data.nbytes // 2
+    assert layer.weight.qtensor.data.untyped_storage().nbytes() == weight.data.nbytes // 2
     if style == "column":
         assert_product(layer(x), operand, own(fb.dequantize(weight)), own(bias))
         return
@@ -291,9 +363,8 @@ class Projections(Gated):
 
 
 @torch.no_grad()
-def fused_paths_stay_right(bias):
+def neighbours_are_sharded_apart(bias):
     gated, projections = (fb.convert(kind(bias)).eval() for kind in (Gated, Projections))
-    assert "forward" in vars(gated) and projections.first._siblings is not None
     x = torch.randn(5, 256)
     expected = Gated.forward(gated, x)
     plan = {"first": ColwiseParallel(), "second": ColwiseParallel(), "last": RowwiseParallel()}
@@ -303,7 +374,7 @@ def fused_paths_stay_right(bias):
         sharded = parallelize_module(copy.deepcopy(projections), mesh(), dict.fromkeys(names, ColwiseParallel()))
         for name, result, each in zip(plan, sharded(x), expected, strict=True):
             assert_reordered(result, own(each, 1) if name in names else each)
-    for layer in projections.children():  # a neighbour's bias is then sharded until that layer is called
+    for layer in projections.children():
         fully_shard(layer, mesh=mesh())
     for result, each in zip(fully_shard(projections, mesh=mesh())(x), expected, strict=True):
         assert_reordered(result, each)
@@ -377,11 +448,9 @@ def bad_shards_are_refused():
         shard(frozen("fp8"), RowwiseParallel).load_state_dict(frozen("fp8").state_dict())
     with pytest.raises(ValueError, match="last axis must be 128"):
         shard(mlp("fp8")[2], RowwiseParallel)(torch.ones(1, 256))
-    with pytest.raises(AttributeError, match="QTensor"):
-        shard(frozen("fp8"), parallel.RowwiseParallel)
-    with pytest.raises(TypeError, match=r"fewbits\.parallel"):
-        shard(fb.convert(nn.Linear(128, 256, bias=False)), parallel.ColwiseParallel)(torch.ones(1, 128))
     for style in (parallel.ColwiseParallel, parallel.RowwiseParallel):
+        with pytest.raises(TypeError, match=r"fewbits\.parallel"):
+            shard(frozen("fp8"), style)
         with pytest.raises(TypeError, match=r"fewbits\.parallel"):
             shard(mlp("fp8")[0], style)(torch.ones(1, 128))
 

@@ -1,6 +1,7 @@
 """Models and comparisons for the tests of layers."""
 
 import pytest
+import torch.nn.functional as F
 from gemm_check import assert_product
 from torch import nn
 
@@ -31,13 +32,22 @@ def mlp(device="cpu", inner=144):
     return nn.Sequential(nn.Linear(160, inner), nn.ReLU(), nn.Linear(inner, 48, bias=False)).to(device)
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w1, self.w3, self.w2 = nn.Linear(160, 192), nn.Linear(160, 192), nn.Linear(192, 48)
+
+    def forward(self, x):
+        return self.w2(F.gelu(self.w1(x)) * self.w3(x))
+
+
 def converted_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, fb.nn.Linear)]
 
 
 def assert_layer(layer, x, result):
     operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
-    assert_product(result.detach(), operand, layer.weight, None if layer.bias is None else layer.bias.detach())
+    assert_product(result.detach(), operand, layer.weight.qtensor, None if layer.bias is None else layer.bias.detach())
 
 
 def assert_tracks(result, expected):

@@ -61,6 +61,7 @@ LAYOUTS = ["contiguous", "transposed", "padded", "misaligned", "stepped"]
 
 
 def assert_same_bits(actual, expected):
+    actual, expected = (each.qtensor if isinstance(each, fb.nn.Weight) else each for each in (actual, expected))
     if isinstance(expected, fb.QTensor):
         assert (actual.format, actual.shape) == (expected.format, expected.shape)
         for part in ("global_scale", "scale", "zero_point", "data"):

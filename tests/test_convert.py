@@ -1,5 +1,7 @@
 """Which layers `convert` changes, and what it keeps."""
 
+import copy
+import math
 import weakref
 
 import pytest
@@ -31,6 +33,33 @@ def named_layers(*names):
 def test_heads_and_routers_are_skipped_by_default():
     model = named_layers("mlp.gate", "mlp.gate_proj", "mlp.router.layer", "lm_head", "output.dense", "classifier")
     assert converted_names(fb.convert(model)) == ["mlp.gate_proj", "output.dense"]
+
+
+def test_vision_towers_and_projectors_are_skipped_unless_they_are_all_there_is():
+    towers = ["vision_tower.blocks.fc", "model.visual.merger.fc", "multi_modal_projector.linear_1"]
+    assert converted_names(fb.convert(named_layers(*towers, "language_model.q_proj"))) == ["language_model.q_proj"]
+    assert converted_names(fb.convert(named_layers(*towers))) == towers
+    assert len(converted_names(fb.convert(named_layers(*towers, "q"), fb.Recipe("fp8_row", skip=[])))) == 4
+
+
+def test_a_recipe_is_named_in_any_case():
+    assert fb.convert(nn.Linear(32, 8), "INT4_Weights").weight.format == fb.Recipe("int4_1x128").weight
+    assert fb.convert(nn.Linear(32, 8), "FP8_delayed", trainable=True).recipe.history
+
+
+@pytest.mark.parametrize(("recipe", "part"), [("nvfp4_weights", "global_scale"), ("fp8_tensor", "scale")])
+def test_projections_of_one_input_share_a_scale_whatever_their_names(recipe, part):
+    model = named_layers("block.alpha", "block.beta", "block.gamma", "other.alpha")
+    for layer, size in zip((*model.block.children(), model.other.alpha), (1, 30, 0.1, 0.01), strict=True):
+        layer.weight.data.mul_(size)
+    original = copy.deepcopy(model)
+    *joined, alone = [
+        float(getattr(each.weight, part)) for each in fb.convert(model, recipe).modules() if hasattr(each, "weight")
+    ]
+    assert len(set(joined)) == 1 and alone < joined[0] / 1000
+    assert part == "scale" or math.frexp(joined[0])[0] == math.frexp(alone)[0] == 0.5
+    for name in converted_names(model):
+        assert_tracks(model.get_submodule(name).weight, original.get_submodule(name).weight)
 
 
 def test_skip_matches_whole_parts_of_a_name():
@@ -66,7 +95,7 @@ def test_tied_weights_stay_tied():
     with pytest.warns(UserWarning, match=r"c, d \(the weight is tied"):
         fb.convert(model)
     assert converted_names(model) == ["a", "b"]
-    assert model.a.weight.data.data_ptr() == model.b.weight.data.data_ptr()
+    assert model.a.weight is model.b.weight
     assert model.c.weight is model.embedding.weight
 
 
@@ -75,17 +104,13 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-class Reader(nn.Module):
+class SquareReader(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner = nn.Linear(32, 32)
+        self.inner = transformers.pytorch_utils.Conv1D(32, 32)
 
-    @torch.no_grad()
     def forward(self, x):
-        return self.project(x)
-
-    def project(self, x):
-        return torch.stack([F.linear(row, self.inner.weight) for row in x])
+        return x @ self.inner.weight
 
 
 def patched():
@@ -98,7 +123,7 @@ def patched():
     ("make", "reason"),
     [
         (lambda: Doubled(32, 32), "Doubled is a subclass"),
-        (Reader, "Reader reads the weight directly"),
+        (SquareReader, "SquareReader may read the weight of this square Conv1D"),
         (patched, "forward has been replaced"),
         (lambda: parametrizations.weight_norm(nn.Linear(32, 32)), "is computed"),
         (lambda: prune.l1_unstructured(nn.Linear(32, 32), "weight", 0.5), "is computed"),
@@ -123,10 +148,10 @@ def test_pytorchs_transformer_calls_its_converted_layers(real_device):
     padding = torch.arange(6, device=real_device) >= torch.tensor([[6], [4]], device=real_device)
     masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
     expected = model(x, x, **masks)
-    with pytest.warns(UserWarning, match="MultiheadAttention reads the weight"):
-        fb.convert(model)
-    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["linear1", "linear2"] * 2
+    names = [name.rpartition(".")[2] for name in converted_names(fb.convert(model))]
+    assert names == ["out_proj", "linear1", "linear2", "out_proj", "out_proj", "linear1", "linear2"]
     assert_tracks(model(x, x, **masks), expected)
+    assert fb.revert(model).encoder.use_nested_tensor and model.encoder.layers[0].activation_relu_or_gelu == 1
 
 
 @torch.no_grad()
@@ -140,16 +165,24 @@ def test_gpt2s_transposed_layers_are_converted(real_device):
     assert_tracks(model(tokens).logits, expected)
 
 
-@torch.no_grad()
-def test_t5_keeps_the_layer_whose_dtype_it_reads():
-    # In float16, T5 keeps wo in float32 and casts its input to match, since the output would overflow.
-    config = transformers.T5Config(vocab_size=99, d_model=64, d_kv=32, d_ff=96, num_layers=1, num_heads=2)
-    model, tokens = transformers.T5EncoderModel(config).eval(), torch.randint(99, (2, 9))
-    expected = model(tokens).last_hidden_state
-    with pytest.warns(UserWarning, match=r"wo \(T5DenseActDense reads"):
-        fb.convert(model)
-    assert [name.rpartition(".")[2] for name in converted_names(model)] == ["q", "k", "v", "o", "wi"]
-    assert_tracks(model(tokens).last_hidden_state, expected)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    ("kind", "sizes", "read"),
+    [
+        ("t5", {"d_model": 64, "d_kv": 32, "d_ff": 96, "num_layers": 1, "num_heads": 2}, "wo"),
+        ("mamba", {"hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 32}, "dt_proj"),
+    ],
+)
+def test_layers_whose_weights_are_read_are_converted(real_device, kind, sizes, read, mode):
+    config = transformers.AutoConfig.for_model(kind, vocab_size=99, **sizes)
+    model = (transformers.T5EncoderModel if kind == "t5" else transformers.MambaModel)(config).to(real_device).eval()
+    tokens, count = torch.randint(99, (2, 9), device=real_device), model.num_parameters()
+    with mode():
+        expected = model(tokens).last_hidden_state
+    assert any(name.endswith(read) for name in converted_names(fb.convert(model)))
+    assert model.num_parameters() == count
+    with mode():
+        assert_tracks(model(tokens).last_hidden_state, expected)
 
 
 def test_converting_again_never_requantizes():
@@ -196,7 +229,7 @@ def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         seen.append((len(weight), sum(alive() is not None for alive in weights)))
         return fb.quantize(weight, format)
 
-    monkeypatch.setattr("fewbits.nn._convert.quantize_weight", watched)
+    monkeypatch.setattr("fewbits.nn._joined.quantize_weight", watched)
     fb.convert(model)
     assert seen == [(64, 3), (32, 2), (16, 1)]
 

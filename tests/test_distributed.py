@@ -77,6 +77,26 @@ def test_frozen_layers_stay_as_they_are(ranks, how):
     ranks("frozen_layers_stay_as_they_are", how)
 
 
+@pytest.mark.parametrize("recipe", ["fp8", "int4_weights"])
+def test_ddp_leaves_the_codes_of_16_bit_weights(ranks, recipe):
+    ranks("ddp_leaves_the_codes_of_16_bit_weights", recipe)
+
+
+def test_a_collective_writes_to_a_weight(ranks):
+    ranks("a_collective_writes_to_a_weight")
+
+
+@pytest.mark.parametrize("rows", [320, 145])
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_tensor", "int4_weights", "nvfp4", "mxfp4"])
+def test_fsdp_shards_frozen_weights(ranks, recipe, rows, tmp_path):
+    ranks("fsdp_shards_frozen_weights", recipe, rows, tmp_path)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_fsdp_shards_an_adapted_mixture(ranks, count):
+    ranks("fsdp_shards_an_adapted_mixture", count)
+
+
 @pytest.mark.parametrize("kind", ["fp8", "fp8_row", "nvfp4", "int4_weights", "calibrated"])
 @pytest.mark.parametrize("style", ["column", "row"])
 def test_a_frozen_shard_is_exact(ranks, style, kind):
@@ -98,8 +118,8 @@ def test_current_scales_are_each_shards_own(ranks):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_fused_paths_stay_right(ranks, bias):
-    ranks("fused_paths_stay_right", bias)
+def test_neighbours_are_sharded_apart(ranks, bias):
+    ranks("neighbours_are_sharded_apart", bias)
 
 
 def test_other_layers_and_layouts_work(ranks):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import itertools
 import pickle
 import weakref
 
@@ -241,12 +240,15 @@ def test_every_recipe_gives_each_expert_the_layers_that_it_would_have_alone(real
     for weight in original.parameters():
         weight.normal_().mul_(torch.tensor([0.01, 0.1, 0.3, 3.0], device=real_device)[:, None, None])
     layer = fb.nn.Experts.from_float(original, recipe)
-    for expert, weight in itertools.product(range(4), range(3)):
-        matrix = (*original.gate_up_proj[expert].chunk(2), original.down_proj[expert])[weight]
-        alone = _reference.quantize(matrix, as_recipe(recipe).weight)
-        assert_same_bits(
-            _reference.dequantize((*layer.gate_up, layer.down)[weight][expert]), _reference.dequantize(alone)
-        )
+    for expert in range(4):
+        block = nn.Module()
+        for name, matrix in zip(
+            "abc", (*original.gate_up_proj[expert].chunk(2), original.down_proj[expert]), strict=True
+        ):
+            block.add_module(name, nn.Linear(*matrix.shape[::-1], bias=False))
+            block.get_submodule(name).weight.data = matrix
+        for held, alone in zip((*layer.gate_up, layer.down), fb.convert(block, recipe).children(), strict=True):
+            assert_same_bits(_reference.dequantize(held[expert]), _reference.dequantize(alone.weight.qtensor))
     formats = dict.fromkeys(("input_format", "hidden_format"), as_recipe(recipe).activation)
     joined = torch.cat([_reference.exact(half) for half in layer.gate_up], 1)
     expected = _reference.moe(x, joined, layer.down, index, weights, activation="gelu", **formats)

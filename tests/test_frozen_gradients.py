@@ -1,14 +1,12 @@
 """Gradients through layers with frozen weights."""
 
-import copy
 from functools import partial
 
 import pytest
 import torch
 from gemm_check import assert_product
-from layer_cases import AFFINE
+from layer_cases import AFFINE, Gated
 from tensors import assert_same_bits, operand, varied
-from test_whole_models import Gated, Projections
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -97,21 +95,6 @@ def all_gradients(function, model, x):
     results = function(x)
     loss = sum(each.square().sum() for each in (results if isinstance(results, tuple) else [results]))
     return torch.autograd.grad(loss, [each for each in (x, *model.parameters()) if each.requires_grad])
-
-
-@pytest.mark.parametrize("kind", [Projections, Gated])
-@pytest.mark.parametrize("wanted", ["all", "the last bias"])
-def test_fused_neighbours_give_the_gradients_of_separate_layers(kind, wanted):
-    model, x = kind().eval().requires_grad_(wanted == "all"), torch.randn(20, 160, requires_grad=wanted == "all")
-    list(model.parameters())[-1].requires_grad_()
-    separate = copy.deepcopy(model)
-    for name, child in separate.named_children():
-        if isinstance(child, nn.Linear):
-            setattr(separate, name, fb.nn.Linear.from_float(child))
-    fb.convert(model)
-    assert "forward" in vars(model) or model.k._siblings
-    for found, expected in zip(all_gradients(model, model, x), all_gradients(separate, separate, x), strict=True):
-        assert_same_bits(found, expected)
 
 
 @pytest.mark.parametrize("how", ["checkpoint", "aot_eager"])

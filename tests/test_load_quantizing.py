@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from layer_cases import RECIPES
+from layer_cases import RECIPES, assert_tracks
 from loaded_cases import EXPERTS, Q, block_fp8, edit, load, quantized_layers, saved, write
 from written_cases import TOKENS, assert_same_layers
 
@@ -97,12 +97,35 @@ def test_layers_that_accelerate_has_wrapped_are_quantized_too(tmp_path, monkeypa
     assert_same_layers(opened(tmp_path, "fp8"), fb.convert(opened(tmp_path), "fp8"))
 
 
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("place", ["disk", "cpu"])
+@pytest.mark.parametrize("part", ["model.layers.0", "model.layers.0.self_attn.k_proj"])
+@torch.no_grad()
+def test_a_device_map_may_offload(tmp_path, real_device, recipe, place, part):
+    saved(tmp_path, "qwen3_moe")
+    whole, tokens = opened(tmp_path, recipe, device_map=real_device), TOKENS.to(real_device)
+    places = {
+        name: real_device.index if real_device.index is not None else "cpu" for name, _ in whole.named_parameters()
+    }
+    places = {name.rpartition(".")[0]: each for name, each in places.items() if not name.startswith(part)}
+    places |= {part: place, "model.rotary_emb": places["lm_head"]}
+    model = opened(tmp_path, recipe, device_map=places, offload_folder=tmp_path / "offloaded")
+    weight = model.model.layers[0].self_attn.k_proj.weight
+    assert isinstance(weight, fb.nn.Weight) and weight.is_meta == (place != real_device.type)
+    assert torch.equal(model(tokens).logits, whole(tokens).logits)
+
+
+def test_a_projection_that_the_checkpoint_lacks_leaves_the_others_whole(tmp_path):
+    saved(tmp_path, "llama")
+    expected = opened(tmp_path).get_submodule(Q).weight
+    edit(tmp_path, {Q.replace("q_proj", "v_proj.weight"): None})
+    assert_tracks(opened(tmp_path, "nvfp4").get_submodule(Q).weight, expected)
+
+
 def test_bad_input(tmp_path):
     with pytest.raises(ValueError, match="recipe is 'fp7'"):
         FewbitsConfig("fp7")
     saved(tmp_path, "llama")
-    with pytest.raises(ValueError, match="offloads"):
-        opened(tmp_path, "fp8", device_map={"model": "cpu", "lm_head": "disk"})
     edit(tmp_path, {f"{Q}.weight": lambda weight: weight * math.nan})
     with pytest.raises(ValueError, match=f"{Q}.weight' holds NaN"):
         opened(tmp_path, "fp8")

@@ -92,7 +92,7 @@ def test_a_layer_computes_its_recipe_in_the_dtype_of_its_input(real_device, reci
 def test_a_layer_shares_a_qtensor_and_leaves_a_float_layer_alone():
     q = fb.quantize(torch.randn(48, 160), "fp8_1x128")
     layer = fb.nn.Linear(q, torch.ones(48), activation="fp8_row")
-    assert (layer.weight.data.data_ptr(), layer.weight.scale.stride()) == (q.data.data_ptr(), q.scale.stride())
+    assert (layer.weight.qtensor.data.data_ptr(), layer.weight.scale.stride()) == (q.data.data_ptr(), q.scale.stride())
     assert "weight=fp8_1x128, activation=fp8_row" in repr(layer)
     linear = nn.Linear(32, 4).eval()
     assert not fb.nn.Linear.from_float(linear).half().training
@@ -187,8 +187,8 @@ def through_safetensors(state):
 def test_a_copy_is_equal_and_independent(real_device, clone, recipe):
     model, x = fb.convert(mlp(real_device, inner_of(recipe)), recipe), torch.randn(3, 160, device=real_device)
     expected, twin = model(x), clone(model)
-    for part in model.buffers():
-        part.zero_()
+    for parameter in model.parameters():
+        parameter.data.zero_()
     assert torch.equal(twin(x), expected)
 
 

@@ -17,6 +17,7 @@ from fewbits._qtensor import Calibrated, QTensor
 from fewbits.integrations._load import load
 from fewbits.nn._convert import convert
 from fewbits.nn._recipes import Recipe
+from fewbits.nn._revert import revert
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "options",
     "quantize",
     "reduce",
+    "revert",
     "rms_norm",
     "softmax",
     "testing",

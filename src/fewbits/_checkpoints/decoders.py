@@ -14,7 +14,7 @@ from fewbits._checkpoints.shards import Shards
 from fewbits._checks import FLOATS, check_shape
 from fewbits._formats import ELEMENTS, SCALES, Format, data_shape, has_global_scale, pack, scale_shape, unpack
 from fewbits._qtensor import QTensor, assemble, is_odd
-from fewbits.nn._experts import by_expert
+from fewbits.nn._joined import by_expert
 
 Shape = tuple[int, ...]
 

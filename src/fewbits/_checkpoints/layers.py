@@ -15,8 +15,8 @@ from fewbits._checkpoints.sites import Keys
 from fewbits._formats import axis_blocks, has_global_scale, raw
 from fewbits._ops.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
-from fewbits.nn._experts import by_expert
 from fewbits.nn._float_experts import FloatExperts
+from fewbits.nn._joined import by_expert
 from fewbits.nn._layer import Input, layer_called
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._survey import is_transposed, survey

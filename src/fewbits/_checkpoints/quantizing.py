@@ -25,8 +25,7 @@ from fewbits._formats import Format, axis_blocks
 from fewbits._ops.quantize import dequantize, quantize
 from fewbits._qtensor import QTensor
 from fewbits._rules.two_levels import SPAN
-from fewbits.nn._joined import quantize_weight
-from fewbits.nn._layer import check_quantizable
+from fewbits.nn._joined import check_quantizable, quantize_weight
 from fewbits.nn._recipes import NAMED, Recipe, describe, matches
 from fewbits.nn._survey import list_reasons, survey
 

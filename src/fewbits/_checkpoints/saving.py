@@ -147,7 +147,7 @@ def _apart(tensor: torch.Tensor) -> torch.Tensor:
 def _operands(layer: Any, number: int, count: int) -> tuple[QTensor, Format | Calibrated | None]:
     """The weight that holds a part, and the format of its input."""
     if isinstance(layer, Linear):
-        return layer.weight, layer.activation
+        return layer.weight.qtensor, layer.activation
     assert isinstance(layer, Experts)
     if number == count - 1:
         return layer.down, layer.hidden_format

@@ -11,7 +11,8 @@ from fewbits._cli.arguments import Setup
 from fewbits._cli.measures import relative_error, seconds, size
 from fewbits._ops.explain import explain
 from fewbits._ops.moe import moe
-from fewbits.nn._experts import Experts, quantize_experts
+from fewbits.nn._experts import Experts
+from fewbits.nn._joined import quantize_experts
 
 # Experts, choices of a token, hidden size, intermediate size and token counts. The GPU's are Qwen3-30B-A3B's.
 _SHAPES = {"cpu": (16, 4, 1024, 256, (1, 16, 256)), "cuda": (128, 8, 2048, 768, (16, 512, 4096))}
@@ -37,7 +38,7 @@ def compare(setup: Setup) -> dict[str, Any]:
 
     gate_up = normal(experts, 2 * intermediate, hidden, std=hidden**-0.5)
     down = normal(experts, hidden, intermediate, std=intermediate**-0.5)
-    gate, up, last = (quantize_experts(weight, setup.recipe.weight) for weight in (*gate_up.chunk(2, 1), down))
+    (gate, up), (last,) = (quantize_experts(stacks, setup.recipe.weight) for stacks in (gate_up.chunk(2, 1), [down]))
     formats: Any = dict.fromkeys(("input_format", "hidden_format"), setup.recipe.activation)
     layer = Experts((gate, up), last, **formats)
     runs = []

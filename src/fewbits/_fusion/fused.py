@@ -10,7 +10,7 @@ import torch
 
 from fewbits._fusion.state import state
 from fewbits._fusion.tracer import Kind, Traced, check_dtype, trace
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import QTensor, unwrapped
 
 _MOST_TRACES = 1024
 _traces: dict[Hashable, Traced] = {}
@@ -47,6 +47,7 @@ def fuse(function: Callable[..., Any], *tensors: torch.Tensor | QTensor) -> Fuse
         tensors: Its arguments, which broadcast against each other. A `QTensor` arrives decoded.
     """
     kinds, shapes = [], []
+    tensors = tuple([unwrapped(tensor) for tensor in tensors])
     for tensor in tensors:
         if not isinstance(tensor, (torch.Tensor, QTensor)):
             raise TypeError(

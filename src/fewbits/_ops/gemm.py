@@ -13,7 +13,7 @@ from fewbits._ops.operation import Operation
 from fewbits._ops.product import Shape
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import ABSENT, LONE, Source, flatten_fused, flatten_quantized, flatten_source, natural_dtype
-from fewbits._qtensor import QTensor
+from fewbits._qtensor import QTensor, Wrapper, unwrapped
 
 Weights = Source | tuple[Source, Source]
 Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
@@ -158,6 +158,8 @@ def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
 
 
 def flatten_operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> Constants:
+    if isinstance(source, Wrapper):
+        source = unwrapped(source)
     if isinstance(source, QTensor):
         return flatten_quantized(source, tensors, LONE), ABSENT
     return flatten_source(name, source, tensors, numbers), FLOATS[natural_dtype(source)]

@@ -23,7 +23,7 @@ from fewbits._ops.routing import combine, dispatch
 from fewbits._ops.sinks import To
 from fewbits._ops.sources import Source, natural_dtype
 from fewbits._options import options, state
-from fewbits._qtensor import Calibrated, QTensor, as_input, assemble, format_of, is_odd
+from fewbits._qtensor import Calibrated, QTensor, as_input, assemble, format_of, is_odd, unwrapped
 
 Weight = torch.Tensor | QTensor
 
@@ -68,6 +68,7 @@ def moe(
         out: Where to write the result. It implies `to` and keeps its strides. It may overlap `x`.
     """
     epilogue = gate_epilogue(activation, limit, alpha, up_offset)
+    gate_up, down = held_experts(gate_up), unwrapped(down)
     experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
     check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
@@ -114,6 +115,11 @@ def gate_epilogue(activation: str | Fused, limit: float | None, alpha: float, up
             "activation is a fuse; its function must take the gate and up, or up alone, and return a tensor"
         )
     return activation
+
+
+def held_experts(gate_up: Any) -> Any:
+    """With the QTensors of any `Weight`."""
+    return [unwrapped(each) for each in gate_up] if isinstance(gate_up, tuple | list) else unwrapped(gate_up, pair=True)
 
 
 def check_experts(gate_up: Any, down: Any, gate_up_bias: Any, down_bias: Any, products: int) -> tuple[int, int, int]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from fewbits._checks import check_device, check_shape
+from fewbits._checks import check_device, check_shape, refuse_jit_trace
 from fewbits._kernels.problems import Plan, Strided, strided
 from fewbits._ops import library
 from fewbits._ops.backends import Site
@@ -130,7 +130,9 @@ def _needs_dispatcher(tensors: Inputs) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError("fewbits operations have no forward-mode derivative")
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch._C._is_tracing():
+    if torch._C._is_tracing():
+        refuse_jit_trace()
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return True
     recording = torch.is_grad_enabled()
     for tensor in tensors:

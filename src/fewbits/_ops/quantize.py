@@ -13,7 +13,7 @@ from fewbits._ops.explain import explainable
 from fewbits._ops.producer import Producer
 from fewbits._ops.sinks import check_qtensor, resolve
 from fewbits._ops.sources import Source, flatten_source
-from fewbits._qtensor import Calibrated, QTensor, as_input
+from fewbits._qtensor import Calibrated, QTensor, Wrapper, as_input, unwrapped
 
 One = Format | str | Calibrated | None
 
@@ -51,6 +51,8 @@ def quantize(
         out: Where to write the result, or a tuple with a place for each. It keeps its strides.
     """
     check_flag("sums", sums)
+    if isinstance(x, Wrapper) or isinstance(out, Wrapper):
+        x, out = unwrapped(x), unwrapped(out)
     if derivative is not None:
         x = _times_derivative(x, derivative)
     is_given = scale is not None or zero_point is not None or global_scale is not None
@@ -120,15 +122,17 @@ def _quantize_pair(
 
 
 def dequantize(
-    q: QTensor | Fused, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
+    q: QTensor | Wrapper | Fused, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The values of `q`, computed in float32 and rounded to `dtype`.
 
     Args:
-        q: A `QTensor`, or a `fuse` to evaluate.
+        q: A `QTensor`, a layer's `Weight`, or a `fuse` to evaluate.
         dtype: float32 (the default), float16 or bfloat16. `out` implies it.
         out: Where to write the result. It keeps its strides.
     """
+    if isinstance(q, Wrapper):
+        q = held if isinstance(held := unwrapped(q), QTensor) else fuse(_itself, held)
     if not isinstance(q, Fused):
         check_qtensor("q", q)
     return _dequantize((q,), output_dtype("dtype", dtype, out, torch.float32), out)[0]

@@ -174,7 +174,7 @@ class QTensor:
 
         Each keeps its global scale, so the result has one for every block along `dim`.
         """
-        pieces = list(tensors)
+        pieces = [getattr(each, "qtensor", each) for each in tensors]  # a layer's weight will do
         dim = _checked_join(pieces, dim)
         first = pieces[0]
         if len(pieces) == 1:
@@ -203,7 +203,7 @@ class QTensor:
     def state_dict(self, prefix: str = "") -> dict[str, torch.Tensor]:
         """Contiguous tensors that hold everything, the format too, ready for `safetensors.torch.save_file`."""
         parts = changed(_parts(self), lambda part: part.detach().contiguous())
-        parts["format"] = torch.tensor(list(_description(self).encode()), dtype=torch.uint8, device="cpu")
+        parts["format"] = torch.tensor(list(description(self).encode()), dtype=torch.uint8, device="cpu")
         return {prefix + name: part.view(_SAVED_AS.get(part.dtype, part.dtype)) for name, part in parts.items()}
 
     @staticmethod
@@ -225,7 +225,7 @@ class QTensor:
         return q
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: raw(part) for name, part in _parts(self).items()} | {"format": _description(self)}
+        return {name: raw(part) for name, part in _parts(self).items()} | {"format": description(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         format, odd = read_description(state["format"])
@@ -339,7 +339,7 @@ def _global_scales(pieces: list[QTensor], dim: int) -> list[torch.Tensor]:
     ]
 
 
-def _description(q: QTensor) -> str:
+def description(q: QTensor) -> str:
     return canonical(q.format) + (ODD if q._odd else "")
 
 
@@ -364,12 +364,12 @@ def _unflatten(leaves: Iterable[Any], text: str) -> QTensor:
 
 _pytree.register_pytree_node(
     QTensor,
-    lambda q: (list(_parts(q).values()), _description(q)),
+    lambda q: (list(_parts(q).values()), description(q)),
     _unflatten,
     serialized_type_name="fewbits.QTensor",
     flatten_with_keys_fn=lambda q: (
         [(_pytree.GetAttrKey(name), part) for name, part in _parts(q).items()],
-        _description(q),
+        description(q),
     ),
 )
 torch.serialization.add_safe_globals([QTensor])

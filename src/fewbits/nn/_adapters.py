@@ -1,27 +1,13 @@
-"""peft's adapters round a quantized layer.
+"""peft's adapters round converted layers.
 
-peft merges by writing to `weight.data`, which here holds codes. With integer codes it would round the update away and
-report success. It asks the layer nothing first, so the adapter's `merge` is replaced when it takes the layer.
+peft notes in `fan_in_fan_out` whether a layer's weight is [in_features, out_features], and decides that once, by the
+layer's class. GPT-2's Conv1D has such a weight, and so has the `TrainableLinear` that it becomes, but not the `Linear`.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
-
-from fewbits.nn._layer import QuantizedLayer
-
-
-@cache
-def guard_against_merging() -> None:
-    """From now on, in this process."""
-    torch.nn.modules.module.register_module_module_registration_hook(_notice)
-
-
-def guard_adapters_in(model: torch.nn.Module) -> None:
-    """For those that took their layers before these were converted."""
-    for module in model.modules():
-        _notice(module, "base_layer", module._modules.get("base_layer"))
 
 
 def adapter_prefixes(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
@@ -30,15 +16,33 @@ def adapter_prefixes(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
     return tuple(f"{name}.{part}.".lstrip(".") for name, parts in own for part in parts)
 
 
+def orient_adapter(module: Any) -> None:
+    """For one whose layer is or was a Conv1D."""
+    if "base_layer" in module._modules and hasattr(layer := module.get_base_layer(), "nf"):
+        transposed = getattr(layer, "_transposed", not isinstance(layer, torch.nn.Linear))
+        for each in module.modules():
+            if "fan_in_fan_out" in vars(each):
+                each.fan_in_fan_out = transposed
+
+
+@cache
+def watch_adapters() -> None:
+    """From now on, in this process. peft asks a layer nothing as it takes it."""
+    torch.nn.modules.module.register_module_module_registration_hook(_notice)
+
+
 def _notice(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    """peft would also take a trainable GPT-2 layer for a plain linear one, and add the transposed update."""
-    unfit = isinstance(child, QuantizedLayer) or getattr(child, "_transposed", False) is True
-    if name == "base_layer" and unfit and hasattr(type(parent), "merge"):
-        vars(parent)["merge"] = _refuse
+    if name == "base_layer" and getattr(child, "_transposed", False) is True and hasattr(parent, "update_layer"):
+        vars(parent)["update_layer"] = partial(_update_layer, parent)
+
+
+def _update_layer(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+    del adapter.update_layer
+    orient_adapter(adapter)
+    if "fan_in_fan_out" not in vars(adapter):
+        adapter.merge = _refuse
+    return adapter.update_layer(*args, **kwargs)
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        "an adapter cannot be merged into a quantized weight, or a converted Conv1D; keep it beside the weight, or "
-        "merge it into the unquantized model and convert that"
-    )
+    raise NotImplementedError("this kind of adapter cannot be merged into a Conv1D, whose weight is transposed")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,13 +10,21 @@ import torch
 
 from fewbits._checks import check_flag, check_module
 from fewbits._formats import Format
-from fewbits.nn._adapters import guard_adapters_in
+from fewbits._qtensor import QTensor
 from fewbits.nn._arrange import arrange
-from fewbits.nn._experts import Experts, adopt_experts, by_expert
-from fewbits.nn._joined import quantize_weight
-from fewbits.nn._layer import Input, check_quantizable, describe_input, layer_called
+from fewbits.nn._experts import Experts, become, experts_like
+from fewbits.nn._float_experts import FloatExperts
+from fewbits.nn._joined import (
+    by_expert,
+    check_quantizable,
+    input_groups,
+    quantize_experts,
+    quantize_group,
+    shares_a_scale,
+)
+from fewbits.nn._layer import Input, describe_input, layer_called
 from fewbits.nn._linear import adopt
-from fewbits.nn._readers import leave_fused_paths
+from fewbits.nn._offloading import fetched, onloaded
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, list_reasons, survey
 from fewbits.nn._trainable_experts import adopt_trainable_experts
@@ -52,20 +60,34 @@ def convert(
         warnings.warn(doubt, stacklevel=2)
     if trainable:
         make_trainable(model, found, recipe, generator)
-        return model
+    else:
+        freeze(model, found, recipe, {})
+    return model
 
-    sharing: dict[tuple[int, bool], list[torch.nn.Module]] = defaultdict(list)
-    for layer in found.linear.values():
-        sharing[id(layer.weight), is_transposed(layer)].append(layer)
-    jobs = [(_matrix(layers[0]).numel(), partial(_adopt_all, layers)) for layers in sharing.values()]
-    jobs += [(each.size, partial(adopt_experts, each)) for each in found.experts.values()]
+
+def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list[list[list[str]]]:
+    """The linear layers that are quantized together: for each weight of a group, the names of those that have it."""
+    sharing: dict[tuple[int, bool], list[str]] = defaultdict(list)
+    for name, layer in found.linear.items():
+        sharing[id(layer.weight), is_transposed(layer)].append(name)
+    tied = {names[0]: names for names in sharing.values()}
+    widths = {name: _matrix(found.linear[name]).shape[1] for name in tied}
+    groups = input_groups(model, widths) if shares_a_scale(format) else [[name] for name in tied]
+    return [[tied[name] for name in group] for group in groups]
+
+
+def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    """`ready` has what is quantized already, by the name of its parameter."""
+    jobs = [(each.size, partial(_freeze_experts, name, each)) for name, each in found.experts.items()]
+    for group in weight_groups(model, found, recipe.weight):
+        size = sum(found.linear[names[0]].get_parameter("weight").numel() for names in group)
+        jobs.append((size, partial(_freeze_group, group, found.linear)))
     try:
         # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
         for _, job in sorted(jobs, key=lambda job: -job[0]):
-            job(recipe)
+            job(recipe, ready)
     finally:
         arrange(model)
-    return model
 
 
 def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> tuple[Survey, list[str]]:
@@ -76,12 +98,7 @@ def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = Fal
             f"{layer_called(next(iter(found.converted)))} has lost its master weights; skip it to train the rest"
         )
     _check(found, recipe)
-    doubts = list(_doubts(model, found, recipe))
-    if trainable and any(next(each.module.parameters()).is_meta for each in found.experts.values()):
-        doubts.append(
-            "transformers' init_weights passes over converted experts; load them, or convert after initialising"
-        )
-    return found, doubts
+    return found, list(_doubts(model, found, recipe))
 
 
 def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, generator: torch.Generator | None) -> None:
@@ -89,9 +106,7 @@ def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, genera
         adopt_trainable(layer, is_transposed(layer), recipe, generator)
     for experts in found.experts.values():
         adopt_trainable_experts(experts, recipe, generator)
-    for module in model.modules():
-        leave_fused_paths(module)
-    guard_adapters_in(model)
+    arrange(model)
 
 
 def formats_held(layer: Any) -> tuple[Format, Input]:
@@ -101,10 +116,26 @@ def formats_held(layer: Any) -> tuple[Format, Input]:
     return layer.weight.format, layer.activation
 
 
-def _adopt_all(layers: list[torch.nn.Module], recipe: Recipe) -> None:
-    weight = quantize_weight(_matrix(layers[0]), recipe.weight)
-    for layer in layers:
-        adopt(layer, weight, recipe.activation)
+def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    with onloaded(layers[name] for names in group for name in names):
+        weights = [ready[key][0] for names in group if (key := f"{names[0]}.weight") in ready]
+        weights = weights or quantize_group([_matrix(layers[names[0]]) for names in group], recipe.weight)
+        for (first, *others), weight in zip(group, weights, strict=True):
+            adopt(layers[first], weight, recipe.activation)
+            for name in others:
+                adopt(layers[name], layers[first].weight, recipe.activation)
+
+
+def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    with onloaded([found.module]):
+        *first, down = found.weights()
+        stacks = {found.first: first, "down_proj": [down]}
+        weights = [
+            q
+            for key, each in stacks.items()
+            for q in ready.get(f"{name}.{key}") or quantize_experts(each, recipe.weight)
+        ]
+        become(found.module, experts_like(found, weights, recipe.activation, recipe.activation))
 
 
 def _matrix(layer: torch.nn.Module) -> torch.Tensor:
@@ -125,7 +156,7 @@ def _check(found: Survey, recipe: Recipe) -> None:
                 f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
             )
     for name, layer in found.linear.items():
-        check_quantizable(f"the weight of {layer_called(name)}", layer.get_parameter("weight"))
+        check_quantizable(f"the weight of {layer_called(name)}", fetched(layer, "weight"))
     for name, experts in found.experts.items():
         experts.check(layer_called(name))
 

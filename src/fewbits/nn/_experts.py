@@ -1,30 +1,45 @@
 """The quantized mixture-of-experts layer."""
 
-from dataclasses import replace
+import copy
 from typing import Any
 
 import torch
 
 from fewbits._checks import check_floats, check_shape, check_tensor
-from fewbits._formats import WHOLE, Format, has_global_scale
+from fewbits._formats import Format
 from fewbits._fusion import Fused
 from fewbits._ops.by_expert import check_for_sorted_rows
-from fewbits._ops.moe import as_pair, check_experts, gate_epilogue, moe
+from fewbits._ops.moe import as_pair, check_experts, check_routing, gate_epilogue, held_experts, moe
+from fewbits._ops.moe_backward import Route
 from fewbits._ops.pairing import check_pairing
-from fewbits._qtensor import Calibrated, QTensor, as_input, format_of
-from fewbits.nn._experts_backward import Frozen, ThroughExperts
-from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
-from fewbits.nn._joined import quantize_weight
-from fewbits.nn._layer import Input, QuantizedLayer, as_parameter, describe_input, result_dtype
+from fewbits._qtensor import Calibrated, QTensor, as_input, format_of, pieces_of, unwrapped
+from fewbits.nn._expert_steps import step_by_step
+from fewbits.nn._experts_backward import Frozen, ThroughExperts, for_route
+from fewbits.nn._float_experts import FloatExperts, Unsupported, halves_of, holds_experts, read_experts
+from fewbits.nn._joined import quantize_experts
+from fewbits.nn._layer import (
+    Input,
+    QuantizedLayer,
+    as_parameter,
+    check_local,
+    describe_input,
+    result_dtype,
+    through_quantizing,
+)
+from fewbits.nn._offloading import change_class
 from fewbits.nn._recipes import Recipe, as_recipe
-from fewbits.nn._trainable import TrainableLayer
+from fewbits.nn._state import whole_weight
+from fewbits.nn._trainable import Quantizer, TrainableLayer
+from fewbits.nn._trainable_linear import linear
+from fewbits.nn._weight import Weight
 
 
 class Experts(QuantizedLayer):
     """`fewbits.moe` with frozen, quantized weights. It is called as transformers calls its expert modules.
 
     The result has the input's dtype or, under autocast, the dtype of autocast. Gradients reach the input, the
-    routing weights and the biases.
+    routing weights and the biases. Its weights are the parameters `gate_up_proj`, or `up_proj` where there is no gate,
+    and `down_proj`, which are `Weight`s.
 
     Args:
         gate_up: [E, 2I, H] with the gate first, or a pair of [E, I, H]. The layer shares its memory.
@@ -44,6 +59,11 @@ class Experts(QuantizedLayer):
 
     gate_up_bias: torch.nn.Parameter | None
     down_bias: torch.nn.Parameter | None
+    down_proj: Weight
+    is_transposed = False  # whether the parameters are [E, K, N], which peft asks too
+    _first: str  # the name of the parameter before the activation
+    _interleaved = False  # whether the rows of its gate and up alternate
+    _float_module: tuple[type, dict[str, Any]] | None = None  # the class and the attributes of the one that it was
 
     def __init__(
         self,
@@ -63,6 +83,8 @@ class Experts(QuantizedLayer):
         epilogue = gate_epilogue(activation, limit, alpha, up_offset)
         if epilogue.tensors:
             raise ValueError("activation is a fuse with tensors, which the layer would not save; it must have none")
+        dtype = down.dtype if isinstance(down, Weight) else getattr(down_bias, "dtype", None)
+        gate_up, down = held_experts(gate_up), unwrapped(down)
         if gate_up_bias is not None:
             check_floats("gate_up_bias", gate_up_bias)
         sizes = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
@@ -80,7 +102,9 @@ class Experts(QuantizedLayer):
                 )
             option = "hidden_format" if name == "down" else "input_format"
             check_pairing(format_of(self._input(option)), weight.format, weight.shape[-1], (option, name))
-        self._hold(**weights, down=down)
+        self._first = "gate_up_proj" if epilogue.accumulators == 2 else "up_proj"
+        self.register_parameter(self._first, Weight(gate_up, dtype=dtype))  # type: ignore[arg-type]
+        self.down_proj = Weight(down, dtype=dtype)
         self.register_parameter("gate_up_bias", as_parameter(gate_up_bias))
         self.register_parameter("down_bias", as_parameter(down_bias))
 
@@ -95,18 +119,19 @@ class Experts(QuantizedLayer):
         except Unsupported as error:
             raise ValueError(f"experts cannot be converted: {error}") from None
         found.check("experts")
-        return experts_like(found, _quantized(found, recipe), recipe.activation, recipe.activation, cls).train(
-            experts.training
-        )
+        *first, down = found.weights()
+        weights = [*quantize_experts(first, recipe.weight), *quantize_experts([down], recipe.weight)]
+        return experts_like(found, weights, recipe.activation, recipe.activation, cls).train(experts.training)
 
     @property
     def gate_up(self) -> QTensor | tuple[QTensor, QTensor]:
         """As it was given. It shares the layer's memory."""
-        return self._weight("gate_up") if "gate_up" in self._held else (self._weight("gate"), self._weight("up"))
+        pieces: Any = pieces_of(getattr(self, self._first))
+        return pieces if pieces[1:] else pieces[0]
 
     @property
     def down(self) -> QTensor:
-        return self._weight("down")
+        return pieces_of(self.down_proj)[0]
 
     @property
     def input_format(self) -> Input:
@@ -122,13 +147,63 @@ class Experts(QuantizedLayer):
         """Takes [..., H], and each token's experts and their weights as [..., k]."""
         x, index, weights = by_token(hidden_states, top_k_index, top_k_weights)
         leaves = (x, weights, self.gate_up_bias, self.down_bias)
-        if torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in leaves]):  # noqa: C419
+        if not (self._is_held(getattr(self, self._first), self._interleaved) and self._is_held(self.down_proj, False)):
+            result = self._with_computed_weights(x, index, weights)
+        elif torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in leaves]):  # noqa: C419
             with torch.no_grad():
                 result = self._moe(x, index, weights)
             result = ThroughExperts.apply(*leaves, index, result, self._frozen())
         else:
             result = self._moe(x, index, weights)
         return result if hidden_states.ndim == 2 else result.view(hidden_states.shape)
+
+    def _is_held(self, weight: torch.Tensor, interleaved: bool) -> bool:
+        """Whether its QTensors are those of `moe`, as they are unless a parametrization or an adapter computes it."""
+        if not isinstance(weight, Weight):
+            return False
+        return weight._is_whole and weight._transposed == self.is_transposed and weight._interleaved == interleaved
+
+    def _with_computed_weights(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        dtype, function = result_dtype(x), gate_epilogue(self.activation, self.limit, self.alpha, self.up_offset)
+        stacks = [getattr(self, self._first), self.down_proj]
+        check_local(*stacks)
+        check_routing(x, index, weights, self.hidden_size, stacks[1].device)
+        biases, inputs = (self._first_bias(), self.down_bias), (self.input_format, self.hidden_format)
+
+        def product(number: int, rows: torch.Tensor, route: Route) -> torch.Tensor:
+            stack = stacks[number].clone() if isinstance(stacks[number], Weight) else stacks[number]
+            rows = through_quantizing(rows, for_route(inputs[number], route))
+            stack, plain = stack.mT if self.is_transposed else stack, Quantizer(None, None, None, False)
+            return linear(rows, stack, biases[number], plain, dtype, offs=route.offs)
+
+        return step_by_step(x, index, weights, self.num_experts, product, function, self._halves())
+
+    def _halves(self) -> tuple[slice, ...]:
+        """The rows of its first parameter that give each argument of the activation."""
+        return halves_of(self.intermediate_size)[self._interleaved] if self._first == "gate_up_proj" else (slice(None),)
+
+    def _first_bias(self) -> Any:
+        """In the order of its weight's rows."""
+        if self.gate_up_bias is None or not self._interleaved:
+            return self.gate_up_bias
+        return torch.stack(self.gate_up_bias.chunk(2, 1), 2).flatten(1)
+
+    def _to_float(self, weights: dict[str, torch.nn.Parameter]) -> None:
+        if self._float_module is None:
+            raise ValueError("these experts were not made from a float module, so there is none to become")
+        kind, attributes = self._float_module
+        parameters = {name: weights.get(name, self._parameters[name]) for name in (self._first, "down_proj")}
+        if (bias := self.gate_up_bias) is not None:
+            in_order = torch.nn.Parameter(self._first_bias().detach(), bias.requires_grad)
+            parameters[f"{self._first}_bias"] = in_order if self._interleaved else bias
+            parameters["down_proj_bias"] = self.down_bias
+        _exchange(self, attributes | {"_parameters": parameters})
+        change_class(self, kind)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """pickle cannot name a class that was made inside a function."""
+        is_local = self._float_module is not None and "<locals>" in self._float_module[0].__qualname__
+        return super().__getstate__() | ({"_float_module": None} if is_local else {})
 
     def _moe(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         dtype, input_format = result_dtype(x), self.input_format
@@ -159,7 +234,8 @@ class Experts(QuantizedLayer):
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, "
-            f"bias={self.gate_up_bias is not None or self.down_bias is not None}, weight={self.down.format}, "
+            f"bias={self.gate_up_bias is not None or self.down_bias is not None}, "
+            f"weight={getattr(whole_weight(self.down_proj), 'format', 'computed')}, "
             f"input_format={describe_input(self.input_format)}, hidden_format={describe_input(self.hidden_format)}, "
             f"activation={self.activation if isinstance(self.activation, str) else 'fused'}"
         ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
@@ -177,38 +253,23 @@ def by_token(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> lis
     return [torch.atleast_2d(each).flatten(0, -2) for each in (x, index, weights)]
 
 
-def by_expert(format: Format) -> Format:
-    """What a format for one matrix means for a stack of them: a scale for the tensor becomes one for each."""
-    return replace(format, block=(WHOLE, WHOLE)) if format.block is None else format
-
-
-def quantize_experts(weight: torch.Tensor, format: Format) -> QTensor:
-    """Each matrix of [E, N, K] as it would be quantized alone."""
-    if has_global_scale(format):
-        return QTensor.cat([quantize_weight(matrix, by_expert(format)) for matrix in weight.split(1)])
-    return quantize_weight(weight, by_expert(format))
-
-
-def adopt_experts(found: FloatExperts, recipe: Recipe) -> None:
-    become(found.module, experts_like(found, _quantized(found, recipe), recipe.activation, recipe.activation))
-
-
-def become(module: torch.nn.Module, layer: Experts) -> None:
+def become(module: Any, layer: Experts) -> None:
     """Turns the module into an `Experts`. It stays the same object, so its hooks and every reference to it hold."""
-    if isinstance(module, TrainableLayer):
-        module._leave_training()
-    hooks_and_mode = vars(torch.nn.Module()).keys() - {
-        "_parameters",
-        "_buffers",
-        "_non_persistent_buffers_set",
-        "_modules",
-    }
-    vars(module).update({name: value for name, value in vars(layer).items() if name not in hooks_and_mode})
-    module.__class__ = Experts
+    _exchange(module, _attributes(layer))
+    change_class(module, Experts)
 
 
-def _quantized(found: FloatExperts, recipe: Recipe) -> list[QTensor]:
-    return [quantize_experts(weight, recipe.weight) for weight in found.weights()]
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """All but its hooks and its mode."""
+    contents = {"_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"}
+    kept = {*vars(torch.nn.Module()), "forward", "_old_forward", "_hf_hook", "_is_hf_initialized"} - contents
+    return {name: value for name, value in vars(module).items() if name not in kept}
+
+
+def _exchange(module: torch.nn.Module, attributes: dict[str, Any]) -> None:
+    for name in _attributes(module):
+        del vars(module)[name]
+    vars(module).update(attributes)
 
 
 def experts_like(
@@ -222,7 +283,7 @@ def experts_like(
     *first, down = weights
     gate_up: Any = tuple(first) if len(first) == 2 else first[0]
     gate_up_bias, down_bias = found.biases()
-    return kind(
+    layer = kind(
         gate_up,
         down,
         gate_up_bias=gate_up_bias,
@@ -231,3 +292,12 @@ def experts_like(
         hidden_format=hidden_format,
         activation=found.activation,
     )
+    for name, held in ((found.first, gate_up), ("down_proj", down)):
+        setattr(layer, name, Weight(held, False, getattr(found.module, name).dtype, *found.arrangement(name)))
+    layer.is_transposed, layer._interleaved = found.arrangement(found.first)
+    original = copy.copy(found.module)
+    if isinstance(original, TrainableLayer):
+        original._leave_training()
+    contents = {"_parameters": {}, "_buffers": {}, "_modules": dict(original._modules)}
+    layer._float_module = type(original), _attributes(original) | contents
+    return layer

@@ -53,13 +53,13 @@ def _gradients(
     results: list[Any] = [None] * 4
     if of_x or of_weights or of_first_bias:
         rows: Any = route.gather(x)
-        rows = rows.to(dtype) if frozen.input_format is None else quantize(rows, _sink(frozen.input_format, route))
+        rows = rows.to(dtype) if frozen.input_format is None else quantize(rows, for_route(frozen.input_format, route))
         arguments = [
             grouped_gemm(rows, w, offs, bias=None if first_bias is None else first_bias[:, half], to=torch.float32)
             for w, half in zip(frozen.first, halves, strict=True)
         ]
     if of_weights:
-        rows = activate(frozen.activation, arguments, kept, _sink(frozen.hidden_format, route) or dtype)
+        rows = activate(frozen.activation, arguments, kept, for_route(frozen.hidden_format, route) or dtype)
         results[1] = route.dots(gathered, grouped_gemm(rows, frozen.down, offs, bias=bias, to=dtype)).to(weights.dtype)
     rows = route.weighted(gathered, weights)
     if of_bias:
@@ -74,5 +74,6 @@ def _gradients(
     return results
 
 
-def _sink(to: Input, route: Route) -> Input:
+def for_route(to: Input, route: Route) -> Input:
+    """With any parameters for each expert spread over its rows."""
     return for_rows(to, route.owners()) if differs_by_expert(to) else to

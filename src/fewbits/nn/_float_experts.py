@@ -10,7 +10,9 @@ import torch
 from fewbits._fusion import Fused, fuse
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._ops.glu import glu_epilogue
-from fewbits.nn._layer import check_quantizable
+from fewbits._qtensor import Arrangement
+from fewbits.nn._joined import check_quantizable
+from fewbits.nn._offloading import fetched, has_own_forward
 from fewbits.nn._trainable import TrainableLayer
 
 
@@ -30,9 +32,13 @@ class FloatExperts(NamedTuple):
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.module.parameters())
 
+    def arrangement(self, name: str) -> Arrangement:
+        """How the QTensors of one of its two weights make that parameter."""
+        return Arrangement(bool(self.module.is_transposed), name == self.first and bool(self.halves[0].step))
+
     def check(self, called: str) -> None:
         for name in (self.first, "down_proj"):
-            check_quantizable(f"{name} of {called}", getattr(self.module, name))
+            check_quantizable(f"{name} of {called}", fetched(self.module, name))
 
     def weights(self) -> list[torch.Tensor]:
         """Views, as [E, N, K], of the gate if there is one, up and down."""
@@ -60,8 +66,8 @@ def read_experts(module: Any) -> FloatExperts:
     trained = isinstance(module, TrainableLayer) and hasattr(module, "_layout")
     if not trained and (code is None or not code.co_qualname.startswith("use_experts_implementation.")):
         raise Unsupported(f"{kind} has a forward of its own, not that of transformers' use_experts_implementation")
-    if "forward" in vars(module):
-        raise Unsupported("forward has been replaced, as offloading does")
+    if not has_own_forward(module):
+        raise Unsupported("forward has been replaced")
     if getattr(module, "has_post_expert_norm", False):
         raise Unsupported(f"{kind} normalises each expert's result")
     first = "gate_up_proj" if module.has_gate else "up_proj"
@@ -100,10 +106,11 @@ def _trace_gate(module: Any, inner: int) -> tuple[tuple[slice, ...], str | Fused
     if len(layouts) != 1:
         raise ValueError("it must take its argument either in halves or interleaved")
     named = (name for name in ACTIVATIONS if glu_epilogue(name, None, 1.0, 0.0).text == traced.text)
-    return _layouts(inner)[layouts.pop()], next(named, traced)
+    return halves_of(inner)[layouts.pop()], next(named, traced)
 
 
-def _layouts(inner: int) -> list[tuple[slice, slice]]:
+def halves_of(inner: int) -> list[tuple[slice, slice]]:
+    """The rows of the gate and of up: one after the other, or interleaved."""
     return [(slice(None, inner), slice(inner, None)), (slice(0, None, 2), slice(1, None, 2))]
 
 
@@ -123,7 +130,7 @@ class GateUp:
     def __getitem__(self, index: Any) -> Any:
         columns = range(2 * self._inner)
         if isinstance(index, tuple) and len(index) == 2 and (index[0] is Ellipsis or index[0] == slice(None)):
-            for layout, halves in enumerate(_layouts(self._inner)):
+            for layout, halves in enumerate(halves_of(self._inner)):
                 for part, half in zip(self._parts, halves, strict=True):
                     if columns[index[1]] == columns[half]:
                         self._layouts.add(layout)

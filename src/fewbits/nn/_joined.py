@@ -1,13 +1,16 @@
-"""Projections of one input, which servers join into one matrix with one scale for the tensor."""
+"""Quantizing weights. Servers join the projections of one input into a matrix with one scale, so those share theirs."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
-from fewbits._formats import ELEMENTS, Format, has_global_scale
+from fewbits._checks import FLOATS
+from fewbits._formats import ELEMENTS, WHOLE, Format, has_global_scale
+from fewbits._ops.backends import backend_for
 from fewbits._ops.quantize import quantize
-from fewbits._options import options
+from fewbits._options import Settings, options, state
 from fewbits._qtensor import Calibrated, QTensor
 
 
@@ -58,6 +61,40 @@ def quantize_group(matrices: Sequence[torch.Tensor], format: Format) -> list[QTe
     return [quantize_weight(matrix, for_group(format, amax.to(matrix.device))) for matrix in matrices]
 
 
+def by_expert(format: Format) -> Format:
+    """What a format for one matrix means for a stack of them: a scale for the tensor becomes one for each."""
+    return replace(format, block=(WHOLE, WHOLE)) if format.block is None else format
+
+
+def quantize_experts(stacks: Sequence[torch.Tensor], format: Format) -> list[QTensor]:
+    """Each [E, N, K], where the matrices of one expert are a group."""
+    format = by_expert(format)
+    if has_global_scale(format):
+        experts = [quantize_group(group, format) for group in zip(*[stack.split(1) for stack in stacks], strict=True)]
+        return [QTensor.cat(each) for each in zip(*experts, strict=True)]
+    if format.block != (WHOLE, WHOLE) or not shares_a_scale(replace(format, block=None)) or not stacks[1:]:
+        return [quantize_weight(stack, format) for stack in stacks]
+    extremes = torch.cat([find((1, 2), True) for stack in stacks for find in (stack.amin, stack.amax)], 2)
+    shared = Calibrated(format, scale=quantize_weight(extremes, format).scale)
+    return [quantize_weight(stack, shared) for stack in stacks]
+
+
 def quantize_weight(weight: torch.Tensor, to: Format | Calibrated) -> QTensor:
     with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
         return quantize(weight.detach(), to)
+
+
+def check_quantizable(name: str, weight: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(weight):
+        raise ValueError(f"{name} is not initialised; run the model once first")
+    if weight.dtype not in FLOATS:
+        raise TypeError(f"{name} has dtype {weight.dtype}; it must be float32, float16 or bfloat16")
+    if weight.is_meta or weight.numel() == 0:
+        return
+    try:
+        backend_for(weight.device, Settings.parse(state.text).backend)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from None
+    # The extremes carry NaN and infinity, and need no mask as large as the weight.
+    if not torch.stack(weight.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")

@@ -1,51 +1,94 @@
 """What a layer with quantized weights does besides computing: holding, moving, saving and loading them."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from fewbits._checks import FLOATS, check_device, check_shape
-from fewbits._formats import ELEMENTS, SCALES, Format, as_bits, has_global_scale
-from fewbits._ops.backends import backend_for
-from fewbits._options import Settings, state
-from fewbits._qtensor import Calibrated, QTensor, assemble, format_of, is_odd, part_names
+from fewbits._formats import Format, as_bits
+from fewbits._ops.quantize import dequantize, quantize
+from fewbits._qtensor import Calibrated, format_of, part_names
+from fewbits.nn._callers import called_from
+from fewbits.nn._offloading import ByParameter, offloaders
+from fewbits.nn._state import load_weight, read_weight, saved_names, weight_state, whole_weight
+from fewbits.nn._weight import Weight
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
 
-THEIR_MODELS = "transformers.modeling_utils"
-_EXACT_IN_F32 = (*FLOATS, torch.float8_e8m0fnu)
-
 
 class QuantizedLayer(torch.nn.Module):
-    """A module with frozen weights, each saved under its name as `QTensor.state_dict` saves it.
+    """A module whose weights are `Weight`s, each saved in parts as `QTensor.state_dict` saves it.
 
-    Its buffers are integer views of their parts, and of the given parameters of its inputs. Whatever changes a
-    model's precision casts every floating-point buffer, FP8 included, and passes over integers.
+    Its buffers are integer views of the given parameters of its inputs. Whatever changes a model's precision casts
+    every floating-point buffer, and passes over integers.
     """
 
-    _held: dict[str, tuple[Format, bool]]  # each weight's format, and whether it is 4-bit data with odd rows
     _inputs: dict[str, tuple[Format | None, tuple[str, ...]]]  # each input's format, and which parameters are given
-    _loans = 0  # how often those parameters were handed out
 
-    def _weight(self, name: str) -> QTensor:
-        format, odd = self._held[name]
-        return assemble(
-            getattr(self, f"_{name}_data").view(ELEMENTS[format.element].dtype),
-            getattr(self, f"_{name}_scale").view(SCALES[format.scale]),
-            format,
-            getattr(self, f"_{name}_zero_point") if format.zero_point else None,
-            getattr(self, f"_{name}_global_scale").view(torch.float32) if has_global_scale(format) else None,
-            odd,
-        )
+    def _to_float(self, weights: dict[str, torch.nn.Parameter]) -> None:
+        """Becomes the layer that it was, with these parameters in the place of its `Weight`s."""
+        raise NotImplementedError
 
-    def _hold(self, **weights: QTensor) -> None:
-        held = {name: (weight.format, is_odd(weight.format, weight.shape)) for name, weight in weights.items()}
-        self._held = vars(self).get("_held", {}) | held
-        for name, weight in weights.items():
-            for part in part_names(weight.format):
-                self.register_buffer(f"_{name}_{part}", _as_bits(getattr(weight, part)), persistent=False)
+    def _decoded(self, dtype: torch.dtype | None = None) -> dict[str, torch.nn.Parameter]:
+        """What `_to_float` takes."""
+        return {name: torch.nn.Parameter(each.to(dtype).clone()) for name, each in self._weights().items()}
+
+    def _weights(self) -> dict[str, Any]:
+        """The parameters that are quantized, also where FSDP2 has sharded them."""
+        return {name: each for name, each in self._parameters.items() if whole_weight(each) is not None}
+
+    def _forget_inputs(self) -> None:
+        for name, (_, given) in vars(self).pop("_inputs").items():
+            for part in given:
+                delattr(self, f"_{name}_{part}")
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        """A layer that is given a float weight is a float layer, which trains it and keeps any tie."""
+        if param is not None and not isinstance(param, Weight) and isinstance(self._parameters.get(name), Weight):
+            check_local(param)
+            self._to_float(self._decoded() | {name: param})
+        else:
+            torch.nn.Module.register_parameter(self, name, param)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """peft copies the `modules_to_save` in order to train them whole, and saves them as floats."""
+        super().__setstate__(state)
+        if called_from("peft.utils.other", function="update"):
+            self._to_float(self._decoded())
+
+    @property
+    def _hf_hook(self) -> Any:
+        """accelerate's."""
+        if "_hf_hook" not in vars(self):
+            raise AttributeError("_hf_hook")
+        return vars(self)["_hf_hook"]
+
+    @_hf_hook.setter
+    def _hf_hook(self, hook: Any) -> None:
+        vars(self)["_hf_hook"] = hook
+        for each in offloaders(hook):
+            each.weights_map = ByParameter(each.weights_map, self)
+
+    @_hf_hook.deleter
+    def _hf_hook(self) -> None:
+        del vars(self)["_hf_hook"]
+
+    def _from_state(self, name: str, state: Mapping[str, torch.Tensor]) -> Weight:
+        like = self._weights()[name]
+        pieces: Any = [read_weight(state, f"{saved}.", like.format) for saved in saved_names(name, like)]
+        return Weight(pieces if pieces[1:] else pieces[0], False, like.dtype, *like._arrangement)
+
+    def _fqn_modifiers(self) -> dict[str, str]:
+        """PyTorch's distributed checkpoints follow each key of the state as attributes. This says where to start."""
+        return dict.fromkeys(vars(self._state_as_attributes), "_state_as_attributes")
+
+    @property
+    def _state_as_attributes(self) -> SimpleNamespace:
+        parts = SimpleNamespace(**dict.fromkeys(("data", "scale", "zero_point", "global_scale", "format")))
+        names = [saved for name, each in self._weights().items() for saved in saved_names(name, each)]
+        return SimpleNamespace(**dict.fromkeys([*names, *self._inputs], parts))
 
     def _input(self, name: str) -> Input:
         format, given = self._inputs[name]
@@ -53,12 +96,6 @@ class QuantizedLayer(torch.nn.Module):
             return format
         parts = {part: getattr(self, f"_{name}_{part}").view(_given_dtype(format, part)) for part in given}
         return Calibrated(format, **parts)
-
-    def _lend_input(self, name: str) -> Input:
-        """For users, who may then write to its parameters in ways that no version counter sees."""
-        if not torch.compiler.is_compiling():
-            self._loans += 1
-        return self._input(name)
 
     def _hold_input(self, name: str, to: Input, device: torch.device) -> None:
         """Numbers become tensors, so that a state holds them too."""
@@ -73,26 +110,33 @@ class QuantizedLayer(torch.nn.Module):
             self.register_buffer(f"_{name}_{part}", _as_bits(held.clone()), persistent=False)
 
     def _given_state(self) -> dict[str, torch.Tensor]:
-        given = {name: _given(self._lend_input(name)) for name in self._inputs}
+        given = {name: _given(self._input(name)) for name in self._inputs}
         return {f"{name}.{part}": value for name, parts in given.items() for part, value in parts.items()}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        own = {id(getattr(self, f"_{name}_{part}")) for name, (f, _) in self._held.items() for part in part_names(f)}
-        own |= {id(getattr(self, f"_{name}_{part}")) for name, (_, given) in self._inputs.items() for part in given}
+        """PyTorch would swap each `Weight` for another, which fails once a compiler or a graph refers to it."""
+        own = {id(getattr(self, f"_{name}_{part}")) for name, (_, given) in self._inputs.items() for part in given}
 
         def keeping_bits(tensor: torch.Tensor) -> torch.Tensor:
             result = fn(tensor)
             # Module.type casts integers too.
             return tensor.to(result.device) if result.dtype != tensor.dtype and id(tensor) in own else result
 
-        return super()._apply(keeping_bits, recurse)
+        weights = {name: _changed(each, fn) for name, each in self._weights().items() if isinstance(each, Weight)}
+        self._parameters.update(dict.fromkeys(weights))
+        try:
+            return super()._apply(keeping_bits, recurse)
+        finally:
+            self._parameters.update(weights)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         _refuse_their_saving()
-        for name in self._held:
-            destination.update(self._weight(name).state_dict(f"{prefix}{name}."))
+        weights, others = self._weights(), dict[str, Any]()
+        for name, weight in weights.items():
+            destination.update({prefix + key: part for key, part in weight_state(name, weight).items()})
         destination.update({prefix + key: value.contiguous() for key, value in self._given_state().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+        super()._save_to_state_dict(others, prefix, keep_vars)
+        destination.update({key: value for key, value in others.items() if key.removeprefix(prefix) not in weights})
 
     def _load_from_state_dict(
         self,
@@ -104,29 +148,35 @@ class QuantizedLayer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        absent: list[str] = []
         unclaimed: list[str] = []
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, True, missing_keys, unclaimed, error_msgs)
-        for name, (format, _) in self._held.items():
-            found = [key for key in unclaimed if key.startswith(prefix + name)]
+        whole = {prefix + name: (each, state_dict.pop(prefix + name, each)) for name, each in self._weights().items()}
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, True, absent, unclaimed, error_msgs)
+        missing_keys.extend(key for key in absent if key not in whole)
+        # Distributed checkpoints add the layer's own parameters to a state.
+        unclaimed += [key for key, (own, given) in whole.items() if given is not own]
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        for name, weight in self._weights().items():
+            stems = [prefix + saved for saved in saved_names(name, weight)]
+            found = [key for key in unclaimed if key.startswith(tuple(stems)) or key == prefix + name]
             unclaimed = [key for key in unclaimed if key not in found]
-            expected = [f"{prefix}{name}.{part}" for part in (*part_names(format), "format")]
+            parts = (*part_names(whole_weight(weight).format), "format")
+            expected = [f"{stem}.{part}" for stem in stems for part in parts]
             if not found:
                 missing_keys.extend(expected)
                 continue
             # PyTorch forgives missing and unexpected keys under strict=False, and never an error message.
             try:
-                _check_keys(found, expected)
-                saved = _read(state_dict, f"{prefix}{name}.", format)
-                self._load(name, saved, local_metadata.get("assign_to_params_buffers", False))
+                _check_keys(found, expected, prefix + name)
+                self._parameters[name] = load_weight(weight, state_dict, stems, assign)
             except (TypeError, ValueError, RuntimeError) as error:
-                what = name if name == "weight" else f"{name} weight"
+                what = name if name == "weight" else f"{' and '.join(saved_names(name, weight))} weight"
                 error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load its {what}: {error}")
         held = self._given_state()
         missing_keys.extend(prefix + key for key in held if prefix + key not in unclaimed)
         for key in [key for key in unclaimed if key.removeprefix(prefix).partition(".")[0] in self._inputs]:
             unclaimed.remove(key)
             try:
-                assign = local_metadata.get("assign_to_params_buffers", False)
                 self._load_given(key.removeprefix(prefix), state_dict[key], held, assign)
             except (TypeError, ValueError, RuntimeError) as error:
                 error_msgs.append(f"{layer_called(prefix.removesuffix('.'))} cannot load {key!r}: {error}")
@@ -143,22 +193,20 @@ class QuantizedLayer(torch.nn.Module):
         else:
             held[key].copy_(saved)
 
-    def _load(self, name: str, saved: QTensor, assign: bool) -> None:
-        held = self._weight(name)
-        if saved.format != held.format:
-            raise ValueError(f"the saved weight is {saved.format}; it must be {held.format}, as the layer's is")
-        check_shape("the saved weight", saved.shape, held.shape)
-        if assign:
-            self._hold(**{name: saved})
-        elif held.data.is_meta and not saved.data.is_meta:
-            raise ValueError("the layer is on the meta device; load with assign=True, or call to_empty first")
-        else:
-            for part in part_names(held.format):
-                bits, target = _as_bits(getattr(saved, part)), getattr(self, f"_{name}_{part}")
-                if bits.shape == target.shape:
-                    target.copy_(bits)
-                else:  # the format leaves open how many global scales there are
-                    setattr(self, f"_{name}_{part}", bits.to(target.device, copy=True))
+
+def _changed(weight: Weight, fn: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """It stays the same object where it can, as a plain parameter does."""
+    if not isinstance(result := fn(weight), Weight):
+        raise TypeError(f"a quantized weight cannot become {result.dtype}; use fewbits.revert first")
+    if result.is_meta != weight.is_meta:
+        return Weight(result)
+    weight.data = result
+    return weight
+
+
+def through_quantizing(x: torch.Tensor, to: Input) -> torch.Tensor:
+    """The values of `x` once quantized, with its own gradient."""
+    return x if to is None else dequantize(quantize(x.detach(), to), x.dtype) + (x - x.detach())
 
 
 def describe_input(to: Input) -> str:
@@ -183,7 +231,7 @@ def is_sharded(tensor: torch.Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def check_local(input: torch.Tensor, parameter: torch.Tensor | None) -> None:
+def check_local(input: torch.Tensor, parameter: torch.Tensor | None = None) -> None:
     if is_sharded(input) or is_sharded(parameter):
         raise TypeError(
             "the layer's input or a parameter is a DTensor; shard the layer with the styles of fewbits.parallel, "
@@ -195,22 +243,6 @@ def as_parameter(tensor: torch.Tensor | None) -> torch.nn.Parameter | None:
     if tensor is None or isinstance(tensor, torch.nn.Parameter):
         return tensor
     return torch.nn.Parameter(tensor, tensor.requires_grad)
-
-
-def check_quantizable(name: str, weight: torch.Tensor) -> None:
-    if torch.nn.parameter.is_lazy(weight):
-        raise ValueError(f"{name} is not initialised; run the model once first")
-    if weight.dtype not in FLOATS:
-        raise TypeError(f"{name} has dtype {weight.dtype}; it must be float32, float16 or bfloat16")
-    if weight.is_meta or weight.numel() == 0:
-        return
-    try:
-        backend_for(weight.device, Settings.parse(state.text).backend)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be quantized: {error}") from None
-    # The extremes carry NaN and infinity, and need no mask as large as the weight.
-    if not torch.stack(weight.detach().aminmax()).isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity, which would spread to whole blocks; it must be finite")
 
 
 def _given(to: Input) -> dict[str, Any]:
@@ -226,36 +258,22 @@ def _as_bits(part: torch.Tensor) -> torch.Tensor:
     return as_bits(part.detach())
 
 
-def _check_keys(found: list[str], expected: list[str]) -> None:
-    if found == [expected[0].removesuffix(".data")] or found[0].endswith("_proj"):  # as transformers' experts have
-        raise ValueError(f"{found[0]!r} is not a QTensor's state; load unquantized weights first, and then convert")
+def _check_keys(found: list[str], expected: list[str], whole: str) -> None:
+    if found == [whole] or (whole in found and whole.endswith("_proj")):
+        raise ValueError(f"{whole!r} is not a QTensor's state; load unquantized weights first, and then convert")
     if set(found) != set(expected):
         raise ValueError(f"the state has {', '.join(found)}; it must have exactly {', '.join(expected)}")
 
 
-def _read(state: dict[str, Any], prefix: str, format: Format) -> QTensor:
-    for name, dtype in (("scale", SCALES[format.scale]), ("global_scale", torch.float32)):
-        part = state.get(prefix + name)
-        if isinstance(part, torch.Tensor) and part.dtype in _EXACT_IN_F32 and part.dtype != dtype:
-            state = state | {prefix + name: _converted_exactly(name, part, dtype)}
-    return QTensor.from_state_dict(state, prefix)
-
-
-def _converted_exactly(name: str, part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    values = part.float()
-    result = values.to(dtype)
-    if dtype.itemsize < 4 and not part.is_meta and not ((result.float() == values) | values.isnan()).all():
-        raise ValueError(f"{name} has dtype {part.dtype}, and values that {dtype} cannot hold; they must fit exactly")
-    return result
-
-
 def _refuse_their_saving() -> None:
-    """Where only a part was converted, a transformers model round it has kept its own `save_pretrained`."""
-    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "save_pretrained" and frame.f_globals.get("__name__") == THEIR_MODELS:
-            raise ValueError(
-                "transformers cannot save quantized layers; give fewbits.convert the whole model, "
-                "with a recipe that skips the rest, and its save_pretrained can"
-            )
-        frame = frame.f_back
+    """These would write the state under names that their readers pass over, and so leave random weights.
+
+    A transformers model that was converted whole has a method of ours instead, which calls theirs for adapters alone.
+    """
+    savers = ("transformers.modeling_utils", "diffusers.models", "huggingface_hub.hub_mixin")
+    if called_from(*savers, function="save_pretrained") and not called_from("transformers.integrations.peft"):
+        raise ValueError(
+            "this save_pretrained cannot write quantized layers. A transformers model can, if fewbits.convert is given "
+            "the whole of it, with a recipe that skips the rest. For any other, call fewbits.revert first, or save its "
+            "state_dict and load that into a converted model"
+        )

@@ -1,10 +1,10 @@
 """The quantized linear layer."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
@@ -12,30 +12,33 @@ from fewbits._ops.gemm import gemm
 from fewbits._ops.quantize import quantize
 from fewbits._ops.transposed import times_weight
 from fewbits._options import state
-from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names
-from fewbits.nn._adapters import guard_against_merging
-from fewbits.nn._joined import quantize_weight
+from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
+from fewbits.nn._joined import check_quantizable, quantize_weight
 from fewbits.nn._layer import (
     Input,
     QuantizedLayer,
     as_parameter,
     check_local,
-    check_quantizable,
     describe_input,
     result_dtype,
+    through_quantizing,
 )
+from fewbits.nn._offloading import change_class
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
+from fewbits.nn._state import whole_weight
 from fewbits.nn._trainable import TrainableLayer, save_operands, saved_operands
+from fewbits.nn._weight import Weight
 
 
 class Linear(QuantizedLayer, torch.nn.Linear):
     """`x @ weight.mT + bias` with a frozen, quantized weight.
 
     The result has the input's dtype or, under autocast, the dtype of autocast. The input and the bias get gradients,
-    which pass straight through the input's quantization. It is a `torch.nn.Linear` so that peft adapts it.
+    which pass straight through the input's quantization.
 
     Args:
-        weight: [out_features, in_features]. The layer shares its memory.
+        weight: [out_features, in_features]. The layer shares its memory. A `QTensor` becomes a `Weight` in the dtype
+            of the bias, if there is one.
         bias: [out_features]. It becomes a parameter, and is not quantized.
         activation: The format to which each input is quantized. None uses the input as it is. The layer keeps a
             copy of the parameters of a `Calibrated`, which must be the same for every row.
@@ -43,15 +46,19 @@ class Linear(QuantizedLayer, torch.nn.Linear):
 
     __module__ = "fewbits.nn"  # pickles name the public path
 
+    weight: Weight  # type: ignore[assignment]
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
-    compute_dtype = torch.float32  # in which peft makes and loads an adapter
-    _siblings: Any = None  # the `Siblings` with which it shares its input
+    _float_class: type = torch.nn.Linear
 
     def __init__(
-        self, weight: QTensor, bias: torch.Tensor | None = None, *, activation: Format | str | Calibrated | None = None
+        self,
+        weight: QTensor | Weight,
+        bias: torch.Tensor | None = None,
+        *,
+        activation: Format | str | Calibrated | None = None,
     ) -> None:
         torch.nn.Module.__init__(self)
-        if not isinstance(weight, QTensor):
+        if not isinstance(weight, QTensor | Weight):
             raise TypeError(
                 f"weight is a {type(weight).__name__}; it must be a QTensor. "
                 "To quantize a torch.nn.Linear, use Linear.from_float"
@@ -62,6 +69,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
             check_floats("bias", bias)
             check_shape("bias", bias.shape, weight.shape[:1])
             check_device("bias", bias.device, "weight", weight.device)
+        self.weight = _as_weight(weight, None if bias is None else bias.dtype)
         self.register_parameter("bias", as_parameter(bias))
         activation = as_input(activation, "activation")
         check_formats(weight.format, format_of(activation))
@@ -69,7 +77,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
             for name in part_names(activation.format)[1:]:
                 if isinstance(given := getattr(activation, name), torch.Tensor):
                     _check_for_any_rows(f"activation.{name}", given, activation.format, weight.shape[1])
-        self._configure(weight, activation)
+        self._configure(activation)
 
     @classmethod
     def from_float(cls, linear: torch.nn.Linear, recipe: Recipe | str = "fp8") -> "Linear":
@@ -85,61 +93,58 @@ class Linear(QuantizedLayer, torch.nn.Linear):
         weight, bias = linear.weight, linear.bias
         check_quantizable("linear.weight", weight)
         copied = None if bias is None else torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-        return cls(quantize_weight(weight, recipe.weight), copied, activation=recipe.activation).train(linear.training)
+        quantized = Weight(quantize_weight(weight, recipe.weight), dtype=weight.dtype)
+        return cls(quantized, copied, activation=recipe.activation).train(linear.training)
 
-    def _configure(self, weight: QTensor, activation: Input) -> None:
-        self.out_features, self.in_features = weight.shape
-        self._hold(weight=weight)
-        self._hold_input("activation", activation, weight.device)
-        guard_against_merging()
+    def _configure(self, activation: Input) -> None:
+        self.out_features, self.in_features = self.weight.shape
+        self._hold_input("activation", activation, self.weight.device)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        guard_against_merging()
+    def _decoded(self, dtype: torch.dtype | None = None) -> dict[str, torch.nn.Parameter]:
+        found = super()._decoded(dtype)
+        if issubclass(self._float_class, torch.nn.Linear):
+            return found
+        return {name: torch.nn.Parameter(each.detach().mT.contiguous()) for name, each in found.items()}  # GPT-2's
 
-    def reset_parameters(self) -> None:
-        """The weight is frozen, so nothing changes."""
+    def _to_float(self, weights: dict[str, torch.nn.Parameter]) -> None:
+        self._forget_inputs()
+        self._parameters.update(weights)
+        change_class(self, vars(self).pop("_float_class", torch.nn.Linear))
 
-    @property
-    def weight(self) -> QTensor:  # type: ignore[override]
-        """The quantized weight, which shares the layer's memory."""
-        return self._weight("weight")
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" and type(param) is torch.nn.Parameter:
+            vars(self).pop("_float_class", None)  # it is [out_features, in_features], whatever the layer was before
+        super().register_parameter(name, param)
 
     @property
     def activation(self) -> Input:
         """What each input is quantized to. The parameters of a `Calibrated` share the layer's memory."""
-        return self._lend_input("activation")
-
-    @property
-    def _activation(self) -> Input:
         return self._input("activation")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         check_floats("input", input)
-        bias, siblings = self.bias, self._siblings
+        bias, dtype = self.bias, result_dtype(input)
         check_local(input, bias)
-        if siblings is not None and siblings.may_share() and not needs_gradient(input, siblings.layers):
-            return siblings.product(self, input)
-        dtype = result_dtype(input)
         return self._product(input, bias, dtype, dtype)
 
     def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
         """Unquantized operands have `dtype`, and the result has `to`."""
-        if needs_gradient(x, (self,)):
-            return _Frozen.apply(x, bias, self.weight, self._activation, (dtype, to))
-        return gemm(as_operand(x, self._activation, dtype), self.weight, bias=bias, to=to)
+        weight, activation = self.weight, self._input("activation")
+        if not (isinstance(weight, Weight) and weight._is_whole and weight._count == 1 and not weight._transposed):
+            check_local(weight)  # otherwise it is computed, as by a parametrization or an adapter
+            x = through_quantizing(x, activation).to(dtype)
+            return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype)).to(to)
+        (q,) = pieces_of(weight)
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            return _Frozen.apply(x, bias, q, activation, (dtype, to))
+        return gemm(as_operand(x, activation, dtype), q, bias=bias, to=to)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"weight={self.weight.format}, activation={describe_input(self._activation)}"
+            f"weight={getattr(whole_weight(self.weight), 'format', 'computed')}, "
+            f"activation={describe_input(self.activation)}"
         )
-
-
-def needs_gradient(input: torch.Tensor, layers: Iterable[Linear]) -> bool:
-    return torch.is_grad_enabled() and (
-        input.requires_grad or any(layer.bias is not None and layer.bias.requires_grad for layer in layers)
-    )
 
 
 class _Frozen(torch.autograd.Function):
@@ -173,14 +178,22 @@ def _check_for_any_rows(name: str, given: torch.Tensor, format: Format, columns:
         fit_parameter(name, given, format, (1, columns))
 
 
-def adopt(module: torch.nn.Module, weight: QTensor, activation: Input) -> None:
+def _as_weight(weight: QTensor | Weight, dtype: torch.dtype | None) -> Weight:
+    """A parameter stays itself, so that layers can share it."""
+    if isinstance(weight, Weight):
+        return weight if isinstance(weight, torch.nn.Parameter) else Weight(weight)
+    return Weight(weight, dtype=dtype)
+
+
+def adopt(module: Any, weight: QTensor | Weight, activation: Input) -> None:
     """Turns a module with `weight` and `bias` parameters into a `Linear`.
 
     It stays the same object, so its hooks and every reference to it hold, and none keeps the old weight alive.
     """
-    del module.weight
     if isinstance(module, TrainableLayer):
         module._leave_training()
-    module.__class__ = Linear
-    assert isinstance(module, Linear)
-    module._configure(weight, activation)
+    module._parameters["weight"] = _as_weight(weight, module.weight.dtype)
+    if type(module) is not torch.nn.Linear:
+        module._float_class = type(module)
+    change_class(module, Linear)
+    module._configure(activation)

@@ -10,7 +10,14 @@ from fewbits._formats import Format, as_format
 from fewbits._ops.pairing import check_pairing
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
-ROUTERS = ("gate", "router", "shared_expert_gate")
+ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")  # the last two gate a delta rule
+# The encoders of images and sound in a multimodal model, and what leads from them to its language model.
+TOWERS = (
+    *("vision_*", "*_vision", "*_vision_model", "visual", "visual_tokenizer", "*_tower", "vqmodel"),
+    *(f"{kind}_{part}" for kind in ("image", "video", "audio") for part in ("encoder", "model")),
+    *("embed_audio", "projector", "*_projector", "connector", "*_connector", "aligner", "*_aligner", "*merger"),
+    *("qformer", "*resampler*", "mlp_AR"),
+)
 NAMED = {
     "fp8": ("fp8_128x128", "fp8_1x128"),
     "fp8_row": ("fp8_row", "fp8_row"),
@@ -37,7 +44,8 @@ class Recipe:
         gradient: In training, the format of the gradient of a layer's result. None uses it as it is.
         skip: Glob patterns for the modules to leave alone, with all that they contain. A pattern matches
             whole parts of a dotted name: "layers.1" matches "model.layers.1.mlp" and not "model.layers.10".
-            The default, `Recipe.skip`, has the usual names of output heads and routers.
+            The default, `Recipe.skip`, has the usual names of output heads, routers, and the vision towers and
+            projectors of multimodal models.
         history: If not 0, training has delayed scaling: a scale comes from the largest magnitude of this many earlier
             steps. All three formats must then be FP8, with one float32 scale for the tensor.
         margin: Delayed scales leave room for magnitudes `2 ** margin` times as large.
@@ -51,7 +59,7 @@ class Recipe:
     activation: Format | None = None
     gradient: Format | None = None
     _: KW_ONLY
-    skip: tuple[str, ...] = HEADS + ROUTERS
+    skip: tuple[str, ...] = HEADS + ROUTERS + TOWERS
     history: int = 0
     margin: int = 0
     hadamard: bool = False
@@ -103,11 +111,12 @@ def _check_training(recipe: Recipe) -> None:
 
 
 def as_recipe(recipe: Any, trainable: bool = False) -> Recipe:
-    """A recipe from itself or its name."""
+    """A recipe from itself or its name, in any case."""
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
         raise TypeError(f"recipe is a {type(recipe).__name__}; it must be a Recipe or one of {', '.join(NAMED)}")
+    recipe = recipe.lower()
     if trainable and recipe in TRAINING:
         return TRAINING[recipe]
     if recipe in TRAINING.keys() - NAMED.keys():

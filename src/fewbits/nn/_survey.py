@@ -1,20 +1,20 @@
 """Which layers of a model a recipe converts. Nothing here changes the model."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits.nn._adapters import adapter_prefixes
 from fewbits.nn._float_experts import FloatExperts, Unsupported, holds_experts, read_experts
 from fewbits.nn._layer import QuantizedLayer
-from fewbits.nn._readers import weights_read_by
-from fewbits.nn._recipes import Recipe, matches
+from fewbits.nn._offloading import has_own_forward
+from fewbits.nn._recipes import TOWERS, Recipe, matches
 from fewbits.nn._trainable_linear import TrainableLinear
 
 _NAMES_SHOWN = 3
+_PLAIN = (torch.nn.Linear, torch.nn.modules.linear.NonDynamicallyQuantizableLinear, TrainableLinear)
 
 
 class Survey(NamedTuple):
@@ -28,20 +28,27 @@ class Survey(NamedTuple):
 
 def survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> Survey:
     """A `trainable` conversion keeps every parameter, so ties are no obstacle to it."""
+    found = _survey(model, recipe.skip, trainable)
+    if not any(found):  # a model that is nothing but a vision tower
+        found = _survey(model, [each for each in recipe.skip if each not in TOWERS], trainable)
+    return found
+
+
+def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool) -> Survey:
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[int, list[str]] = defaultdict(list)
     for name, module in modules.items():
         names[id(module)].append(name)
-    reads, adapters = cache(weights_read_by), adapter_prefixes(modules)
+    adapters = adapter_prefixes(modules)
     found = Survey({}, {}, {}, {})
     for aliases in names.values():
         name, module = aliases[0], modules[aliases[0]]
-        if name.startswith(adapters) or any(matches(alias, pattern) for alias in aliases for pattern in recipe.skip):
+        if name.startswith(adapters) or any(matches(alias, pattern) for alias in aliases for pattern in skip):
             continue
         if isinstance(module, QuantizedLayer):
             found.converted[name] = module
         elif isinstance(module, torch.nn.Linear) or is_transposed(module):
-            if reason := _read_by_ancestor(aliases, modules, reads) or _not_plain(module):
+            if reason := _not_plain(module) or (None if trainable else _turned_unseen(aliases, modules)):
                 found.left[name] = reason
             else:
                 found.linear[name] = module
@@ -92,15 +99,13 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def _read_by_ancestor(
-    aliases: list[str], modules: dict[str, torch.nn.Module], reads: Callable[[type], set[str]]
-) -> str | None:
-    for alias in aliases:
-        parts = alias.split(".")
-        for depth in range(len(parts)):
-            kind = type(modules[".".join(parts[:depth])])
-            if parts[-1] in reads(kind):
-                return f"{kind.__name__} reads the weight directly"
+def _turned_unseen(aliases: list[str], modules: dict[str, Any]) -> str | None:
+    """A frozen Conv1D has the weight of a `Linear`. Code that reads it meets another shape, unless it is square."""
+    layer, known = modules[aliases[0]], ("torch.", "transformers.", "peft.")
+    if is_transposed(layer) and layer.weight.shape[0] == layer.weight.shape[1]:
+        for parent in (type(modules[alias.rpartition(".")[0]]) for alias in aliases if alias):
+            if not parent.forward.__module__.startswith(known):
+                return f"{parent.__name__} may read the weight of this square Conv1D, which would be transposed"
     return None
 
 
@@ -108,10 +113,10 @@ def _not_plain(module: torch.nn.Module) -> str | None:
     parameters = dict(module.named_parameters(recurse=False))
     if "weight" not in parameters or ("bias" not in parameters and module.bias is not None):
         return "the weight or bias is computed, by a parametrization or a hook"
-    if type(module) not in (torch.nn.Linear, TrainableLinear) and not is_transposed(module):
+    if type(module) not in _PLAIN and not is_transposed(module):
         return f"{type(module).__name__} is a subclass, which may compute something else"
-    if "forward" in vars(module):
-        return "forward has been replaced, as offloading does"
+    if not has_own_forward(module):
+        return "forward has been replaced"
     if type(module.weight) is not torch.nn.Parameter:
         return f"the weight is a {type(module.weight).__name__}"
     return None

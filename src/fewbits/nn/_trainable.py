@@ -12,6 +12,7 @@ from fewbits._ops.copies import copies
 from fewbits._ops.reduce import reduce
 from fewbits._options import options, restored
 from fewbits._qtensor import Calibrated, QTensor, assemble
+from fewbits.nn._offloading import change_class
 from fewbits.nn._recipes import Recipe
 
 INPUT, WEIGHT, GRADIENT = range(3)  # the roles of a product's operands
@@ -35,9 +36,11 @@ class Quantizer:
     """
 
     def __init__(
-        self, recipe: Recipe, history: torch.Tensor | None, generator: torch.Generator | None, filled: bool
+        self, recipe: Recipe | None, history: torch.Tensor | None, generator: torch.Generator | None, filled: bool
     ) -> None:
-        self.recipe, self.history, self.generator = recipe, history, generator
+        """Without a recipe it quantizes nothing."""
+        self.recipe: Any = recipe
+        self.history, self.generator = history, generator
         self.filled = filled  # whether the history is known to hold a magnitude for every role
 
     def known(self) -> torch.Tensor | None:
@@ -60,7 +63,7 @@ class Quantizer:
 
         `scale` is what `weight_scale` gave for an earlier copy of the same weight.
         """
-        format = formats_of(self.recipe)[role]
+        format = self.recipe and formats_of(self.recipe)[role]
         if format is None:
             plain = x.to(dtype)
             return Operands(plain, plain.mT, reduce(x, "sum", 0, to=torch.float32) if sums else None, None)
@@ -87,6 +90,8 @@ class Quantizer:
 
     def weight_scale(self, weight: QTensor) -> torch.Tensor | None:
         """A scale for each whole matrix, if giving it brings the same codes as measuring the weight again."""
+        if self.recipe is None:
+            return None
         format = self.recipe.weight
         is_plain = format.element in ("e4m3", "e5m2") and (format.scale, format.arithmetic) == ("f32", "fewbits")
         return weight.scale if is_plain and format.block in (None, (WHOLE, WHOLE)) else None
@@ -110,6 +115,7 @@ class TrainableLayer(torch.nn.Module):
     recipe: Recipe
     generator: torch.Generator | None
     _history: torch.Tensor | None
+    _float_class: type
 
     def _configure(
         self, recipe: Recipe, generator: torch.Generator | None, products: int, device: torch.device
@@ -133,7 +139,9 @@ class TrainableLayer(torch.nn.Module):
         return ", ".join(f"{name}={getattr(self.recipe, name)}" for name in ("weight", "activation", "gradient"))
 
     def _leave_training(self) -> None:
+        """Becomes the layer that it was."""
         del self.recipe, self.generator, self._history, self._filled, self._calls
+        change_class(self, vars(self).pop("_float_class"))
 
     def _move_history(self, device: torch.device) -> None:
         """Whatever else is done to the parameters, such as `to_empty`, the history keeps its values."""
@@ -178,6 +186,12 @@ class TrainableLayer(torch.nn.Module):
         bits = saved.float().view(torch.int32)
         self._history = self._history.copy_(bits) if self._history.device == device else bits.to(device, copy=True)
         self._filled, self._calls = device.type != "meta" and _is_filled(bits), 0
+
+
+def enter_training(module: torch.nn.Module, kind: type[TrainableLayer]) -> None:
+    """The module may train already, in another recipe."""
+    vars(module).setdefault("_float_class", type(module))
+    change_class(module, kind)
 
 
 def _is_weight(parameter: torch.Tensor | None) -> bool:

@@ -9,7 +9,7 @@ from fewbits._ops.gemm import gemm, grouped_gemm
 from fewbits._ops.gemm_along_k import gemm_along_k
 from fewbits._ops.moe_backward import sum_by_expert
 from fewbits._options import state
-from fewbits.nn._adapters import guard_against_merging
+from fewbits.nn._adapters import watch_adapters
 from fewbits.nn._layer import check_local, result_dtype
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._trainable import (
@@ -19,6 +19,7 @@ from fewbits.nn._trainable import (
     Quantizer,
     TrainableLayer,
     as_in_forward,
+    enter_training,
     first_order,
     save_operands,
     saved_operands,
@@ -49,8 +50,13 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
         return with_batch_axes(result, input)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        guard_against_merging()
         super().__setstate__(state)
+        if self._transposed:
+            watch_adapters()
+
+    def _leave_training(self) -> None:
+        super()._leave_training()
+        del self._transposed
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._describe_formats()}"
@@ -130,8 +136,9 @@ def _product(x: Any, weight: Any, offs: torch.Tensor | None, **keywords: Any) ->
 
 def adopt_trainable(module: Any, transposed: bool, recipe: Recipe, generator: torch.Generator | None) -> None:
     """Turns a linear module into a `TrainableLinear`. It stays the same object, with the same parameters."""
-    guard_against_merging()
-    module.__class__ = TrainableLinear
+    if transposed:
+        watch_adapters()
+    enter_training(module, TrainableLinear)
     module.out_features, module.in_features = module.weight.shape[:: -1 if transposed else 1]
     module._transposed = transposed
     module._configure(recipe, generator, 1, module.weight.device)

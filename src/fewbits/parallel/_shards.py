@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from fewbits._formats import ELEMENTS, WHOLE, axis_blocks
 from fewbits._qtensor import format_of
-from fewbits.nn import Linear, TrainableLinear
+from fewbits.nn import Linear, TrainableLinear, Weight
+from fewbits.nn._state import gathered
 
 OUTPUTS, INPUTS = range(2)  # the axes of a weight
 
@@ -58,31 +59,38 @@ def shard(layer: Linear | TrainableLinear, axis: int, mesh: DeviceMesh, source: 
 
 def _shard_frozen(layer: Linear, axis: int, mesh: DeviceMesh, source: int | None) -> None:
     placements: dict[str, Placement] = {}
-    for name, whole in list(layer.named_buffers(recurse=False)):
+
+    def own_part(key: str, whole: torch.Tensor) -> torch.Tensor:
         cut = whole.ndim == 2 and whole.shape[axis] > 1  # otherwise it serves every shard
-        placement = Shard(axis) if cut else Replicate()
-        own = distribute_tensor(whole.contiguous(), mesh, [placement], src_data_rank=source).to_local()
+        placements[key] = Shard(axis) if cut else Replicate()
+        own = distribute_tensor(whole.contiguous(), mesh, [placements[key]], src_data_rank=source).to_local()
         like = whole.narrow(axis, 0, own.shape[axis]) if cut else whole
         # A copy frees the whole, and keeps the order of axes that the kernels like.
-        setattr(layer, name, torch.empty_like(like, device=own.device).copy_(own))
-        placements[name.removeprefix("_").replace("_", ".", 1)] = placement
+        return torch.empty_like(like, device=own.device).copy_(own)
+
+    weight = layer.weight
+    bits = {name: own_part(f"weight.{name[1:-1]}", whole) for name, whole in weight._bits().items()}
+    layer.weight = Weight(Weight._from_bits(bits, weight._kind, weight.dtype))
+    for name, whole in list(layer.named_buffers(recurse=False)):
+        setattr(layer, name, own_part(name.removeprefix("_").replace("_", ".", 1), whole))
     layer.out_features, layer.in_features = layer.weight.shape
     state = _State(mesh, placements)
     layer.register_state_dict_post_hook(state)
     layer.register_load_state_dict_pre_hook(state.load)
-    if layer._siblings is not None:
-        layer._siblings.compare()
 
 
 class _State:
-    """A frozen shard's state is DTensors. A distributed checkpoint would take a plain tensor from just one rank."""
+    """A frozen shard's state is DTensors. A distributed checkpoint would take a plain tensor from just one rank.
+
+    Where FSDP2 has cut the shard further, the state has it whole again.
+    """
 
     def __init__(self, mesh: DeviceMesh, placements: dict[str, Placement]) -> None:
         self._mesh, self._placements = mesh, placements
 
     def __call__(self, layer: Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, placement in self._placements.items():
-            state[prefix + key] = DTensor.from_local(state[prefix + key], self._mesh, [placement])
+            state[prefix + key] = DTensor.from_local(gathered(state[prefix + key]), self._mesh, [placement])
 
     def load(self, layer: Linear, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for key, placement in self._placements.items():

@@ -42,7 +42,7 @@ class RowwiseParallel(parallel.RowwiseParallel):
 
 
 class _Forward:
-    """Its `forward` replaces a layer's, which also tells a fused gate to call the layer again."""
+    """Its `forward` replaces a layer's."""
 
     def __init__(self, layer: Linear | TrainableLinear, device_mesh: DeviceMesh, style: Any) -> None:
         self._layer, self._mesh = layer, device_mesh
@@ -86,10 +86,7 @@ class _ColumnForward(_Forward):
         if sums_gradient or isinstance(input, DTensor) or not self._inputs[0].is_replicate():
             whole = self._spread(input.float() if sums_gradient else input).redistribute(placements=[Replicate()])
             x = whole.to_local(grad_placements=[Partial()])
-        if x is input and isinstance(layer, Linear) and layer.bias is None:
-            result = Linear.forward(layer, x)  # which shares the quantized input with its siblings
-        else:
-            result = self._product(x, _own(layer.bias), dtype, dtype)
+        result = self._product(x, _own(layer.bias), dtype, dtype)
         if self._local and self._outputs[0] in (Shard(-1), Shard(result.ndim - 1)):
             return result
         spread = DTensor.from_local(result, self._mesh, [Shard(-1)]).redistribute(placements=self._outputs)

@@ -1,12 +1,12 @@
 """Quantizing a model while `from_pretrained` loads it.
 
-Each weight is quantized as it arrives, and transformers is given a stand-in that takes no memory. The layers change
-class only at the end, since transformers empties every buffer that it did not load.
+Each weight is quantized as it arrives, or with the last that it shares a scale with, and transformers is given a
+stand-in that takes no memory. The layers change class only at the end, since transformers empties every buffer that it
+did not load. What it did not offer, or left on the disk, is quantized then.
 """
 
 import warnings
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -19,13 +19,10 @@ from fewbits._checkpoints.shards import read_header
 from fewbits._checks import check_shape
 from fewbits._formats import canonical
 from fewbits._qtensor import QTensor
-from fewbits.nn._arrange import arrange
-from fewbits.nn._convert import checked_survey
-from fewbits.nn._experts import become, experts_like, quantize_experts
+from fewbits.nn._convert import checked_survey, freeze, weight_groups
 from fewbits.nn._float_experts import FloatExperts
-from fewbits.nn._joined import quantize_weight
-from fewbits.nn._layer import check_quantizable
-from fewbits.nn._linear import adopt
+from fewbits.nn._joined import check_quantizable, quantize_experts, quantize_group
+from fewbits.nn._offloading import fetched
 from fewbits.nn._recipes import Recipe, as_recipe
 from fewbits.nn._survey import is_transposed
 
@@ -63,18 +60,23 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self._recipe = quantization_config.recipe
         self._layers: dict[str, Any] = {}  # by the name of each weight: its linear layer or its `FloatExperts`
+        self._groups: dict[str, list[str]] = {}  # by the same names: the weights that are quantized together
+        self._waiting: dict[str, torch.Tensor] = {}  # for the rest of their groups
         self._weights: dict[str, list[QTensor]] = {}
+        self._device_map: dict[str, Any] = {}
         self._errors: list[Exception] = []
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if self.pre_quantized:
             raise ValueError("the checkpoint's config says that it is already quantized; open it with fewbits.load")
-        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-        if "disk" in places or (len(places) > 1 and "cpu" in places):
-            raise ValueError("device_map offloads weights to the CPU or the disk; quantized layers must stay in place")
+        self._device_map = device_map if isinstance(device_map, dict) else {}
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self._layers
+        return param_name in self._groups and "disk" not in map(self._place, self._groups[param_name])
+
+    def _place(self, name: str) -> Any:
+        holders = [each for each in self._device_map if f"{name}.".startswith(f"{each}.".lstrip("."))]
+        return self._device_map[max(holders, key=len)] if holders else None
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if param_name not in self._layers or not param.numel():
@@ -92,22 +94,32 @@ class Quantizer(HfQuantizer):
         return False
 
     def take(self, model: Any, name: str, weight: torch.Tensor) -> torch.Tensor:
-        """Keeps the quantized weight, and gives its stand-in."""
-        layer, empty = self._layers[name], model.get_parameter(name)
+        """Gives the stand-in of the weight or, until the rest of its group has come, itself."""
+        layer, empty, format = self._layers[name], model.get_parameter(name), self._recipe.weight
         try:
             check_shape(f"the tensor {name!r}", weight.shape, empty.shape)
             check_quantizable(f"the tensor {name!r}", weight)
             if isinstance(layer, FloatExperts):
-                matrices = weight.mT if layer.module.is_transposed else weight
-                halves = layer.halves if name.endswith(f".{layer.first}") else (slice(None),)
-                self._weights[name] = [quantize_experts(matrices[:, rows], self._recipe.weight) for rows in halves]
+                count = len(layer.halves) if name.endswith(f".{layer.first}") else 1
+                stacks = layer.arrangement(name.rpartition(".")[2]).split(weight, count)
+                self._weights[name] = quantize_experts(stacks, format)
             else:
-                matrix = weight.mT if is_transposed(layer) else weight
-                self._weights[name] = [quantize_weight(matrix, self._recipe.weight)]
+                self._waiting[name] = weight
+                if not self._waiting.keys() >= set(self._groups[name]):
+                    return weight
+                self._take_group(model, self._groups[name], name)
         except (TypeError, ValueError) as error:
             # transformers would put it in a table and raise an error of its own. Its frames hold the weight.
             self._errors.append(type(error)(str(error)))
         return stand_in(empty.shape, weight.dtype, weight.device)
+
+    def _take_group(self, model: Any, group: list[str], last: str) -> None:
+        weights = {name: self._waiting.pop(name) for name in group}
+        matrices = [each.mT if is_transposed(self._layers[name]) else each for name, each in weights.items()]
+        for (name, weight), q in zip(weights.items(), quantize_group(matrices, self._recipe.weight), strict=True):
+            self._weights[name] = [q]
+            if name != last:
+                model.get_parameter(name).data = stand_in(weight.shape, weight.dtype, weight.device)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         _check_unquantized([Path(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")])
@@ -115,34 +127,26 @@ class Quantizer(HfQuantizer):
         found, doubts = checked_survey(model, self._recipe)
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=2)
+        self._found = found
         self._layers = {f"{name}.weight": layer for name, layer in found.linear.items()}
+        linear = weight_groups(model, found, self._recipe.weight)
+        # A checkpoint has a tied weight under any one of its names, so that is left to the end.
+        groups = [[f"{names[0]}.weight" for names in each] for each in linear if not any(n[1:] for n in each)]
         for name, experts in found.experts.items():
-            self._layers |= {f"{name}.{each}": experts for each in (experts.first, "down_proj")}
+            groups.append([f"{name}.{each}" for each in (experts.first, "down_proj")])
+            self._layers |= dict.fromkeys(groups[-1], experts)
+        self._groups = {name: group for group in groups for name in group}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        weights, activation = self._all_weights(model), self._recipe.activation
-        for name, layer in self._layers.items():
-            if not isinstance(layer, FloatExperts):
-                adopt(layer, weights[name][0], activation)
-                _rebind(layer)
-            elif name.endswith(".down_proj"):
-                first = weights[name.removesuffix("down_proj") + layer.first]
-                become(layer.module, experts_like(layer, [*first, *weights[name]], activation, activation))
-                _rebind(layer.module)
-        _forget_quantizer(model)
-        arrange(model)
-        return model
-
-    def _all_weights(self, model: Any) -> dict[str, list[QTensor]]:
-        owners = {id(model.get_parameter(name)): name for name in self._weights}  # a checkpoint has tied weights once
-        for name in self._layers:
-            if id(parameter := model.get_parameter(name)) not in owners:
-                # transformers initialised it, or split it from another tensor without offering it.
-                owners[id(parameter)] = name
-                self.take(model, name, parameter.detach())
         if self._errors:
             raise self._errors[0]
-        return {name: self._weights[owners[id(model.get_parameter(name))]] for name in self._layers}
+        self._waiting.clear()
+        for name in self._layers.keys() - self._weights.keys():
+            layer, _, own = name.rpartition(".")
+            check_quantizable(f"the tensor {name!r}", fetched(model.get_submodule(layer), own))
+        freeze(model, self._found, self._recipe, self._weights)
+        _forget_quantizer(model)
+        return model
 
 
 class _Quantize(ConversionOps):
@@ -162,12 +166,6 @@ def _check_unquantized(files: list[Path]) -> None:
             is_wide = entry.dtype.is_floating_point and entry.dtype.itemsize > 1
             if name.endswith(("weight", "_proj", "_packed", "_blocks")) and not is_wide:
                 raise ValueError(f"the tensor {name!r} in {path} is already quantized; open it with fewbits.load")
-
-
-def _rebind(module: Any) -> None:
-    """With several devices, accelerate has wrapped the forward of the old class."""
-    if "_old_forward" in vars(module):
-        module._old_forward = MethodType(type(module).forward, module)
 
 
 def _forget_quantizer(model: Any) -> None:
