@@ -75,7 +75,7 @@ def test_only_the_weight_is_saved_and_the_result_is_unchanged():
     layer, x, saved = layer_of("fp8_128x128", 320, "cpu", "fp8_1x128"), varied(20, 320, device="cpu"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
         result = layer(x.requires_grad_())
-    assert saved == [layer.weight.data.data_ptr(), layer.weight.scale.data_ptr()]
+    assert saved == [layer.weight.qtensor.data.data_ptr(), layer.weight.scale.data_ptr()]
     with torch.no_grad():
         assert_same_bits(result.detach(), layer(x))
 

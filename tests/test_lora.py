@@ -53,7 +53,7 @@ CASES = {
     "experts": ("qwen3_moe", EXPERTS),
     "one weight of experts": ("mixtral", EXPERTS | {"target_parameters": ["experts.down_proj"]}),
     "transposed experts": ("gpt_oss", EXPERTS),
-    "a linear layer's parameter": ("llama", {"targets": [], "target_parameters": ["q_proj.weight"]}),
+    "a linear layer's parameter": ("llama", {"targets": [], "target_parameters": ["v_proj.weight"]}),
     "dora": ("llama", {"use_dora": True}),
     "conv1d": ("gpt2", {}),
     "dora on conv1d": ("gpt2", {"use_dora": True}),
@@ -153,7 +153,9 @@ def test_transformers_and_auto_peft_load_an_adapter_that_the_model_saves(source,
     base = copy.deepcopy(model)
     parameters = EXPERTS["target_parameters"]
     model.add_adapter(
-        peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False)
+        peft.LoraConfig(
+            task_type="CAUSAL_LM", r=4, target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False
+        )
     )
     expected = model(TOKENS).logits
     model.save_pretrained(tmp_path / "adapter")

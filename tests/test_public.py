@@ -7,6 +7,7 @@ ones. The files in `stored/` were written by the release that they are named aft
 import importlib
 import inspect
 import pkgutil
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,7 @@ def surface():
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
-                yield path + (signature(value) if vars(value).get("__init__") else "")
+                yield path + (signature(value) if {"__init__", "__new__"} & vars(value).keys() else "")
                 yield from (f"{path}.{member}" for member in members(value))
             elif callable(value):
                 yield path + signature(value)
@@ -132,6 +133,28 @@ def test_a_stored_state_loads_and_is_written_alike(assign):
     assert state.keys() == stored.keys()
     for key, tensor in stored.items():
         assert_same_bits(state[key], tensor)
+
+
+def with_a_tower():
+    """0.1.0 converted its tower, and left the layer whose weight the attention reads."""
+    parts = {"vision_tower": torch.nn.Linear(16, 16), "text": torch.nn.TransformerEncoderLayer(16, 2, 16)}
+    return torch.nn.Sequential(OrderedDict(parts)).eval()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("trainable", [False, True])
+@torch.no_grad()
+def test_a_stored_state_has_the_layers_that_its_release_converted(trainable, assign):
+    stored = torch.load(HERE / "stored/towers-0.1.0.pt")["trainable" if trainable else "frozen"]
+    recipe = fb.Recipe(*["fp8_tensor"] * 3, history=2) if trainable else "nvfp4_weights"
+    with torch.device("meta" if assign else "cpu"):
+        model = fb.convert(with_a_tower(), recipe, trainable=trainable)
+    model.load_state_dict(stored["state"], assign=assign)
+    state = model.state_dict()
+    assert state.keys() - stored["state"].keys() <= {"text.self_attn.out_proj.amax_history"}
+    for key, tensor in stored["state"].items():
+        assert_same_bits(state[key], tensor)
+    torch.testing.assert_close(model(stored["x"]), stored["y"])
 
 
 def test_stored_qtensors_keep_their_values():

@@ -75,6 +75,28 @@ def test_special_points_and_detach_have_the_slopes_of_autograd(device, expressio
     torch.testing.assert_close(slopes.double(), exact_gradient(ones, function, x, ones)[0], rtol=2**-16, atol=0)
 
 
+def test_no_grad_hides_a_slope_and_an_autograd_function_is_refused():
+    def straight_through(x):
+        y = 2 * x
+        with torch.no_grad():
+            step = x.round() - x
+            y.clamp_(-1, 1)
+        return x + step + y
+
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.round())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    x, ones = torch.linspace(-3, 3, 16)[None], torch.ones(1, 16)
+    with torch.inference_mode():
+        slopes = fb.quantize(ones, (PAIR[0], None), derivative=fb.fuse(straight_through, x), sums=True)[2]
+    assert torch.equal(slopes.double(), exact_gradient(ones, straight_through, x)[0]) and (slopes == 3).all()
+    rounded = fb.fuse(lambda x: Rounded.apply(x), x)
+    assert torch.equal(fb.dequantize(rounded), x.round())
+    with pytest.raises(ValueError, match=r"autograd\.Function"):
+        fb.quantize(ones, PAIR[0], derivative=rounded)
+
+
 def test_the_gradient_and_the_function_may_have_tensors_and_numbers_of_their_own(device):
     gradient, gate, up = (varied(24, 64, device=device) for _ in range(3))
     kept, bias = torch.rand(24, 64, device=device) < 0.8, varied(64, device=device)

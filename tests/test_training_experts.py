@@ -116,7 +116,7 @@ def passes(layer, x, index, weights, gradient, call=None):
     layer.zero_grad()
     result = (layer if call is None else call)(x, index, weights)
     result.backward(gradient.to(result.dtype))
-    return [result.detach(), x.grad, weights.grad, *(each.grad for each in layer.parameters())]
+    return [result.detach(), x.grad, weights.grad, *(each.grad for each in layer.parameters() if each.requires_grad)]
 
 
 def simulated(product, activation, parameters, x, index, weights, gradient):
@@ -300,7 +300,7 @@ def assert_passes_gradients(layer, activation, device, scales=None):
     given, first = routed(), layer.gate_up if isinstance(layer.gate_up, tuple) else (layer.gate_up,)
     given[0].nan_to_num_()  # `moe` gives a scale for the tensor to all the tokens
     stacks = torch.cat([_reference.exact(each) for each in first], 1), _reference.exact(layer.down)
-    biases = [each.detach().double().requires_grad_() for each in layer.parameters()]
+    biases = [each.detach().double().requires_grad_() for each in layer.parameters() if each.requires_grad]
 
     def product(number, rows, owners):
         to = layer.hidden_format if number else layer.input_format

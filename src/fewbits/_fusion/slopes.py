@@ -16,7 +16,7 @@ from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, invert, sign
 from fewbits._fusion.derivatives import SLOPES
 from fewbits._fusion.fused import Fused
-from fewbits._fusion.text import as_text, read_text
+from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, read_text
 from fewbits._program import Node, Program, apply, constant, flatten, load, rebuild, where
 
 # Each takes a node and its arguments, and gives the derivative by each argument. None is 1.
@@ -76,6 +76,11 @@ def _slope(value: Node, variable: Node) -> Node:
     def total(node: Node, args: Sequence[Node], partials: Sequence[Node | float | None]) -> Node | None:
         terms = []
         for inner, by in zip(map(of, args), partials, strict=True):
+            if inner is not None and isinstance(by, Node) and by.constant == UNKNOWN_SLOPE.constant:
+                raise ValueError(
+                    "the function calls an autograd.Function, whose backward fuse cannot trace; "
+                    "write it in PyTorch's own operations, with detach where its gradient differs"
+                )
             if inner is not None:
                 term = inner if by is None else inner * by
                 terms.append(where(apply("eq", inner, 0), 0, term) if node.op in _STEEP else term)

@@ -4,9 +4,12 @@ The string is the number of inputs and then `op:type:args:constant` for each ins
 Its loads are the function's arguments and its stores are the results. No kernel sees its operation `sloped`.
 """
 
+import math
 from collections.abc import Sequence
 
-from fewbits._program import Instruction, Node, Program, flatten, rebuild, store
+from fewbits._program import Instruction, Node, Program, constant, flatten, rebuild, store
+
+UNKNOWN_SLOPE = constant(math.nan, "f32")
 
 
 def sloped(value: Node, *partials: tuple[Node, Node]) -> Node:

@@ -11,7 +11,7 @@ import torch
 
 from fewbits._fusion.arithmetic import DTYPES, converted, value_type
 from fewbits._fusion.calls import RULES, Call
-from fewbits._fusion.text import as_text, sloped
+from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, sloped
 from fewbits._program import STORAGES, Node, constant, load, number
 
 Kind = tuple[torch.dtype, bool]  # what promotion sees of a tensor: its dtype, and whether it is 0-d
@@ -74,7 +74,9 @@ class Symbol(torch.Tensor):
 
 
 class Recording:
-    def __init__(self, kinds: Sequence[Kind]) -> None:
+    def __init__(self, kinds: Sequence[Kind], sees_autograd: bool = False) -> None:
+        """It `sees_autograd` where gradients are on unless the function itself turns them off."""
+        self.sees_autograd = sees_autograd
         self.numbers: list[float] = []
         self.captured: list[torch.Tensor] = []
         self.inputs: list[Symbol] = []
@@ -100,10 +102,15 @@ class Recording:
         if not isinstance(sample, torch.Tensor):
             raise ValueError("with these arguments it is not elementwise")
         node = RULES[func](Call(sample.dtype, (*samples, *named.values()), self.read), *args, **kwargs)
-        result = Symbol(self, converted(node, sample.dtype), sample)
+        node, is_hidden = converted(node, sample.dtype), self.sees_autograd and not torch.is_grad_enabled()
+        if is_hidden and not torch._C._is_fwd_grad_enabled():  # as in the forward of an `autograd.Function`
+            inputs = [each.node for each in (*args, *kwargs.values()) if isinstance(each, Symbol)]
+            node, is_hidden = sloped(node, *[(each, UNKNOWN_SLOPE) for each in inputs]), False
+        result = Symbol(self, sloped(node) if is_hidden else node, sample)
         if in_place:
             for alias in args[0].aliases:
-                is_apart = alias.sample is not args[0].sample  # by a `detach`, so it keeps its own derivative
+                # One that a `detach` or `no_grad` keeps apart has its own derivative still.
+                is_apart = is_hidden or alias.sample is not args[0].sample
                 alias.node = sloped(result.node, (alias.node, constant(1, "f32"))) if is_apart else result.node
             return args[0]
         if name == "detach" or (samples and sample is samples[0]):
@@ -156,8 +163,9 @@ class Recording:
 
 
 def trace(function: Callable[..., Any], kinds: Sequence[Kind], accumulators: int) -> Traced:
-    recording = Recording([ACCUMULATOR] * accumulators + list(kinds))
-    return recording.finish(function(*recording.inputs), accumulators)
+    with torch.inference_mode(False):  # which turns on gradients of both kinds
+        recording = Recording([ACCUMULATOR] * accumulators + list(kinds), sees_autograd=True)
+        return recording.finish(function(*recording.inputs), accumulators)
 
 
 def check_dtype(name: str, dtype: torch.dtype) -> None:

@@ -24,6 +24,7 @@ from fewbits.nn._joined import (
 )
 from fewbits.nn._layer import Input, describe_input, layer_called
 from fewbits.nn._linear import adopt
+from fewbits.nn._migration import follow_state, follow_states
 from fewbits.nn._offloading import fetched, onloaded
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._survey import Survey, is_transposed, list_reasons, survey
@@ -65,6 +66,14 @@ def convert(
     return model
 
 
+# A converted model holds this function, and pickles name the public path.
+vars(convert)["follow_state"], follow_state.__module__, follow_state.__qualname__ = (
+    follow_state,
+    "fewbits",
+    "convert.follow_state",
+)
+
+
 def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list[list[list[str]]]:
     """The linear layers that are quantized together: for each weight of a group, the names of those that have it."""
     sharing: dict[tuple[int, bool], list[str]] = defaultdict(list)
@@ -88,6 +97,7 @@ def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping
             job(recipe, ready)
     finally:
         arrange(model)
+        follow_states(model, recipe)
 
 
 def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> tuple[Survey, list[str]]:
@@ -107,6 +117,7 @@ def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, genera
     for experts in found.experts.values():
         adopt_trainable_experts(experts, recipe, generator)
     arrange(model)
+    follow_states(model, recipe, generator)
 
 
 def formats_held(layer: Any) -> tuple[Format, Input]:

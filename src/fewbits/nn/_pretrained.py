@@ -26,10 +26,11 @@ def adapt(model: Any) -> None:
         elif getattr(vars(model).get(name), "func", None) is method:
             del vars(model)[name]
     hooks = model._load_state_dict_pre_hooks
-    for number in [number for number, each in hooks.items() if getattr(each, "hook", None) is _before_loading]:
-        del hooks[number]
-    if is_converted:
+    own = [number for number, each in hooks.items() if getattr(each, "hook", None) is _before_loading]
+    if is_converted and not own:
         model.register_load_state_dict_pre_hook(_before_loading)
+    elif own and not is_converted:
+        del hooks[own[0]]
 
 
 def _has(model: torch.nn.Module, kind: Any) -> bool:

@@ -8,6 +8,7 @@ import torch
 from fewbits._checks import check_float_dtype, check_module
 from fewbits.nn._arrange import arrange
 from fewbits.nn._layer import QuantizedLayer, is_sharded, layer_called
+from fewbits.nn._migration import follow_states
 from fewbits.nn._offloading import onloaded
 from fewbits.nn._trainable import TrainableLayer
 
@@ -39,6 +40,8 @@ def revert(model: Model, dtype: torch.dtype | None = None) -> Model:
                 _revert(layers, dtype)
     finally:
         arrange(model)
+    for module in model.modules():
+        follow_states(module, None)
     return model
 
 

@@ -79,6 +79,10 @@ def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool) -> Sur
     return found
 
 
+def is_plain_linear(module: torch.nn.Module) -> bool:
+    return (isinstance(module, torch.nn.Linear) or is_transposed(module)) and _not_plain(module) is None
+
+
 def is_transposed(module: torch.nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer whose weight is [in_features, out_features]."""
     if isinstance(module, TrainableLinear):

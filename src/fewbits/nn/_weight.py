@@ -165,6 +165,12 @@ class Weight(Wrapper):
             return Shard.blank(self, *args)
         return super().new_zeros(*args, **kwargs)
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+        """A collective's lists of lists go past the dispatcher, so a DTensor is cut from the values."""
+        if called_from("torch.distributed.tensor", depth=1):
+            return self.clone(memory_format=memory_format)
+        return super().contiguous(memory_format=memory_format)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not self._is_whole:
             return self.clone().__reduce_ex__(protocol)

@@ -1,0 +1,60 @@
+"""The `state_dict` of a converted model says which of its layers are converted.
+
+Releases differ in which they take: 0.1.0 took vision towers, and left layers whose weight another module reads.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from fewbits.nn._arrange import arrange
+from fewbits.nn._linear import Linear, adopt
+from fewbits.nn._recipes import Recipe
+from fewbits.nn._state import read_weight
+from fewbits.nn._survey import is_plain_linear, is_transposed
+from fewbits.nn._trainable import HISTORY, TrainableLayer
+from fewbits.nn._trainable_linear import adopt_trainable
+from fewbits.nn._weight import Weight
+
+
+def follow_states(model: torch.nn.Module, recipe: Recipe | None, generator: torch.Generator | None = None) -> None:
+    """Without a recipe, the model no longer does."""
+    hooks = model._load_state_dict_pre_hooks
+    for number, each in list(hooks.items()):
+        if getattr(getattr(each, "hook", None), "func", None) is follow_state:
+            del hooks[number]
+    if recipe is not None:
+        model.register_load_state_dict_pre_hook(partial(follow_state, recipe, generator))
+
+
+def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """What does not fit is left for each layer to report."""
+    if not any(key.endswith((".format", HISTORY)) for key in state):
+        return
+    for name, layer in model.named_modules(prefix=prefix.removesuffix(".")):
+        stem = f"{name}." if name else ""
+        if isinstance(layer, Linear):
+            _leave_if_float(layer, state.get(f"{stem}weight"))
+        elif is_plain_linear(layer) and f"{stem}weight.format" in state:
+            _freeze(layer, state, f"{stem}weight.", recipe)
+        elif is_plain_linear(layer) and stem + HISTORY in state and not isinstance(layer, TrainableLayer):
+            adopt_trainable(layer, is_transposed(layer), recipe, generator)
+    arrange(model)
+
+
+def _leave_if_float(layer: Linear, saved: Any) -> None:
+    is_float = type(saved) in (torch.Tensor, torch.nn.Parameter) and saved.is_floating_point() and saved.itemsize > 1
+    if is_float and isinstance(layer.weight, Weight) and saved.numel() == layer.weight.numel():
+        layer._to_float(layer._decoded())
+        layer.weight.requires_grad_(False)
+
+
+def _freeze(layer: Any, state: dict[str, Any], prefix: str, recipe: Recipe) -> None:
+    try:
+        q = read_weight(state, prefix, recipe.weight)
+    except (KeyError, TypeError, ValueError):
+        return
+    if (q.format, q.shape) == (recipe.weight, (layer.weight.mT if is_transposed(layer) else layer.weight).shape):
+        own = Weight(q, dtype=layer.weight.dtype)._mapped(lambda part: part.to(layer.weight.device, copy=True))
+        adopt(layer, own, recipe.activation)
