@@ -3,21 +3,35 @@ PYTHON ?= python3
 TORCH ?= torch
 VENV := .venv
 BIN := $(VENV)/bin
-OLDEST_TRITON := $(VENV)/oldest-triton
+OLDEST_TORCH := 2.11.0
+OLDEST_TRITON := 3.6.0
+NEWEST_TRITON := 3.9.0
 RESULTS ?= build/benchmarks.json
 # OpenMP threads that spin would take the cores of the other workers.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint bench report
+.PHONY: run test test-versions test-without-triton digests lint bench report
 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
 # Every kernel is compiled with the oldest Triton. The rest of the Triton tests are sampled, to keep this to 20 minutes.
-test: lint $(OLDEST_TRITON)/installed
-	$(PYTEST) -m 'not alone' --compile-one-in 16 --interpret-one-in 5 --keep-every-function
+test: lint $(VENV)/triton-$(OLDEST_TRITON)/installed
+	$(PYTEST) -m 'not alone' --compile-one-in 16 --interpret-one-in 5
 	$(BIN)/pytest -m alone
-	PYTHONPATH=$(OLDEST_TRITON) $(PYTEST) -m triton --interpret-one-in 16
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --interpret-one-in 16
+
+# A sample, with a case of every test, on the oldest PyTorch and on the newest Triton.
+test-versions: $(VENV)/triton-$(NEWEST_TRITON)/installed
+	PYTHONPATH=$(VENV)/triton-$(NEWEST_TRITON) $(PYTEST) -m triton --compile-one-in 32 --interpret-one-in 64
+	$(MAKE) VENV=$(VENV)/oldest-torch TORCH='torch==$(OLDEST_TORCH)' test-without-triton
+
+test-without-triton: $(VENV)/installed-dev
+	$(PYTEST) -m 'not triton and not hub' --others-one-in 8
+
+# On a Hopper: tests the kernels, and if all pass records their machine code, to which `make test` holds them.
+digests: $(VENV)/triton-$(OLDEST_TRITON)/installed
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) --record-digests
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -43,6 +57,6 @@ $(VENV)/installed-dev: $(VENV)/installed tests/oracles.txt
 	touch $@
 
 # The interpreter of Triton 3.6 cannot run a loop under NumPy 2.4.
-$(OLDEST_TRITON)/installed: $(VENV)/installed-dev
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(OLDEST_TRITON) 'triton==3.6.*' 'numpy<2.4'
+$(VENV)/triton-%/installed: $(VENV)/installed-dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'triton==$*' 'numpy<2.4'
 	touch $@

@@ -11,7 +11,7 @@ import fewbits as fb
 from benchmarks.timing import race_eagerly
 from fewbits import _reference
 from fewbits._formats import PRESETS
-from tests.tensors import assert_same_bits
+from tests.support.tensors import assert_same_bits
 
 SHAPE = (16384, 7168)
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import fewbits as fb
-from tests.gemm_check import assert_product
+from tests.support.gemm_check import assert_product
 
 LAYERS = [(4096, 7168), (24576, 1536)]
 MOST_ROWS = 4096

@@ -13,10 +13,10 @@ from benchmarks.casts import eager_1x128
 from benchmarks.dense import checked, operand_sets, ours
 from benchmarks.timing import Calls, race_on_host, sets_for
 from fewbits import _reference
-from tests.attention_check import assert_attention
-from tests.gemm_check import assert_product
-from tests.reduction_check import assert_reduced, assert_softmax, terms
-from tests.tensors import assert_same_bits
+from tests.support.attention_check import assert_attention
+from tests.support.gemm_check import assert_product
+from tests.support.reduction_check import assert_reduced, assert_softmax, terms
+from tests.support.tensors import assert_same_bits
 
 SIZE = 4096
 # The formats of w, and of x where it is quantized too.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fewbits as fb
 from benchmarks.timing import race_graphs, race_on_host, sets_for
-from tests.gemm_check import assert_product
+from tests.support.gemm_check import assert_product
 
 SHAPES = [
     (4096, 7168, 2048),

@@ -10,7 +10,7 @@ import torch
 import fewbits as fb
 from benchmarks.dense import has_deepgemm
 from benchmarks.timing import race_graphs
-from tests.gemm_check import assert_product
+from tests.support.gemm_check import assert_product
 
 # Groups, their mean rows, N and K. Each shape's operands are several times the size of L2.
 SHAPES = [

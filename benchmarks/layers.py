@@ -9,7 +9,7 @@ import torch
 import fewbits as fb
 from benchmarks import dense
 from benchmarks.timing import race_graphs, sets_for
-from tests.gemm_check import assert_product
+from tests.support.gemm_check import assert_product
 
 # N and K, with projections of the same input joined, as servers run them.
 LAYERS = {

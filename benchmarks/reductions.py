@@ -8,7 +8,7 @@ import torch
 
 import fewbits as fb
 from benchmarks.timing import race_eagerly
-from tests.reduction_check import assert_softmax
+from tests.support.reduction_check import assert_softmax
 
 SHAPES = [(16384, 7168), (1048576, 64), (512, 131072)]
 PEERS: dict[str, Callable[[torch.Tensor, int], torch.Tensor]] = {

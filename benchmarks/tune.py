@@ -14,7 +14,7 @@ from fewbits._kernels.hopper import cost, plan
 from fewbits._kernels.hopper.tiles import Choice
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.shared.target import target_of
-from tests.planning import problem_of
+from tests.support.planning import problem_of
 
 # None of these is in `layers`.
 ROWS = [8, 32, 48, 96, 256, 384, 1024, 3000]

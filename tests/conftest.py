@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import random
-import zlib
-from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy
@@ -15,7 +13,12 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
+pytest.register_assert_rewrite("digests")
+import digests  # noqa: E402
+
 import fewbits as fb  # noqa: E402
+
+pytest_plugins = ["sampling", "digests"]
 
 FIRST_SEED = int(os.environ.get("FEWBITS_TEST_SEED", "0"))
 IS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability()[0] == 9
@@ -100,14 +103,25 @@ def broadcast_stores():
 
 
 @pytest.fixture(scope="session")
-def compiler():
-    """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
+def compiling_process():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("TRITON_INTERPRET", raising=False)
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         pool.submit(int).result()
     with pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
+        yield pool
+
+
+@pytest.fixture
+def compiler(compiling_process, request):
+    """Calls a function in a process where Triton compiles, and may be told that it has another GPU."""
+
+    def call(function, *args):
+        result, kernels = compiling_process.submit(digests.noting, function, *args).result()
+        digests.check(request, kernels)
+        return result
+
+    return call
 
 
 def seed(value):
@@ -131,39 +145,7 @@ def pytest_runtest_call(item):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--compile-one-in", type=int, default=1, help="of the tests that only compile Triton kernels")
-    parser.addoption("--interpret-one-in", type=int, default=1, help="of the tests that run Triton's interpreter")
-    parser.addoption("--keep-every-function", action="store_true", help="in at least one of its interpreted cases")
-    parser.addoption("--part", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="run part I of N, from 0")
-
-
-def pytest_configure(config):
-    part, parts = config.getoption("part")
-    if not 0 <= part < parts:
-        raise pytest.UsageError(f"--part I N needs 0 <= I < N, but got {part} and {parts}")
-
-
-def pytest_collection_modifyitems(config, items):
-    """Each seed takes another sample."""
-
-    def lot(item):
-        return zlib.crc32(item.nodeid.encode()) + FIRST_SEED
-
-    def is_kept(item):
-        if "compiler" in item.fixturenames:
-            return lot(item) % config.getoption("compile_one_in") == 0
-        return HAS_GPU or lot(item) % config.getoption("interpret_one_in") == 0
-
-    sampled = [item for item in items if item.get_closest_marker("triton")]
-    dropped = {item for item in sampled if not is_kept(item)}
-    if config.getoption("keep_every_function"):
-        cases = defaultdict(list)
-        for item in sampled:
-            if "compiler" not in item.fixturenames:
-                cases[item.function].append(item)
-        dropped -= {min(each, key=lot) for each in cases.values() if dropped.issuperset(each)}
-    part, parts = config.getoption("part")
-    items[:] = [item for item in items if item not in dropped and lot(item) % parts == part]
+    parser.addoption("--record-plans", action="store_true", help="write the benchmarks' plans again")
 
 
 def pytest_runtest_setup(item):

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "error:.* is le
 @pytest.fixture(scope="module")
 def example():
     pytest.importorskip("torchao")
-    return runpy.run_path(str(Path(__file__).parents[1] / "examples" / "executorch_resnet.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "executorch_resnet.py"))
 
 
 class EveryPortableKernel(torch.nn.Module):

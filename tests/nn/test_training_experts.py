@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from gemm_check import assert_product, multiplies_in_fp8
 from layer_cases import AFFINE
 from tensors import assert_same_bits, operand
-from test_experts import custom, experts_of, interleaved, small_model
 from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
@@ -25,6 +24,7 @@ from fewbits._ops.gemm_along_k import gemm_along_k
 from fewbits._ops.moe_backward import activation_gradient, route_of, sum_by_expert
 from fewbits._ops.routing import combine
 from fewbits.nn._recipes import TRAINING, as_recipe
+from tests.nn.test_experts import custom, experts_of, interleaved, small_model
 
 KINDS = {
     "blocks": ("fp8_1x128", "fp8_1x128"),

@@ -10,10 +10,10 @@ import torch
 from attention_check import attend, operands
 from reduction_check import assert_reduced, assert_softmax, terms
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, relaid
-from test_cpu import before_a_guard_page, run_python
 
 import fewbits as fb
 from fewbits._kernels.cpu import native, reduce, softmax
+from tests.kernels.cpu.test_cpu import before_a_guard_page, run_python
 
 F32, BF16 = torch.float32, torch.bfloat16
 needs_mprotect = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -7,17 +7,17 @@ near the one that it is given, and the values are new too.
 import random
 from functools import partial
 
-import test_sweep
 import torch
 from attention_check import assert_attention, operands
 from gemm_check import assert_grouped, assert_product
 from product_cases import BF16, EPILOGUES, FAMILIES, FP8, Case, Rows
 from reduction_check import FLOAT_KINDS, INTEGER_DTYPES, INTEGER_KINDS, assert_reduced, assert_softmax, terms
 from tensors import FLOATS, LAYOUTS, assert_same_bits, in_layout, operand, poisoned, relaid, varied
-from test_attention import KINDS
-from test_moe import assert_moe, biases, layer, step_by_step
 
 import fewbits as fb
+from tests.ops import test_sweep
+from tests.ops.test_attention import KINDS
+from tests.ops.test_moe import assert_moe, biases, layer, step_by_step
 
 
 def _layout(choose):

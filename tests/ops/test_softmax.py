@@ -4,10 +4,10 @@ import pytest
 import torch
 from reduction_check import assert_softmax
 from tensors import FLOATS, LAYOUTS, assert_same_bits, operand, poisoned, relaid, varied
-from test_reduce import BACKENDS, BF16, F16, F32, HAS_GPU, device  # noqa: F401
 
 import fewbits as fb
 from fewbits import _reference
+from tests.ops.test_reduce import BACKENDS, BF16, F16, F32, HAS_GPU, device  # noqa: F401
 
 # ruff: noqa: F811
 

@@ -1,6 +1,6 @@
 """Random operations, shapes, formats and streams, each checked, for a long time and in flat memory.
 
-    python tests/soak.py --minutes 10
+    PYTHONPATH=. python tests/support/soak.py --minutes 10
 
 A family is an operation with the formats, layouts and widths that its kernels are compiled for. A step calls one with
 new sizes and values, checks the result, and on a GPU calls it again on several streams at once. New families join

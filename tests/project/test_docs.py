@@ -22,7 +22,7 @@ from fewbits._kernels import hopper, portable
 from fewbits._kernels.hopper.operands import decoded_dtype
 from fewbits.nn._recipes import NAMED
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 

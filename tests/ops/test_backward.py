@@ -218,7 +218,7 @@ def test_other_operations_raise_rather_than_drop_a_gradient(name):
 
 def test_the_documented_epilogue_trains():
     """Each gradient is a sum of at most 256 terms in float32, each with a few roundings of its own."""
-    page, names = (Path(__file__).parents[1] / "docs/fusion.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/fusion.md").read_text(), {}
     exec(next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Function" in code), names)
     x, w, seed = names["x"].detach(), names["w"].detach(), torch.randn(names["y"].shape)
     assert names["x"].grad.any() and names["w"].grad.any()

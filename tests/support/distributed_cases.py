@@ -456,7 +456,7 @@ def bad_shards_are_refused():
 
 
 def the_example_learns(how, folder):
-    train = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_distributed.py"))["train"]
+    train = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_distributed.py"))["train"]
     losses = train(argparse.Namespace(parallel=how, recipe="fp8", steps=6, save=folder), torch.device("cpu"))
     assert losses[-1] < 0.85 * losses[0]
     assert (Path(folder) / ".metadata").exists()

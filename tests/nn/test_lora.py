@@ -8,12 +8,12 @@ import torch
 import transformers
 from layer_cases import mlp
 from tensors import assert_same_bits
-from test_revert import gpt2
 from torch import nn
 from written_cases import TOKENS, small_model
 
 import fewbits as fb
 from fewbits.integrations.transformers import FewbitsConfig
+from tests.nn.test_revert import gpt2
 
 F32 = torch.float32
 

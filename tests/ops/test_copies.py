@@ -17,7 +17,7 @@ from fewbits._ops import backends
 from fewbits._ops.copies import copies
 from fewbits._ops.explain import recorder
 from fewbits._ops.hadamard import rotated
-from fewbits.nn._experts import by_expert, quantize_experts
+from fewbits.nn._joined import by_expert
 
 WIDE = fb.Format("e5m2", None)
 NAMED = {
@@ -124,8 +124,8 @@ def test_stacked_matrices_are_each_alone(device, name):
     format = by_expert(FORMATS[name])
     made = copies(x, format, format, sums=True)
     with fb.options(backend="reference"):
-        assert_same_bits(made.rows, quantize_experts(x, format))
-        assert_same_bits(made.columns, quantize_experts(x.mT, format))
+        for found, stack in ((made.rows, x), (made.columns, x.mT)):
+            assert_same_bits(found, fb.QTensor.cat([fb.quantize(each, by_expert(format)) for each in stack.split(1)]))
     check_sums(made.sums, x)
     if name == "fp8_tensor":
         assert_same_bits(copies(x, None, fb.Calibrated(format, scale=made.rows.scale)).columns, made.columns)

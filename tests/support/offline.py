@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from functools import cache
 
+import digests
 import triton
 from triton.backends.compiler import GPUTarget
 from undefined import undefined_stores
@@ -40,7 +41,9 @@ class AbsentDriver:
 
 def compile_for(target, launch):
     triton.runtime.driver.set_active(AbsentDriver(target))
-    return launch.compile()
+    compiled = launch.compile()
+    digests.note(launch.kernel, compiled)
+    return compiled
 
 
 def checked_kernels(target, plan):

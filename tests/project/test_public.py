@@ -1,7 +1,8 @@
 """What a release promises: its names, arguments and flags, and the files that it wrote.
 
-A line of `public.txt` may be added, or gain an optional argument. `python tests/test_public.py` prints the present
-ones. The files in `stored/` were written by the release that they are named after, and are never written again.
+A line of `public.txt` may be added, or gain an optional argument. Run as a script, with tests/support on the path, this
+file prints the present ones. The files in `stored/` were written by the release that they are named after, and are
+never written again.
 """
 
 import importlib
@@ -80,7 +81,7 @@ def test_public_modules_show_nothing_else():
 
 
 def test_the_manual_lists_every_name():
-    page = (HERE.parent / "docs/interface.md").read_text()
+    page = (HERE.parents[1] / "docs/interface.md").read_text()
     for module in public_modules():
         for name in getattr(module, "__all__", ()):
             assert inspect.ismodule(getattr(module, name)) or f"{name}`" in page, name

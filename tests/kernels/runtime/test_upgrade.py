@@ -46,7 +46,7 @@ def run(tmp_path):
     """Runs a program in a process of its own, with a copy of the package, and gives the words that it prints."""
     shutil.copytree(Path(fb.__file__).parent, tmp_path / "fewbits")
     variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), str(Path(__file__).parent), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]),
         "TRITON_INTERPRET": "0",
         "TRITON_CACHE_DIR": str(tmp_path / "triton_cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor_cache"),

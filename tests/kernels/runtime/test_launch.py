@@ -27,6 +27,7 @@ def given_and_declared(kinds, layout, pair, backend):
     return len(launches)
 
 
+@pytest.mark.always
 @pytest.mark.parametrize("backend", ["hopper", "portable"])
 @pytest.mark.parametrize("case", [(FP8, "dense", False), (BF16, "offs", True), (FAMILIES["nvfp4"], "dense", False)])
 def test_the_parameters_are_those_that_the_kernel_declares(compiler, case, backend):

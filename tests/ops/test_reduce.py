@@ -355,7 +355,7 @@ def test_splits_ignore_what_their_scratch_memory_held(leftover):
 @pytest.mark.alone
 @pytest.mark.parametrize("name", ["reduce", "softmax"])
 def test_dependent_launch_beside_a_slow_neighbour(monkeypatch, name):
-    import test_pdl as pdl
+    from tests.kernels.runtime import test_pdl as pdl
 
     if pdl.CAPABILITY < 9:
         pytest.skip("needs sm90 or later")

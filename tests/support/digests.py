@@ -1,0 +1,117 @@
+"""A pytest plugin that holds each Hopper kernel to the machine code that last passed its tests on a GPU.
+
+Gluon has no interpreter, so nothing else here can tell that such a kernel computes the wrong thing. Every kernel that a
+test compiles is looked up in `digests.txt`, where Triton is the release that the file names.
+"""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+FOLDER = Path(__file__).parents[1] / "kernels" / "hopper"
+RECORDED, NOT_YET_RUN = FOLDER / "digests.txt", FOLDER / "not_yet_run.txt"
+TRITON = "3.6.0"
+_OF_KERNELS = ("formats", "fusion", "kernels", "ops")  # the folders of tests whose passing on a GPU is recorded
+_compiled = []  # in the process that compiles
+
+
+def note(kernel, compiled):
+    """Called for each kernel that is compiled without a GPU."""
+    is_hoppers = kernel.fn.__module__.startswith("fewbits._kernels.hopper")
+    _compiled.append((compiled.name, str(compiled.metadata.target.arch), digest(compiled), is_hoppers))
+
+
+def noting(function, *args):
+    """The result of a call, and the kernels that it compiled."""
+    _compiled.clear()
+    return function(*args), list(_compiled)
+
+
+def digest(compiled):
+    """Of the instructions alone, so that moving or renaming source changes nothing."""
+    code = b"".join(_executable_sections(compiled.kernel))
+    return hashlib.sha256(code + f"{compiled.metadata.shared} {compiled.metadata.num_warps}".encode()).hexdigest()[:16]
+
+
+def _executable_sections(elf):
+    (start,), (size, count) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<HH", elf, 0x3A)
+    for number in range(count):
+        flags, _, offset, length = struct.unpack_from("<4Q", elf, start + number * size + 8)
+        if flags & 4:
+            yield elf[offset : offset + length]
+
+
+def _lines(path):
+    return [words for line in path.read_text().splitlines() if (words := line.partition("#")[0].split())]
+
+
+def check(request, kernels):
+    request.node.user_properties.extend(("kernel", kernel) for kernel in kernels)
+    if triton.__version__ != TRITON or request.config.getoption("record_digests"):
+        return
+    known, excused = {digest for _, digest in _lines(RECORDED)}, {name for (name,) in _lines(NOT_YET_RUN)}
+    for name, _, digest, is_hoppers in kernels:
+        if is_hoppers and digest not in known and name not in excused:
+            pytest.fail(
+                f"the machine code of {name} ({digest}) has not passed its tests on a GPU. Run `make digests` on a "
+                f"Hopper, and until then list {name} in {NOT_YET_RUN.name}",
+                pytrace=False,
+            )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--record-digests", action="store_true", help="test the kernels on a Hopper, and record a pass")
+    parser.addoption("--list-digests", type=Path, metavar="FILE", help="of every kernel compiled, for any target")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_Recorder(config))
+    if not config.getoption("record_digests"):
+        return
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability()[0] != 9 or triton.__version__ != TRITON:
+        raise pytest.UsageError(f"--record-digests needs a Hopper GPU and Triton {TRITON}")
+    chosen = config.args_source == pytest.Config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+    left_out = config.option.deselect or config.option.ignore or config.option.lf or config.option.collectonly
+    sampled = config.option.part[1] * config.option.compile_one_in * config.option.others_one_in > 1
+    if chosen or left_out or sampled:
+        raise pytest.UsageError("--record-digests chooses the tests itself")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("record_digests") and collection_path.parent == FOLDER.parents[1]:
+        return collection_path.name not in _OF_KERNELS or None
+    return None
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_needed(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        return ("compiler" in item.fixturenames or marks & {"gpu", "hopper"}) and not marks & {"alone", "hub"}
+
+    if config.getoption("record_digests"):
+        items[:] = filter(is_needed, items)
+
+
+class _Recorder:
+    def __init__(self, config):
+        self.config, self.kernels = config, set()
+
+    def pytest_runtest_logreport(self, report):
+        self.kernels.update(tuple(value) for name, value in report.user_properties if name == "kernel")
+
+    def pytest_sessionfinish(self, exitstatus):
+        if hasattr(self.config, "workerinput"):
+            return
+        if path := self.config.getoption("list_digests"):
+            path.write_text("".join(f"{arch} {digest} {name}\n" for name, arch, digest, _ in sorted(self.kernels)))
+        if self.config.getoption("record_digests") and exitstatus == pytest.ExitCode.OK:
+            heading = (
+                f"# Written by `make digests`, which passed on an {torch.cuda.get_device_name()}, Triton {TRITON}\n"
+            )
+            lines = [f"{name} {digest}\n" for name, _, digest, is_hoppers in sorted(self.kernels) if is_hoppers]
+            RECORDED.write_text(heading + "".join(lines))
+            NOT_YET_RUN.write_text(NOT_YET_RUN.read_text().splitlines(keepends=True)[0])
