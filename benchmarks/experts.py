@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import fewbits as fb
 from benchmarks.timing import Calls, race_graphs, race_on_host
 from fewbits._ops.glu import glu_epilogue
-from fewbits._ops.moe import as_pair
-from fewbits._ops.routing import combine, dispatch
+from fewbits._ops.moe.api import as_pair
+from fewbits._ops.moe.routing import combine, dispatch
 
 EXPERTS, CHOICES, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
 TOKENS = (4096, 16)

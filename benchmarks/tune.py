@@ -10,10 +10,11 @@ import torch
 import fewbits as fb
 from benchmarks.layers import checked, operand_sets, weight_sets
 from benchmarks.timing import race_graphs
-from fewbits._kernels.hopper import cost, plan
-from fewbits._kernels.hopper.tiles import Choice
+from fewbits._kernels.hopper.gemm import heuristics as cost
+from fewbits._kernels.hopper.gemm import plan
+from fewbits._kernels.hopper.gemm.tile_configs import Choice
 from fewbits._kernels.problems import Plan
-from fewbits._kernels.shared.target import target_of
+from fewbits._kernels.runtime.target import target_of
 from tests.support.planning import problem_of
 
 # None of these is in `layers`.

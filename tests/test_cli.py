@@ -22,8 +22,9 @@ from written_cases import with_tokenizer
 import fewbits as fb
 from fewbits._cli import conformance, fidelity, main
 from fewbits._cli.checks import CHECKS
-from fewbits._ops import backends, reduction_plans
-from fewbits._ops.explain import _operations
+from fewbits._ops.core import backends
+from fewbits._ops.core.explain import _operations
+from fewbits._ops.reduce import plans as reduction_plans
 
 TEXT = "[bold red]Café[/]\x1b[2J :smile:\nThe ferry crossed the river twice a day,\nand nobody was ever in a hurry."
 CONTEXT = 48

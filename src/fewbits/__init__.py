@@ -4,14 +4,14 @@ from fewbits import nn, testing
 from fewbits._formats import Format
 from fewbits._fusion import fuse
 from fewbits._ops.attention import attention
-from fewbits._ops.explain import Explanation, explain
-from fewbits._ops.gemm import gemm, grouped_gemm
+from fewbits._ops.cast.quantize import dequantize, quantize
+from fewbits._ops.core.explain import Explanation, explain
+from fewbits._ops.gemm.api import gemm, grouped_gemm
 from fewbits._ops.glu import glu
-from fewbits._ops.moe import moe
+from fewbits._ops.moe.api import moe
 from fewbits._ops.norms import layer_norm, rms_norm
-from fewbits._ops.quantize import dequantize, quantize
-from fewbits._ops.reduce import reduce
-from fewbits._ops.softmax import softmax
+from fewbits._ops.reduce.api import reduce
+from fewbits._ops.reduce.softmax import softmax
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.integrations._load import load

@@ -20,7 +20,7 @@ from torch import nn
 
 import fewbits as fb
 from fewbits._fusion import fused, inline
-from fewbits._program import flatten, load, number
+from fewbits._ir import flatten, load, number
 
 # When a trace is reused
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
-from fewbits._ops import transposed
+from fewbits._ops.gemm import dgrad as transposed
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 

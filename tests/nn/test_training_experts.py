@@ -19,10 +19,11 @@ from torch.utils.checkpoint import checkpoint
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels.problems import NOTHING_TO_DO
-from fewbits._ops import backends, transposed
-from fewbits._ops.gemm_along_k import gemm_along_k
-from fewbits._ops.moe_backward import activation_gradient, route_of, sum_by_expert
-from fewbits._ops.routing import combine
+from fewbits._ops.core import backends
+from fewbits._ops.gemm import dgrad as transposed
+from fewbits._ops.gemm.wgrad import gemm_along_k
+from fewbits._ops.moe.backward import activation_gradient, route_of, sum_by_expert
+from fewbits._ops.moe.routing import combine
 from fewbits.nn._recipes import TRAINING, as_recipe
 from tests.nn.test_experts import custom, experts_of, interleaved, small_model
 

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map
 from undefined import undefined_stores
 
 import fewbits as fb
-from fewbits._ops import backends
-from fewbits._ops.copies import copies
-from fewbits._ops.explain import recorder
-from fewbits._ops.hadamard import rotated
+from fewbits._ops.cast.copies import copies
+from fewbits._ops.cast.hadamard import rotated
+from fewbits._ops.core import backends
+from fewbits._ops.core.explain import recorder
 from fewbits.nn._joined import by_expert
 
 WIDE = fb.Format("e5m2", None)

@@ -17,7 +17,7 @@ from tensors import in_layout, operand, poisoned, varied
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import portable
-from fewbits._ops import backends
+from fewbits._ops.core import backends
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 OTHERS = [

@@ -12,7 +12,7 @@ from product_cases import BF16, EPILOGUES, FP8, Case, Rows, whole_numbers
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_gemm_for
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])

@@ -11,8 +11,8 @@ from tensors import OperatorCalls, assert_same_bits, operand, poisoned, varied
 import fewbits as fb
 from fewbits import _reference
 from fewbits._formats import as_format
-from fewbits._ops import moe as module
 from fewbits._ops.glu import glu_epilogue
+from fewbits._ops.moe import api as module
 from fewbits._reference.routing import combine_rows, sort_pairs
 
 FP8 = {"input_format": "fp8_1x128", "hidden_format": "fp8_1x128"}

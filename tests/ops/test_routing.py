@@ -13,10 +13,10 @@ from torch.utils import _pytree
 import fewbits as fb
 from fewbits import _reference
 from fewbits._formats import as_format
-from fewbits._kernels.portable import routing_plan
-from fewbits._ops import routing_plans
-from fewbits._ops.explain import recorder
-from fewbits._ops.routing import combine, dispatch
+from fewbits._kernels.portable.moe import plan as routing_plan
+from fewbits._ops.core.explain import recorder
+from fewbits._ops.moe import routing_plans
+from fewbits._ops.moe.routing import combine, dispatch
 from fewbits._reference.routing import combine_rows, sort_pairs
 
 FORMATS = [

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fewbits as fb
 from fewbits._cli.commands import app
 from fewbits._kernels import hopper, portable
-from fewbits._kernels.hopper.operands import decoded_dtype
+from fewbits._kernels.hopper.gemm.operands import decoded_dtype
 from fewbits.nn._recipes import NAMED
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from undefined import undefined_stores
 
 import fewbits as fb
-from fewbits._kernels.shared.target import Target
+from fewbits._kernels.runtime.target import Target
 
 TARGETS = {
     "sm80": Target("cuda", 80, 32, 108, 166_912),

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from fewbits._kernels.hopper.gluon import async_load, gl, jit, mbarrier, tma_load
+from fewbits._kernels.gluon import async_load, gl, jit, mbarrier, tma_load
 
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
-from fewbits._ops import backends
+from fewbits._ops.core import backends
 
 _fresh = itertools.count(1000)
 

@@ -25,8 +25,8 @@ from tensors import assert_same_bits
 from torch.utils._pytree import tree_map
 
 import fewbits as fb
-from fewbits._kernels.cpu import native
-from fewbits._ops import operation
+from fewbits._kernels.cpu.jit import compile as native
+from fewbits._ops.core import operation
 
 WARM_UP = 2 / 3
 COMPILING = 0.6  # of the time so far, above which no new family joins

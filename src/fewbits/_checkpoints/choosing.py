@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fewbits._checkpoints.encoders import ENCODERS, Encoder, Harm, Obstacle, Scheme
 from fewbits._checkpoints.sites import Site
 from fewbits._formats import ELEMENTS, Format, as_format, has_global_scale, with_blocks
-from fewbits._ops.pairing import K_BLOCK_UNIT
+from fewbits._ops.gemm.pairing import K_BLOCK_UNIT
 from fewbits.nn._recipes import NAMED, describe
 from fewbits.nn._survey import list_reasons
 

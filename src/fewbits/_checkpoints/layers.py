@@ -13,7 +13,7 @@ from fewbits._checkpoints.decoders import Stored, are_powers, called
 from fewbits._checkpoints.shards import Shards
 from fewbits._checkpoints.sites import Keys
 from fewbits._formats import axis_blocks, has_global_scale, raw
-from fewbits._ops.pairing import check_pairing
+from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 from fewbits.nn._float_experts import FloatExperts
 from fewbits.nn._joined import by_expert

@@ -9,7 +9,7 @@ import torch
 
 from fewbits._checks import FLOATS, check_choice
 from fewbits._cli.environment import describe_device
-from fewbits._ops.backends import backend_for
+from fewbits._ops.core.backends import backend_for
 from fewbits.nn._recipes import Recipe, as_recipe
 
 DTYPES = {name: dtype for dtype, name in FLOATS.items()}

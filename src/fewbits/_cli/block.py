@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from fewbits._cli.arguments import Setup
 from fewbits._cli.measures import converted_twin, relative_error, seconds, size
-from fewbits._ops.explain import explain
-from fewbits._ops.gemm import gemm
-from fewbits._ops.quantize import quantize
+from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.core.explain import explain
+from fewbits._ops.gemm.api import gemm
 from fewbits.nn import Linear
 
 # Hidden size, intermediate size and row counts. A GPU needs larger ones to be kept busy.

@@ -16,7 +16,7 @@ from fewbits._cli import environment
 from fewbits._cli.checks import CHECKS, Check, magnitudes
 from fewbits._formats import as_bits
 from fewbits._kernels.problems import Plan
-from fewbits._ops.explain import plan_of
+from fewbits._ops.core.explain import plan_of
 from fewbits._options import options
 
 _MATRIX_INSTRUCTION = re.compile(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma|v_wmma_|v_mfma_)[\w.:]*")

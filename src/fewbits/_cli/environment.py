@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 import fewbits
-from fewbits._ops.backends import backend_for
+from fewbits._ops.core.backends import backend_for
 from fewbits._options import Settings, state
 
 
@@ -38,10 +38,10 @@ def describe_limits(device: torch.device) -> dict[str, Any]:
     """What the device's plans depend on."""
     system = {"system": f"{platform.system()} {platform.machine()}"}
     if device.type == "cpu":
-        from fewbits._kernels.cpu import host
+        from fewbits._kernels.cpu.jit import host
 
         return system | {"architecture": host.NAME, "vectors": torch.backends.cpu.get_cpu_capability()}
-    from fewbits._kernels.shared.target import target_of
+    from fewbits._kernels.runtime.target import target_of
 
     target = target_of(device)
     return system | {

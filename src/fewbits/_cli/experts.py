@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from fewbits._cli.arguments import Setup
 from fewbits._cli.measures import relative_error, seconds, size
-from fewbits._ops.explain import explain
-from fewbits._ops.moe import moe
+from fewbits._ops.core.explain import explain
+from fewbits._ops.moe.api import moe
 from fewbits.nn._experts import Experts
 from fewbits.nn._joined import quantize_experts
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from fewbits._ops.explain import Explanation
+from fewbits._ops.core.explain import Explanation
 from fewbits.nn._survey import list_reasons
 
 _WORST = 5

@@ -7,7 +7,7 @@ None takes a correctly rounded division, and nothing cancels in the negative tai
 import math
 from collections.abc import Callable
 
-from fewbits._program import Node, apply
+from fewbits._ir import Node, apply
 
 LINEAR = math.sqrt(8 / math.pi)  # and CUBIC: the terms of the sigmoid's argument in `gelu_tanh`
 CUBIC = LINEAR * 0.044715

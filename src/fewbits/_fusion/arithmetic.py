@@ -6,7 +6,7 @@ import torch
 
 from fewbits._fusion.activations import sigmoid
 from fewbits._fusion.text import sloped
-from fewbits._program import STORAGES, VALUE_TYPES, Node, Scalar, apply, constant, where
+from fewbits._ir import STORAGES, VALUE_TYPES, Node, Scalar, apply, constant, where
 
 # Tensors of the two dtypes left out are loaded as bits, which are not their values.
 DTYPES = tuple(dtype for dtype in STORAGES if dtype not in (torch.bits16, torch.float8_e8m0fnu))

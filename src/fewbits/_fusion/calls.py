@@ -16,7 +16,7 @@ from fewbits._fusion import arithmetic
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, clamp, converted, invert, isinf, isnan
 from fewbits._fusion.text import sloped
-from fewbits._program import Node, apply, constant, where
+from fewbits._ir import Node, apply, constant, where
 
 
 class Call(NamedTuple):

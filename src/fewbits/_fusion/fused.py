@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fewbits._fusion.state import state
+from fewbits._fusion.trace_cache_key import state
 from fewbits._fusion.tracer import Kind, Traced, check_dtype, trace
 from fewbits._qtensor import QTensor, unwrapped
 

@@ -7,7 +7,7 @@ Its loads are the function's arguments and its stores are the results. No kernel
 import math
 from collections.abc import Sequence
 
-from fewbits._program import Instruction, Node, Program, constant, flatten, rebuild, store
+from fewbits._ir import Instruction, Node, Program, constant, flatten, rebuild, store
 
 UNKNOWN_SLOPE = constant(math.nan, "f32")
 

@@ -12,7 +12,7 @@ import torch
 from fewbits._fusion.arithmetic import DTYPES, converted, value_type
 from fewbits._fusion.calls import RULES, Call
 from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, sloped
-from fewbits._program import STORAGES, Node, constant, load, number
+from fewbits._ir import STORAGES, Node, constant, load, number
 
 Kind = tuple[torch.dtype, bool]  # what promotion sees of a tensor: its dtype, and whether it is 0-d
 ACCUMULATOR: Kind = (torch.float32, False)

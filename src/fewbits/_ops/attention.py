@@ -9,19 +9,19 @@ import torch
 
 from fewbits._checks import FLOATS, broadcasts, check_flag, check_floats, check_number, check_shape, check_tensor
 from fewbits._formats import Format, as_format, block_sizes, canonical
-from fewbits._kernels.attending import LARGEST_HEAD, LONGEST, Attention, Heads
+from fewbits._ir import constant, load
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided, strided
-from fewbits._ops import backends
-from fewbits._ops import sinks as results
-from fewbits._ops.backends import Site
-from fewbits._ops.explain import explainable
-from fewbits._ops.library import Constants
-from fewbits._ops.operation import Operation
-from fewbits._ops.sequence import in_sequence
-from fewbits._ops.sinks import To
-from fewbits._ops.sources import PLAIN, natural_dtype
-from fewbits._ops.wiring import Wiring
-from fewbits._program import constant, load
+from fewbits._kernels.problems.attention import LARGEST_HEAD, LONGEST, Attention, Heads
+from fewbits._ops.core import backends
+from fewbits._ops.core import outputs as results
+from fewbits._ops.core.backends import Site
+from fewbits._ops.core.binding import Wiring
+from fewbits._ops.core.explain import explainable
+from fewbits._ops.core.library import Constants
+from fewbits._ops.core.operands import PLAIN, natural_dtype
+from fewbits._ops.core.operation import Operation
+from fewbits._ops.core.outputs import To
+from fewbits._ops.core.sequence import in_sequence
 from fewbits._qtensor import QTensor, check_parts
 
 Tensor = torch.Tensor

@@ -8,17 +8,17 @@ import torch
 
 from fewbits._checks import check_choice, check_number, check_shape
 from fewbits._fusion import Fused
+from fewbits._fusion.activation_grads import SLOPES
 from fewbits._fusion.activations import ACTIVATIONS
-from fewbits._fusion.derivatives import SLOPES
-from fewbits._fusion.slopes import is_clamped
+from fewbits._fusion.autodiff import is_clamped
 from fewbits._fusion.text import as_text
-from fewbits._ops.backward import Backward, are_plain
-from fewbits._ops.explain import explainable
-from fewbits._ops.library import DERIVATIVES, Constants, Derivative, Numbers
-from fewbits._ops.producer import Producer
-from fewbits._ops.sinks import To
-from fewbits._ops.sources import Source
-from fewbits._program import Node, apply, load, number, where
+from fewbits._ir import Node, apply, load, number, where
+from fewbits._ops.core.elementwise_backward import Backward, are_plain
+from fewbits._ops.core.elementwise_op import Producer
+from fewbits._ops.core.explain import explainable
+from fewbits._ops.core.library import DERIVATIVES, Constants, Derivative, Numbers
+from fewbits._ops.core.operands import Source
+from fewbits._ops.core.outputs import To
 from fewbits._qtensor import QTensor
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_number, check_shape, output_dtype
-from fewbits._ops.backward import Backward, are_plain
-from fewbits._ops.explain import explainable
-from fewbits._ops.library import DERIVATIVES, Constants, Derivative, Numbers
-from fewbits._ops.producer import Producer
-from fewbits._ops.reduce import reduce
-from fewbits._ops.sinks import To
-from fewbits._ops.sources import ABSENT, Source, natural_dtype
-from fewbits._program import Node, apply
+from fewbits._ir import Node, apply
+from fewbits._ops.core.elementwise_backward import Backward, are_plain
+from fewbits._ops.core.elementwise_op import Producer
+from fewbits._ops.core.explain import explainable
+from fewbits._ops.core.library import DERIVATIVES, Constants, Derivative, Numbers
+from fewbits._ops.core.operands import ABSENT, Source, natural_dtype
+from fewbits._ops.core.outputs import To
+from fewbits._ops.reduce.api import reduce
 from fewbits._qtensor import QTensor
 
 MAX_LENGTH = 65536  # a kernel holds a whole row

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from fewbits._fusion import Fused
-from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of
-from fewbits._ops.routing import combine
+from fewbits._ops.moe.backward import Route, activate, activation_gradient, route_of
+from fewbits._ops.moe.routing import combine
 from fewbits._options import state
 from fewbits.nn._trainable import as_in_forward, first_order
 

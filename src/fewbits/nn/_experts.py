@@ -8,10 +8,10 @@ import torch
 from fewbits._checks import check_floats, check_shape, check_tensor
 from fewbits._formats import Format
 from fewbits._fusion import Fused
-from fewbits._ops.by_expert import check_for_sorted_rows
-from fewbits._ops.moe import as_pair, check_experts, check_routing, gate_epilogue, held_experts, moe
-from fewbits._ops.moe_backward import Route
-from fewbits._ops.pairing import check_pairing
+from fewbits._ops.gemm.pairing import check_pairing
+from fewbits._ops.moe.api import as_pair, check_experts, check_routing, gate_epilogue, held_experts, moe
+from fewbits._ops.moe.backward import Route
+from fewbits._ops.moe.by_expert import check_for_sorted_rows
 from fewbits._qtensor import Calibrated, QTensor, as_input, format_of, pieces_of, unwrapped
 from fewbits.nn._expert_steps import step_by_step
 from fewbits.nn._experts_backward import Frozen, ThroughExperts, for_route

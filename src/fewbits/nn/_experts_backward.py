@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._fusion import Fused
-from fewbits._ops.by_expert import differs_by_expert, for_rows
-from fewbits._ops.gemm import grouped_gemm
-from fewbits._ops.moe_backward import Route, activate, activation_gradient, route_of, sum_by_expert, times_experts
-from fewbits._ops.quantize import quantize
+from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.gemm.api import grouped_gemm
+from fewbits._ops.moe.backward import Route, activate, activation_gradient, route_of, sum_by_expert, times_experts
+from fewbits._ops.moe.by_expert import differs_by_expert, for_rows
 from fewbits._options import state
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import Input

@@ -8,8 +8,8 @@ import torch
 
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, WHOLE, Format, has_global_scale
-from fewbits._ops.backends import backend_for
-from fewbits._ops.quantize import quantize
+from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.core.backends import backend_for
 from fewbits._options import Settings, options, state
 from fewbits._qtensor import Calibrated, QTensor
 

@@ -8,7 +8,7 @@ import torch
 
 from fewbits._checks import FLOATS, check_device, check_shape
 from fewbits._formats import Format, as_bits
-from fewbits._ops.quantize import dequantize, quantize
+from fewbits._ops.cast.quantize import dequantize, quantize
 from fewbits._qtensor import Calibrated, format_of, part_names
 from fewbits.nn._callers import called_from
 from fewbits.nn._offloading import ByParameter, offloaders

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
-from fewbits._ops.gemm import gemm
-from fewbits._ops.quantize import quantize
-from fewbits._ops.transposed import times_weight
+from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.gemm.api import gemm
+from fewbits._ops.gemm.dgrad import times_weight
 from fewbits._options import state
 from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
 from fewbits.nn._joined import check_quantizable, quantize_weight

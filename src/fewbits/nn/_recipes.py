@@ -7,7 +7,7 @@ from typing import Any
 
 from fewbits._checks import check_choice, check_flag
 from fewbits._formats import Format, as_format
-from fewbits._ops.pairing import check_pairing
+from fewbits._ops.gemm.pairing import check_pairing
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
 ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")  # the last two gate a delta rule

@@ -8,8 +8,8 @@ import torch
 
 from fewbits._formats import ELEMENTS, MIN_SCALE, WHOLE, Format
 from fewbits._fusion import fuse
-from fewbits._ops.copies import copies
-from fewbits._ops.reduce import reduce
+from fewbits._ops.cast.copies import copies
+from fewbits._ops.reduce.api import reduce
 from fewbits._options import options, restored
 from fewbits._qtensor import Calibrated, QTensor, assemble
 from fewbits.nn._offloading import change_class

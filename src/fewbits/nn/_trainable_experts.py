@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from fewbits._fusion import Fused
-from fewbits._ops.moe import check_routing, gate_epilogue
-from fewbits._ops.moe_backward import Route
+from fewbits._ops.moe.api import check_routing, gate_epilogue
+from fewbits._ops.moe.backward import Route
 from fewbits.nn._expert_steps import step_by_step
 from fewbits.nn._experts import by_token
 from fewbits.nn._float_experts import FloatExperts

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_floats
-from fewbits._ops.gemm import gemm, grouped_gemm
-from fewbits._ops.gemm_along_k import gemm_along_k
-from fewbits._ops.moe_backward import sum_by_expert
+from fewbits._ops.gemm.api import gemm, grouped_gemm
+from fewbits._ops.gemm.wgrad import gemm_along_k
+from fewbits._ops.moe.backward import sum_by_expert
 from fewbits._options import state
 from fewbits.nn._adapters import watch_adapters
 from fewbits.nn._layer import check_local, result_dtype

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fewbits._checks import FLOATS
-from fewbits._ops.gemm import gemm
-from fewbits._ops.pairing import check_pairing
-from fewbits._ops.quantize import dequantize
+from fewbits._ops.cast.quantize import dequantize
+from fewbits._ops.gemm.api import gemm
+from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Wrapper
 from fewbits.nn._joined import check_quantizable, quantize_experts, quantize_group
 

@@ -4,8 +4,8 @@ import linecache
 import os
 from typing import Any
 
-from fewbits._kernels.shared.ptx import Fault, pdl_faults
-from fewbits._kernels.shared.ptx_syntax import source_files
+from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
+from fewbits._kernels.runtime.ptx_parser import source_files
 
 
 def check_pdl(kernel: Any) -> None:

@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.cpu import launch, threads
-from fewbits._kernels.cpu.native import deferred
-from fewbits._kernels.cpu.vectors import I64, provided, read
+from fewbits._kernels.cpu.jit import launch, threads
+from fewbits._kernels.cpu.jit.compile import deferred
+from fewbits._kernels.cpu.jit.simd import I64, provided, read
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

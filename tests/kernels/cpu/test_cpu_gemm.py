@@ -10,8 +10,8 @@ from tensors import assert_same_bits
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import cpu
-from fewbits._kernels.cpu import native
-from fewbits._ops import product
+from fewbits._kernels.cpu.jit import compile as native
+from fewbits._ops.gemm import lowering as product
 
 F32, BF16 = torch.float32, torch.bfloat16
 FORMATS = [

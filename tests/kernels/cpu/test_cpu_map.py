@@ -8,12 +8,12 @@ import torch
 from tensors import assert_same_bits, varied
 
 import fewbits as fb
+from fewbits._ir import PACKED, STORAGES, apply, constant, flatten, load, number, store, where
 from fewbits._kernels import cpu
-from fewbits._kernels.cpu import native
-from fewbits._kernels.passes import plan_in_passes
+from fewbits._kernels.cpu.jit import compile as native
 from fewbits._kernels.problems import Access, Map, strided
-from fewbits._ops.evaluate import evaluate
-from fewbits._program import PACKED, STORAGES, apply, constant, flatten, load, number, store, where
+from fewbits._kernels.problems.passes import plan_in_passes
+from fewbits._kernels.reference.evaluate import evaluate
 
 DTYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 FLOATS = [0.0, 2.0**-149, 2.0**-127, 0.1, 0.5, 1.0, 1.5, 2.5, 3.0, 2.0**23 + 1, 3e38, math.inf, math.nan]

@@ -12,7 +12,9 @@ from reduction_check import assert_reduced, assert_softmax, terms
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, relaid
 
 import fewbits as fb
-from fewbits._kernels.cpu import native, reduce, softmax
+from fewbits._kernels.cpu.jit import compile as native
+from fewbits._kernels.cpu.reduce import kernel as reduce
+from fewbits._kernels.cpu.reduce import softmax
 from tests.kernels.cpu.test_cpu import before_a_guard_page, run_python
 
 F32, BF16 = torch.float32, torch.bfloat16

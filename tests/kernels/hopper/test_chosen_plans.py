@@ -14,7 +14,7 @@ from planning import gemm_problem, operand, problem_of
 
 import fewbits as fb
 from benchmarks import dense, formats, grouped, layers
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 PLANS = Path(__file__).with_name("plans.txt")

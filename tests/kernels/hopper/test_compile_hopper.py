@@ -12,7 +12,7 @@ from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
 from fewbits._kernels import hopper
-from fewbits._kernels.hopper.tiles import DECODING_TILES, STORED_TILES, Choice
+from fewbits._kernels.hopper.gemm.tile_configs import DECODING_TILES, STORED_TILES, Choice
 
 pytestmark = pytest.mark.triton
 NATIVE = {"QGMMA": [FP8, FAMILIES["fp8 rows"]], "HGMMA": [BF16], "IGMMA": [FAMILIES["int8"]]}

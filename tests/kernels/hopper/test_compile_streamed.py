@@ -10,8 +10,8 @@ from planning import gemm_problem, operand, problem_of, product_problem
 from streamed_cases import BF16, F32, FOR_A_PAIR, INT4, OTHERS, PRESETS, UNUSUAL, USUAL
 
 import fewbits as fb
-from fewbits._kernels.hopper import streamed
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._kernels.hopper.gemm import gemv as streamed
+from fewbits._ops.core.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 SM90, DECODED = TARGETS["sm90"], "stage + few_rows"

@@ -18,11 +18,11 @@ from tensors import PRESETS, assert_same_bits, assert_same_values, operand, pois
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import hopper, portable
-from fewbits._kernels.hopper.plan import choices
-from fewbits._kernels.shared.target import target_of
-from fewbits._kernels.shared.tiles import tile_order
-from fewbits._ops import backends
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._kernels.common.gemm.tile_coords import tile_order
+from fewbits._kernels.hopper.gemm.plan import choices
+from fewbits._kernels.runtime.target import target_of
+from fewbits._ops.core import backends
+from fewbits._ops.core.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 

@@ -14,8 +14,8 @@ from tensors import assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.hopper import streamed
-from fewbits._ops import backends
+from fewbits._kernels.hopper.gemm import gemv as streamed
+from fewbits._ops.core import backends
 
 pytestmark = [pytest.mark.triton, pytest.mark.hopper]
 

@@ -14,7 +14,7 @@ from planning import gemm_problem, plan_of
 import fewbits as fb
 from fewbits._formats import PRESETS
 from fewbits._kernels import hopper, portable
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 

@@ -10,7 +10,7 @@ from planning import afresh, operand
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
-from fewbits._ops import backends
+from fewbits._ops.core import backends
 
 pytestmark = pytest.mark.triton
 BF16, F32, ROW = torch.bfloat16, torch.float32, "fp8_row"

@@ -13,7 +13,7 @@ from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
 from fewbits._kernels import portable
-from fewbits._kernels.shared.target import Target
+from fewbits._kernels.runtime.target import Target
 
 pytestmark = pytest.mark.triton
 ROWS = (16, 64, 4096)  # one count for each tile

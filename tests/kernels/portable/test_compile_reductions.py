@@ -9,8 +9,8 @@ from offline import TARGETS, checked_kernels, has_no_stack, machine_code, spills
 from planning import afresh, operand
 
 import fewbits as fb
-from fewbits._ops import backends
-from fewbits._ops.explain import plan_of
+from fewbits._ops.core import backends
+from fewbits._ops.core.explain import plan_of
 
 pytestmark = pytest.mark.triton
 F16, BF16 = torch.float16, torch.bfloat16

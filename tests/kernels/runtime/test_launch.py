@@ -11,8 +11,8 @@ from product_cases import BF16, FAMILIES, FP8
 from tensors import assert_same_bits
 
 import fewbits as fb
-from fewbits._kernels.shared.direct import MAPS_KEPT, parameters
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._kernels.runtime.cuda_driver import MAPS_KEPT, parameters
+from fewbits._ops.core.backends import plan_gemm_for
 
 pytestmark = pytest.mark.triton
 

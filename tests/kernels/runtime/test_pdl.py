@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globalti
 
 import fewbits as fb
 from fewbits import _source
-from fewbits._kernels.shared import launch, pdl
+from fewbits._kernels.runtime import launch, pdl
 
 CAPABILITY = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() and not torch.version.hip else 0
 pytestmark = [pytest.mark.gpu, pytest.mark.alone, pytest.mark.skipif(CAPABILITY < 9, reason="needs sm90 or later")]

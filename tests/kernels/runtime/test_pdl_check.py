@@ -12,8 +12,8 @@ import torch
 import triton
 from offline import TARGETS, AbsentDriver
 
-from fewbits._kernels.hopper.gluon import TensorDescriptor, gl
-from fewbits._kernels.shared.ptx import pdl_faults
+from fewbits._kernels.gluon import TensorDescriptor, gl
+from fewbits._kernels.runtime.pdl_check import pdl_faults
 from fewbits.testing import check_pdl
 
 pytestmark = pytest.mark.triton

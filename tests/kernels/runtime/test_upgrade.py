@@ -12,7 +12,7 @@ import fewbits as fb
 
 KERNEL = """
 import offline, planning
-from fewbits._ops.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_gemm_for
 
 target = offline.TARGETS["sm90"]
 (launch,) = plan_gemm_for(planning.gemm_problem(16, 64, 128), target, "hopper").launches
@@ -20,8 +20,8 @@ compiled = offline.compile_for(target, launch)
 assert f"-{launch.own_memory};" in compiled.asm["ptx"], "the kernel expects other memory than its launch gives"
 print(launch.own_memory, compiled.hash)
 """
-ANOTHER_KERNEL = "from fewbits._kernels.portable.map import map_kernel; map_kernel.cache_key"
-GEOMETRY = "fewbits/_kernels/hopper/stored/geometry.py"
+ANOTHER_KERNEL = "from fewbits._kernels.portable.elementwise.kernel import map_kernel; map_kernel.cache_key"
+GEOMETRY = "fewbits/_kernels/hopper/gemm/wgmma_ss/smem_layout.py"
 LESS_MEMORY = "Geometry.nbytes = property(lambda self, before=Geometry.nbytes.fget: before(self) - 1024)\n"
 
 GRADIENT = """
@@ -32,7 +32,7 @@ torch.compile(lambda x: fb.softmax(x, -1), fullgraph=True)(x)[0].backward()
 print(x.grad[0].item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 APPLIED_TWICE = """
-from fewbits._ops.library import DERIVATIVES
+from fewbits._ops.core.library import DERIVATIVES
 
 def _twice(*args, once=DERIVATIVES["softmax"].gradients):
     return once(*args[:3], once(*args), args[4])
@@ -80,5 +80,5 @@ def test_an_upgrade_under_a_running_program_leaves_nothing_for_the_old_version(r
 
 def test_a_backward_pass_is_reused_until_the_source_changes(run, tmp_path):
     assert [run(GRADIENT), run(GRADIENT)] == [[b"0.1875", b"0"], [b"0.1875", b"1"]]
-    append(tmp_path / "fewbits/_ops/softmax.py", APPLIED_TWICE)
+    append(tmp_path / "fewbits/_ops/reduce/softmax.py", APPLIED_TWICE)
     assert run(GRADIENT) == [b"0.046875", b"0"]

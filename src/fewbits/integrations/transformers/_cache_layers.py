@@ -8,7 +8,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from fewbits._formats import as_format
 from fewbits._fusion import fuse
-from fewbits._ops.quantize import quantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits._qtensor.qtensor import assemble
 from fewbits.integrations.transformers._attention import Excerpt

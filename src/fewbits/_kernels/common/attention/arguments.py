@@ -1,0 +1,149 @@
+"""The host side that the GPU attention kernels share: the types that they multiply in, and their arguments."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton.language as tl
+from triton import cdiv, next_power_of_2
+
+from fewbits._kernels.problems import Access
+from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.runtime.launch import Constants, Number, Opaque, Pointer, stored_pointer
+from fewbits._kernels.runtime.pdl import pdl_mode
+from fewbits._kernels.runtime.target import Target
+
+TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
+FP8 = ("e4m3", "e5m2")
+K_SLOT, V_SLOT, MASK_SLOT, FIRST_NUMBER = 2, 4, 6, 10
+UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
+
+
+@dataclass(frozen=True)
+class View(Constants):
+    """How a kernel reaches into a tensor of [batch, heads, tokens, columns]. A block of elements shares a place."""
+
+    place: int  # among the pointers
+    storage: str
+    batch_block: int
+    head_block: int
+    token_block: int  # 0 in a mask that all queries share
+    dense_axis: int  # along which neighbours are neighbours in memory: 3, 2 for scales of keys and values, or -1
+    run: int  # the unit of the other strides: 16 bytes if each run along that axis is so aligned, or 1
+
+
+@dataclass(frozen=True)
+class Operand(Constants):
+    data: View
+    scale: View | None
+    size: int
+    width: int  # of a tile, which is filled with zeros
+    dot: Any  # the type that it is multiplied in
+    decoded: bool  # whether that is not how it is stored
+    token_scales: bool
+
+
+@dataclass(frozen=True)
+class Config(Constants):
+    q: Operand
+    k: Operand
+    v: Operand
+    mask: View | None
+    lengths: View | None
+    sinks: View | None
+    result: View
+    group: int
+    rows: int  # of a tile. A row is a query in one head of the group
+    step: int  # the keys in a tile
+    causal: bool
+    windowed: bool
+    capped: bool
+    adds: bool  # whether the mask is added
+    natural: bool  # whether scores are kept in natural units, and not in powers of two
+    native: bool  # see `codecs`
+    pdl: str
+
+
+def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
+    """The types in which q, k and v are multiplied. Weights are rounded to that of v.
+
+    Quantized keys and values become f16, which is the quickest, and bf16 queries are scaled into its range for them.
+    """
+    q, k, v = (each.data.storage for each in problem[:3])
+    wide = "f32" in (q, k, v) or ("bf16" in (k, v) and not target.multiplies_bf16)
+    scores, values = ("f32" if wide else "bf16" if each == "bf16" else "f16" for each in (k, v))
+    if q in FP8 and k in FP8 and (target.multiplies_fp8 if q == k else target.mixes_fp8):
+        return q, k, values
+    return scores, scores, values
+
+
+def width_of(heads: Heads) -> int:
+    return max(next_power_of_2(heads.shape[3]), 32)
+
+
+def tiles_of(problem: Attention, rows: int) -> int:
+    (batch, heads, _, _), packed = problem.k.shape, problem.q.shape[2] * problem.group
+    if max(packed, batch * heads * cdiv(packed, rows)) >= 1 << 30:
+        raise ValueError(
+            f"q has shape {problem.q.shape}; it must have fewer than 2^30 tiles, and queries to a key head"
+        )
+    return batch * heads * cdiv(packed, rows)
+
+
+def is_aligned(access: Access, axis: int = 3) -> bool:
+    run = 16 // access.layout.dtype.itemsize
+    return access.layout.aligned and access.strides[axis] == 1 and not any(each % run for each in access.strides[:axis])
+
+
+def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], rows: int, step: int) -> dict[str, Any]:
+    pointers: list[Pointer] = []
+    strides: list[int] = []
+
+    def view(slot: int, access: Access | None, first_axis: int = 0) -> Any:
+        if access is None:
+            return None
+        *outer, inner = ([0] * first_axis + [*access.strides, 0, 0, 0])[:4]
+        blocks = [1] * first_axis + [*access.blocks, 1, 1]
+        batch, head, token = (block if stride else 1 for block, stride in zip(blocks, outer, strict=False))
+        if slot == MASK_SLOT and not outer[2]:
+            token = 0
+        axis = 3 if inner == 1 else 2 if slot in (K_SLOT + 1, V_SLOT + 1) and outer[2] == token == 1 else -1
+        run = 16 // access.layout.dtype.itemsize if axis > 0 and is_aligned(access, axis) else 1
+        pointers.append(stored_pointer(slot, access))
+        strides.extend([*(each // run for each in outer), inner])
+        return View(len(pointers) - 1, access.storage, batch, head, token, axis, run)
+
+    def operand(slot: int, heads: Heads, dot: str) -> Operand:
+        views = view(slot, heads.data), view(slot + 1, heads.scale)
+        decoded = dot != heads.data.storage
+        return Operand(*views, heads.shape[3], width_of(heads), TYPES[dot], decoded, heads.has_token_scales)
+
+    adds = problem.mask is not None and problem.mask.storage != "bool"
+    config = Config(
+        q=operand(0, problem.q, dots[0]),
+        k=operand(K_SLOT, problem.k, dots[1]),
+        v=operand(V_SLOT, problem.v, dots[2]),
+        mask=view(MASK_SLOT, problem.mask),
+        lengths=view(7, problem.lengths),
+        sinks=view(8, problem.sinks, first_axis=1),
+        result=view(9, problem.result),
+        group=problem.group,
+        rows=rows,
+        step=step,
+        causal=problem.causal,
+        windowed=problem.window > 0,
+        capped=problem.capped,
+        adds=adds,
+        natural=adds or problem.capped,
+        native=target.converts_fp8,
+        pdl=pdl_mode(target),
+    )
+    return {
+        "pointers": tuple(pointers),
+        "strides": Opaque(strides),
+        "numbers": (Number(FIRST_NUMBER), Number(FIRST_NUMBER + 1)),
+        "heads": problem.k.shape[1],
+        "queries": problem.q.shape[2],
+        "keys": problem.k.shape[2],
+        "window": problem.window,
+        "C": config,
+    }

@@ -1,0 +1,229 @@
+"""Running a product's operand or epilogue on one tile, in Triton or in Gluon.
+
+`arguments` are the kernel's pointers, their strides and its numbers. A `frame` says where the tile is: its group, its
+rows as a column, its columns as a row, the first of those, and the ends of the rows and of the columns. A value has
+only the axes along which it varies, so what belongs to a row or a block is computed once.
+"""
+
+from dataclasses import dataclass, replace
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
+from fewbits._kernels.common.evaluator import Step, constant, elementwise, larger, run_time_number
+from fewbits._kernels.runtime.launch import Constants
+
+STRIDES = tl.constexpr(4)  # for each tensor: those of its three axes, and the rows in a block
+
+
+@dataclass(frozen=True)
+class Reach(Constants):
+    """How a kernel reaches into one tensor. A block is how many elements share a place, or 0 for all of them."""
+
+    place: int  # among the pointers
+    storage: str
+    group_block: int
+    row_block: int  # -1 for one that is known at run time
+    column_block: int
+    packed: bool
+    dense_axis: int  # 0 if neighbouring rows are neighbours in memory, 1 if columns are, and otherwise -1
+    run: int  # the stored elements along that axis that are aligned and all inside or all outside: 16 bytes, or 1
+    in_words: bool = False  # whether each row is whole, aligned 32-bit words of bytes
+
+    @property
+    def wide(self) -> bool:
+        """Whether its rows are runs of narrow elements, which Gluon has to ask for."""
+        return self.dense_axis == 1 and self.row_block != 0 and self.run >= 8
+
+
+@dataclass(frozen=True)
+class Routine(Constants):
+    """A program in the form that a kernel can read. The `detail` of a load or a store is a `Reach`."""
+
+    steps: tuple[Step, ...]
+    count: int
+    block: int  # the columns that `block_max` covers
+    native: bool  # see `codecs`
+
+
+def with_literals(routine: Routine) -> Routine:
+    """The same routine with f32 constants that are not made from bits, at the cost of a zero's sign and a NaN's bits.
+
+    Triton decodes an operand in the instruction's own layout only if it comes from loads and literals alone.
+    """
+    steps = [
+        replace(each, op="literal") if each.op == "constant" and each.dtype == tl.float32 else each
+        for each in routine.steps
+    ]
+    return replace(routine, steps=tuple(steps))
+
+
+@triton.jit
+def row_places(arguments, group, rows, T: tl.constexpr):
+    places, strides = arguments[0][T.place], arguments[1][STRIDES * T.place : STRIDES * T.place + STRIDES]
+    if T.group_block > 0:
+        places += (group // T.group_block).to(tl.int64) * strides[0]
+    if T.dense_axis == 0:
+        places += rows
+    elif T.row_block == 1:
+        places += rows.to(tl.int64) * strides[1]
+    elif T.row_block > 1:
+        places += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides[1]
+    elif T.row_block < 0:
+        places += (rows // tl.cast(strides[3], rows.dtype)).to(tl.int64) * strides[1]
+    return places
+
+
+@triton.jit
+def column_offsets(arguments, columns, T: tl.constexpr):
+    """`columns` counts places: blocks, or the bytes of 4-bit data."""
+    return columns if T.dense_axis == 1 else columns.to(tl.int64) * arguments[1][STRIDES * T.place + 2]
+
+
+@triton.jit
+def within(frame, RUN: tl.constexpr = 1):
+    """Which columns are inside. Counted from the first, this folds away where the end is a fixed distance from it."""
+    UNIT: tl.constexpr = RUN if frame[2].shape[1] >= RUN else frame[2].shape[1]  # a narrow tile starts inside a run
+    return frame[2] - frame[3] < (frame[5] - frame[3]) // UNIT * UNIT
+
+
+@triton.jit
+def locate(arguments, frame, T: tl.constexpr, BYTES: tl.constexpr = False):
+    """A tensor's pointers in a tile, and their mask. With `BYTES` the frame's columns are bytes of 4-bit data."""
+    group, rows, columns, first, row_end = frame[:5]
+    places, mask = row_places(arguments, group, rows, T), constant(1, tl.int1)
+    if T.row_block != 0:
+        mask &= rows < (row_end // T.run * T.run if T.dense_axis == 0 else row_end)
+    # A step of 16 holds half a run of 4-bit data, and may start in the middle of one.
+    RUN: tl.constexpr = columns.shape[1] if T.dense_axis == 1 and columns.shape[1] < T.run else T.run
+    if BYTES or T.column_block == 1:
+        places = places + column_offsets(arguments, first, T) + column_offsets(arguments, columns - first, T)
+        mask &= within(frame, RUN if T.dense_axis == 1 else 1)
+    elif tl.constexpr(T.column_block) % columns.shape[1] != 0:
+        places += column_offsets(arguments, columns // T.column_block, T)
+        mask &= within(frame)
+    elif T.column_block > 0:
+        places += column_offsets(arguments, first // T.column_block, T)
+    if T.run > 1 and T.row_block != 0 and T.packed == BYTES:
+        # Triton knows nothing of the strides, and in a worker partition nothing of the pointers.
+        places = tl.multiple_of(places, [16, 1] if T.dense_axis == 0 else [1, 16 * RUN // T.run])
+    return places, mask
+
+
+@triton.jit
+def fetch(arguments, frame, T: tl.constexpr):
+    """A tile as it is stored. Each 4-bit element has the byte that it is in."""
+    places, mask = locate(arguments, frame, T)
+    return tl.load(places, mask)
+
+
+@triton.jit
+def encoded(values, arguments, frame, T: tl.constexpr, NATIVE: tl.constexpr):
+    """A tile as it is to be stored, which for 4-bit data is half as wide."""
+    if T.packed:
+        values = tl.broadcast(tl.where(within(frame), values, 0), frame[1])[0]
+        even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
+        return encode_pairs(even, odd, T.storage, NATIVE)
+    else:
+        return encode(values, T.storage, arguments[0][T.place].dtype.element_ty, NATIVE)
+
+
+@triton.jit
+def put(stored, arguments, frame, T: tl.constexpr):
+    """Stores an encoded tile. For 4-bit data the frame's columns are bytes."""
+    places, mask = locate(arguments, frame, T, T.packed)
+    if not T.packed and T.column_block != 1 and len(stored.shape) > 0 and stored.shape[1] > 1:
+        columns = (
+            frame[2] - frame[3] if tl.constexpr(T.column_block) % stored.shape[1] == 0 else frame[2] % T.column_block
+        )
+        mask &= columns == 0
+        places = tl.broadcast(places, stored)[0]
+    tl.store(places, stored, mask)
+
+
+@triton.jit
+def block_max(values, frame, P: tl.constexpr, ARRANGE: tl.constexpr):
+    inside = tl.broadcast(tl.where(within(frame), values, 0.0), frame[1])[0]
+    ROWS: tl.constexpr = inside.shape[0]
+    BLOCKS: tl.constexpr = inside.shape[1] // P.block
+    blocks = inside if BLOCKS == 1 else inside.reshape(ROWS, BLOCKS, P.block)
+    AXIS: tl.constexpr = len(blocks.shape) - 1
+    if P.native:
+        largest = tl.reduce(tl.abs(blocks), AXIS, larger, keep_dims=True)
+    else:  # as integers, the bits of magnitudes order like the numbers, with NaN above infinity
+        largest = from_bits(tl.max(bits_of(blocks) & MAGNITUDE, AXIS, keep_dims=True))
+    return largest if BLOCKS == 1 else ARRANGE(tl.broadcast(largest, blocks)[0].reshape(inside.shape), frame)
+
+
+@triton.jit
+def compute(a, b, c, inputs, arguments, frame, S: tl.constexpr, P: tl.constexpr, ARRANGE: tl.constexpr):
+    accumulators, fetched = inputs
+    if S.op == "accumulator":
+        return accumulators[S.detail]
+    elif S.op == "number":
+        return run_time_number(arguments[2][S.detail])
+    elif S.op == "literal":
+        return tl.full((), S.literal, tl.float32)
+    elif S.op == "store":
+        return encoded(a, arguments, frame, S.detail, P.native)
+    elif S.op == "block_max":
+        return block_max(a, frame, P, ARRANGE)
+    elif S.op != "load":
+        return elementwise(a, b, c, S, P.native)
+    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == frame[2].shape[1]:
+        even, odd = decode_pairs(fetched, S.detail.storage)
+        return tl.join(even, odd).reshape(fetched.shape[0], frame[2].shape[1])
+    elif S.detail.packed:
+        even, odd = decode_pairs(ARRANGE(fetched, frame), S.detail.storage)
+        return tl.where(frame[2] % 2 == 0, even, odd)
+    else:
+        return decode(ARRANGE(fetched, frame), S.detail.storage, P.native and fetched.numel > 1)
+
+
+@triton.jit
+def as_it_is(tile, frame):
+    return tile
+
+
+@triton.jit
+def in_bytes(frame, WIDTH: tl.constexpr):
+    """The same tile's frame for the bytes of 4-bit data."""
+    first = frame[3] // 2
+    return frame[0], frame[1], first + tl.arange(0, WIDTH)[None, :], first, frame[4], frame[5] - frame[5] // 2
+
+
+@triton.jit
+def put_in_frame(stored, arguments, frame, T: tl.constexpr):
+    if T.packed:
+        put(stored, arguments, in_bytes(frame, stored.shape[1]), T)
+    else:
+        put(stored, arguments, frame, T)
+
+
+@triton.jit
+def run_with(
+    accumulators, arguments, frame, P: tl.constexpr, FETCH: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr
+):
+    """Runs a routine and returns its last value. All its loads start first, so that arithmetic hides them.
+
+    Gluon moves no data by itself, so a Gluon kernel fetches in its own way, and gives its own `PUT`, and an `ARRANGE`
+    that brings a tile into the frame's layout.
+    """
+    fetched, values = (), (frame[0],)
+    for i in tl.static_range(P.count):
+        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
+    for i in tl.static_range(P.count):
+        value = compute(
+            values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
+            (accumulators, fetched[i]), arguments, frame, P.steps[i].itself, P, ARRANGE,
+        )  # fmt: skip
+        if P.steps[i].op == "store":
+            PUT(value, arguments, frame, P.steps[i].detail)
+        values += (value,)
+    return values[P.count]
+
+
+@triton.jit
+def run(accumulators, arguments, frame, P: tl.constexpr):
+    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put_in_frame)

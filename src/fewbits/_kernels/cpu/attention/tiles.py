@@ -1,0 +1,173 @@
+"""The routines that decode and multiply attention's tiles. Each is compiled alone, so that problems share them.
+
+Elements are used as `Codec.widen` gives them, and their scales make up the gain.
+"""
+
+from typing import Any, NamedTuple
+
+from fewbits._kernels.cpu.elementwise.memory import Along, Cursor
+from fewbits._kernels.cpu.jit import arithmetic
+from fewbits._kernels.cpu.jit.codecs import STORED
+from fewbits._kernels.cpu.jit.host import LANES
+from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, packed, steps, totals_of
+from fewbits._kernels.cpu.jit.simd import F32, I8, I32, Value, Variable, loop, read, when
+
+KEYS = 128  # in a tile. Tiles start at its multiples, so that a row's sums do not depend on the other rows
+SCORES_PITCH = 4 * KEYS
+LINE = 4 * WIDTH  # the bytes of a step of float32
+
+
+class Tokens(NamedTuple):
+    """Rows of steps."""
+
+    address: Any
+    pitch: Any  # the bytes between rows
+    step: Any  # and between steps
+
+
+class Copy(NamedTuple):
+    """Between a tensor and `Tokens` of float32, whose rows are padded with zeros."""
+
+    tensor: Any
+    tensor_pitch: Any
+    stride: Any
+    rows: Any
+    size: Any
+    address: Any
+    pitch: Any
+    step: Any
+
+
+class Gather(NamedTuple):
+    """The scales of consecutive tokens, as float32."""
+
+    address: Any
+    block: Any
+    stride: Any
+    position: Any
+    tokens: Any
+    to: Any  # has room for whole steps
+
+
+class Product(NamedTuple):
+    """Of a strip of float32 rows and `Tokens`."""
+
+    left: Any
+    left_pitch: Any
+    right: Any
+    pitch: Any
+    step: Any
+    depth: Any
+    columns: Any
+    to: Any
+    to_pitch: Any
+    kept: Any  # the address of what to multiply each row of `to` by, or 0 to replace it
+
+
+def _widened(storage: str, codes: Value) -> Value:
+    return arithmetic.convert(STORED[storage].widen(codes), F32)
+
+
+def decode(storage: str, address: Value) -> None:
+    copy = read(Copy, address)
+    with loop(0, copy.rows) as row:
+        run = Run(STORED[storage], copy.tensor + row * copy.tensor_pitch, copy.stride)
+        for step in steps(0, copy.size, run.contiguous):
+            (run.at(step) + copy.tensor_pitch * KEYS).prefetch()
+            to = copy.address + row * copy.pitch + step.start // WIDTH * copy.step
+            to.store(_widened(storage, run.codes(step)))
+
+
+def encode(storage: str, address: Value) -> None:
+    """Of one row, whose steps are contiguous."""
+    copy = read(Copy, address)
+    run = Run(STORED[storage], copy.tensor, copy.stride)
+    for step in steps(0, copy.size, run.contiguous):
+        run.store(step, packed(copy.address).load(Step(step.start)))
+
+
+def gather(storage: str | None, gain: float, address: Value) -> None:
+    scales = read(Gather, address)
+    to = packed(scales.to)
+
+    def one_by_one() -> None:
+        cursor = Cursor(scales.address, Along(scales.block, scales.stride, scales.position))
+        with loop(0, scales.tokens) as token:
+            bits = cursor.address.load(I32) if storage == "f32" else cursor.address.load(I8).cast("zext", I32)
+            to.at(Step(token)).store(bits)
+            cursor.advance(1)
+
+    source = Variable(scales.to)
+    if storage == "f32":
+        whole = scales.block.equals(1) & scales.stride.equals(4) & (scales.tokens % WIDTH).equals(0)
+        with when(whole) as (in_place, scattered):
+            with in_place:
+                source.value = scales.address
+            with scattered:
+                one_by_one()
+    elif storage:
+        one_by_one()
+    with loop(0, scales.tokens, WIDTH) as token:
+        bits = packed(source.value).codes(Step(token)) if storage else token.constant(127, I32, WIDTH)
+        if storage != "f32":
+            bits = bits.equals(255).select(0x7FC00000, (bits << 23).max(1 << 22))
+        to.store(Step(token), bits.view(F32) * gain)
+
+
+def outer_products(storage: str, rows: int, width: int, streams: bool, address: Value) -> None:
+    """`left @ right`, `width` steps at a time, to which the columns are rounded up. Each sum runs in order."""
+    product, codec = read(Product, address), STORED[storage]
+    lefts = [product.left + product.left_pitch * row for row in range(rows)]
+    with loop(0, product.columns, width * WIDTH) as column:
+        totals = [[Variable(address.constant(0, F32, WIDTH)) for _ in range(width)] for _ in range(rows)]
+        right = Variable(product.right + column // WIDTH * product.step)
+
+        def add(k: Value) -> None:
+            starts = [right.value + product.step * part for part in range(width)]
+            for start in starts[:: max(64 // (WIDTH * codec.size), 1)] if streams else ():
+                (start + product.pitch * KEYS).prefetch()
+            parts = [_widened(storage, start.load(codec.storage, WIDTH)) for start in starts]
+            for left, row_totals in zip(lefts, totals, strict=True):
+                factor = (left + k * 4).load(F32)
+                for total, part in zip(row_totals, parts, strict=True):
+                    total.value = total.value.plus_product(part, factor)
+            right.value += product.pitch
+
+        with loop(0, product.depth & -2, 2) as k:
+            add(k)
+            add(k + 1)
+        with loop(product.depth & -2, product.depth) as k:
+            add(k)
+        places = [
+            (row, product.to + product.to_pitch * row + column * 4 + part * LINE, total.value)
+            for row, row_totals in enumerate(totals)
+            for part, total in enumerate(row_totals)
+        ]
+        with when(product.kept.equals(0)) as (replacing, adding):
+            with replacing:
+                for _, to, total in places:
+                    to.store(total)
+            with adding:
+                for row, to, total in places:
+                    to.store(total.plus_product(to.load(F32, WIDTH), (product.kept + 4 * row).load(F32)))
+
+
+def dot_products(storage: str, rows: int, address: Value) -> None:
+    """`left @ right.T`, for up to four rows. The depth is whole steps, and the last column may be written again."""
+    product, codec = read(Product, address), STORED[storage]
+    count = SQUARE >> (rows - 1).bit_length()
+    with loop(0, product.columns, count) as column:
+        keys = [product.right + (column + i).min(product.columns - 1) * product.pitch for i in range(count)]
+        totals = [[Variable(address.constant(0, F32, LANES)) for _ in keys] for _ in range(rows)]
+        with loop(0, product.depth, WIDTH) as k:
+            for i, key in enumerate(keys):
+                start = key + k * codec.size
+                (start + product.pitch * KEYS).prefetch()
+                parts = _widened(storage, start.load(codec.storage, WIDTH)).split(LANES)
+                for row in range(rows):
+                    left = (product.left + product.left_pitch * row + k * 4).load(F32, WIDTH)
+                    for part, lanes in zip(parts, left.split(LANES), strict=True):
+                        totals[row][i].value = totals[row][i].value.plus_product(part, lanes)
+        sums = totals_of([total.value for row_totals in totals for total in row_totals], Value.__add__)
+        for row, lanes in enumerate(sums.split(count)[:rows]):
+            (product.to + product.to_pitch * row + column * 4).store(lanes)

@@ -1,0 +1,1 @@
+"""Casts, `glu` and the norms."""

@@ -1,0 +1,198 @@
+"""The loops of each stage, over a tile's cells or its elements."""
+
+from typing import Any
+
+from fewbits._kernels.cpu.elementwise.memory import Cells, Cursor, Tile, row_of
+from fewbits._kernels.cpu.elementwise.stages import BUFFERED, MAXIMA, Level, Stage, Variant, schedule
+from fewbits._kernels.cpu.jit import arithmetic
+from fewbits._kernels.cpu.jit.codecs import FLOAT32, MAGNITUDE, STORED, Codec
+from fewbits._kernels.cpu.jit.memory import WIDTH, Run, Step, packed, partial_steps, steps
+from fewbits._kernels.cpu.jit.simd import F32, I32, Value, Variable, loop, only_if
+
+_SUM_STEPS = 4
+
+
+class Evaluator:
+    """Emits the stages of one tile."""
+
+    def __init__(self, variant: Variant, walk: Any, tile: Tile, buffers: list[Value], once: dict[int, Value]) -> None:
+        self.variant, self.program, self.plan = variant, variant.program, schedule(variant)
+        self.walk, self.tile, self.once = walk, tile, once
+        self.buffers = dict(zip(self.plan.buffers, buffers, strict=False))
+        self.terms = dict(zip(self.plan.sums, buffers[len(self.buffers) :], strict=True))
+        one = tile.rows.like(1)
+        self.segments = (tile.columns - 1) // walk.segment + 1
+        self.cells = {
+            Level.SEGMENT: Cells(tile.rows, self.segments, walk.segment),
+            Level.COLUMN: Cells(one, tile.columns, one),
+        }
+
+    def codec(self, place: int) -> Codec:
+        """Of the tensor that an instruction loads or stores."""
+        return STORED[self.variant.tensors[self.program[place].constant].storage]
+
+    def row(self, slot: int, cursor: Cursor) -> Any:
+        return row_of(self.variant.tensors[slot], cursor.address, self.tile.corners[slot].across)
+
+    def buffer(self, place: int, first: Value | int = 0) -> Run:
+        """Holds values, or for a store to cells, codes."""
+        step = self.program[place]
+        codec = self.codec(place) if step.op == "store" else STORED[BUFFERED[step.type]]
+        return packed(self.buffers[place] + first * codec.size, codec)
+
+    def over_cells(self, stage: Stage) -> None:
+        cells, program = self.cells[stage.level], self.program
+        total = cells.rows * cells.per_row
+        loads, stores = ([i for i in stage.places if program[i].op == op] for op in ("load", "store"))
+        for place in loads:
+            codec, buffer = self.codec(place), self.buffer(place)
+            with cells.each(self.tile.corners[program[place].constant]) as (cell, address):
+                (buffer.address + cell * codec.size).store(address.load(codec.storage))
+        # Backwards, because a load's values replace its codes, which may be narrower.
+        with loop(0, total, WIDTH) as done:
+            step = Step((total - 1 & -WIDTH) - done)
+            values = self.once | {place: self.buffer(place).load(step) for place in stage.inputs}
+            for place in stage.places:
+                operands = [values[arg] for arg in program[place].args]
+                if place in loads:
+                    values[place] = packed(self.buffers[place], self.codec(place)).load(step)
+                else:
+                    stored = place in stores
+                    values[place] = operands[0] if stored else arithmetic.evaluate(program, program[place], operands)
+                if place in self.buffers:
+                    self.buffer(place).store(step, values[place])
+        for place in stores:
+            with cells.each(self.tile.corners[program[place].constant]) as (cell, address):
+                address.store(self.buffer(place).at(Step(cell)).load(self.codec(place).storage))
+
+    def over_elements(self, stage: Stage) -> None:
+        tile, program, levels = self.tile, self.program, self.plan.levels
+        maxima = [i for i in stage.places if program[i].op in MAXIMA]
+        shared = [i for i in stage.inputs if levels[i] is Level.SEGMENT]
+        by_segment = [i for i in maxima if levels[i] is Level.SEGMENT]
+        for place in maxima:
+            if place not in by_segment:
+                with loop(0, tile.columns, WIDTH) as column:
+                    self.buffer(place).store(Step(column), column.constant(0, F32, WIDTH))
+        slots = [program[i].constant for i in stage.places if program[i].op in ("load", "store")]
+        cursors = {slot: Cursor(tile.corners[slot].address, tile.corners[slot].down) for slot in slots}
+        # Memory would be idle during the last sweep, whose inputs are cached, so it fetches those of the next tile.
+        last = [each for each in self.plan.stages if each.level is Level.ELEMENT][-1]
+        fetched = self.variant.dense("load") if stage is last else []
+        ahead = {slot: Cursor(tile.following(slot), tile.corners[slot].down) for slot in fetched}
+        length = self.walk.segment if shared or by_segment else tile.columns
+
+        with loop(0, tile.rows) as row:
+            runs = {slot: self.row(slot, cursor) for slot, cursor in cursors.items()}
+            following = [self.row(slot, cursor) for slot, cursor in ahead.items()]
+            cell = Variable(row * self.segments)
+            with loop(0, tile.columns, length) as first:
+                values = self.once | {place: self.broadcast(place, cell.value) for place in shared}
+                largest = {i: Variable(row.constant(0, self.compared(i).storage, WIDTH)) for i in by_segment}
+                for step in steps(first, tile.columns.min(first + length), self.walk.whole_steps > 0):
+                    for run in following if step.length is None else ():
+                        run.at(step).prefetch()
+                    self.step(stage, step, row, runs, dict(values), largest)
+                for place, lanes in largest.items():
+                    value = self.compared(place).decode(lanes.value.reduce(Value.max))
+                    self.buffer(place, cell.value).address.store(value)
+                cell.value += 1
+            for place in stage.places:
+                if place in self.terms:
+                    self.fill(place, row * self.segments, self.segments, _sum(self.terms[place], tile.columns))
+            for cursor in (*cursors.values(), *ahead.values()):
+                cursor.advance(1)
+
+        for place in maxima:
+            if program[place].op == "store_max":
+                self.raise_stored(place)
+            elif place in by_segment:
+                self.join_segments(place)
+
+    def step(
+        self,
+        stage: Stage,
+        step: Step,
+        row: Value,
+        runs: dict[int, Any],
+        values: dict[int, Value],
+        largest: dict[int, Variable],
+    ) -> None:
+        """One vector of elements. In a buffer it is always whole: later steps overwrite what lies past its end."""
+        whole, levels, codes = Step(step.start), self.plan.levels, {}
+
+        def buffer(place: int) -> Run:
+            return self.buffer(place, row * (self.tile.columns + WIDTH) if levels[place] is Level.ELEMENT else 0)
+
+        values |= {place: buffer(place).load(whole) for place in stage.inputs if place not in values}
+        for place in stage.places:
+            instruction = self.program[place]
+            operands = [values[arg] for arg in instruction.args]
+            if instruction.op == "load":
+                codes[place] = runs[instruction.constant].codes(step)
+                values[place] = self.codec(place).decode(codes[place])
+            elif instruction.op == "store":
+                runs[instruction.constant].store(step, operands[0])
+            elif instruction.op == "row_sum":
+                packed(self.terms[place]).store(whole, operands[0])
+            elif place in largest:
+                codec = self.compared(place)
+                bits = operands[0].view(I32) if codec is FLOAT32 else codes[instruction.args[0]]
+                largest[place].value = largest[place].value.max(step.masked(bits & (1 << 8 * codec.size - 1) - 1))
+            elif instruction.op in MAXIMA:
+                magnitudes = step.masked(operands[0].view(I32) & MAGNITUDE)
+                buffer(place).store(whole, buffer(place).codes(whole).max(magnitudes).view(F32))
+            else:
+                values[place] = arithmetic.evaluate(self.program, instruction, operands)
+                if place in self.buffers:
+                    buffer(place).store(whole, values[place])
+
+    def compared(self, place: int) -> Codec:
+        """The type in whose bits a maximum is found. As integers, NaN is above infinity."""
+        (source,) = self.program[place].args
+        loaded = self.program[source].op == "load" and self.plan.levels[source] is Level.ELEMENT
+        return self.codec(source) if loaded and self.codec(source).size == 2 else FLOAT32
+
+    def broadcast(self, place: int, cell: Value) -> Value:
+        buffer = self.buffer(place, cell)
+        return buffer.codec.decode(buffer.address.load(buffer.codec.storage)).broadcast(WIDTH)
+
+    def fill(self, place: int, first: Value, cells: Value, value: Value) -> None:
+        with loop(first, first + cells) as cell:
+            (self.buffers[place] + cell * 4).store(value)
+
+    def join_segments(self, place: int) -> None:
+        """Gives each segment the maximum of its whole block."""
+        walk, segments = self.walk, self.segments
+        with (
+            only_if(walk.block_rows * walk.block_segments > 1),
+            loop(0, self.tile.rows, walk.block_rows) as top,
+            loop(0, segments, walk.block_segments) as left,
+        ):
+            bottom, width = self.tile.rows.min(top + walk.block_rows), walk.block_segments.min(segments - left)
+            largest = Variable(top.constant(0, I32))
+            with loop(top, bottom) as row, loop(0, width) as cell:
+                largest.value = largest.value.max(self.buffer(place, row * segments + left + cell).address.load(I32))
+            with loop(top, bottom) as row:
+                self.fill(place, row * segments + left, width, largest.value)
+
+    def raise_stored(self, place: int) -> None:
+        corner = self.tile.corners[self.program[place].constant]
+        with self.cells[self.plan.levels[place]].each(corner) as (cell, address):
+            largest = self.buffer(place, cell).address.load(I32)
+            with only_if(largest > address.load(I32)):  # a stale value is too small, which costs only time
+                address.atomic("max", largest)
+
+
+def _sum(terms: Value, length: Value) -> Value:
+    """In an order that depends on the length alone."""
+    totals = [Variable(terms.constant(0, F32, WIDTH)) for _ in range(_SUM_STEPS)]
+    whole = length & -WIDTH * _SUM_STEPS
+    with loop(0, whole, WIDTH * _SUM_STEPS) as first:
+        for i, total in enumerate(totals):
+            total.value += packed(terms).load(Step(first + i * WIDTH))
+    rest = Variable(terms.constant(0, F32, WIDTH))
+    for step in partial_steps(whole, length):
+        rest.value += step.masked(packed(terms).load(Step(step.start)))
+    a, b, c, d = (total.value for total in totals)
+    return ((a + b) + (c + d) + rest.value).reduce(Value.__add__)

@@ -1,0 +1,1 @@
+"""A GEMV for few rows, and a panel GEMM for many."""

@@ -1,0 +1,1 @@
+"""Vector code written in Python, and compiling and running it."""

@@ -1,0 +1,134 @@
+"""How a kernel is compiled, what it is given, and how its work is shared among threads.
+
+A kernel takes the address of a `Job`. Each thread counts itself in, then claims tasks until they run out, so a
+thread that is late or descheduled holds up little. No result may depend on which thread ran a task.
+"""
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba.core.compiler_lock import global_compiler_lock
+
+from fewbits._kernels.cpu.jit import host, threads
+from fewbits._kernels.cpu.jit.compile import Native, deferred
+from fewbits._kernels.cpu.jit.simd import I8, I32, I64, SIGNATURE, Value, Variable, loop, read, stack
+
+WORKSPACE_LIMIT = 48 << 20
+
+if hasattr(os, "register_at_fork"):
+    # A child forked while another thread compiles would inherit a lock that nothing releases.
+    _lock = global_compiler_lock
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+class Job(NamedTuple):
+    """The addresses of the tensors follow it in memory, and then any numbers, as float64."""
+
+    claimed: int
+    joined: int
+    workers: int  # threads that join after this many must leave
+    scratch: int  # the address of every worker's scratch memory, one after another
+    layout: int  # the address of the plan's records
+    kernel: int  # its address
+
+
+def size_of(record: Any) -> int:
+    return 8 * len(record._fields)
+
+
+def count(field: str, job: Value) -> Value:
+    return (job + 8 * Job._fields.index(field)).atomic("add", job.like(1))
+
+
+JOB_SIZE = size_of(Job)
+
+
+@contextmanager
+def claims(job: Value, worker: Value, tiles: Value, per_task: Value | int = 1) -> Iterator[Value]:
+    """A loop over the numbers of the tiles that a worker claims."""
+    wanted = Variable((worker < read(Job, job).workers).cast("zext", I64))
+    with loop(0, wanted, 0):
+        first = count("claimed", job) * per_task
+        stop = tiles.min(first + per_task)
+        wanted.value = (stop < tiles).cast("zext", I64)
+        with loop(first, stop) as number:
+            yield number
+
+
+def _run_with_subnormals(job: Value) -> None:
+    """`torch.set_flush_denormal` changes the calling thread alone, so a result would depend on who ran a task."""
+    void, builder = ir.VoidType(), job.builder
+
+    def run() -> None:
+        builder.call(read(Job, job).kernel.pointer(SIGNATURE), [job.ir])
+
+    if host.IS_X86:
+        saved, wanted = stack(job, 4), stack(job, 4)
+        wanted.store(job.constant(0x1F80, I32))  # the state in which a process starts
+        job.call("llvm.x86.sse.stmxcsr", void, saved.pointer(I8))
+        job.call("llvm.x86.sse.ldmxcsr", void, wanted.pointer(I8))
+        run()
+        job.call("llvm.x86.sse.ldmxcsr", void, saved.pointer(I8))
+    elif host.IS_ARM:
+        saved = job.call("llvm.aarch64.get.fpcr", I64)
+        job.call("llvm.aarch64.set.fpcr", void, I64(0))
+        run()
+        job.call("llvm.aarch64.set.fpcr", void, saved.ir)
+    else:
+        run()
+
+
+_entry = deferred(_run_with_subnormals)
+
+
+def _in_memory(field: Any, owners: list[Any]) -> int:
+    """An integer as it is. A tuple of fields, or a `deferred` function, becomes its address."""
+    if isinstance(field, int):
+        return field
+    if callable(field):
+        owners.append(native := field())
+        return native.address
+    owners.append(record := (ctypes.c_int64 * len(field))(*[_in_memory(each, owners) for each in field]))
+    return ctypes.addressof(record)
+
+
+class Launch:
+    """A kernel, which is compiled when it first runs, and the records that describe one problem to it."""
+
+    def __init__(
+        self,
+        build: Callable[[], Native],
+        records: Iterable[Iterable[Any]],
+        useful_workers: int,
+        scratch: int = 0,
+        numbers: int = 0,
+    ) -> None:
+        self._parts = tuple(field for record in records for field in record), build
+        self._addresses: list[int] = []
+        self._owners: list[Any] = []
+        self._scratch, self._numbers = scratch, numbers
+        self._most_workers = max(1, min(useful_workers, os.cpu_count() or 1, WORKSPACE_LIMIT // max(scratch, 1)))
+
+    @property
+    def workspace(self) -> int:
+        """The most bytes that a call allocates, whatever the thread count."""
+        return self._most_workers * self._scratch
+
+    def __call__(self, *arguments: Any) -> None:
+        """Runs on tensors, any of which may be None, and then numbers."""
+        if not self._addresses:
+            self._addresses = [_in_memory(part, self._owners) for part in self._parts]
+        workers = min(self._most_workers, torch.get_num_threads())
+        scratch = torch.empty(workers * self._scratch, dtype=torch.uint8, device="cpu") if self._scratch else None
+        tensors = len(arguments) - self._numbers
+        start, *addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scratch, *arguments[:tensors])]
+        fields = (0, 0, workers, start, *self._addresses, *addresses)
+        packed = struct.pack(f"{len(fields)}q{self._numbers}d", *fields, *arguments[tensors:])
+        job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
+        threads.run_on(workers, _entry(), job, (self, scratch, arguments))

@@ -1,0 +1,145 @@
+"""Evenly spaced elements in memory, read and written a vector at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from fewbits._kernels.cpu.jit.codecs import FLOAT32, Codec
+from fewbits._kernels.cpu.jit.simd import I32, Value, Variable, loop, only_if, stack, vector, when
+
+WIDTH = 16  # elements in a step
+SQUARE = 8  # the side of what `transpose` moves at once
+
+
+class Step(NamedTuple):
+    """Up to WIDTH elements, from `start` on. Without a length they are WIDTH, and contiguous in every run."""
+
+    start: Value
+    length: Value | None = None
+
+    def masked(self, values: Value, filling: Value | int = 0) -> Value:
+        """With `filling` in the lanes past the length."""
+        if self.length is None:
+            return values
+        return (lane_numbers(values) >= self.length.cast("trunc", I32)).select(filling, values)
+
+
+def lane_numbers(beside: Value) -> Value:
+    return Value(beside.builder, vector(I32, WIDTH)([I32(lane) for lane in range(WIDTH)]))
+
+
+class Run(NamedTuple):
+    """No byte beyond its elements is touched, so a run may end where its page does."""
+
+    codec: Codec
+    address: Value
+    stride: Value  # in bytes
+
+    @property
+    def contiguous(self) -> Value:
+        return self.stride.equals(self.codec.size)
+
+    def at(self, step: Step) -> Value:
+        return self.address + step.start * (self.codec.size if step.length is None else self.stride)
+
+    def codes(self, step: Step) -> Value:
+        """Lanes past the step's length are zero."""
+        storage, address = self.codec.storage, self.at(step)
+        if step.length is None:
+            return address.load(storage, WIDTH)
+        codes = Variable(address.constant(0, storage, WIDTH))
+        with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
+            with whole:
+                codes.value = address.load(storage, WIDTH)
+            with scattered:
+                staged = stack(address, WIDTH * self.codec.size)
+                staged.store(codes.value)
+                self._replace(address=address).copy_to(packed(staged, self.codec), step.length)
+                codes.value = staged.load(storage, WIDTH)
+        return codes.value
+
+    def gathered(self, start: Value) -> Value:
+        """The codes of a whole step, whatever the stride."""
+        codes, address = start.constant(0, self.codec.storage, WIDTH), self.address + start * self.stride
+        for lane in range(WIDTH):
+            codes = codes.emit("insert_element", address.load(self.codec.storage).ir, I32(lane))
+            address += self.stride
+        return codes
+
+    def load(self, step: Step) -> Value:
+        return self.codec.decode(self.codes(step))
+
+    def store(self, step: Step, values: Value) -> None:
+        codes, address = self.codec.encode(values), self.at(step)
+        if step.length is None:
+            address.store(codes)
+            return
+        with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
+            with whole:
+                address.store(codes)
+            with scattered:
+                staged = stack(address, WIDTH * self.codec.size)
+                staged.store(codes)
+                packed(staged, self.codec).copy_to(self._replace(address=address), step.length)
+
+    def copy_to(self, to: "Run", count: Value) -> None:
+        with loop(0, count) as index:
+            (to.address + index * to.stride).store((self.address + index * self.stride).load(self.codec.storage))
+
+
+def packed(address: Value, codec: Codec = FLOAT32) -> Run:
+    return Run(codec, address, address.like(codec.size))
+
+
+def _exchanged(lines: list[Value], line: int, bit: int) -> Value:
+    """A line of a square, once one bit of the lines' numbers is exchanged with the same bit of the lanes'."""
+    low = [lane + SQUARE - bit if lane & bit else lane for lane in range(SQUARE)]
+    return lines[line & ~bit].shuffle([lane + (line & bit) for lane in low], lines[line | bit])
+
+
+def pairwise(values: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    half = len(values) // 2
+    return combine(pairwise(values[:half], combine), pairwise(values[half:], combine)) if half else values[0]
+
+
+def totals_of(vectors: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """SQUARE lanes, of which each of the first is what `reduce` makes of one of the vectors."""
+    lines = [each if each.lanes == SQUARE else combine(*each.split(SQUARE)) for each in vectors]
+    lines += lines[-1:] * (SQUARE - len(lines))
+    for bit in (4, 2, 1):
+        lines = [combine(_exchanged(lines, line, bit), _exchanged(lines, line | bit, bit)) for line in range(bit)]
+    return lines[0]
+
+
+def transpose(codec: Codec, source: tuple[Value, Any], to: tuple[Value, Any], rows: Value, columns: Value) -> None:
+    """Each side is an address and the bytes between its rows. The rows and columns are rounded up to whole squares."""
+    with loop(0, rows, SQUARE) as row, loop(0, columns, SQUARE) as column:
+        starts = [source[0] + (row + line) * source[1] + column * codec.size for line in range(SQUARE)]
+        lines = [start.load(codec.storage, SQUARE) for start in starts]
+        for bit in (4, 2, 1):
+            lines = [_exchanged(lines, line, bit) for line in range(SQUARE)]
+        for line, values in enumerate(lines):
+            (to[0] + (column + line) * to[1] + row * codec.size).store(values)
+
+
+def clear(address: Value, size: Value) -> None:
+    """Zeroes `size` bytes of scratch memory, rounded up to a step of float32."""
+    with loop(0, size, 4 * WIDTH) as offset:
+        (address + offset).store(address.constant(0, I32, WIDTH))
+
+
+def partial_steps(start: Value, stop: Value) -> Iterator[Step]:
+    """Emits the body of the `for` that it drives as a loop over steps that suit any run."""
+    with loop(start, stop, WIDTH) as index:
+        yield Step(index, (stop - index).min(WIDTH))
+
+
+def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
+    """Emits the body of the `for` that it drives twice: for whole steps if `fast` holds, and for the rest.
+
+    `fast` must imply that every run which the body touches is contiguous.
+    """
+    middle = fast.select((stop - start & -WIDTH) + start, stop.like(start))
+    with loop(start, middle, WIDTH) as index:
+        yield Step(index)
+    with only_if(middle < stop):  # being rare, it leaves the registers to the first loop
+        yield from partial_steps(middle, stop)

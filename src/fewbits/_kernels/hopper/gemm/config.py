@@ -1,0 +1,79 @@
+"""What the two Hopper GEMMs are both compiled for: how they find their tiles, and what they do with the sums."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triton import cdiv
+
+from fewbits._ir import PACKED, tensors_of
+from fewbits._kernels.common.gemm.arguments import Arguments
+from fewbits._kernels.common.gemm.tile_coords import tile_order
+from fewbits._kernels.common.tile_eval import Routine
+from fewbits._kernels.gluon import gl
+from fewbits._kernels.hopper.gemm.tile_configs import Tile
+from fewbits._kernels.problems import Gemm
+from fewbits._kernels.runtime.launch import Constants, Opaque
+
+SLAB = gl.constexpr(64)  # the rows of wgmma's first operand
+SPAN = gl.constexpr(128)  # the elements along K that a decoded product takes at once
+BANDS = (8, 16)  # for narrow and for wide tiles, so that the tiles of a wave form a square
+SHORT_K, SHORT_BAND = 2048, 32  # up to this K, L2 keeps so many rows of x while all of w passes
+
+
+@dataclass(frozen=True)
+class Tiling(Constants):
+    tile_rows: int
+    tile_columns: int  # of the result
+    weights: int
+    band: int  # the row tiles that are visited together
+    grouped: bool
+    masked: bool
+    whole_boxes: bool  # whether N is a multiple of the columns that the epilogue takes at once, which are a box
+    regroups: bool  # whether the epilogue needs neighbouring columns, which swapped operands leave in other threads
+    epilogue: Routine
+    rest: Routine | None
+    step: int  # its elements along K
+    stages: int
+    shifts_back: bool  # whether the last tile may start at any row
+    overhangs: bool  # whether a box can lie wholly past N
+    takes_turns: bool
+    scale_warp: bool  # whether it has anything to do
+    pdl: str
+
+
+def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[str, Any]:
+    """The fields that both kernels fill in alike."""
+    groups = problem.groups
+    return {
+        "tile_rows": tile.rows,
+        "tile_columns": tile.columns,
+        "weights": tile.weights,
+        "band": _band(problem, tile),
+        "grouped": groups is not None,
+        "masked": bool(groups and groups.masked),
+        "whole_boxes": problem.shape[2] % box == 0,
+        "regroups": tile.swapped and joins_columns(problem),
+        "epilogue": arguments.routine(problem.epilogue, problem.shape),
+        "rest": arguments.routine(problem.rest, problem.shape) if problem.rest else None,
+    }
+
+
+def _band(problem: Gemm, tile: Tile) -> int:
+    return SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160]
+
+
+def dense_order(problem: Gemm, tile: Tile) -> Opaque:
+    _, M, N = problem.shape
+    return Opaque(tile_order(cdiv(M, tile.rows), cdiv(N, tile.columns), _band(problem, tile)))
+
+
+def joins_columns(problem: Gemm) -> bool:
+    """Whether the epilogue needs neighbouring columns together."""
+    stored = tensors_of(problem.epilogue, ["store"])
+    return bool(problem.block or any(problem.access(slot).storage in PACKED for slot in stored))
+
+
+def reserved_bytes(tile: Tile, joined: bool) -> int:
+    """The shared memory for Triton's barriers, and through which each warpgroup's results change their layout."""
+    size = 4 if joined else 2 * (tile.rows >= 64)
+    return 1024 + tile.warpgroups * (tile.rows * 64 * size if tile.swapped else 12288)

@@ -1,0 +1,114 @@
+"""Which operands the Hopper GEMM takes, and how TMA sees them."""
+
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from fewbits._formats import ELEMENTS
+from fewbits._kernels.common.gemm.scale_placement import joins_elements, scaled_along_k
+from fewbits._kernels.gluon import TensorDescriptor, gl
+from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Strided
+from fewbits._kernels.runtime.launch import Pointer
+
+MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
+STEP_BYTES = 128
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class Matrix(NamedTuple):
+    """All of an operand's groups as one matrix, in stored elements."""
+
+    slot: int
+    layout: Strided
+    rows: int
+    depth: int
+    stride: int
+    group_rows: int  # from one group to the next
+
+    def descriptor(self, box_rows: int, step: int, base: Pointer | None = None) -> TensorDescriptor:
+        size = self.layout.dtype.itemsize
+        layout = gl.NVMMASharedLayout(
+            swizzle_byte_width=min(step * size, STEP_BYTES), element_bitwidth=8 * size, rank=2
+        )
+        base = base or Pointer(self.slot, self.layout)
+        return TensorDescriptor(base, [self.rows, self.depth], [self.stride, 1], [box_rows, step], layout)
+
+
+def as_matrix(problem: Gemm, operand: Operand) -> Matrix:
+    assert operand.data is not None
+    access, rows = problem.access(operand.data), problem.shape[1 if operand is problem.x else 2]
+    group_stride, stride, _ = access.strides
+    depth = cdiv(problem.depth, 2) if element_bits(problem, operand) == 4 else problem.depth
+    if rows == 1:  # a single row may have any stride, so it is given one that TMA accepts
+        stride = group_stride or cdiv(depth, 16) * 16
+    apart = group_stride // max(stride, 1)
+    return Matrix(operand.data, access.layout, (problem.shape[0] - 1) * apart + rows, depth, stride, apart)
+
+
+def element_bits(problem: Gemm, operand: Operand) -> int:
+    if operand.format:
+        return ELEMENTS[operand.format.element].bits
+    return 8 * problem.access(operand.data).layout.dtype.itemsize
+
+
+def decoded_dtype(problem: Gemm) -> torch.dtype | None:
+    """The type that the weights are decoded to, or None where wgmma takes both operands as they are stored."""
+    x, w = problem.x, problem.w[0]
+    if (
+        w.format is None
+        or all(_is_fp8(problem, each) for each in (x, w))
+        or all(_is_int8(problem, each) for each in (x, w))
+    ):
+        return None
+    return x.dtype or torch.bfloat16
+
+
+def _is_fp8(problem: Gemm, operand: Operand) -> bool:
+    format = operand.format
+    if format is None or format.element not in ("e4m3", "e5m2"):
+        return False
+    return format.scale != "e8m0" or not scaled_along_k(problem, operand)
+
+
+def _is_int8(problem: Gemm, operand: Operand) -> bool:
+    format = operand.format
+    return bool(format and format.element == "int8" and not format.zero_point and not scaled_along_k(problem, operand))
+
+
+def operand_obstacle(problem: Gemm) -> str | None:
+    dtype, weights = decoded_dtype(problem), [("w", each) for each in problem.w]
+    x = problem.x
+    if dtype is not None:
+        if dtype not in _HALVES or max(problem.shape[0] * problem.shape[1], problem.depth) > MAX_SIZE:
+            return "x cannot be staged in 16 bits"
+        if x.format and scaled_along_k(problem, x) and not joins_elements(x.format, dtype):
+            return "the scales of x cannot join its elements"
+    elif x.format and x.format.element == "int8" and problem.depth >= INT32_DEPTH:
+        return "K is too long for sums in int32"
+    for name, operand in weights if dtype else [("x", x), *weights]:
+        if operand.data is None:
+            return f"{name} is computed in registers"
+        if dtype is None and (x.dtype, operand.dtype) not in [(None, None), *zip(_HALVES, _HALVES, strict=True)]:
+            return f"wgmma cannot take {name} as it is stored"
+        if fault := _tma_obstacle(problem, name, operand):
+            return fault
+        if scaled_along_k(problem, operand) and problem.access(operand.scale).strides[2] >= MAX_SIZE:
+            return f"the scales of {name} are too far apart along K"
+        if scaled_along_k(problem, operand) and problem.access(operand.scale).blocks[2] % STEP_BYTES:
+            assert operand.format
+            if not joins_elements(operand.format, dtype):
+                return f"the blocks of {name} along K are not a multiple of {STEP_BYTES}"
+    return None
+
+
+def _tma_obstacle(problem: Gemm, name: str, operand: Operand) -> str | None:
+    matrix, strides = as_matrix(problem, operand), problem.access(operand.data).strides
+    if max(matrix.rows, problem.depth) > MAX_SIZE:
+        return f"an axis of {name} is too long for TMA"
+    aligned = matrix.layout.aligned and matrix.stride * matrix.layout.dtype.itemsize % 16 == 0
+    if strides[2] != 1 or not aligned or matrix.stride < matrix.depth:
+        return f"TMA needs the rows of {name} contiguous and aligned to 16 bytes"
+    if strides[0] % matrix.stride:
+        return f"TMA needs the groups of {name} a whole number of rows apart"
+    return None

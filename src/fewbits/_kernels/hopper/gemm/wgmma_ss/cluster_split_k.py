@@ -1,0 +1,93 @@
+"""Adding up a tile whose K is split among the programs of a cluster.
+
+The programs take the tile's boxes in turn. Each sends its part of a box into the ring of that box's owner, which adds
+the parts in the order of K and runs the epilogue. So the result does not depend on timing.
+"""
+
+from functools import cache
+
+from fewbits._kernels.gluon import gl, jit
+from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.hopper.gemm.wgmma_ss.smem_layout import Geometry
+
+_PLACE = gl.constexpr("mov.u32 $0, %clusterid.x; mov.u32 $1, %cluster_ctarank; mov.u32 $2, %cluster_nctarank;")
+_MEET = gl.constexpr(assembly("", ["barrier.cluster.arrive.relaxed.aligned;"]))
+_LEAVE = gl.constexpr(assembly("", ["barrier.cluster.wait.aligned;"]))
+_SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+_VECTORS = 128 * 16  # the bytes of four registers in each thread of a warpgroup
+_PREAMBLE = [
+    ".reg .b32 t, rank, size, at; .reg .pred p;",
+    "mov.u32 rank, %cluster_ctarank; mov.u32 size, %cluster_nctarank;",
+    "mov.u32 t, %tid.x; and.b32 t, t, 127; mad.lo.u32 at, t, 16, room;",
+]
+
+
+def part_bytes(g: Geometry) -> int:
+    """Of one program's share of a box, in one warpgroup."""
+    return g.weights * g.box_registers // 4 * _VECTORS
+
+
+def has_room(g: Geometry, splits: int) -> bool:
+    return -(-g.boxes // splits) * splits * part_bytes(g) <= g.staging // g.warpgroups
+
+
+@cache
+def sending(g: Geometry) -> Assembly:
+    """A program's own part needs no barrier, since each thread reads back what it wrote."""
+    nbytes, count = part_bytes(g), g.box_registers
+    lines = [*_PREAMBLE, ".reg .b32 owner, far, signal, expected;", f"mad.lo.u32 at, rank, {nbytes}, at;"]
+    lines.append("mov.u32 owner, 0; mov.u32 expected, 0;")
+    for box in range(g.boxes):
+        mine = [each for i in range(g.weights) for each in operands(count * (1 + i * g.boxes + box), count)]
+        lines.append("mapa.shared::cluster.u32 far, at, owner; mapa.shared::cluster.u32 signal, joined, owner;")
+        lines.append(f"setp.eq.u32 p, owner, rank; @p add.u32 expected, expected, {nbytes};")
+        for i in range(len(mine) // 4):
+            four, offset = vector(mine[4 * i : 4 * i + 4]), i * _VECTORS
+            lines.append(f"@p st.shared.v4.b32 [at+{offset}], {four};")
+            lines.append(f"@!p {_SEND} [far+{offset}], {four}, [signal];")
+        lines.append(f"add.u32 owner, owner, 1; setp.eq.u32 p, owner, size; @p mad.lo.u32 at, size, {nbytes}, at;")
+        lines.append("@p mov.u32 owner, 0;")
+    lines.append("sub.u32 size, size, 1; mul.lo.u32 expected, expected, size; setp.eq.u32 p, t, 0;")
+    lines.append("@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [joined], expected;")
+    return assembly("room joined", lines, pack=count, tensors=g.weights * g.boxes)
+
+
+@cache
+def adding(g: Geometry) -> Assembly:
+    """The sum of the parts that start at `room`."""
+    totals = operands(0, g.weights * g.box_registers)
+    add = "add.s32" if g.x.element == "s8" else "add.rn.f32"
+    lines = [*_PREAMBLE, f".reg .b32 part<{len(totals)}>;", *[f"mov.b32 {each}, 0;" for each in totals], "PART:"]
+    for i in range(0, len(totals), 4):
+        lines.append(f"ld.shared.v4.b32 {vector([f'part{i + j}' for j in range(4)])}, [at+{i // 4 * _VECTORS}];")
+    lines += [f"{add} {each}, {each}, part{i};" for i, each in enumerate(totals)]
+    lines.append(f"add.u32 at, at, {part_bytes(g)}; sub.u32 size, size, 1; setp.ne.u32 p, size, 0; @p bra.uni PART;")
+    return assembly("room", lines, results=g.weights, pack=g.box_registers)
+
+
+@jit
+def cluster_place():
+    """The cluster's number, this program's in it, and how many it has."""
+    return gl.inline_asm_elementwise(_PLACE, "=r,=r,=r", [], (gl.int32,) * 3, True, 1)
+
+
+@jit
+def meet_cluster(C: gl.constexpr):
+    """Every warp either calls this, or exits."""
+    if C.splits:
+        run_assembly(_MEET, ())
+
+
+@jit(noinline=True)
+def _await_cluster():
+    """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
+    run_assembly(_LEAVE, ())
+
+
+@jit
+def leave_cluster(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
+    """After this the other programs have their barriers ready, and their rings free."""
+    if C.splits and WARPGROUPS == 2:
+        _await_cluster()
+    elif C.splits:
+        run_assembly(_LEAVE, ())

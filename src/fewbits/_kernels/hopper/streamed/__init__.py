@@ -1,7 +1,0 @@
-"""The product of a few rows of 16-bit floats and 4-bit weights, in one launch."""
-
-from fewbits._kernels.hopper.streamed.config import Shares
-from fewbits._kernels.hopper.streamed.needs import usable
-from fewbits._kernels.hopper.streamed.plan import choices, chosen, plan_gemm
-
-__all__ = ["Shares", "choices", "chosen", "plan_gemm", "usable"]

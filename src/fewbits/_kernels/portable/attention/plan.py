@@ -1,0 +1,94 @@
+"""From a problem to a launch of the portable attention kernel."""
+
+from typing import NamedTuple
+
+import torch
+from triton import cdiv
+
+from fewbits._kernels.common import evaluator
+from fewbits._kernels.common.attention.arguments import (
+    FIRST_NUMBER,
+    TYPES,
+    common_arguments,
+    dot_storages,
+    is_aligned,
+    tiles_of,
+    width_of,
+)
+from fewbits._kernels.common.gemm.arguments import gemm_plan
+from fewbits._kernels.portable.attention.kernel import attention_kernel
+from fewbits._kernels.problems import Plan, Strided
+from fewbits._kernels.problems.attention import Attention
+from fewbits._kernels.runtime.launch import Launch, Pointer
+from fewbits._kernels.runtime.pdl import pdl_mode
+from fewbits._kernels.runtime.target import Target
+
+FEW_ROWS, SOME_ROWS = 16, 64
+MOST_SPLITS, LEAST_SHARE = 32, 128  # the keys that are worth a program
+
+
+class Tile(NamedTuple):
+    rows: int
+    step: int
+    warps: int
+    stages: int
+    resident: int = 1  # the programs that are to share a processor, where keys are split
+
+
+def choose_tile(problem: Attention, target: Target) -> Tile:
+    """The largest that fits. With `batch_invariant` it does not depend on the lengths."""
+    rows, dots = problem.q.shape[2] * problem.group, dot_storages(problem, target)
+    wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
+    # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
+    crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
+    stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
+    # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
+    scattered = target.instruction_rows > FEW_ROWS and any(each.data.strides[3] != 1 for each in problem[:3])
+    if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
+        tile = Tile(FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2)
+    elif rows <= SOME_ROWS or wide or target.batch_invariant:
+        tile = Tile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
+    else:
+        tile = Tile(128, step >> bool(crowded), 256 // target.warp_size, stages)
+    while _shared_bytes(problem, target, tile) > target.shared_memory and (tile.stages, tile.step) != (1, 16):
+        smaller = tile.step > 32 or tile.stages == 1
+        tile = tile._replace(step=tile.step // 2) if smaller else tile._replace(stages=tile.stages - 1)
+    return tile
+
+
+def _shared_bytes(problem: Attention, target: Target, tile: Tile) -> int:
+    """An upper bound: the queries, the stages, and whatever changes its layout on the way to a product."""
+    q, k, v = (TYPES[each].primitive_bitwidth // 8 for each in dot_storages(problem, target))
+    from_shared = tile.rows >= target.instruction_rows > FEW_ROWS  # whether the instruction reads its operands there
+    buffers = tile.stages if from_shared else max(tile.stages - 1, 1)
+    key = tile.rows * (v + (problem.mask.layout.dtype.itemsize * tile.stages if problem.mask else 0))
+    for heads, size in ((problem.k, k), (problem.v, v)):
+        stored = heads.data.layout.dtype.itemsize
+        key += (width_of(heads) * stored + 4) * buffers + width_of(heads) * size * (size != stored)
+    return tile.rows * width_of(problem.q) * q + tile.step * key
+
+
+def plan_attention(problem: Attention, target: Target, tile: Tile | None = None) -> Plan:
+    tile = tile or choose_tile(problem, target)
+    tiles, seen = tiles_of(problem, tile.rows), problem.window or problem.k.shape[2]
+    # The hand-over of parts is tested on NVIDIA's memory model.
+    may_split = tile.rows <= SOME_ROWS and target.vendor != "hip" and not target.batch_invariant
+    splits = min(target.processors * tile.resident // tiles, cdiv(seen, LEAST_SHARE), MOST_SPLITS) if may_split else 1
+    splits, part = max(splits, 1), tile.rows * (width_of(problem.v) + 2)
+    scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
+    dots = scores, _, values = dot_storages(problem, target)
+    in_pairs = problem.v.scale and values == "f16" and is_aligned(problem.v.data) and problem.v.shape[3] % 2 == 0
+    given = common_arguments(problem, target, dots, tile.rows, tile.step) | {
+        "scratch": Pointer(FIRST_NUMBER + 2, scratch),
+        "splits": splits,
+        "TWO_LOOPS": not target.batch_invariant,
+        "MAY_SPLIT": may_split,
+        "SUMS": 2 if in_pairs and tile.rows < SOME_ROWS else 1,
+    }
+    options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
+    launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
+    sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
+    reason = (
+        f"{problem.q.shape[2] * problem.group} rows to a head of keys, with scores in {scores} and values in {values}"
+    )
+    return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

@@ -1,0 +1,1 @@
+"""Quantizing a matrix and its transpose from one read."""

@@ -1,0 +1,1 @@
+"""Casts, `glu`, the norms and most of softmax."""

@@ -1,0 +1,1 @@
+"""The GEMM for every pairing of formats."""

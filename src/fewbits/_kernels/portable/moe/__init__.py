@@ -1,0 +1,1 @@
+"""Taking tokens to their experts and back."""

@@ -1,0 +1,171 @@
+"""The kernels that take tokens to their experts and back. `_kernels/problems/routing.py` says what they compute.
+
+The sort is by counting. Tokens are taken in chunks, where a pair's key is its expert and then its position. Its place
+is the number of lesser keys in its own chunk, of pairs up to its expert in earlier chunks, and of pairs before its
+expert in later ones. The first is counted by the program that moves the token's row, so one chunk takes one launch.
+The others come from a table, which `count_kernel` fills and `scan_kernel` sums over the chunks.
+
+`routing` is the index, its two strides, and the numbers of tokens and of experts.
+"""
+
+import triton
+import triton.language as tl
+
+from fewbits._kernels.common.codecs import widen
+from fewbits._kernels.portable.elementwise.kernel import along, run
+from fewbits._kernels.runtime.pdl import await_producer
+
+
+@triton.jit
+def keys_at(routing, chunk, position, real, CHOICES: tl.constexpr, CHUNK: tl.constexpr):
+    """Whatever is not a pair with an expert sorts after those that are."""
+    index, token_stride, choice_stride, tokens, experts = routing
+    token = chunk.to(tl.int64) * (CHUNK // CHOICES) + position // CHOICES
+    offset = token * token_stride + (position % CHOICES).to(tl.int64) * choice_stride
+    expert = tl.load(index + offset, real & (token < tokens), -1)
+    return tl.where((expert >= 0) & (expert < experts), expert.to(tl.int32), experts) * CHUNK + position
+
+
+@triton.jit
+def count_below(bounds, routing, chunk, CHOICES: tl.constexpr, CHUNK: tl.constexpr):
+    """How many of a chunk's keys are less than each of a column of bounds."""
+    position = tl.arange(0, CHUNK)[None, :]
+    keys = keys_at(routing, chunk, position, position < CHUNK // CHOICES * CHOICES, CHOICES, CHUNK)
+    return tl.sum((keys < bounds).to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def count_experts(table, chunks, routing, chunk, tile, CHOICES: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr):
+    """`table[e, chunk]` becomes the number of the chunk's pairs whose expert is at most e."""
+    expert = tile * TILE + tl.arange(0, TILE)[:, None]
+    counts = count_below((expert + 1) * CHUNK, routing, chunk, CHOICES, CHUNK)
+    tl.store(table + expert.to(tl.int64) * chunks + chunk, counts, expert < routing[4])
+
+
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def count_kernel(
+    table, index, token_stride, choice_stride, tokens, experts, chunks,
+    CHOICES: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    await_producer(PDL)
+    routing = (index, token_stride, choice_stride, tokens, experts)
+    count_experts(table, chunks, routing, tl.program_id(0) % chunks, tl.program_id(0) // chunks, CHOICES, CHUNK, TILE)
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def scan_kernel(table, offs, chunks, WIDTH: tl.constexpr, PDL: tl.constexpr):
+    """Turns an expert's row of the table into running sums, of which the last is its `offs`."""
+    await_producer(PDL)
+    row = table + tl.program_id(0).to(tl.int64) * chunks
+    first, total = 0, 0
+    while first < chunks:
+        chunk = first + tl.arange(0, WIDTH)
+        counts = tl.load(row + chunk, chunk < chunks, 0)
+        tl.store(row + chunk, total + tl.cumsum(counts, 0), chunk < chunks)
+        total += tl.sum(counts)
+        first += WIDTH
+    tl.store(offs + tl.program_id(0), total)
+
+
+@triton.jit
+def find_places(table, offs, chunks, routing, token, choice, CHOICES: tl.constexpr, CHUNK: tl.constexpr):
+    chunk, position = token // (CHUNK // CHOICES), token % (CHUNK // CHOICES) * CHOICES + choice
+    keys = keys_at(routing, chunk, position, choice < CHOICES, CHOICES, CHUNK)
+    expert, elsewhere = keys // CHUNK, 0
+    real = expert < routing[4]
+    if table is not None:
+        own, has_lesser = table + expert.to(tl.int64) * chunks + chunk, real & (expert > 0)
+        later = tl.load(offs + expert - 1, has_lesser, 0) - tl.load(own - chunks, has_lesser, 0)
+        elsewhere = tl.load(own - 1, tl.where(real, chunk, 0) > 0, 0) + later
+    return tl.where(real, count_below(keys, routing, chunk, CHOICES, CHUNK) + elsewhere, routing[3] * CHOICES)
+
+
+@triton.jit
+def tile_at(row, column_tile, rows, columns):
+    return row.to(tl.int64), column_tile.to(tl.int64), rows, columns, ()
+
+
+@triton.jit
+def run_or_scatter(
+    a, b, c, arguments, tile, places,
+    S: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    if S.op == "store":
+        for choice in tl.static_range(CHOICES):
+            run(
+                a,
+                b,
+                c,
+                arguments,
+                tile_at(places[choice], tile[1], tile[2] * CHOICES, tile[3]),
+                S,
+                ROWS,
+                COLUMNS,
+                NATIVE,
+            )
+        return a
+    else:
+        return run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
+
+
+@triton.jit(do_not_specialize=["tokens", "chunks"])
+def dispatch_kernel(
+    pointers, numbers, strides, places, offs, table, index, token_stride, choice_stride, tokens, experts, chunks,
+    columns, CHOICES: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
+    COLUMN_TILES: tl.constexpr, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NATIVE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A program takes a tile of one token's row. Without a table, those after the last token count the `offs`."""
+    token, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
+    routing = (index, token_stride, choice_stride, tokens, experts)
+    await_producer(PDL)
+    if table is None and token >= tokens:
+        count_experts(offs, 1, routing, token * 0, tl.program_id(0) - tokens * COLUMN_TILES, CHOICES, CHUNK, TILE)
+    else:
+        choice, tile = tl.arange(0, PADDED)[:, None], tile_at(token, column_tile, tokens, columns)
+        values, own = (token,), ()
+        for i in tl.static_range(PROGRAM.count):
+            # A program starts with a load as a rule, and that is on its way while the places are found.
+            if i == 1:
+                found = find_places(table, offs, chunks, routing, token, choice, CHOICES, CHUNK)
+                for j in tl.static_range(CHOICES):
+                    own += (tl.sum(tl.sum(tl.where(choice == j, found, 0), 0), 0),)
+            value = run_or_scatter(
+                values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
+                (pointers, numbers, strides), tile, own, PROGRAM.steps[i].itself, CHOICES, ROWS, COLUMNS, NATIVE,
+            )  # fmt: skip
+            values += (value,)
+        for j in tl.static_range(CHOICES):
+            tl.store(places + token * CHOICES + j, own[j], column_tile == 0)
+
+
+@triton.jit
+def run_or_sum(
+    a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
+):
+    return a if S.op == "accumulator" else run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def combine_kernel(
+    pointers, numbers, strides, rows, places, weights, token_stride, choice_stride, tokens, columns, padded_rows,
+    CHOICES: tl.constexpr, COLUMN_TILES: tl.constexpr,
+    PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    tile = tile_at(tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES, tokens, columns)
+    column = along(tile[1], columns, COLUMNS)[1][None, :, :]
+    await_producer(PDL)
+    total = tl.zeros((1, COLUMNS.blocks, COLUMNS.width), tl.float32)
+    for choice in tl.static_range(CHOICES):
+        place = tl.load(places + tile[0] * CHOICES + choice)
+        weight = widen(tl.load(weights + tile[0] * token_stride + choice * tl.cast(choice_stride, tl.int64)))
+        real = place < (tokens * CHOICES if padded_rows is None else padded_rows)
+        row = tl.load(rows + place.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
+        total += tl.where(real, weight, 0.0) * widen(row)
+    values = (total,)  # an instruction without operands is given this one
+    for i in tl.static_range(PROGRAM.count):
+        value = run_or_sum(
+            values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
+            (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
+        )  # fmt: skip
+        values += (value,)

@@ -1,0 +1,1 @@
+"""The plain-PyTorch reference as a backend."""

@@ -1,0 +1,83 @@
+"""The plain-PyTorch reference as a backend. Only `options(backend="reference")` chooses it."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fewbits._formats import Format
+from fewbits._ir import Program
+from fewbits._kernels.problems import K_GROUP_UNIT, Gemm, Map, Operand, Plan
+from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.reference.evaluate import evaluate
+from fewbits._reference.attention import attention
+from fewbits._reference.blocks import spread
+
+
+def plan_map(problem: Map) -> Plan:
+    return _plan("map", lambda *arguments: evaluate(problem, arguments))
+
+
+def plan_gemm(problem: Gemm) -> Plan:
+    count, rows, columns = problem.shape
+
+    def values(operand: Operand, size: int, group: range, within: range, arguments: Sequence[Any]) -> torch.Tensor:
+        each = Map((count, size, problem.depth), (1, 1, 1), problem.tensors, problem.numbers, operand.value)
+        return evaluate(each, arguments, (group, within, range(problem.depth))).double().expand(1, len(within), -1)
+
+    def finish(program: Program, group: range, within: range, arguments: Sequence[Any], *products: Any) -> None:
+        each = Map(problem.shape, (1, 1, problem.block or 1), problem.tensors, problem.numbers, program)
+        evaluate(each, arguments, (group, within, range(columns)), products)
+
+    def run(*arguments: Any) -> None:
+        within = range(0)
+        for index, within in enumerate(_rows_of_groups(problem, arguments)):
+            if within:
+                group = range(index, index + 1)
+                x = values(problem.x, rows, group, within, arguments)
+                products = [(x @ values(w, columns, group, range(columns), arguments).mT).float() for w in problem.w]
+                finish(problem.epilogue, group, within, arguments, *products)
+        if problem.rest and within.stop < rows:
+            finish(problem.rest, range(count - 1, count), range(within.stop, rows), arguments)
+
+    def run_along_k(*arguments: Any) -> None:
+        assert problem.groups is not None
+        ends = arguments[problem.groups.tensor].clamp(0, problem.depth) // K_GROUP_UNIT * K_GROUP_UNIT
+        sides = (problem.x, rows), (problem.w[0], columns)
+        x, w = (values(operand, size, range(1), range(size), arguments) for operand, size in sides)
+        for index, (first, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+            product = x[..., first:end] @ w[..., first:end].mT
+            program = problem.epilogue if first < end else problem.rest
+            finish(program, range(index, index + 1), range(rows), arguments, product.float())
+
+    return _plan("gemm", run_along_k if problem.groups and problem.groups.along_k else run)
+
+
+def plan_attention(problem: Attention) -> Plan:
+    def values(heads: Heads, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if heads.scale is None:
+            return data
+        return data.float().double() * spread(scale.float().double(), Format("int8", heads.scale.blocks), heads.shape)
+
+    def run(*given: Any) -> None:
+        operands = (values(heads, *given[2 * i : 2 * i + 2]) for i, heads in enumerate(problem[:3]))
+        mask, lengths, sinks, result, scale, cap = given[6:]
+        options = {"causal": problem.causal, "window": problem.window, "softcap": cap * problem.capped}
+        result.copy_(attention(*operands, mask=mask, scale=scale, lengths=lengths, sinks=sinks, **options))
+
+    return _plan("attention", run)
+
+
+def _rows_of_groups(problem: Gemm, arguments: Sequence[Any]) -> list[range]:
+    rows, groups = problem.shape[1], problem.groups
+    if groups is None:
+        return [range(rows)]
+    given = arguments[groups.tensor].clamp(0, rows)
+    if groups.masked:
+        return [range(count) for count in given.tolist()]
+    return [range(*ends) for ends in itertools.pairwise([0, *given.cummax(0).values.tolist()])]
+
+
+def _plan(kernel: str, run: Callable[..., Any]) -> Plan:
+    return Plan("reference", kernel, {}, "the options ask for plain PyTorch", run)

@@ -1,0 +1,1 @@
+"""Compiling and launching a Triton kernel, and what a plan may know of its GPU."""

@@ -1,0 +1,197 @@
+"""The one launcher.
+
+A `Launch` is described by layouts alone, so it compiles without tensors or a GPU. Triton specialises it
+once. After that a call only puts addresses into a list and hands it to the compiled kernel.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import triton
+
+from fewbits import _source
+from fewbits._ir import PACKED
+from fewbits._kernels.problems import Access
+from fewbits._kernels.runtime.arguments import Number, Pointer, bits_of_number
+from fewbits._kernels.runtime.cuda_driver import DirectLauncher
+from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
+
+__all__ = ["Constants", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
+
+DIRECT = 90  # the target that `direct` has run on
+_INTERPRETED = triton.knobs.runtime.interpret
+_ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
+# Types that some target, or Triton, cannot load are read as integers.
+_POINTER_TYPES = dict.fromkeys(("e4m3", "e5m2", "uint8", "bool", *PACKED), torch.uint8) | {"uint16": torch.uint16}
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
+def stored_pointer(slot: int, access: Access) -> Pointer:
+    """A pointer of the type that `codecs` takes for a tensor's storage."""
+    return Pointer(slot, access.layout._replace(dtype=_POINTER_TYPES.get(access.storage, access.layout.dtype)))
+
+
+class Opaque(tuple[int, ...]):
+    """Integers that the kernel gets as a tuple of int64, and that it is never compiled again for."""
+
+
+class Constants:
+    """A base for frozen dataclasses that are passed as one `constexpr`.
+
+    Triton hands a kernel their fields as they are, and wants a `constexpr` in a shape or a static range. Those are slow
+    to compare, which every new row count would pay for, so the plain values are kept too.
+    """
+
+    _values: tuple[Any, ...]
+
+    def __init_subclass__(cls) -> None:
+        cls.__eq__, cls.__hash__ = Constants.__eq__, Constants.__hash__  # type: ignore[method-assign]
+
+    def __post_init__(self) -> None:
+        values = tuple(self.__dict__.values())
+        if not _INTERPRETED:
+            self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
+        self.__dict__["_values"] = values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, type(self)) and self._values == other._values
+
+    def __hash__(self) -> int:
+        return hash(self._values)
+
+
+class Launch:
+    """A kernel with its grid and arguments.
+
+    Args:
+        kernel: A Triton or Gluon kernel, whose argument `PDL`, if it has one, goes to `await_producer`.
+        programs: The size of its one-dimensional grid.
+        arguments: Values by name. A `Pointer`, a tensor descriptor based on one, or a tuple of `Pointer`s or of
+            `Number`s is filled in at each call.
+        pdl: What `pdl_mode` gives.
+        cluster: How many neighbouring programs can reach each other's shared memory. Only on Hopper.
+        own_memory: Bytes of shared memory that follow Triton's, from a multiple of 1024. Only on Hopper.
+        options: Triton's compile options, such as `num_warps`.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        programs: int,
+        arguments: dict[str, Any],
+        pdl: str,
+        cluster: int = 1,
+        own_memory: int = 0,
+        **options: Any,
+    ) -> None:
+        self.kernel, self.programs, self.pdl, self.cluster = kernel, programs, pdl, cluster
+        self.own_memory = own_memory
+        self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
+        self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
+        self._launcher: Callable[[int, tuple[Any, ...]], None] | None = None
+
+    def compile(self) -> Any:
+        """The kernel compiled for the current device of Triton's active driver.
+
+        It is launched early only if its PTX shows that it waits before it touches memory.
+        """
+        _stamp(self.kernel)
+        arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) or type(v) is Opaque else v for v in self.arguments]
+        warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
+        if self.pdl != "off":
+            compiled = warmup(launch_pdl=True)
+            if not (faults := _faults(compiled)):
+                return compiled
+            warnings.warn(f"{compiled.name} runs without dependent launch: {faults[0]}", RuntimeWarning, stacklevel=1)
+        return warmup()
+
+    def shared_bytes(self, compiled: Any) -> int:
+        tritons: int = compiled.metadata.shared
+        return -(-tritons // 1024) * 1024 + self.own_memory if self.own_memory else tritons
+
+    def __call__(self, *given: Any) -> None:
+        if _INTERPRETED:
+            self._interpret(given)
+            return
+        device = given[0].get_device()
+        if device == torch._C._cuda_getDevice():
+            self._launch(device, given)
+        else:
+            with torch.cuda.device(device):
+                self._launch(device, given)
+
+    def _launch(self, device: int, given: tuple[Any, ...]) -> None:
+        if not _thread.has_context:  # a new thread has none until its first CUDA call, and TMA descriptors need one
+            torch.cuda.set_device(device)
+            _thread.has_context = True
+        if self._launcher is None:
+            compiled = self.compile()
+            if compiled.metadata.target.arch == DIRECT:
+                self._launcher = DirectLauncher(
+                    compiled, self.arguments, self.programs, self.cluster, self.shared_bytes(compiled), device
+                )
+            else:
+                self._launcher = _TritonLauncher(compiled, self.arguments, self.programs)
+        self._launcher(torch._C._cuda_getCurrentRawStream(device), given)
+
+    def _interpret(self, given: tuple[Any, ...]) -> None:
+        def filled(value: Any) -> Any:
+            if isinstance(value, Pointer):
+                return given[value.slot].detach().view(value.dtype) if value.layout.span else torch.empty(0)
+            if isinstance(value, Number):
+                return bits_of_number(given[value.slot])
+            return tuple(map(filled, value)) if type(value) in (tuple, Opaque) else value
+
+        self.kernel[(self.programs,)](*map(filled, self.arguments))
+
+
+class _TritonLauncher:
+    def __init__(self, compiled: Any, arguments: list[Any], programs: int) -> None:
+        placed = list(enumerate(arguments))
+        self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
+        self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
+        self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
+        self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in arguments]
+        self._compiled, self._run, self._programs = compiled, compiled.run, programs
+
+    def __call__(self, stream: int, given: tuple[Any, ...]) -> None:
+        arguments, compiled = self._template.copy(), self._compiled
+        for i, slot in self._pointers:
+            arguments[i] = given[slot].data_ptr()
+        for i, slots in self._pointer_tuples:
+            arguments[i] = tuple([given[slot].data_ptr() for slot in slots])
+        for i, slots in self._number_tuples:
+            arguments[i] = tuple([bits_of_number(given[slot]) for slot in slots])
+        self._run(
+            self._programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments
+        )
+
+
+def _stamp(kernel: Any) -> None:
+    """Replaces Triton's key for the kernel's source.
+
+    That lacks a constant's properties, so after an upgrade a new plan could launch an old kernel. In Triton 3.6 it also
+    depends on what the process has compiled before. A backend is imported when it is first used, and the files may have
+    been replaced by then. So both digests count.
+    """
+    if _source.IMPORTED not in (kernel.hash or ""):
+        kernel.hash = f"{kernel.fn.__module__}.{kernel.fn.__qualname__} {_source.IMPORTED} {_source.digest()}"
+
+
+def _tuple_of(kind: type, value: Any) -> bool:
+    return type(value) is tuple and len(value) > 0 and isinstance(value[0], kind)
+
+
+@cache
+def _faults(compiled: Any) -> list[Fault]:
+    return pdl_faults(compiled.asm["ptx"])

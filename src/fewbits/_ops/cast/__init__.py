@@ -1,0 +1,1 @@
+"""`quantize`, `dequantize` and cast-transpose."""

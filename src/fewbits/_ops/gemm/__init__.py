@@ -1,0 +1,1 @@
+"""`gemm` and `grouped_gemm`, and the products of their backward pass."""

@@ -1,0 +1,1 @@
+"""`moe`, and the steps of its backward pass."""

@@ -1,0 +1,113 @@
+"""Which backend plans a `Reduce` or a `Softmax`, and the second step of one that cannot finish its own results."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fewbits._ir import STORAGES, TORCH_TYPES, Program, accumulator, flatten, load, store, substituted, tensors_of
+from fewbits._kernels.problems import Access, Map, Plan, Strided, strided
+from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
+from fewbits._kernels.reference.evaluate import evaluate
+from fewbits._ops.core import backends
+from fewbits._ops.core.backends import Site
+from fewbits._reference import reductions as reference
+
+
+def plan_reduce(problem: Reduce, result: Map, site: Site) -> Plan:
+    """`result` is the problem's `finish`, over the shape of the result. The problem has only the terms' tensors."""
+    backend = backends.backend_for(site.device, site.settings.backend)
+    terms, invariant = problem.terms, site.settings.batch_invariant
+
+    def plan(finish: Map) -> Plan:
+        spread = [tensor and _spread(tensor, terms.shape, problem.reduced) for tensor in finish.tensors]
+        own = problem._replace(terms=_with(terms, spread), finish=finish.program).simplified(invariant)
+        if backend == "reference":
+            return _plainly("reduce", own.terms, own.finish, lambda values: _reduce_plainly(own, values))
+        if backend == "cpu":
+            from fewbits._kernels.cpu.reduce.kernel import plan_reduce
+
+            return plan_reduce(own, invariant)
+        from fewbits._kernels.portable.reduce import plan as reduce_plan
+
+        return reduce_plan.plan_reduce(own, backends.configured(site))
+
+    is_dtype = len(tensors_of(result.program, ["store"])) == 1
+    direct = is_dtype and (backend != "cpu" or only_stores(result.program))
+    return plan(result) if direct else _in_two_steps(result, problem.type, plan, site)
+
+
+def plan_softmax(problem: Softmax, site: Site) -> Plan:
+    backend = backends.backend_for(site.device, site.settings.backend)
+    if backend not in ("cpu", "reference"):
+        from fewbits._kernels.portable.reduce import softmax_plan
+
+        return softmax_plan.plan_softmax(problem, backends.configured(site))
+
+    def plan(finish: Map) -> Plan:
+        logits = _with(problem.logits.without_unused(), list(finish.tensors))
+        own = Softmax(logits, problem.axis, finish.program).simplified(site.settings.batch_invariant)
+        if backend == "reference":
+            return _plainly("softmax", own.logits, own.finish, lambda x: reference.softmax(x, own.axis).float())
+        from fewbits._kernels.cpu.reduce.softmax import plan_softmax
+
+        return plan_softmax(own, site.settings.batch_invariant)
+
+    result = problem.logits._replace(program=problem.finish).without_unused()
+    return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, site)
+
+
+def _with(values: Map, tensors: list[Access | None]) -> Map:
+    """The same program beside further tensors."""
+    own = [*values.tensors, None][: len(tensors)]
+    return values._replace(tensors=tuple(mine or other for mine, other in zip(own, tensors, strict=True)))
+
+
+def _spread(tensor: Access, shape: tuple[int, ...], reduced: tuple[bool, ...]) -> Access:
+    """An access to a result, with or without its reduced axes, along the axes of the terms."""
+    axes = list(zip(tensor.blocks, tensor.strides, strict=True))
+    kept = iter(
+        [axis for axis, gone in zip(axes, reduced, strict=True) if not gone] if len(axes) == len(shape) else axes
+    )
+    blocks, strides = zip(
+        *[(size, 0) if gone else next(kept) for size, gone in zip(shape, reduced, strict=True)], strict=True
+    )
+    return tensor._replace(blocks=blocks, strides=strides)
+
+
+def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], site: Site) -> Plan:
+    """The first step leaves its results in scratch memory, and the second is a `Map`."""
+    slot, storage = len(result.tensors), STORAGES[TORCH_TYPES[type]]
+    layout: Strided = strided(torch.empty(result.shape, dtype=TORCH_TYPES[type], device="meta"))
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
+    both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
+    first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())
+    second = backends.plan_map(both._replace(program=flatten(substituted(result.program, load(slot, storage)))), site)
+
+    def run(*given: Any) -> None:
+        scratch = torch.empty(layout.shape, dtype=layout.dtype, device=site.device)
+        for step in (first, second):
+            step.run(*given[:slot], scratch, *given[slot:])
+
+    return replace(
+        first,
+        kernel=f"{first.kernel} + {second.kernel}",
+        run=run,
+        workspace=first.workspace + second.workspace + layout.span * layout.dtype.itemsize,
+        launches=first.launches + second.launches,
+    )
+
+
+def _reduce_plainly(problem: Reduce, terms: torch.Tensor) -> torch.Tensor:
+    dims = [axis for axis, gone in enumerate(problem.reduced) if gone]
+    shape = [1 if gone else size for size, gone in zip(terms.shape, problem.reduced, strict=True)]
+    return reference.reduce(terms, problem.kind, dims).to(terms.dtype).reshape(shape)
+
+
+def _plainly(kernel: str, values: Map, finish: Program, compute: Callable[[torch.Tensor], torch.Tensor]) -> Plan:
+    def run(*given: Any) -> None:
+        results = compute(evaluate(values, given).expand(values.shape))
+        evaluate(values._replace(program=finish), given, accumulators=[results])
+
+    return Plan("reference", kernel, {}, "the options ask for plain PyTorch", run)
