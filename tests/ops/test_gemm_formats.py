@@ -172,7 +172,7 @@ def test_integer_sums_are_exact(device, m, k):
 @contextlib.contextmanager
 def planned_for(target):
     """Runs the plans of another target in Triton's interpreter."""
-    target = replace(target, vendor="interpreter", processors=4)
+    target = replace(target, vendor="interpreter", num_sms=4)
     with mock.patch.object(backends, "plan_gemm", lambda problem, _: portable.plan_gemm(problem, target)), afresh():
         yield target
 

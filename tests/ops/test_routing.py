@@ -160,7 +160,7 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
         mock.patch.object(routing_plans, "plan_dispatch", recorded(routing_plan.plan_dispatch)),
         mock.patch.object(routing_plans, "plan_combine", recorded(routing_plan.plan_combine)),
         mock.patch.object(recorder, "plans", []),
-        fb.options(processors=target.processors),  # so that no other target's plan is remembered
+        fb.options(processors=target.num_sms),  # so that no other target's plan is remembered
     ):
         dispatch(x, index, 128, as_format(format))
         combine(rows, places, planning.operand((tokens, 8), x.dtype), to)

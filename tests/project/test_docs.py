@@ -133,7 +133,7 @@ def is_native(x, w, target):
     if not target.is_hopper:
         return portable.instruction(x, w, target).native
     problem = planning.gemm_problem(256, 1024, 1024, x, w)
-    assert hopper.obstacle(problem) is None
+    assert hopper.unsupported_reason(problem) is None
     return decoded_dtype(problem) is None
 
 

@@ -32,7 +32,7 @@ def _unbacked(like):
 def problem_of(operation, *args, **kwargs):
     """The `Gemm` that a call would hand to its backend."""
     problems = []
-    with mock.patch.object(backends, "plan_gemm", lambda problem, site: problems.append(problem) or NOTHING_TO_DO):
+    with mock.patch.object(backends, "plan_gemm", lambda problem, context: problems.append(problem) or NOTHING_TO_DO):
         _explain_afresh(operation, *args, **kwargs)
     return problems[0]
 
@@ -66,7 +66,7 @@ def plan_of(target, operation, *args, **kwargs):
     """The plan that a call of an elementwise operation would have on a target. Its tensors' memory is not touched."""
     plans = []
 
-    def plan(problem, site):
+    def plan(problem, context):
         plans.append(backends.plan_map_for(problem, target))
         return plans[-1]
 

@@ -47,7 +47,7 @@ def describe_limits(device: torch.device) -> dict[str, Any]:
     return system | {
         "runtime": f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}",
         "architecture": f"sm{target.arch}" if target.vendor == "cuda" else target.arch,
-        "processors": target.processors,
+        "processors": target.num_sms,
         "warp_size": target.warp_size,
         "shared_memory": target.shared_memory,
     }

@@ -14,10 +14,10 @@ from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided, strided
 from fewbits._kernels.problems.attention import LARGEST_HEAD, LONGEST, Attention, Heads
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as results
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import PLAIN, natural_dtype
 from fewbits._ops.core.operation import Operation
 from fewbits._ops.core.outputs import To
@@ -104,16 +104,16 @@ def _finite(name: str, value: Any, least: float) -> float:
     return float(value)
 
 
-def _names(constants: Constants) -> tuple[list[str], list[str]]:
+def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     given, outputs = results.sink_names(constants[3])
     return [*_INPUTS, *given], outputs
 
 
-def _formats(constants: Constants) -> list[Format | None]:
+def _formats(constants: StaticArgs) -> list[Format | None]:
     return [None if word == PLAIN else as_format(word) for word in constants[:3]]
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[Tensor]:
     (q, k, v), (mask, lengths, sinks) = inputs[0:6:2], inputs[6:9]
     _check_operands(inputs, _formats(constants))
     batch, heads, queries, _ = q.shape
@@ -161,9 +161,9 @@ def _check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"mask has shape {tuple(mask.shape)}; it must broadcast to {shape}")
 
 
-def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     sink, shape = constants[3], (*inputs[0].shape[:3], inputs[4].shape[3])
-    results.check_invariant(sink, shape, site.settings)
+    results.check_invariant(sink, shape, context.settings)
     wiring = Wiring(inputs, outputs)
 
     def access(over: Sequence[int], format: Format | None = None) -> Any:
@@ -179,7 +179,7 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
     given = len(wiring.layouts)
     if 0 in shape or not k.shape[2]:
         zeros = wiring.map(results.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan_map(zeros, site) if zeros.program else NOTHING_TO_DO
+        return backends.plan_map(zeros, context) if zeros.program else NOTHING_TO_DO
     quantizes = "|" in sink
     slot = (
         wiring.scratch(strided(torch.empty(shape, dtype=torch.float32, device="meta")))
@@ -189,10 +189,10 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
     result: Any = wiring.accesses[slot]
     window = int(constants[5]) if int(constants[5]) < k.shape[2] else 0
     problem = Attention(q, k, v, *extras, result, constants[4] == "causal", window, constants[6] == "capped")
-    plan = backends.plan_attention(problem, site)
+    plan = backends.plan_attention(problem, context)
     if not quantizes:
         return plan
-    later = backends.plan_map(wiring.map(results.wire_sink(wiring, sink, shape, load(slot, "f32"))), site)
+    later = backends.plan_map(wiring.map(results.wire_sink(wiring, sink, shape, load(slot, "f32"))), context)
     return in_sequence([_writing_to(plan, slot), later], wiring, given)
 
 

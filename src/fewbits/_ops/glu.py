@@ -16,7 +16,7 @@ from fewbits._ir import Node, apply, load, number, where
 from fewbits._ops.core.elementwise_backward import Backward, are_plain
 from fewbits._ops.core.elementwise_op import Producer
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import DERIVATIVES, Constants, Derivative, Numbers
+from fewbits._ops.core.library import DERIVATIVES, Derivative, Numbers, StaticArgs
 from fewbits._ops.core.operands import Source
 from fewbits._ops.core.outputs import To
 from fewbits._qtensor import QTensor
@@ -105,7 +105,7 @@ def _backward_formula(values: list[Node], number: Callable[[], Node], length: in
 
 
 def _gradients(
-    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+    inputs: list[Any], constants: StaticArgs, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
 ) -> list[Any]:
     return _backward([*inputs, *gradients], dtypes, constants[3], numbers)
 

@@ -12,7 +12,7 @@ from fewbits._ir import Node, apply
 from fewbits._ops.core.elementwise_backward import Backward, are_plain
 from fewbits._ops.core.elementwise_op import Producer
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import DERIVATIVES, Constants, Derivative, Numbers
+from fewbits._ops.core.library import DERIVATIVES, Derivative, Numbers, StaticArgs
 from fewbits._ops.core.operands import ABSENT, Source, natural_dtype
 from fewbits._ops.core.outputs import To
 from fewbits._ops.reduce.api import reduce
@@ -112,7 +112,7 @@ def _backward_formula(values: list[Any], number: Callable[[], Node], length: int
 
 
 def _gradients(
-    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+    inputs: list[Any], constants: StaticArgs, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
 ) -> list[Any]:
     present = [word != ABSENT for word in constants[:4]]
     x, residual, weight, _ = _spread(inputs, present)

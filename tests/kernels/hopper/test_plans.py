@@ -44,7 +44,7 @@ def for_every_plan(plans_for, run):
 @cache
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
-    if hopper.obstacle(problem):  # as for decoded weights with blocks of 128 columns
+    if hopper.unsupported_reason(problem):  # as for decoded weights with blocks of 128 columns
         return [plan_gemm_for(problem, card, "hopper")]
     # With three processors each program takes many tiles.
     return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]

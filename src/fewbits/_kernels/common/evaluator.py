@@ -15,7 +15,7 @@ from triton.language.extra import libdevice
 
 from fewbits._ir import Instruction
 from fewbits._kernels.common.codecs import INTERPRETED, bits_of, from_bits, round_to
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.target import Target
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -23,7 +23,7 @@ TYPES = {"f32": tl.float32, "f64": tl.float64, "i32": tl.int32, "i64": tl.int64,
 
 
 @dataclass(frozen=True)
-class Step(Constants):
+class Step(ConstexprStruct):
     """An instruction in the form that a kernel can read."""
 
     op: str

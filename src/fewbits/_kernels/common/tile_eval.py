@@ -12,13 +12,13 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
 from fewbits._kernels.common.evaluator import Step, constant, elementwise, larger, run_time_number
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 STRIDES = tl.constexpr(4)  # for each tensor: those of its three axes, and the rows in a block
 
 
 @dataclass(frozen=True)
-class Reach(Constants):
+class Reach(ConstexprStruct):
     """How a kernel reaches into one tensor. A block is how many elements share a place, or 0 for all of them."""
 
     place: int  # among the pointers
@@ -38,7 +38,7 @@ class Reach(Constants):
 
 
 @dataclass(frozen=True)
-class Routine(Constants):
+class Routine(ConstexprStruct):
     """A program in the form that a kernel can read. The `detail` of a load or a store is a `Reach`."""
 
     steps: tuple[Step, ...]

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 ELECT = "elect.sync _|elected, -1;"  # the assembler knows that this is one lane, which spares it a loop over them
 _PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
 @dataclass(frozen=True, repr=False)
-class Assembly(Constants):
+class Assembly(ConstexprStruct):
     text: str
     constraints: str
     results: int

@@ -1,5 +1,5 @@
 """Gluon kernels for sm90: TMA, wgmma and warp specialisation."""
 
-from fewbits._kernels.hopper.gemm.plan import obstacle, plan_gemm
+from fewbits._kernels.hopper.gemm.plan import plan_gemm, unsupported_reason
 
-__all__ = ["obstacle", "plan_gemm"]
+__all__ = ["plan_gemm", "unsupported_reason"]

@@ -1,7 +1,7 @@
 """Launching a compiled kernel through the CUDA driver itself, on Hopper.
 
 Triton's launcher is C code that is built for each signature, which costs a first call most of a second. It also
-encodes every tensor map anew for each call, and has no clusters of programs that were compiled one by one.
+encodes every tensor map anew for each call, and has no clusters of CTAs that were compiled one by one.
 """
 
 import ctypes
@@ -110,7 +110,7 @@ class DirectLauncher:
     """Holds a launch as the driver reads it, so that a call changes only a few words."""
 
     def __init__(
-        self, compiled: Any, arguments: Sequence[Any], programs: int, cluster: int, shared: int, device: int
+        self, compiled: Any, arguments: Sequence[Any], num_ctas: int, cluster: int, shared: int, device: int
     ) -> None:
         given, metadata = parameters(compiled, arguments), compiled.metadata
         self._pointers = [(i, each.slot) for i, each in enumerate(given) if isinstance(each, Pointer)]
@@ -124,7 +124,7 @@ class DirectLauncher:
         attributes = [_ATTRIBUTE.pack(_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
         attributes += [_ATTRIBUTE.pack(_PROGRAMMATIC_SERIALIZATION, 1, 0, 0)] * metadata.launch_pdl
         self._attributes = ctypes.create_string_buffer(b"".join(attributes))
-        sizes = programs, 1, 1, 32 * metadata.num_warps, 1, 1, shared
+        sizes = num_ctas, 1, 1, 32 * metadata.num_warps, 1, 1, shared
         config = _CONFIG.pack(*sizes, 0, ctypes.addressof(self._attributes), len(attributes))
         self._config = (ctypes.c_uint64 * (_CONFIG.size // 8)).from_buffer_copy(config)
         self._function, self._name = _function(compiled, shared, device), compiled.name

@@ -20,7 +20,7 @@ from fewbits._kernels.runtime.arguments import Number, Pointer, bits_of_number
 from fewbits._kernels.runtime.cuda_driver import DirectLauncher
 from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
 
-__all__ = ["Constants", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
+__all__ = ["ConstexprStruct", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
 
 DIRECT = 90  # the target that `direct` has run on
 _INTERPRETED = triton.knobs.runtime.interpret
@@ -45,7 +45,7 @@ class Opaque(tuple[int, ...]):
     """Integers that the kernel gets as a tuple of int64, and that it is never compiled again for."""
 
 
-class Constants:
+class ConstexprStruct:
     """A base for frozen dataclasses that are passed as one `constexpr`.
 
     Triton hands a kernel their fields as they are, and wants a `constexpr` in a shape or a static range. Those are slow
@@ -55,7 +55,7 @@ class Constants:
     _values: tuple[Any, ...]
 
     def __init_subclass__(cls) -> None:
-        cls.__eq__, cls.__hash__ = Constants.__eq__, Constants.__hash__  # type: ignore[method-assign]
+        cls.__eq__, cls.__hash__ = ConstexprStruct.__eq__, ConstexprStruct.__hash__  # type: ignore[method-assign]
 
     def __post_init__(self) -> None:
         values = tuple(self.__dict__.values())
@@ -74,12 +74,12 @@ class Launch:
     """A kernel with its grid and arguments.
 
     Args:
-        kernel: A Triton or Gluon kernel, whose argument `PDL`, if it has one, goes to `await_producer`.
-        programs: The size of its one-dimensional grid.
+        kernel: A Triton or Gluon kernel, whose argument `PDL`, if it has one, goes to `pdl_wait`.
+        num_ctas: The size of its one-dimensional grid.
         arguments: Values by name. A `Pointer`, a tensor descriptor based on one, or a tuple of `Pointer`s or of
             `Number`s is filled in at each call.
         pdl: What `pdl_mode` gives.
-        cluster: How many neighbouring programs can reach each other's shared memory. Only on Hopper.
+        cluster: How many neighbouring CTAs can reach each other's shared memory. Only on Hopper.
         own_memory: Bytes of shared memory that follow Triton's, from a multiple of 1024. Only on Hopper.
         options: Triton's compile options, such as `num_warps`.
     """
@@ -87,14 +87,14 @@ class Launch:
     def __init__(
         self,
         kernel: Any,
-        programs: int,
+        num_ctas: int,
         arguments: dict[str, Any],
         pdl: str,
         cluster: int = 1,
         own_memory: int = 0,
         **options: Any,
     ) -> None:
-        self.kernel, self.programs, self.pdl, self.cluster = kernel, programs, pdl, cluster
+        self.kernel, self.num_ctas, self.pdl, self.cluster = kernel, num_ctas, pdl, cluster
         self.own_memory = own_memory
         self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
         self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
@@ -107,7 +107,7 @@ class Launch:
         """
         _stamp(self.kernel)
         arguments = [(_ANY_INT64,) * len(v) if _tuple_of(Number, v) or type(v) is Opaque else v for v in self.arguments]
-        warmup = partial(self.kernel.warmup, *arguments, grid=(self.programs,), **self.options)
+        warmup = partial(self.kernel.warmup, *arguments, grid=(self.num_ctas,), **self.options)
         if self.pdl != "off":
             compiled = warmup(launch_pdl=True)
             if not (faults := _faults(compiled)):
@@ -138,10 +138,10 @@ class Launch:
             compiled = self.compile()
             if compiled.metadata.target.arch == DIRECT:
                 self._launcher = DirectLauncher(
-                    compiled, self.arguments, self.programs, self.cluster, self.shared_bytes(compiled), device
+                    compiled, self.arguments, self.num_ctas, self.cluster, self.shared_bytes(compiled), device
                 )
             else:
-                self._launcher = _TritonLauncher(compiled, self.arguments, self.programs)
+                self._launcher = _TritonLauncher(compiled, self.arguments, self.num_ctas)
         self._launcher(torch._C._cuda_getCurrentRawStream(device), given)
 
     def _interpret(self, given: tuple[Any, ...]) -> None:
@@ -152,17 +152,17 @@ class Launch:
                 return bits_of_number(given[value.slot])
             return tuple(map(filled, value)) if type(value) in (tuple, Opaque) else value
 
-        self.kernel[(self.programs,)](*map(filled, self.arguments))
+        self.kernel[(self.num_ctas,)](*map(filled, self.arguments))
 
 
 class _TritonLauncher:
-    def __init__(self, compiled: Any, arguments: list[Any], programs: int) -> None:
+    def __init__(self, compiled: Any, arguments: list[Any], num_ctas: int) -> None:
         placed = list(enumerate(arguments))
         self._pointers = [(i, value.slot) for i, value in placed if isinstance(value, Pointer) and value.layout.span]
         self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
         self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
         self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in arguments]
-        self._compiled, self._run, self._programs = compiled, compiled.run, programs
+        self._compiled, self._run, self._programs = compiled, compiled.run, num_ctas
 
     def __call__(self, stream: int, given: tuple[Any, ...]) -> None:
         arguments, compiled = self._template.copy(), self._compiled

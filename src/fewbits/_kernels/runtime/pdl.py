@@ -15,7 +15,7 @@ def pdl_mode(target: Target, followed_by_ours: bool = False) -> str:
 
 
 @triton.jit
-def await_producer(PDL: tl.constexpr):
+def pdl_wait(PDL: tl.constexpr):
     """Call this before touching global memory, in every partition.
 
     Stores must wait too, since the allocator may have handed us a buffer that the predecessor still reads. The

@@ -17,11 +17,11 @@ class Target:
     vendor: str  # Triton's "cuda" or "hip", or "interpreter"
     arch: int | str  # 90 for sm90, or a name such as "gfx1201"
     warp_size: int
-    processors: int
-    shared_memory: int  # the most bytes that one program may have
+    num_sms: int
+    shared_memory: int  # the most bytes that one CTA may have
     pdl: str = "safe"  # the mode of programmatic dependent launch that the user asks for
     batch_invariant: bool = False  # whether the user asks that a row's bits do not depend on the rows beside it
-    registers: int = 1 << 16  # the 32-bit registers that one program may have
+    registers: int = 1 << 16  # the 32-bit registers that one CTA may have
     bytes_per_ns: int = 3352  # the peak of its memory, by default an H100's
 
     def _at_least(self, capability: int) -> bool:
@@ -91,8 +91,8 @@ class Target:
         """Whether it has programmatic dependent launch, and may use it."""
         return self._at_least(90) and self.vendor == "cuda" and self.pdl != "off"
 
-    def limited_to(self, processors: int | None) -> "Target":
-        return self if processors is None else replace(self, processors=min(processors, self.processors))
+    def limited_to(self, num_sms: int | None) -> "Target":
+        return self if num_sms is None else replace(self, num_sms=min(num_sms, self.num_sms))
 
 
 INTERPRETER = Target("interpreter", "cpu", 32, 8, 1 << 16)
@@ -106,7 +106,7 @@ def target_of(device: torch.device) -> Target:
     with torch.cuda.device(device):
         gpu = driver.get_current_target()
     limits = driver.utils.get_device_properties(device.index)
-    processors, shared_memory = limits["multiprocessor_count"], limits["max_shared_mem"]
+    num_sms, shared_memory = limits["multiprocessor_count"], limits["max_shared_mem"]
     bytes_per_ns = limits["mem_clock_rate"] * limits["mem_bus_width"] // 4_000_000  # kHz and bits, twice a cycle
     more = {"registers": limits["max_num_regs"], "bytes_per_ns": bytes_per_ns}
-    return Target(gpu.backend, gpu.arch, gpu.warp_size, processors, shared_memory, **more)
+    return Target(gpu.backend, gpu.arch, gpu.warp_size, num_sms, shared_memory, **more)

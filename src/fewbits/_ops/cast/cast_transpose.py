@@ -11,7 +11,7 @@ import torch
 from fewbits._formats import Format, as_format, data_shape, has_global_scale
 from fewbits._ops.cast.cast_transpose_plans import ALIKE, AMAX, PADDED, SUMS, plan_copying, transposed
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import ABSENT, Source, flatten_source, source_shape, tensor_names
 from fewbits._ops.core.operation import Operation
 from fewbits._qtensor import Calibrated, QTensor
@@ -79,7 +79,7 @@ def _has_same_parameters(rows: To, columns: To) -> bool:
     return rows is columns if isinstance(rows, Calibrated) else isinstance(columns, Format)
 
 
-def _names(constants: Constants) -> tuple[list[str], list[str]]:
+def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     inputs, outputs = tensor_names("x", constants[0]), []
     for place, word in enumerate(constants[1:3]):
         given, written = ([], []) if word == ABSENT else sinks.sink_names(word)
@@ -88,7 +88,7 @@ def _names(constants: Constants) -> tuple[list[str], list[str]]:
     return inputs, outputs + ["out[2]"] * (SUMS in constants) + ["amax"] * (AMAX in constants)
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     rest, device, outputs = iter(inputs), inputs[0].device, []
     shape = source_shape(constants[0], rest)
     for word, own, padded in ((constants[1], shape, False), (constants[2], transposed(shape), PADDED in constants)):

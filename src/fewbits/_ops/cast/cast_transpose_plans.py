@@ -19,9 +19,9 @@ from fewbits._kernels.problems.passes import grid_access
 from fewbits._kernels.problems.reduce import Reduce
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import ABSENT, source_shape
 from fewbits._ops.reduce import plans as reduction_plans
 
@@ -34,8 +34,8 @@ def transposed(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def plan_copying(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
-    passes = _Passes(site, inputs, outputs, constants)
+def plan_copying(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
+    passes = _Passes(context, inputs, outputs, constants)
     plans = passes.plans()
     if not plans and not passes.zeroed:
         return NOTHING_TO_DO
@@ -64,8 +64,8 @@ def plan_copying(site: Site, inputs: list[Any], outputs: list[Strided], constant
 class _Passes:
     """Every pass runs on the same tensors, so none is planned until all the scratch memory has its place."""
 
-    def __init__(self, site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> None:
-        self.site, self.shape = site, source_shape(constants[0], iter(inputs))
+    def __init__(self, context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> None:
+        self.context, self.shape = context, source_shape(constants[0], iter(inputs))
         self.wiring = Wiring(inputs, outputs).over(self.shape)
         self.zeroed: list[int] = []
         self._sizes, self._empty = self.wiring.shape, 0 in self.shape
@@ -75,7 +75,7 @@ class _Passes:
             self._value = constant(0, "f32")
         self._maxima: dict[tuple[tuple[int, ...], Program], int] = {}
         if constants[1] != ABSENT:
-            sinks.check_invariant(constants[1], self.shape, site.settings)
+            sinks.check_invariant(constants[1], self.shape, context.settings)
         self._rows, self._columns = self._wire(constants[1], False), self._wire(constants[2], True)
         self._alike = ALIKE in constants and constants[1] == constants[2] and not constants[1].endswith(sinks.RANDOM)
         if self._columns and PADDED not in constants:
@@ -135,14 +135,17 @@ class _Passes:
 
     def _tiled(self) -> tuple[Copy | None, Copy | None, Any]:
         """The copies that a GPU's kernel will write, and its tile. A map is the better kernel for the rows alone."""
-        if self._empty or backends.backend_for(self.site.device, self.site.settings.backend) in ("cpu", "reference"):
+        if self._empty or backends.backend_for(self.context.device, self.context.settings.backend) in (
+            "cpu",
+            "reference",
+        ):
             return None, None, None
         from fewbits._kernels.portable.cast_transpose import plan as copies_plan
 
         rows, columns = (each if each and copies_plan.holds(each) else None for each in (self._rows, self._columns))
         if not columns and not (rows and (self._sums or self._amax)):
             return None, None, None
-        return rows, columns, copies_plan.choose_tile(rows, columns, backends.configured(self.site))
+        return rows, columns, copies_plan.choose_tile(rows, columns, backends.configured(self.context))
 
     def _in_tiles(self, rows: Copy | None, columns: Copy | None, tile: Any) -> list[Callable[[], Plan]]:
         from fewbits._kernels.portable.cast_transpose import plan as copies_plan
@@ -156,7 +159,7 @@ class _Passes:
             plain = tuple(self._plainly(each, turned, self._value) for each, turned in sides if each)
             alike = bool(self._alike and rows and rows.has_one_scale)
             problem = Copying(self._map([self._value]), own[0], own[1], alike, plain, partial, self._amax)
-            return copies_plan.plan_copies(problem, tile, backends.configured(self.site))
+            return copies_plan.plan_copies(problem, tile, backends.configured(self.context))
 
         return [kernel, lambda: self._plan_sums(load(partial, "f32"), shape)] if partial else [kernel]
 
@@ -188,7 +191,7 @@ class _Passes:
         return self._complete(copy.stores._replace(program=flatten(stores)), turned)
 
     def _plan_map(self, problem: Map) -> Plan:
-        return backends.plan_map(problem, self.site) if problem.program else NOTHING_TO_DO
+        return backends.plan_map(problem, self.context) if problem.program else NOTHING_TO_DO
 
     def _plan_maxima(self, maxima: dict[tuple[tuple[int, ...], Program], Any], blocks: tuple[int, ...]) -> Plan:
         roots = [
@@ -208,7 +211,7 @@ class _Passes:
         program = flatten([store(self._sums, accumulator(0))])
         finish = Map(result, (1,) * len(result), tuple(tensors), terms.numbers, program)
         reduced = tuple(axis == len(shape) - 2 for axis in range(len(shape)))
-        return reduction_plans.plan_reduce(Reduce(terms, reduced, "sum", program, None), finish, self.site)
+        return reduction_plans.plan_reduce(Reduce(terms, reduced, "sum", program, None), finish, self.context)
 
 
 def _with_value(program: Program, value: Node) -> list[Node]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fewbits._kernels.runtime.target import Target
 
 
-class Site(NamedTuple):
+class ExecContext(NamedTuple):
     """Where and how an operation is to run."""
 
     device: torch.device
@@ -42,20 +42,20 @@ def backend_for(device: torch.device, forced: str | None = None) -> str:
     return usable[0]
 
 
-def runs_on_host(site: Site) -> bool:
+def runs_on_host(context: ExecContext) -> bool:
     """Whether a plan may read its tensors' values. Triton's interpreter stands for a GPU."""
-    return site.device.type == "cpu" and site.settings.backend != "portable"
+    return context.device.type == "cpu" and context.settings.backend != "portable"
 
 
-def plan_map(problem: Map, site: Site) -> Plan:
-    backend = backend_for(site.device, site.settings.backend)
+def plan_map(problem: Map, context: ExecContext) -> Plan:
+    backend = backend_for(context.device, context.settings.backend)
     if backend == "reference":
         return reference.plan_map(problem)
     if backend == "cpu":
         from fewbits._kernels import cpu
 
         return plan_in_passes(problem, cpu.holds_blocks, lambda each, _: cpu.plan_map(each))
-    return plan_map_for(problem, configured(site))
+    return plan_map_for(problem, configured(context))
 
 
 def plan_map_for(problem: Map, target: "Target") -> Plan:
@@ -66,15 +66,15 @@ def plan_map_for(problem: Map, target: "Target") -> Plan:
     )
 
 
-def plan_gemm(problem: Gemm, site: Site) -> Plan:
-    backend = backend_for(site.device, site.settings.backend)
+def plan_gemm(problem: Gemm, context: ExecContext) -> Plan:
+    backend = backend_for(context.device, context.settings.backend)
     if backend == "reference":
         return reference.plan_gemm(problem)
     if backend == "cpu":
         from fewbits._kernels import cpu
 
-        return cpu.plan_gemm(problem, site.settings.batch_invariant)
-    return plan_gemm_for(problem, configured(site), backend)
+        return cpu.plan_gemm(problem, context.settings.batch_invariant)
+    return plan_gemm_for(problem, configured(context), backend)
 
 
 def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
@@ -84,20 +84,20 @@ def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
         return portable.plan_gemm(problem, target)
     from fewbits._kernels import hopper
 
-    if obstacle := hopper.obstacle(problem):
+    if obstacle := hopper.unsupported_reason(problem):
         return portable.plan_gemm(problem, target).because(obstacle)
     return hopper.plan_gemm(problem, target)
 
 
-def plan_attention(problem: Attention, site: Site) -> Plan:
-    backend = backend_for(site.device, site.settings.backend)
+def plan_attention(problem: Attention, context: ExecContext) -> Plan:
+    backend = backend_for(context.device, context.settings.backend)
     if backend == "reference":
         return reference.plan_attention(problem)
     if backend == "cpu":
         from fewbits._kernels.cpu.attention import plan as attention
 
-        return attention.plan_attention(problem, site.settings.batch_invariant)
-    return plan_attention_for(problem, configured(site), backend)
+        return attention.plan_attention(problem, context.settings.batch_invariant)
+    return plan_attention_for(problem, configured(context), backend)
 
 
 def plan_attention_for(problem: Attention, target: "Target", backend: str) -> Plan:
@@ -107,14 +107,14 @@ def plan_attention_for(problem: Attention, target: "Target", backend: str) -> Pl
         return portable.plan_attention(problem, target)
     from fewbits._kernels.hopper.attention import plan as hopper
 
-    if obstacle := hopper.obstacle(problem, target):
+    if obstacle := hopper.unsupported_reason(problem, target):
         return portable.plan_attention(problem, target).because(obstacle)
     return hopper.plan_attention(problem, target)
 
 
-def configured(site: Site) -> "Target":
-    _, pdl, batch_invariant, processors = site.settings
-    return replace(_target(site.device).limited_to(processors), pdl=pdl, batch_invariant=batch_invariant)
+def configured(context: ExecContext) -> "Target":
+    _, pdl, batch_invariant, processors = context.settings
+    return replace(_target(context.device).limited_to(processors), pdl=pdl, batch_invariant=batch_invariant)
 
 
 def _target(device: torch.device) -> "Target":

@@ -8,10 +8,10 @@ import torch
 from fewbits._checks import FLOATS
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._ops.core import backends
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
 from fewbits._ops.core.elementwise_op import Formula
-from fewbits._ops.core.library import Constants, Inputs, Numbers
+from fewbits._ops.core.library import Inputs, Numbers, StaticArgs
 from fewbits._ops.core.operands import ABSENT, TENSOR_WORD
 from fewbits._ops.core.operation import Operation
 
@@ -37,19 +37,19 @@ class Backward:
         results = iter(self._operation(tensors, (variant, *words), numbers, ()) if any(dtypes) else ())
         return [None if dtype is None else next(results) for dtype in dtypes]
 
-    def _plan(self, site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+    def _plan(self, context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
         variant, *words = constants
         wiring = Wiring(inputs, outputs).over(inputs[0].shape)
         results = self._formula([wiring.tensor() for _ in inputs], wiring.number, wiring.shape[-1], variant)
         problem = wiring.map([wiring.store(each) for each, word in zip(results, words, strict=True) if word != ABSENT])
-        return backends.plan_map(problem, site) if problem.program else NOTHING_TO_DO
+        return backends.plan_map(problem, context) if problem.program else NOTHING_TO_DO
 
 
-def are_plain(constants: Constants, count: int) -> bool:
+def are_plain(constants: StaticArgs, count: int) -> bool:
     """Whether the words of `count` operands and then that of the sink, with which these start, are plain tensors'."""
     return set(constants[:count]) <= {TENSOR_WORD, ABSENT} and constants[count] in FLOATS.values()
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     first = inputs[0]
     return [first.new_empty(first.shape, dtype=getattr(torch, word)) for word in constants[1:] if word != ABSENT]

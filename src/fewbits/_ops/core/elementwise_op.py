@@ -10,9 +10,9 @@ from fewbits._ir import Node, constant
 from fewbits._kernels.problems import NOTHING_TO_DO, Map, Plan, Strided
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import ABSENT, flatten_source, natural_dtype, source_shape, tensor_names
 from fewbits._ops.core.operation import Operation
 from fewbits._options import Settings
@@ -74,18 +74,18 @@ class Producer:
         results = self._operation(tensors, tuple(words), scalars, targets)
         return sinks.result(to, shape, results) if out is None else out, results[-1]
 
-    def _parse(self, constants: Constants) -> tuple[list[tuple[str, str]], str, str, Sequence[str]]:
+    def _parse(self, constants: StaticArgs) -> tuple[list[tuple[str, str]], str, str, Sequence[str]]:
         count = len(self._operands)
         operands = list(zip(self._operands, constants[:count], strict=True))
         return operands, constants[count], constants[count + 1], constants[count + 2 :]
 
-    def _names(self, constants: Constants) -> tuple[list[str], list[str]]:
+    def _names(self, constants: StaticArgs) -> tuple[list[str], list[str]]:
         operands, sink, _, sides = self._parse(constants)
         given, outputs = sinks.sink_names(sink)
         inputs = [each for name, word in operands for each in tensor_names(name, word)]
         return inputs + given, outputs + ["out[1]"] * len(sides)
 
-    def _allocate(self, inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+    def _allocate(self, inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
         operands, sink, _, sides = self._parse(constants)
         rest, device = iter(inputs), inputs[0].device
         shapes: list[Any] = [None if word == ABSENT else source_shape(word, rest) for _, word in operands]
@@ -93,11 +93,11 @@ class Producer:
         outputs = sinks.allocate_sink(sink, shapes[0], list(rest), device)
         return outputs + [torch.empty(shapes[0], dtype=getattr(torch, dtype), device=device) for dtype in sides]
 
-    def _plan(self, site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
-        problem = self._problem(inputs, outputs, constants, site.settings)
-        return backends.plan_map(problem, site) if problem.program else NOTHING_TO_DO
+    def _plan(self, context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
+        problem = self._problem(inputs, outputs, constants, context.settings)
+        return backends.plan_map(problem, context) if problem.program else NOTHING_TO_DO
 
-    def _problem(self, inputs: list[Any], outputs: list[Strided], constants: Constants, settings: Settings) -> Map:
+    def _problem(self, inputs: list[Any], outputs: list[Strided], constants: StaticArgs, settings: Settings) -> Map:
         operands, sink, variant, _ = self._parse(constants)
         shape = source_shape(operands[0][1], iter(inputs))
         sinks.check_invariant(sink, shape, settings)

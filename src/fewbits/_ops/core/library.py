@@ -20,7 +20,7 @@ _RARE = {
 }
 
 Inputs = Sequence[torch.Tensor | None]
-Constants = tuple[str, ...]
+StaticArgs = tuple[str, ...]
 Numbers = Sequence[float]
 _INTO_OUT = " out"  # follows the inputs' words where the results are to be copied to `out`
 
@@ -34,14 +34,14 @@ class Derivative(NamedTuple):
             of its gradient, or None if it needs none. It gives the inputs' gradients.
     """
 
-    covers: Callable[[Constants], bool]
-    gradients: Callable[[list[Any], Constants, Numbers, list[torch.Tensor], list[Any]], Sequence[Any]]
+    covers: Callable[[StaticArgs], bool]
+    gradients: Callable[[list[Any], StaticArgs, Numbers, list[torch.Tensor], list[Any]], Sequence[Any]]
 
 
 DERIVATIVES: dict[str, Derivative] = {}  # by the operator's name
 
 
-def packed(inputs: Inputs, constants: Constants, into_out: bool = False) -> tuple[list[torch.Tensor], str, str, str]:
+def packed(inputs: Inputs, constants: StaticArgs, into_out: bool = False) -> tuple[list[torch.Tensor], str, str, str]:
     """An operator's first arguments: the tensors, a word for each input, the constants, and the package's digest.
 
     Autograd overlooks a list that may hold None, so absent inputs are left out. Nothing reads the digest: it keeps
@@ -69,7 +69,7 @@ def _unpacked(tensors: Sequence[torch.Tensor], kinds: str) -> list[Any]:
     ]
 
 
-def _unpacking(function: Callable[[Inputs, Constants, Numbers, str], Any]) -> Callable[..., Any]:
+def _unpacking(function: Callable[[Inputs, StaticArgs, Numbers, str], Any]) -> Callable[..., Any]:
     def call(tensors: list[torch.Tensor], kinds: str, constants: str, _: str, numbers: Numbers, options: str) -> Any:
         return function(_unpacked(tensors, kinds), tuple(constants.split()), numbers, options)
 

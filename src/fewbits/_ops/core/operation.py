@@ -9,9 +9,9 @@ from torch.autograd import forward_ad
 from fewbits._checks import check_device, check_shape, refuse_jit_trace
 from fewbits._kernels.problems import Plan, Strided, strided
 from fewbits._ops.core import library
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.explain import recorder
-from fewbits._ops.core.library import Constants, Inputs, Numbers
+from fewbits._ops.core.library import Inputs, Numbers, StaticArgs
 from fewbits._ops.core.overlap import Overlaps
 from fewbits._options import Settings, state
 
@@ -38,23 +38,23 @@ class Operation:
         names: Takes the constants, and returns what errors call the inputs and the outputs.
         allocate: Takes the inputs and the constants, checks them, and returns empty outputs. It must work on
             fake tensors, and look at nothing but shapes and dtypes.
-        plan: Takes a `Site`, the layouts of the inputs and the outputs, and the constants. Its plan runs on
+        plan: Takes a `ExecContext`, the layouts of the inputs and the outputs, and the constants. Its plan runs on
             the inputs, the outputs and then the numbers.
     """
 
     def __init__(
         self,
         name: str,
-        names: Callable[[Constants], tuple[Sequence[str], Sequence[str]]],
-        allocate: Callable[[Inputs, Constants], list[torch.Tensor]],
-        plan: Callable[[Site, list[Any], list[Strided], Constants], Plan],
+        names: Callable[[StaticArgs], tuple[Sequence[str], Sequence[str]]],
+        allocate: Callable[[Inputs, StaticArgs], list[torch.Tensor]],
+        plan: Callable[[ExecContext, list[Any], list[Strided], StaticArgs], Plan],
     ) -> None:
         self._names, self._allocate, self._plan = names, allocate, plan
         self._prepared: dict[tuple[Any, ...], _Prepared] = {}
         self._operator = library.register(name, self._run, self._fake)
 
     def __call__(
-        self, inputs: Inputs, constants: Constants, numbers: Numbers, out: Sequence[torch.Tensor]
+        self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, out: Sequence[torch.Tensor]
     ) -> Sequence[torch.Tensor]:
         if not torch.compiler.is_compiling() and not _needs_dispatcher((*inputs, *out)):
             return self._run(inputs, constants, numbers, state.text, out)
@@ -65,7 +65,7 @@ class Operation:
         return [target.copy_(result) for target, result in zip(out, results, strict=True)]
 
     def _run(
-        self, inputs: Inputs, constants: Constants, numbers: Numbers, settings: str, out: Sequence[torch.Tensor] = ()
+        self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, settings: str, out: Sequence[torch.Tensor] = ()
     ) -> Any:
         tensors = (*inputs, *out)
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
@@ -92,7 +92,7 @@ class Operation:
         plan.run(*inputs, *out, *numbers)
         return out
 
-    def _prepare(self, inputs: Inputs, constants: Constants, settings: str, out: Sequence[torch.Tensor]) -> _Prepared:
+    def _prepare(self, inputs: Inputs, constants: StaticArgs, settings: str, out: Sequence[torch.Tensor]) -> _Prepared:
         device, overlaps = self._device(inputs, constants), None
         shadows = [None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in inputs]
         results = self._allocate(shadows, constants)
@@ -101,21 +101,21 @@ class Operation:
         if out:
             self._check_out(constants, out, results, device)
             overlaps = Overlaps(*self._names(constants), input_layouts, output_layouts)
-        plan = self._plan(Site(device, Settings.parse(settings)), input_layouts, output_layouts, constants)
+        plan = self._plan(ExecContext(device, Settings.parse(settings)), input_layouts, output_layouts, constants)
         return _Prepared(plan, device, output_layouts, overlaps)
 
-    def _fake(self, inputs: Inputs, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+    def _fake(self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
         self._device(inputs, constants)
         return self._allocate(inputs, constants)
 
-    def _device(self, inputs: Inputs, constants: Constants) -> torch.device:
+    def _device(self, inputs: Inputs, constants: StaticArgs) -> torch.device:
         named = [(name, t.device) for name, t in zip(self._names(constants)[0], inputs, strict=True) if t is not None]
         for name, device in named:
             check_device(name, device, *named[0])
         return named[0][1]
 
     def _check_out(
-        self, constants: Constants, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device
+        self, constants: StaticArgs, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device
     ) -> None:
         for name, given, result in zip(self._names(constants)[1], out, results, strict=True):
             check_shape(name, given.shape, result.shape)

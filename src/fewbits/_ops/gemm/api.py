@@ -8,7 +8,7 @@ from fewbits._checks import FLOATS, check_floats, check_tensor
 from fewbits._fusion import Fused
 from fewbits._ops.core import outputs as sinks
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import (
     ABSENT,
     LONE,
@@ -140,7 +140,7 @@ def _multiply(
 
 
 def _into_sinks(
-    operation: Operation, tensors: list[Any], words: Constants, numbers: list[float], asked: list[Any], shape: Shape
+    operation: Operation, tensors: list[Any], words: StaticArgs, numbers: list[float], asked: list[Any], shape: Shape
 ) -> list[Any]:
     """Runs the operation for pairs of `to` and `out`, and gives the results that it allocated."""
     targets, kept, results = [], [], []
@@ -166,7 +166,7 @@ def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
     return (None, None) if bias is None else tuple(bias)
 
 
-def flatten_operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> Constants:
+def flatten_operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> StaticArgs:
     if isinstance(source, Wrapper):
         source = unwrapped(source)
     if isinstance(source, QTensor):

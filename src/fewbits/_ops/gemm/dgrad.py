@@ -14,7 +14,7 @@ from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, axis_blocks
 from fewbits._ops.cast.quantize import dequantize
 from fewbits._ops.core import library
-from fewbits._ops.core.library import Constants, Numbers
+from fewbits._ops.core.library import Numbers, StaticArgs
 from fewbits._ops.core.operands import flatten_quantized, unflatten_quantized
 from fewbits._ops.gemm.api import gemm
 from fewbits._options import restored
@@ -52,12 +52,12 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
         yield run, slab
 
 
-def _allocate(inputs: Any, constants: Constants, *_: Any) -> list[torch.Tensor]:
+def _allocate(inputs: Any, constants: StaticArgs, *_: Any) -> list[torch.Tensor]:
     shape = (*inputs[0].shape[:-1], unflatten_quantized(constants[0], inputs[1:]).shape[-1])
     return [inputs[0].new_empty(shape, dtype=getattr(torch, constants[1]))]
 
 
-def _run(inputs: Any, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+def _run(inputs: Any, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
     gradient, (result,) = inputs[0].contiguous(), _allocate(inputs, constants)
     with restored(settings), torch.no_grad():
         for run, slab in slabs(unflatten_quantized(constants[0], inputs[1:]), gradient.dtype):

@@ -18,9 +18,9 @@ from fewbits._ir import STORAGES, Node, Program, accumulator, constant, flatten,
 from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided, strided
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import ABSENT, PARTS, TENSOR_WORD, lone_format, part_shapes, source_shape, tensor_names
 from fewbits._ops.core.sequence import in_sequence
 from fewbits._ops.gemm.batches import plan_folded
@@ -49,7 +49,7 @@ def weight_names(count: int) -> tuple[str, ...]:
     return ("w",) if count == 1 else ("w[0]", "w[1]")
 
 
-def _parse(constants: Constants) -> _Call:
+def _parse(constants: StaticArgs) -> _Call:
     groups, x, x_dtype, *weights = constants[:7]
     layout, _, expected = groups.partition("|")
     called = weight_names(1 if weights[2] == ABSENT else 2)
@@ -57,7 +57,7 @@ def _parse(constants: Constants) -> _Call:
     return _Call(layout, int(expected or 0), Side("x", x, x_dtype), w, constants[7], constants[8:])
 
 
-def names(constants: Constants) -> tuple[list[str], list[str]]:
+def names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     call = _parse(constants)
     inputs = [name for side in (call.x, *call.w) for name in tensor_names(side.name, side.word)]
     inputs += ["bias"] * len(call.w) + [call.layout] + tensor_names("epilogue", call.epilogue)
@@ -69,7 +69,7 @@ def names(constants: Constants) -> tuple[list[str], list[str]]:
     return inputs, outputs
 
 
-def allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     call, rest = _parse(constants), iter(inputs)
     x, *weights = [source_shape(side.word, rest) for side in (call.x, *call.w)]
     _check_operands(call, x, weights)
@@ -122,7 +122,7 @@ def _check_operands(call: _Call, x: Shape, weights: list[Shape]) -> None:
     check_pairing(lone_format(call.x.word), lone_format(first.word), w[-1], ("x", first.name))
 
 
-def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     call, wiring, rest = _parse(constants), Wiring(inputs, outputs), iter(inputs)
     (*batch, K), (*groups, N, _) = [source_shape(side.word, rest) for side in (call.x, call.w[0])]
     shape, E = (*batch, N), math.prod(groups)
@@ -139,18 +139,18 @@ def plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Const
     sizes, wiring.next_input = wiring.next_input, wiring.next_input + 1
     values = products if call.epilogue == ABSENT else wiring.source("epilogue", call.epilogue, products)
     for word in call.sinks:
-        sinks.check_invariant(word, shape, site.settings)
+        sinks.check_invariant(word, shape, context.settings)
     stores, block, later = _wire_sinks(wiring, call.sinks, shape, values)
-    plans = [backends.plan_map(each, site) for each in later if each.program]
+    plans = [backends.plan_map(each, context) for each in later if each.program]
     if 0 not in shape:
         epilogue = _with_results(stores, lambda result: result)
         problem = Gemm((E, rows, N), max(K, 1), x, w, None, tuple(wiring.accesses), wiring.numbers, epilogue, block)
         if groups:
-            plans.insert(0, backends.plan_gemm(_grouped(problem, call, sizes, inputs[sizes], stores), site))
+            plans.insert(0, backends.plan_gemm(_grouped(problem, call, sizes, inputs[sizes], stores), context))
         else:
-            plans.insert(0, plan_folded(problem, batch, lambda flat: backends.plan_gemm(flat, site)))
+            plans.insert(0, plan_folded(problem, batch, lambda flat: backends.plan_gemm(flat, context)))
     joined = in_sequence(plans, wiring, len(inputs) + len(outputs), zeroed=call.layout == "counts")
-    if groups and backends.runs_on_host(site):
+    if groups and backends.runs_on_host(context):
         return _checking_groups(joined, call.layout, sizes, rows)
     return joined
 

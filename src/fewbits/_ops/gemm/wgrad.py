@@ -13,9 +13,9 @@ from fewbits._checks import FLOATS
 from fewbits._ir import accumulator, constant, flatten, store
 from fewbits._kernels.problems import NOTHING_TO_DO, Access, Gemm, Groups, Plan, Strided
 from fewbits._ops.core import backends
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import ABSENT, Source, lone_format, source_shape, tensor_names
 from fewbits._ops.core.operation import Operation
 from fewbits._ops.gemm.api import flatten_operand
@@ -38,20 +38,20 @@ def gemm_along_k(x: Source, w: Source, offs: torch.Tensor, to: torch.dtype) -> t
     return _operation([*tensors, offs], words, numbers, ())[0]
 
 
-def _sides(constants: Constants) -> tuple[Side, Side]:
+def _sides(constants: StaticArgs) -> tuple[Side, Side]:
     return Side("x", *constants[:2]), Side("w", *constants[2:4])
 
 
-def _shapes(inputs: Sequence[Any], constants: Constants) -> list[tuple[int, ...]]:
+def _shapes(inputs: Sequence[Any], constants: StaticArgs) -> list[tuple[int, ...]]:
     rest = iter(inputs)
     return [source_shape(side.word, rest) for side in _sides(constants)]
 
 
-def _names(constants: Constants) -> tuple[list[str], list[str]]:
+def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     return [*(name for side in _sides(constants) for name in tensor_names(side.name, side.word)), "offs"], ["out"]
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     (x, w), sides, offs = _shapes(inputs, constants), _sides(constants), inputs[-1]
     if len(x) != 2 or len(w) != 2 or x[1] != w[1]:
         raise ValueError(f"x has shape {x} and w has {w}; they must be [M, K] and [N, K]")
@@ -63,7 +63,7 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
     return [offs.new_empty((offs.shape[0], x[0], w[0]), dtype=getattr(torch, constants[4]))]
 
 
-def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     (count, rows, columns), depth = outputs[0].shape, _shapes(inputs, constants)[0][1]
     if not outputs[0].span:
         return NOTHING_TO_DO
@@ -77,7 +77,7 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
     groups, zeros = Groups(slot, True, rows, along_k=True), flatten([store(result.constant, constant(0, "f32"))])
     tensors, epilogue = tuple(wiring.accesses), flatten([result])
     problem = Gemm(shape, max(depth, 1), x, (w,), groups, tensors, wiring.numbers, epilogue, 0, zeros)
-    return backends.plan_gemm(problem, site)
+    return backends.plan_gemm(problem, context)
 
 
 _operation = Operation("gemm_along_k", _names, _allocate, _plan)

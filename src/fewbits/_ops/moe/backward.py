@@ -17,7 +17,7 @@ from fewbits._kernels.problems import K_GROUP_UNIT
 from fewbits._ops.cast.quantize import dequantize
 from fewbits._ops.core import library
 from fewbits._ops.core.elementwise_op import Producer
-from fewbits._ops.core.library import Constants, Numbers
+from fewbits._ops.core.library import Numbers, StaticArgs
 from fewbits._ops.core.operands import flatten_quantized, unflatten_quantized
 from fewbits._ops.gemm.api import grouped_gemm
 from fewbits._ops.gemm.dgrad import slabs
@@ -127,11 +127,11 @@ def times_experts(gradient: torch.Tensor, weight: QTensor, offs: torch.Tensor) -
     return _times_experts(*library.packed(tensors, constants), [], state.text)[0]
 
 
-def _allocate(inputs: Any, constants: Constants, *_: Any) -> list[torch.Tensor]:
+def _allocate(inputs: Any, constants: StaticArgs, *_: Any) -> list[torch.Tensor]:
     return [inputs[0].new_empty(inputs[0].shape[0], unflatten_quantized(constants[0], inputs[2:]).shape[-1])]
 
 
-def _run(inputs: Any, constants: Constants, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+def _run(inputs: Any, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
     (gradient, offs), (result,) = inputs[:2], _allocate(inputs, constants)
     with restored(settings), torch.no_grad():
         for run, slab in slabs(unflatten_quantized(constants[0], inputs[2:]), gradient.dtype):

@@ -12,9 +12,9 @@ from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._kernels.problems.routing import LONGEST_BLOCK, Combine, Dispatch
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import (
     PARTS,
     Source,
@@ -93,11 +93,11 @@ def _parts_with_rows(format: Format, parts: Sequence[Any]) -> list[int]:
     return [0, 1, 3] if parts[3] is not None and len(parts[3].shape) == 2 and parts[3].shape[0] != 1 else [0, 1]
 
 
-def _dispatch_names(constants: Constants) -> tuple[list[str], list[str]]:
+def _dispatch_names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     return ["index", *tensor_names("x", constants[0])], []
 
 
-def _allocate_dispatched(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate_dispatched(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     (index, *parts), (source, sink, experts) = inputs, constants
     shape = (index.numel(), source_shape(source, iter(parts))[1])
     if sink == _MOVED:
@@ -112,7 +112,7 @@ def _allocate_dispatched(inputs: Sequence[Any], constants: Constants) -> list[to
     return [*rows, index.new_empty(index.shape, dtype=torch.int32), index.new_empty(int(experts), dtype=torch.int32)]
 
 
-def _plan_dispatch(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan_dispatch(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     (index, *parts), (source, sink, experts) = inputs, constants
     shape, targets = source_shape(source, iter(parts)), dict(enumerate(outputs[:-2], len(inputs)))
     if not index.span:
@@ -127,7 +127,7 @@ def _plan_dispatch(site: Site, inputs: list[Any], outputs: list[Strided], consta
         stores = sinks.wire_sink(wiring, sink, shape, wiring.source("x", source)[0])
     rows = wiring.map(stores)
     return routing_plans.plan_dispatch(
-        Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), site
+        Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), context
     )
 
 
@@ -145,12 +145,12 @@ def _wire_move(wiring: Wiring, source: str, shape: Sequence[int], parts: Sequenc
     return stores
 
 
-def _allocate_combined(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate_combined(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     rows, places, _ = inputs
     return sinks.allocate_sink(constants[0], (places.shape[0], rows.shape[1]), [], rows.device)
 
 
-def _plan_combine(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan_combine(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     rows, places, weights = inputs
     shape = (places.shape[0], rows.shape[1])
     if not places.span:
@@ -160,11 +160,11 @@ def _plan_combine(site: Site, inputs: list[Any], outputs: list[Strided], constan
     wiring = Wiring([_contiguous(*shape, torch.float32), None, None], outputs).over(shape)
     sums: Any = wiring.tensor()
     return routing_plans.plan_combine(
-        Combine(rows, places, weights, wiring.map(sinks.wire_sink(wiring, constants[0], shape, sums))), site
+        Combine(rows, places, weights, wiring.map(sinks.wire_sink(wiring, constants[0], shape, sums))), context
     )
 
 
-def _combine_names(constants: Constants) -> tuple[list[str], list[str]]:
+def _combine_names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     return ["x", "index", "weights"], sinks.sink_names(constants[0])[1]
 
 

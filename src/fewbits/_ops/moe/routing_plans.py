@@ -10,7 +10,7 @@ from fewbits._formats import as_bits
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._ops.core import backends
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._reference import routing as reference
 
 
@@ -20,12 +20,12 @@ class _Steps(NamedTuple):
     combine: Callable[..., torch.Tensor]
 
 
-def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
-    if (steps := _steps(site)) is None:
+def plan_dispatch(problem: Dispatch, context: ExecContext) -> Plan:
+    if (steps := _steps(context)) is None:
         from fewbits._kernels.portable.moe import plan as routing_plan
 
-        return routing_plan.plan_dispatch(problem, backends.configured(site))
-    inner, slots, tokens = backends.plan_map(problem.rows, site), len(problem.rows.tensors), problem.choices.shape[0]
+        return routing_plan.plan_dispatch(problem, backends.configured(context))
+    inner, slots, tokens = backends.plan_map(problem.rows, context), len(problem.rows.tensors), problem.choices.shape[0]
 
     def run(*given: Any) -> None:
         arguments, (places, offs) = list(given), given[slots - 2 : slots]
@@ -40,12 +40,12 @@ def plan_dispatch(problem: Dispatch, site: Site) -> Plan:
     return replace(inner, kernel="dispatch", run=run, workspace=inner.workspace + scratch)
 
 
-def plan_combine(problem: Combine, site: Site) -> Plan:
-    if (steps := _steps(site)) is None:
+def plan_combine(problem: Combine, context: ExecContext) -> Plan:
+    if (steps := _steps(context)) is None:
         from fewbits._kernels.portable.moe import plan as routing_plan
 
-        return routing_plan.plan_combine(problem, backends.configured(site))
-    inner, (tokens, columns) = backends.plan_map(problem.result, site), problem.result.shape
+        return routing_plan.plan_combine(problem, backends.configured(context))
+    inner, (tokens, columns) = backends.plan_map(problem.result, context), problem.result.shape
 
     def run(*given: Any) -> None:
         inner.run(steps.combine(*given[:3]), *given[1:])
@@ -53,8 +53,8 @@ def plan_combine(problem: Combine, site: Site) -> Plan:
     return replace(inner, kernel="combine", run=run, workspace=inner.workspace + 4 * tokens * columns)
 
 
-def _steps(site: Site) -> _Steps | None:
-    backend = backends.backend_for(site.device, site.settings.backend)
+def _steps(context: ExecContext) -> _Steps | None:
+    backend = backends.backend_for(context.device, context.settings.backend)
     if backend == "cpu":
         from fewbits._kernels.cpu import moe as routing
 

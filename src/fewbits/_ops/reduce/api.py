@@ -12,10 +12,10 @@ from fewbits._kernels.problems import NOTHING_TO_DO, Map, Plan, Strided
 from fewbits._kernels.problems.reduce import Reduce, identity
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import Constants
+from fewbits._ops.core.library import StaticArgs
 from fewbits._ops.core.operands import (
     ABSENT,
     TENSOR_WORD,
@@ -170,7 +170,7 @@ def _travel(x: Source, kind: str, accumulate: Any, packed: Any) -> str:
     return "rounded"
 
 
-def _names(constants: Constants) -> tuple[list[str], list[str]]:
+def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     call = _Call(*constants)
     given, outputs = sinks.sink_names(call.sink)
     return tensor_names("x", call.source) + ["init"] * (call.init == TENSOR) + given, outputs
@@ -183,7 +183,7 @@ def _shapes(call: _Call, tensors: Iterator[Any]) -> tuple[tuple[int, ...], tuple
     return shape, _result_shape(shape, call.axes), count
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     call, rest = _Call(*constants), iter(inputs)
     shape, result, count = _shapes(call, rest)
     if call.kind in EXTREMES and call.init == ABSENT and count == 0:
@@ -195,10 +195,10 @@ def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]
     return sinks.allocate_sink(call.sink, result, list(rest), inputs[0].device)
 
 
-def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     call = _Call(*constants)
     shape, result, count = _shapes(call, iter(inputs))
-    sinks.check_invariant(call.sink, result, site.settings)
+    sinks.check_invariant(call.sink, result, context.settings)
     kind = Kind(call.kind, inputs[0].dtype if call.source == TENSOR_WORD else torch.float32)
     wiring = Wiring(inputs, outputs).over(shape)
     loaded: Any = wiring.tensor(storage=INTEGERS[kind.dtype]) if kind.is_integer else wiring.source("x", call.source)[0]
@@ -207,11 +207,11 @@ def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Cons
     total = constant(identity(kind.basic, term.type), term.type) if 0 in shape else accumulator(0, term.type)
     finish = _finish(wiring.over(result), call, kind, kind.value(total, count), result)
     if 0 in shape:
-        return backends.plan_map(finish, site) if finish.program else NOTHING_TO_DO
+        return backends.plan_map(finish, context) if finish.program else NOTHING_TO_DO
     narrow = None if call.travel == "wide" else kind.narrow(call.travel == "rounded")
     reduced = tuple(letter != "k" for letter in call.axes)
     problem = Reduce(terms._replace(numbers=finish.numbers), reduced, kind.basic, finish.program, narrow)
-    return reduction_plans.plan_reduce(problem, finish, site)
+    return reduction_plans.plan_reduce(problem, finish, context)
 
 
 def _finish(wiring: Wiring, call: _Call, kind: Kind, value: Node, shape: tuple[int, ...]) -> Map:

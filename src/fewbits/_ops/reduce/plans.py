@@ -11,14 +11,14 @@ from fewbits._kernels.problems import Access, Map, Plan, Strided, strided
 from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
 from fewbits._kernels.reference.evaluate import evaluate
 from fewbits._ops.core import backends
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._reference import reductions as reference
 
 
-def plan_reduce(problem: Reduce, result: Map, site: Site) -> Plan:
+def plan_reduce(problem: Reduce, result: Map, context: ExecContext) -> Plan:
     """`result` is the problem's `finish`, over the shape of the result. The problem has only the terms' tensors."""
-    backend = backends.backend_for(site.device, site.settings.backend)
-    terms, invariant = problem.terms, site.settings.batch_invariant
+    backend = backends.backend_for(context.device, context.settings.backend)
+    terms, invariant = problem.terms, context.settings.batch_invariant
 
     def plan(finish: Map) -> Plan:
         spread = [tensor and _spread(tensor, terms.shape, problem.reduced) for tensor in finish.tensors]
@@ -31,31 +31,31 @@ def plan_reduce(problem: Reduce, result: Map, site: Site) -> Plan:
             return plan_reduce(own, invariant)
         from fewbits._kernels.portable.reduce import plan as reduce_plan
 
-        return reduce_plan.plan_reduce(own, backends.configured(site))
+        return reduce_plan.plan_reduce(own, backends.configured(context))
 
     is_dtype = len(tensors_of(result.program, ["store"])) == 1
     direct = is_dtype and (backend != "cpu" or only_stores(result.program))
-    return plan(result) if direct else _in_two_steps(result, problem.type, plan, site)
+    return plan(result) if direct else _in_two_steps(result, problem.type, plan, context)
 
 
-def plan_softmax(problem: Softmax, site: Site) -> Plan:
-    backend = backends.backend_for(site.device, site.settings.backend)
+def plan_softmax(problem: Softmax, context: ExecContext) -> Plan:
+    backend = backends.backend_for(context.device, context.settings.backend)
     if backend not in ("cpu", "reference"):
         from fewbits._kernels.portable.reduce import softmax_plan
 
-        return softmax_plan.plan_softmax(problem, backends.configured(site))
+        return softmax_plan.plan_softmax(problem, backends.configured(context))
 
     def plan(finish: Map) -> Plan:
         logits = _with(problem.logits.without_unused(), list(finish.tensors))
-        own = Softmax(logits, problem.axis, finish.program).simplified(site.settings.batch_invariant)
+        own = Softmax(logits, problem.axis, finish.program).simplified(context.settings.batch_invariant)
         if backend == "reference":
             return _plainly("softmax", own.logits, own.finish, lambda x: reference.softmax(x, own.axis).float())
         from fewbits._kernels.cpu.reduce.softmax import plan_softmax
 
-        return plan_softmax(own, site.settings.batch_invariant)
+        return plan_softmax(own, context.settings.batch_invariant)
 
     result = problem.logits._replace(program=problem.finish).without_unused()
-    return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, site)
+    return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, context)
 
 
 def _with(values: Map, tensors: list[Access | None]) -> Map:
@@ -76,17 +76,19 @@ def _spread(tensor: Access, shape: tuple[int, ...], reduced: tuple[bool, ...]) -
     return tensor._replace(blocks=blocks, strides=strides)
 
 
-def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], site: Site) -> Plan:
+def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], context: ExecContext) -> Plan:
     """The first step leaves its results in scratch memory, and the second is a `Map`."""
     slot, storage = len(result.tensors), STORAGES[TORCH_TYPES[type]]
     layout: Strided = strided(torch.empty(result.shape, dtype=TORCH_TYPES[type], device="meta"))
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
     both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
     first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())
-    second = backends.plan_map(both._replace(program=flatten(substituted(result.program, load(slot, storage)))), site)
+    second = backends.plan_map(
+        both._replace(program=flatten(substituted(result.program, load(slot, storage)))), context
+    )
 
     def run(*given: Any) -> None:
-        scratch = torch.empty(layout.shape, dtype=layout.dtype, device=site.device)
+        scratch = torch.empty(layout.shape, dtype=layout.dtype, device=context.device)
         for step in (first, second):
             step.run(*given[:slot], scratch, *given[slot:])
 

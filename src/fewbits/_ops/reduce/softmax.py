@@ -13,11 +13,11 @@ from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._kernels.problems.reduce import Softmax
 from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import Site
+from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
 from fewbits._ops.core.elementwise_backward import Backward, are_plain
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import DERIVATIVES, Constants, Derivative, Numbers
+from fewbits._ops.core.library import DERIVATIVES, Derivative, Numbers, StaticArgs
 from fewbits._ops.core.operands import Source, flatten_source, natural_dtype, source_shape, tensor_names
 from fewbits._ops.core.operation import Operation
 from fewbits._ops.core.outputs import To
@@ -47,32 +47,32 @@ def softmax(x: Source, dim: int = -1, *, to: To = None, out: torch.Tensor | QTen
     return sinks.result(sink, shape, results) if out is None else out
 
 
-def _names(constants: Constants) -> tuple[list[str], list[str]]:
+def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
     given, outputs = sinks.sink_names(constants[1])
     return tensor_names("x", constants[0]) + given, outputs
 
 
-def _allocate(inputs: Sequence[Any], constants: Constants) -> list[torch.Tensor]:
+def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
     rest = iter(inputs)
     return sinks.allocate_sink(constants[1], source_shape(constants[0], rest), list(rest), inputs[0].device)
 
 
-def _plan(site: Site, inputs: list[Any], outputs: list[Strided], constants: Constants) -> Plan:
+def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
     source, sink, axis = constants
     shape = source_shape(source, iter(inputs))
-    sinks.check_invariant(sink, shape, site.settings)
+    sinks.check_invariant(sink, shape, context.settings)
     wiring = Wiring(inputs, outputs).over(shape)
     logits = flatten(wiring.source("x", source))
     if 0 in shape:  # a block that spans an empty axis still has a scale: that of zeros
         scales = wiring.map(sinks.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan_map(scales, site) if scales.program else NOTHING_TO_DO
+        return backends.plan_map(scales, context) if scales.program else NOTHING_TO_DO
     finish = wiring.map(sinks.wire_sink(wiring, sink, shape, accumulator(0)))
     both = finish._replace(tensors=tuple(wiring.accesses), program=logits + finish.program).without_unused()
-    return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), site)
+    return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), context)
 
 
 def _gradients(
-    inputs: list[Any], constants: Constants, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
+    inputs: list[Any], constants: StaticArgs, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
 ) -> list[Any]:
     """The probabilities are computed again, since the result may have been rounded."""
     axis, (gradient,) = int(constants[2]), gradients

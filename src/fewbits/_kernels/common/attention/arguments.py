@@ -8,7 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from fewbits._kernels.problems import Access
 from fewbits._kernels.problems.attention import Attention, Heads
-from fewbits._kernels.runtime.launch import Constants, Number, Opaque, Pointer, stored_pointer
+from fewbits._kernels.runtime.launch import ConstexprStruct, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
@@ -19,7 +19,7 @@ UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a 
 
 
 @dataclass(frozen=True)
-class View(Constants):
+class View(ConstexprStruct):
     """How a kernel reaches into a tensor of [batch, heads, tokens, columns]. A block of elements shares a place."""
 
     place: int  # among the pointers
@@ -32,7 +32,7 @@ class View(Constants):
 
 
 @dataclass(frozen=True)
-class Operand(Constants):
+class Operand(ConstexprStruct):
     data: View
     scale: View | None
     size: int
@@ -43,7 +43,7 @@ class Operand(Constants):
 
 
 @dataclass(frozen=True)
-class Config(Constants):
+class Config(ConstexprStruct):
     q: Operand
     k: Operand
     v: Operand

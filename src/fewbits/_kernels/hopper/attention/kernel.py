@@ -41,7 +41,7 @@ from fewbits._kernels.gluon import (
 from fewbits._kernels.gluon.pipeline import await_turn, barriers, pass_turn
 from fewbits._kernels.hopper.gemm.config import SLAB
 from fewbits._kernels.hopper.gemm.dequant import halves_of
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 STAGES = gl.constexpr(2)
 SLICE = gl.constexpr(32)  # the keys that are decoded at once, to spare the feeder's registers
@@ -108,7 +108,7 @@ def key_vectors(arguments, job, key, C: gl.constexpr):
 
 @jit
 def feed(arguments, descriptors, rings, vectors, sizes, section, C: gl.constexpr):
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     job, tiles, shift = find_job(arguments, sizes, section, C)
     count, top = tiles[3] - tiles[0], (tiles[3] - 1) * C.step - shift
     if count > 0:
@@ -239,7 +239,7 @@ def steps(
 
 @jit
 def attend(arguments, queries, rings, vectors, sizes, section, GROUP: gl.constexpr, C: gl.constexpr):
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     job, tiles, shift = find_job(arguments, sizes, section, C)
     first, whole_first, whole_last, last = tiles
     RUN: gl.constexpr = 16 if C.q.scale is not None else 8

@@ -24,7 +24,7 @@ SMALL_ITEMS = 1000  # bytes of barriers, and for moving the rows' factors betwee
 CACHED_BYTES = 24 << 20  # of keys and values: half of the L2 cache
 
 
-def obstacle(problem: Attention, target: Target) -> str | None:
+def unsupported_reason(problem: Attention, target: Target) -> str | None:
     """Why the Hopper kernel is not to take a problem, if it is not."""
     dots = dot_storages(problem, target)
     if target.batch_invariant:

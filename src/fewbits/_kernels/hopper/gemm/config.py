@@ -12,7 +12,7 @@ from fewbits._kernels.common.tile_eval import Routine
 from fewbits._kernels.gluon import gl
 from fewbits._kernels.hopper.gemm.tile_configs import Tile
 from fewbits._kernels.problems import Gemm
-from fewbits._kernels.runtime.launch import Constants, Opaque
+from fewbits._kernels.runtime.launch import ConstexprStruct, Opaque
 
 SLAB = gl.constexpr(64)  # the rows of wgmma's first operand
 SPAN = gl.constexpr(128)  # the elements along K that a decoded product takes at once
@@ -21,7 +21,7 @@ SHORT_K, SHORT_BAND = 2048, 32  # up to this K, L2 keeps so many rows of x while
 
 
 @dataclass(frozen=True)
-class Tiling(Constants):
+class Tiling(ConstexprStruct):
     tile_rows: int
     tile_columns: int  # of the result
     weights: int
@@ -36,7 +36,7 @@ class Tiling(Constants):
     stages: int
     shifts_back: bool  # whether the last tile may start at any row
     overhangs: bool  # whether a box can lie wholly past N
-    takes_turns: bool
+    pingpong: bool
     scale_warp: bool  # whether it has anything to do
     pdl: str
 

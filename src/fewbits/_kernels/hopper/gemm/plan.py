@@ -12,7 +12,7 @@ from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.runtime.target import Target
 
 
-def obstacle(problem: Gemm) -> str | None:
+def unsupported_reason(problem: Gemm) -> str | None:
     """Why no Hopper kernel can take a problem, if none can."""
     if problem.groups and problem.groups.along_k:
         return "the Hopper kernel has no groups along K"
@@ -42,7 +42,7 @@ def work_of(problem: Gemm, target: Target) -> cost.Work:
     (count, M, N), groups, decodes = problem.shape, problem.groups, decoded_dtype(problem) is not None
     row_bytes = cdiv(problem.depth * element_bits(problem, problem.w[0]), 8)
     steps, rows = cdiv(problem.depth if decodes else row_bytes, STEP), groups.expected_rows if groups else M
-    card = target.processors, target.bytes_per_ns
+    card = target.num_sms, target.bytes_per_ns
     return cost.Work(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, decodes, *card)
 
 
@@ -51,8 +51,6 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice | None = None) -> Pl
         return streamed.plan_gemm(problem, target, shares)
     choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
-    reason = (
-        f"the cost model's best for {rows} x {problem.shape[2]} x {problem.depth} on {target.processors} processors"
-    )
+    reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.depth} on {target.num_sms} processors"
     name = "grouped" if groups else "few_rows" if choice.tile.rows < 64 else "many_rows"
     return (decoded if choice.tile.decodes else stored).plan_gemm(problem, target, choice, name, reason)

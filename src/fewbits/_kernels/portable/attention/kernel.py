@@ -31,7 +31,7 @@ from fewbits._kernels.common.attention.online_softmax import (
 from fewbits._kernels.common.codecs import decode_scale, narrow, widen
 from fewbits._kernels.common.to_f16 import byte_as_f16
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 
@@ -134,7 +134,7 @@ def attention_kernel(
     TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
     """With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     arguments, down = (pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
     item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
     # Later rows see more keys, so they start first.

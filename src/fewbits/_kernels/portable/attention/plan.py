@@ -73,7 +73,7 @@ def plan_attention(problem: Attention, target: Target, tile: Tile | None = None)
     tiles, seen = tiles_of(problem, tile.rows), problem.window or problem.k.shape[2]
     # The hand-over of parts is tested on NVIDIA's memory model.
     may_split = tile.rows <= SOME_ROWS and target.vendor != "hip" and not target.batch_invariant
-    splits = min(target.processors * tile.resident // tiles, cdiv(seen, LEAST_SHARE), MOST_SPLITS) if may_split else 1
+    splits = min(target.num_sms * tile.resident // tiles, cdiv(seen, LEAST_SHARE), MOST_SPLITS) if may_split else 1
     splits, part = max(splits, 1), tile.rows * (width_of(problem.v) + 2)
     scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
     dots = scores, _, values = dot_storages(problem, target)

@@ -11,12 +11,12 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import bits_of, decode
 from fewbits._kernels.portable.elementwise.kernel import Span, Steps, along, as_rows, locate, run
-from fewbits._kernels.runtime.launch import Constants
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.launch import ConstexprStruct
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @dataclass(frozen=True)
-class Part(Constants):
+class Part(ConstexprStruct):
     """A program, and how it sees the tile."""
 
     program: Steps
@@ -90,7 +90,7 @@ def copies_kernel(
     tile = (row_tile, column_tile, rows, columns, outer)
     arguments = (pointers, numbers, with_strides(fixed, loose, FIXED))
     _, places, real = along(column_tile, columns, SOURCE.columns)
-    await_producer(PDL)
+    pdl_wait(PDL)
     # Zeros outside change no sum and no maximum, so nothing below needs to know where the tensor ends.
     if PLAIN:
         pointer, mask, _ = locate(

@@ -12,12 +12,12 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
 from fewbits._kernels.common.evaluator import Step, elementwise, larger, run_time_number
-from fewbits._kernels.runtime.launch import Constants
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.launch import ConstexprStruct
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @dataclass(frozen=True)
-class Span(Constants):
+class Span(ConstexprStruct):
     """A tile's extent along one axis."""
 
     blocks: int  # a power of two
@@ -27,7 +27,7 @@ class Span(Constants):
 
 
 @dataclass(frozen=True)
-class Reach(Constants):
+class Reach(ConstexprStruct):
     """How the kernel reaches into one tensor."""
 
     place: int  # among the pointers and the strides
@@ -45,7 +45,7 @@ class Reach(Constants):
 
 
 @dataclass(frozen=True)
-class Steps(Constants):
+class Steps(ConstexprStruct):
     steps: tuple[Step, ...]
     count: int
 
@@ -217,7 +217,7 @@ def map_kernel(
             outer += (rest % outer_sizes[axis],)
             rest //= outer_sizes[axis]
     tile = (row_tile.to(tl.int64), column_tile.to(tl.int64), rows, columns, outer)
-    await_producer(PDL)
+    pdl_wait(PDL)
     values = (rest,)
     for i in tl.static_range(PROGRAM.count):
         value = run(

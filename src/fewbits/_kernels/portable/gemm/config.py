@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fewbits._kernels.common.tile_eval import Reach, Routine
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 
 @dataclass(frozen=True)
-class Side(Constants):
+class Side(ConstexprStruct):
     """An operand's part in one product of tiles."""
 
     rows: int
@@ -21,7 +21,7 @@ class Side(Constants):
 
 
 @dataclass(frozen=True)
-class Config(Constants):
+class Config(ConstexprStruct):
     x: Side
     w: Side
     second_w: Side | None

@@ -24,7 +24,7 @@ from fewbits._kernels.common.gemm.tile_coords import (
 )
 from fewbits._kernels.common.tile_eval import run
 from fewbits._kernels.portable.gemm.operands import block_scales, operand_tile, step_scale
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @triton.jit
@@ -163,7 +163,7 @@ def gemm_kernel(
     pointers, strides, numbers, scratch, sizes, sizes_stride, count, M, N, K, split_bits,
     C: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_producer(PDL)
+    pdl_wait(PDL)
     if sizes is None:
         dense((pointers, strides, numbers), scratch, M, N, K, split_bits, C)
     elif C.along_k:

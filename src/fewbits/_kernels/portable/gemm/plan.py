@@ -68,7 +68,7 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
         epilogue=arguments.routine(problem.epilogue, problem.shape),
         rest=arguments.routine(problem.rest, problem.shape) if problem.rest else None,
     )
-    programs = min(tiles, target.processors * resident) if groups and not groups.along_k else tiles * splits
+    programs = min(tiles, target.num_sms * resident) if groups and not groups.along_k else tiles * splits
     given = arguments.common(splits, scratch) | {"K": problem.depth, "C": config}
     options: dict[str, int] = {**evaluator.options(target), "num_warps": tile.warps, "num_stages": stages}
     if tile.resident > 1 and target.vendor == "cuda":
@@ -104,4 +104,4 @@ def _side(problem: Gemm, arguments: Arguments, chosen: MatrixInstruction, operan
 
 def _splits(tiles: int, depth: int, target: Target) -> int:
     """Enough to give every processor a program, while each still has 1024 of K."""
-    return 1 << max(1, min(target.processors // tiles, depth // 1024, split_k.MAX_SPLITS)).bit_length() - 1
+    return 1 << max(1, min(target.num_sms // tiles, depth // 1024, split_k.MAX_SPLITS)).bit_length() - 1

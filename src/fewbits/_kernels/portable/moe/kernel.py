@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import widen
 from fewbits._kernels.portable.elementwise.kernel import along, run
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def count_kernel(
     table, index, token_stride, choice_stride, tokens, experts, chunks,
     CHOICES: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_producer(PDL)
+    pdl_wait(PDL)
     routing = (index, token_stride, choice_stride, tokens, experts)
     count_experts(table, chunks, routing, tl.program_id(0) % chunks, tl.program_id(0) // chunks, CHOICES, CHUNK, TILE)
 
@@ -55,7 +55,7 @@ def count_kernel(
 @triton.jit(do_not_specialize=["chunks"])
 def scan_kernel(table, offs, chunks, WIDTH: tl.constexpr, PDL: tl.constexpr):
     """Turns an expert's row of the table into running sums, of which the last is its `offs`."""
-    await_producer(PDL)
+    pdl_wait(PDL)
     row = table + tl.program_id(0).to(tl.int64) * chunks
     first, total = 0, 0
     while first < chunks:
@@ -118,7 +118,7 @@ def dispatch_kernel(
     """A program takes a tile of one token's row. Without a table, those after the last token count the `offs`."""
     token, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
     routing = (index, token_stride, choice_stride, tokens, experts)
-    await_producer(PDL)
+    pdl_wait(PDL)
     if table is None and token >= tokens:
         count_experts(offs, 1, routing, token * 0, tl.program_id(0) - tokens * COLUMN_TILES, CHOICES, CHUNK, TILE)
     else:
@@ -154,7 +154,7 @@ def combine_kernel(
 ):  # fmt: skip
     tile = tile_at(tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES, tokens, columns)
     column = along(tile[1], columns, COLUMNS)[1][None, :, :]
-    await_producer(PDL)
+    pdl_wait(PDL)
     total = tl.zeros((1, COLUMNS.blocks, COLUMNS.width), tl.float32)
     for choice in tl.static_range(CHOICES):
         place = tl.load(places + tile[0] * CHOICES + choice)

@@ -18,14 +18,14 @@ from fewbits._kernels.common.evaluator import LOG2_E, constant, exp2
 from fewbits._kernels.portable.reduce.memory import frame_at, positions, run
 from fewbits._kernels.portable.reduce.warp_reduce import fold, fold_in_order, fold_packed, larger_number
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
-from fewbits._kernels.runtime.launch import Constants
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.launch import ConstexprStruct
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)  # m starts here, since -infinity less -infinity is NaN
 
 
 @dataclass(frozen=True)
-class Method(Constants):
+class Method(ConstexprStruct):
     softmax: bool
     dtype: Any
     padding: int  # the bits of a term that changes nothing
@@ -147,7 +147,7 @@ def reduce_kernel(
         tile, split = tile % tiles, tile // tiles
     arguments, extents = (pointers, strides, numbers, grains), (kept_extent, reduced_extent)
     kept = tile.to(TILE.index) * TILE.kept
-    await_producer(PDL)
+    pdl_wait(PDL)
     state = empty_state(TILE, M)
     if steps is None:
         state = absorb(state, terms_at(arguments, frames_at(kept, 0, extents, TILE), TERMS, M), (), COMBINE, M)

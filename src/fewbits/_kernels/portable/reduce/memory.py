@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.common.tile_eval import as_it_is, run_with
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 
 @dataclass(frozen=True)
-class Grain(Constants):
+class Grain(ConstexprStruct):
     """Neighbours along a tile's last axis that share a place in a tensor, and so one load."""
 
     size: int
@@ -27,7 +27,7 @@ class Grain(Constants):
 
 
 @dataclass(frozen=True)
-class Reach(Constants):
+class Reach(ConstexprStruct):
     """How the kernel reaches into one tensor. Axes are numbered from the innermost, the kept ones first."""
 
     place: int  # among the pointers and the strides
@@ -43,7 +43,7 @@ class Reach(Constants):
 
 
 @dataclass(frozen=True)
-class Tile(Constants):
+class Tile(ConstexprStruct):
     kept: int
     reduced: int
     axis: int  # which of the tile's two axes is the reduced one

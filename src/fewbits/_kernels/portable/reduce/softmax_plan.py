@@ -45,7 +45,7 @@ def plan_softmax(problem: Softmax, target: Target) -> Plan:
 
 
 def _fills(work: Work, target: Target) -> bool:
-    return 2 * work.kept >= target.processors
+    return 2 * work.kept >= target.num_sms
 
 
 def _tiling(work: Work, target: Target) -> Tiling:
@@ -55,7 +55,7 @@ def _tiling(work: Work, target: Target) -> Tiling:
     if work.runs_along_reduced and work.reduced > QUICKEST_HELD and _fills(work, target):
         # The more threads a row has, the fewer rows are under way, and they stay in the cache for their second sweep.
         vector = vector if work.vector > 1 else vector // 2  # lone elements take a register each
-        most = 256 if work.vector == 1 and work.kept >= 4 * target.processors else 1024
+        most = 256 if work.vector == 1 and work.kept >= 4 * target.num_sms else 1024
         threads = min(next_power_of_2(work.reduced + 1) // (4 * UNROLL * vector), most)
         return Tiling(1, threads * vector, UNROLL, threads, 1)
     size = THREADS * vector
@@ -64,7 +64,7 @@ def _tiling(work: Work, target: Target) -> Tiling:
     else:
         kept = min(next_power_of_2(work.kept), max(LINE * vector, size // cdiv(length, UNROLL)))
     tiling = reduce_tiles.split(Tiling(kept, size // kept, UNROLL, THREADS, 1), work, target)
-    return tiling._replace(splits=1) if cdiv(work.kept, kept) >= 3 * target.processors else tiling
+    return tiling._replace(splits=1) if cdiv(work.kept, kept) >= 3 * target.num_sms else tiling
 
 
 def _plan_two_kernels(problem: Softmax, target: Target) -> Plan:

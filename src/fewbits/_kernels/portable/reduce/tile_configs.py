@@ -75,7 +75,7 @@ def _down_columns(work: Work, target: Target, vector: int) -> Tiling:
         kept = min(next_power_of_2(work.kept), max(width * vector, size // cdiv(length, unroll)))
         return split(Tiling(kept, min(size // kept, length), unroll, threads, 1), work, target)
 
-    if length >= LINE * unroll and 2 * work.kept >= target.processors * RESIDENT_THREADS * vector // LINE:
+    if length >= LINE * unroll and 2 * work.kept >= target.num_sms * RESIDENT_THREADS * vector // LINE:
         return tiled(THREADS // 2, LINE)._replace(splits=1)  # columns enough, and small programs end closer together
     if (wide := tiled(THREADS, 2 * LINE)).splits == 1:
         return wide
@@ -93,7 +93,7 @@ def ordered_tiling(work: Work) -> Tiling:
 def split(whole: Tiling, work: Work, target: Target) -> Tiling:
     """With as many splits as can all run at once, none of them idle."""
     whole = whole._replace(unroll=min(whole.unroll, next_power_of_2(cdiv(work.reduced, whole.reduced))))
-    steps, programs = whole.steps(work), target.processors * RESIDENT_THREADS // whole.threads
+    steps, programs = whole.steps(work), target.num_sms * RESIDENT_THREADS // whole.threads
     splits = max(min(programs // cdiv(work.kept, whole.kept), steps // LEAST_STEPS, MOST_SPLITS), 1)
     return whole._replace(splits=cdiv(steps, cdiv(steps, splits)))
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import INTERPRETED, decode_pairs, narrow
 from fewbits._kernels.common.evaluator import larger, negate
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Combiner:
 
 
 @dataclass(frozen=True)
-class Packing(Constants):
+class Packing(ConstexprStruct):
     kind: str
     storage: str
     bits: int

@@ -18,7 +18,7 @@ from fewbits._kernels.hopper.gemm.config import SPAN
 from fewbits._kernels.hopper.gemm.gemv import ptx
 from fewbits._kernels.hopper.gemm.wgmma_rs.config import Decoding, decoding
 from fewbits._kernels.problems import Gemm
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 ROWS = 16  # of x, which is the first operand of mma
 TILE = 8  # the rows of w in its second operand
@@ -66,7 +66,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Config(Constants):
+class Config(ConstexprStruct):
     tiles: int
     across: int
     width: int

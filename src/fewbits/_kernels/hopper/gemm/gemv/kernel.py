@@ -14,7 +14,7 @@ from fewbits._kernels.hopper.gemm.gemv import ptx
 from fewbits._kernels.hopper.gemm.gemv.config import SUMS_BYTES, WARPS
 from fewbits._kernels.hopper.gemm.gemv.mainloop import sum_shares
 from fewbits._kernels.hopper.gemm.wgmma_ss.cluster_split_k import leave_cluster, meet_cluster
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @constexpr_function
@@ -92,7 +92,7 @@ def streamed_gemm(
     for i in gl.static_range(C.weights):
         firsts += (weights[i] + start * w_strides[i],)
         apart += (w_strides[i].to(gl.uint32),)
-    await_producer(PDL)
+    pdl_wait(PDL)
     sum_shares(arguments, (x, x_stride, M, firsts, apart), start, rank, steps, C)
     leave_cluster(C)  # from here the first program's inbox is known to be open
     barrier()

@@ -32,7 +32,7 @@ def estimate(problem: Gemm, shares: Shares) -> float:
 
 def choices(problem: Gemm, target: Target) -> list[Shares]:
     """The usable shares that have a processor for every program, the fastest by the estimate first."""
-    fitting = (shares for shares in usable(problem, target) if programs(problem, shares) <= target.processors)
+    fitting = (shares for shares in usable(problem, target) if programs(problem, shares) <= target.num_sms)
     return sorted(fitting, key=partial(estimate, problem))
 
 

@@ -14,7 +14,7 @@ from fewbits._kernels.hopper.gemm.config import Tiling, tiling
 from fewbits._kernels.hopper.gemm.operands import element_bits
 from fewbits._kernels.hopper.gemm.tile_configs import STEP, Tile
 from fewbits._kernels.problems import Gemm
-from fewbits._kernels.runtime.launch import Constants
+from fewbits._kernels.runtime.launch import ConstexprStruct
 
 TURN_ROWS = 64  # from which a product takes long enough for the other warpgroup to decode meanwhile
 
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parameters(Constants):
+class Parameters(ConstexprStruct):
     """Those of one weight that are needed along K."""
 
     scale: Reach | None
@@ -36,7 +36,7 @@ class Parameters(Constants):
 
 
 @dataclass(frozen=True)
-class Decoding(Constants):
+class Decoding(ConstexprStruct):
     """How weights become 16-bit floats in registers."""
 
     element: str
@@ -105,7 +105,7 @@ def configure(problem: Gemm, arguments: Arguments, tile: Tile, stages: int, deco
         stages=stages,
         shifts_back=False,
         overhangs=True,
-        takes_turns=tile.warpgroups == 2 and tile.rows >= TURN_ROWS,
+        pingpong=tile.warpgroups == 2 and tile.rows >= TURN_ROWS,
         scale_warp=problem.w[0].scale is not None or len(tensors_of(problem.w[0].value)) > 1,
         pdl=pdl,
         spans=stage.spans,

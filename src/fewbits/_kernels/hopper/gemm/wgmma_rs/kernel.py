@@ -17,7 +17,7 @@ from fewbits._kernels.hopper.gemm.config import SLAB, SPAN
 from fewbits._kernels.hopper.gemm.epilogue import finish, put_tile, result_layout
 from fewbits._kernels.hopper.gemm.tile_scheduler import dense_job, draw_ticket, drawn_job, open_mailbox, receive_job
 from fewbits._kernels.hopper.gemm.wgmma_rs.mainloop import decoded, prefetch_parameters, zero_accumulators
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @jit
@@ -47,7 +47,7 @@ def load_tiles(descriptors, group_rows, ring, work, mailbox, C: gl.constexpr):
     x_tiles, w_tiles, full, empty = ring
     turn = gl.to_tensor(0)
     place, cursor, ticket, live = (turn, turn + 1), (turn, turn, turn), turn, turn == 0
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     while live:
         if C.grouped:
             job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
@@ -76,7 +76,7 @@ def prefetch(arguments, ring, work, mailbox, C: gl.constexpr):
     if C.scale_warp:
         turn = gl.to_tensor(0)
         place, live = (turn, turn + 1), turn == 0
-        await_producer(C.pdl)
+        pdl_wait(C.pdl)
         while live:
             job = own_job(turn, work, mailbox, C)
             first, last = steps_of(turn, job, work, C)
@@ -122,8 +122,8 @@ def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexp
     count, N = work[0][2], work[1][1]
     turn = gl.to_tensor(0)
     place, live = (turn, turn), turn == 0
-    await_producer(C.pdl)
-    if C.takes_turns and GROUP == 1:
+    pdl_wait(C.pdl)
+    if C.pingpong and GROUP == 1:
         pass_turn(GROUP)
     while live:
         group, row, end, column = own_job(turn, work, mailbox, C)

@@ -148,14 +148,14 @@ def decoded(arguments, ring, job, shape, steps, place, GROUP: gl.constexpr, C: g
         for i in gl.static_range(C.spans * BOXES):
             w = decoded_span(ring, place[0] * BOXES + i % BOXES, parameters[i], i // BOXES, GROUP, MMA, C)
             x = ring[0].index(place[0] * C.spans + i // BOXES).permute((1, 0))
-            if C.takes_turns and i == 0:
+            if C.pingpong and i == 0:
                 await_turn(GROUP)
             if C.decoding.promotes:
                 product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
             else:
                 product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
             started += (product,)
-        if C.takes_turns:
+        if C.pingpong:
             pass_turn(GROUP)
         finished = await_products(started if C.decoding.promotes else started[len(started) - BOXES :])
         mbarrier.arrive(ring[3].index(place[0]))

@@ -15,7 +15,7 @@ from fewbits._kernels.hopper.gemm.config import SPAN
 from fewbits._kernels.hopper.gemm.operands import Matrix, element_bits
 from fewbits._kernels.problems import Gemm, Plan, Strided
 from fewbits._kernels.runtime.launch import Launch, Pointer
-from fewbits._kernels.runtime.pdl import await_producer, pdl_mode
+from fewbits._kernels.runtime.pdl import pdl_mode, pdl_wait
 from fewbits._kernels.runtime.target import Target
 
 ROWS, COLUMNS = tl.constexpr(8), tl.constexpr(512)
@@ -29,7 +29,7 @@ def stage_kernel(
     first, tile = tl.program_id(0) % across * COLUMNS, tl.program_id(0) // across
     group, rows = tile // down, tile % down * ROWS + tl.arange(0, ROWS)[:, None]
     columns = first + tl.arange(0, COLUMNS)[None, :]
-    await_producer(PDL)
+    pdl_wait(PDL)
     values = operand_values((pointers, strides, numbers), (group, rows, columns, first, M, K), X)
     values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), staged.dtype.element_ty)
     SPANS: tl.constexpr = ROWS * COLUMNS // SPAN

@@ -39,7 +39,7 @@ def plan_gemm(given: Gemm, target: Target, choice: Choice, name: str, reason: st
         "order": dense_order(problem, tile),
         "C": config,
     }
-    programs = min(tiles * splits, target.processors)
+    programs = min(tiles * splits, target.num_sms)
     launch = Launch(decoded_gemm, programs, values, pdl_mode(target), **launch_options(target, tile.warpgroups))
     sizes = {"m": tile.rows, "n": tile.width, "k": stage.spans * STEP, "splits": splits, "stages": stages}
     plan = gemm_plan("hopper", name, sizes | {"programs": programs}, reason, launch, scratch)

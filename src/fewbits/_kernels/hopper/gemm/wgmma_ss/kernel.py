@@ -25,7 +25,7 @@ from fewbits._kernels.hopper.gemm.wgmma_ss.store_warp import (
     write_tiles,
 )
 from fewbits._kernels.hopper.gemm.wgmma_ss.tma_producer import load_first_stage, load_tiles, stages_of
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 WARP = gl.constexpr("{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }")
 
@@ -131,8 +131,8 @@ def multiply_tiles(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
 
 @jit
 def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
-    await_producer(C.pdl)
-    if C.takes_turns and GROUP == 1:
+    pdl_wait(C.pdl)
+    if C.pingpong and GROUP == 1:
         pass_turn(GROUP)
     elif GROUP == 1:
         # This tells the assembler that a warp's lanes are together, so it keeps descriptors in uniform registers.
@@ -148,7 +148,7 @@ def multiply(arguments, work, GROUP: gl.constexpr, C: gl.constexpr):
 def write_or_schedule(arguments, work, mailbox, C: gl.constexpr):
     """A grouped product is never staged."""
     if C.grouped:
-        await_producer(C.pdl)
+        pdl_wait(C.pdl)
         find_jobs(work, mailbox, C)
         end_warp()
     else:

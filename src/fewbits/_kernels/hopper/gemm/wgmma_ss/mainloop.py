@@ -29,7 +29,7 @@ class Product(NamedTuple):
     first: int  # accumulator
 
 
-def takes_turns(g: Geometry) -> bool:
+def pingpong(g: Geometry) -> bool:
     return g.x.element in FP8 and g.warpgroups == 2 and g.weights * g.w.rows >= TURN_COLUMNS
 
 
@@ -38,7 +38,7 @@ def main_loop(g: Geometry, group: int) -> Assembly:
     loop, width = _Loop(g, group), g.weights * g.w.rows
     if g.x.element not in FP8:
         return loop.in_place(loop.products(128 if g.x.element == "s8" or g.warpgroups == 1 else 256))
-    if takes_turns(g):
+    if pingpong(g):
         return loop.by_turns(loop.products(width if width <= REGISTERS else width // 2))
     return loop.overlapped(loop.products(width // -(-width // 128)))
 

@@ -68,7 +68,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: Choice, name: str, reason: 
         "C": config,
     }
     # As few programs as take the same number of waves leave each more of L2's bandwidth.
-    most = min(tiles, target.processors)
+    most = min(tiles, target.num_sms)
     programs = tiles * splits if splits > 1 else most if groups else cdiv(tiles, cdiv(tiles, most))
     options = launch_options(target, g.warpgroups)
     launch = Launch(stored_gemm, programs, values, pdl_mode(target), splits, g.nbytes, **options)

@@ -14,7 +14,7 @@ from fewbits._kernels.hopper.gemm.tile_scheduler import receive_job
 from fewbits._kernels.hopper.gemm.wgmma_ss.barriers import empty, full, in_free_stages, own_memory, skip, uniform, wait
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem_layout import JOB_BYTES, Geometry, Side
 from fewbits._kernels.hopper.gemm.wgmma_ss.tma_producer import inside, own_tile, stages_of
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 LANES = 32
 _LANES = gl.constexpr(LANES)
@@ -124,7 +124,7 @@ def prefetch_first_scales(arguments, work, steps, C: gl.constexpr):
     """Brings those of eight steps to L2 while the warps take their roles. Smaller tiles gain nothing by it."""
     job = inside(own_tile(gl.to_tensor(0), work, C), work[1][1], C)
     step = gl.minimum(stages_of(job, work, C)[0] * C.g.steps + (lanes() >> 2), steps - 1)
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     prefetch_side(arguments, job[1], job[2], step, C.x_scale, C.x, C)
     prefetch_side(arguments, job[3], work[1][1], step, C.w_scale, C.w, C)
     prefetch_side(arguments, job[3], work[1][1], step, C.second_scale, C.w, C)
@@ -135,7 +135,7 @@ def load_scales(arguments, work, steps, mailbox, C: gl.constexpr):
     if C.scale_warp:
         turn = gl.to_tensor(0)
         place, live, N = (turn, turn + 1), turn == 0, work[1][1]
-        await_producer(C.pdl)
+        pdl_wait(C.pdl)
         while live:
             job = inside(receive_job(turn, mailbox) if C.grouped else own_tile(turn, work, C), N, C)
             first, last = stages_of(job, work, C)

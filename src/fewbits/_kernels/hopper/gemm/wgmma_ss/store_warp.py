@@ -14,7 +14,7 @@ from fewbits._kernels.gluon.pipeline import end_warp
 from fewbits._kernels.hopper.gemm.epilogue import put_tile
 from fewbits._kernels.hopper.gemm.wgmma_ss.barriers import arrive, own_memory, post_job, read_job, staged_job, wait
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem_layout import SLAB, Geometry
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 BATCH = 16  # rows
 _COPY = "cp.async.bulk.global.shared::cta.bulk_group"
@@ -84,7 +84,7 @@ def write_tiles(arguments, N, GROUP: gl.constexpr, C: gl.constexpr):
     if C.g.staged:
         phase, memory = gl.to_tensor(0), own_memory(C)
         stride = 2 * arguments[1][STRIDES * C.result.place + 1]
-        await_producer(C.pdl)
+        pdl_wait(C.pdl)
         wait(memory + C.g.filled + 8 * GROUP, phase)
         group, row, end, column = read_job(staged_job(GROUP, C))
         while row < end:

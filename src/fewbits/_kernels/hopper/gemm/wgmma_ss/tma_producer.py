@@ -22,7 +22,7 @@ from fewbits._kernels.hopper.gemm.wgmma_ss.barriers import (
 )
 from fewbits._kernels.hopper.gemm.wgmma_ss.cluster_split_k import cluster_place
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem_layout import ROW_BYTES, SLAB, Geometry
-from fewbits._kernels.runtime.pdl import await_producer
+from fewbits._kernels.runtime.pdl import pdl_wait
 
 # A descriptor is five of a kernel's parameters, of which the first is its tensor map.
 _MAPS = [f"stored_gemm_param_{5 * i}" for i in range(3)]
@@ -102,7 +102,7 @@ def load_first_stage(source, work, C: gl.constexpr):
     turn = gl.to_tensor(0)
     job = inside(own_tile(turn, work, C), work[1][1], C)
     first, _ = stages_of(job, work, C)
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     load_stages(job, first, first + 1, (turn, turn), source, C, True)
 
 
@@ -110,7 +110,7 @@ def load_first_stage(source, work, C: gl.constexpr):
 def load_tiles(source, work, mailbox, C: gl.constexpr):
     turn = gl.to_tensor(0)
     place, live = (turn, turn + 1), turn == 0
-    await_producer(C.pdl)
+    pdl_wait(C.pdl)
     while live:
         job = inside(read_letter(turn, mailbox) if C.grouped else own_tile(turn, work, C), work[1][1], C)
         first, last = stages_of(job, work, C)
