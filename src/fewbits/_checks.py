@@ -27,13 +27,6 @@ def check_tensor(name: str, value: Any) -> None:
         raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
 
 
-def refuse_jit_trace() -> None:
-    if torch.jit.is_tracing():
-        raise NotImplementedError(
-            "torch.jit.trace cannot record fewbits' operations; use torch.compile or torch.export"
-        )
-
-
 def check_module(name: str, value: Any) -> None:
     if not isinstance(value, torch.nn.Module):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.nn.Module")

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from fewbits._cli import environment
 from fewbits._cli.checks import CHECKS, Check, magnitudes
+from fewbits._compat import pytree
 from fewbits._formats import as_bits
 from fewbits._kernels.problems import Plan
 from fewbits._ops.core.explain import plan_of
@@ -47,14 +47,14 @@ def _run(check: Check, device: torch.device, entry: dict[str, Any]) -> None:
     with torch.random.fork_rng(devices=()), options(backend="reference"):
         torch.default_generator.manual_seed(0)
         operands = check.operands()
-        blank = tree_map(_poisoned, check.call(*operands)())
-        expected = check.call(*operands)(out=tree_map(torch.clone, blank))
+        blank = pytree.tree_map(_poisoned, check.call(*operands)())
+        expected = check.call(*operands)(out=pytree.tree_map(torch.clone, blank))
         bound = _bound(check, operands) if check.tolerance else None
-    operands, out = tree_map(lambda tensor: tensor.to(device), (operands, blank))
+    operands, out = pytree.tree_map(lambda tensor: tensor.to(device), (operands, blank))
     call = partial(check.call(*operands), out=out)
     plan = plan_of(call.func, *call.args, **call.keywords)
     entry["kernel"] = f"{plan.backend} {plan.kernel}({', '.join(f'{k}={v}' for k, v in plan.tiles.items())})"
-    result = tree_map(torch.Tensor.cpu, call())
+    result = pytree.tree_map(torch.Tensor.cpu, call())
     verdict = _compare_bits(result, expected) if bound is None else _compare_values(result, expected, bound)
     entry["passed"], entry["outcome"] = verdict
     if device.type == "cuda":
@@ -80,7 +80,7 @@ def _poisoned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _compare_bits(result: Any, expected: Any) -> tuple[bool, str]:
-    parts = list(zip(tree_leaves(result), tree_leaves(expected), strict=True))
+    parts = list(zip(pytree.tree_leaves(result), pytree.tree_leaves(expected), strict=True))
     wrong = sum(int((as_bits(ours) != as_bits(theirs)).sum()) for ours, theirs in parts)
     return not wrong, f"{wrong} of {sum(part.numel() for part, _ in parts)} elements differ" if wrong else "same bits"
 

@@ -11,9 +11,6 @@ from fewbits._ir import STORAGES, VALUE_TYPES, Node, Scalar, apply, constant, wh
 # Tensors of the two dtypes left out are loaded as bits, which are not their values.
 DTYPES = tuple(dtype for dtype in STORAGES if dtype not in (torch.bits16, torch.float8_e8m0fnu))
 LARGEST_MULTIPLIED_POWER = 16
-# Whether the installed PyTorch gives `clamp` the whole gradient of a value at its bound. From 2.14 such a value gets
-# none where the bound is a number, and half where it is a tensor.
-CLAMP_PASSES_AT_BOUNDS = torch.__version__ < "2.14.0.dev0"
 
 
 def value_type(dtype: torch.dtype) -> str:

@@ -1,7 +1,7 @@
 """The derivative of a program's value, as more of the program.
 
-An activation in it is recognised, and takes its slope from `derivatives`. As in PyTorch, `abs` has none at 0, and the
-gradient passes a cast to a float. A bare `min` or `max` is a `clamp` by a number.
+An activation in it is recognised, and takes its slope from `activation_grads`. As in PyTorch, `abs` has none at 0,
+and the gradient passes a cast to a float. A bare `min` or `max` is a `clamp` by a number.
 """
 
 import functools
@@ -12,9 +12,10 @@ from dataclasses import replace
 
 import torch
 
+from fewbits._compat import CLAMP_PASSES_AT_BOUNDS, mark_constant_result
 from fewbits._fusion.activation_grads import SLOPES
 from fewbits._fusion.activations import ACTIVATIONS
-from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, invert, sign
+from fewbits._fusion.arithmetic import invert, sign
 from fewbits._fusion.fused import Fused
 from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, read_text
 from fewbits._ir import Node, Program, apply, constant, flatten, load, rebuild, where
@@ -126,8 +127,7 @@ def _chained(gradient: str, numbers: int, function: str) -> str:
     return _chain_rule(gradient, numbers, function)
 
 
-# Dynamo cannot follow the building of a program. This is `assume_constant_result`, which would import Dynamo.
-_chained._dynamo_marked_constant = True  # type: ignore[attr-defined]
+mark_constant_result(_chained)  # Dynamo cannot follow the building of a program
 
 
 @functools.lru_cache(1024)

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._compat import CLAMP_PASSES_AT_BOUNDS
 from fewbits._fusion import arithmetic
 from fewbits._fusion.activations import ACTIVATIONS
-from fewbits._fusion.arithmetic import CLAMP_PASSES_AT_BOUNDS, clamp, converted, invert, isinf, isnan
+from fewbits._fusion.arithmetic import clamp, converted, invert, isinf, isnan
 from fewbits._fusion.text import sloped
 from fewbits._ir import Node, apply, constant, where
 

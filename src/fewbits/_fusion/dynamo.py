@@ -4,7 +4,7 @@ Dynamo runs the function on stand-ins as it would any other code, so its guards 
 The calls that it recorded are then replayed on the eager tracer's symbols, which gives the same program as eager.
 Nothing uses the stand-ins' results, so they are dead code in the graph.
 
-Importing this loads Dynamo, and it relies on private parts of it.
+Importing this loads Dynamo. Where that lacks the private parts that this needs, `fuse` breaks the graph instead.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +12,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.comptime import ComptimeContext, comptime
-from torch._dynamo.variables import ConstantVariable, NestedUserFunctionVariable
-from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from fewbits._compat import DynamoFrame, dynamo_comptime
 from fewbits._fusion.tracer import ACCUMULATOR, Kind, Recording, Traced
+
+comptime = dynamo_comptime()
 
 
 def trace_in_graph(
     function: Callable[..., Any], tensors: Sequence[Any], kinds: Sequence[Kind], accumulators: int
 ) -> Traced | None:
     """None if a graph break has hidden part of the function."""
+    if comptime is None:
+        return None
     # With no tensor to show the device, only a 0-d one on the CPU goes with whatever the function has captured.
     shape, device = ((1,), tensors[0].device) if tensors else ((), "cpu")
     stand_ins = [torch.empty(shape, dtype=ACCUMULATOR[0], device=device) for _ in range(accumulators)]
@@ -41,43 +43,34 @@ def trace_in_graph(
 
 
 def count_defaults(function: Callable[..., Any]) -> int:
-    """Dynamo 2.13 cannot read `__defaults__` of a function that it saw being made, or of one of PyTorch's."""
+    if comptime is None:
+        return len(function.__defaults__ or ())
     answer: list[int] = []
     comptime(_answer_defaults)
     return answer[0]
 
 
-def _answer_defaults(context: ComptimeContext) -> None:
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    function: Any = frame.symbolic_locals["function"].realize()
-    if isinstance(function, NestedUserFunctionVariable):
-        defaults: Any = function.defaults and function.defaults.unpack_var_sequence(frame)
-    else:
-        defaults = function.as_python_constant().__defaults__
-    frame.symbolic_locals["answer"].call_method(frame, "append", [ConstantVariable.create(len(defaults or ()))], {})
+def _answer_defaults(context: Any) -> None:
+    frame = DynamoFrame(context)
+    frame.append("answer", frame.count_defaults("function"))
 
 
-def _answer_trace(context: ComptimeContext) -> None:
+def _answer_trace(context: Any) -> None:
     """Runs at compile time, and appends to `answer` a message or the parts of the trace."""
-    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    if "stand_ins" not in frame.symbolic_locals:  # it has resumed after a graph break
+    frame = DynamoFrame(context)
+    if not frame.has("stand_ins"):  # it has resumed after a graph break
         return
-    proxies: Any = context.get_local("stand_ins").as_proxy()
-    stand_ins = [proxy.node for proxy in proxies]
+    stand_ins = [proxy.node for proxy in frame.proxy("stand_ins")]
     if any(node.target is not torch.empty for node in stand_ins):
         return
     try:
-        accumulators = context.get_local("accumulators").as_python_constant()
-        traced, sources = _replay(stand_ins, context.get_local("returned").as_proxy(), accumulators)
+        traced, sources = _replay(stand_ins, frame.proxy("returned"), frame.constant("accumulators"))
     except (TypeError, ValueError, RuntimeError) as error:
-        parts = [ConstantVariable.create(str(error))]
+        parts: list[Any] = [str(error)]
     else:
-        parts = [ConstantVariable.create(part) for part in traced[:4]]
-        for node in sources:
-            proxy = fx.Proxy(node, frame.output.current_tracer)
-            parts.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_method", "view_as", (proxy, proxy), {})))
+        parts = [*traced[:4], *sources]
     for part in parts:
-        frame.symbolic_locals["answer"].call_method(frame, "append", [part], {})
+        frame.append("answer", part)
 
 
 def _replay(stand_ins: list[fx.Node], returned: Any, accumulators: int) -> tuple[Traced, list[fx.Node]]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fewbits._compat import dynamo_callback
 from fewbits._fusion.trace_cache_key import state
 from fewbits._fusion.tracer import Kind, Traced, check_dtype, trace
 from fewbits._qtensor import QTensor, unwrapped
@@ -64,9 +65,7 @@ def fuse(function: Callable[..., Any], *tensors: torch.Tensor | QTensor) -> Fuse
         if traced is None:
             traced = torch.compiler.disable(_cached_trace)(function, kinds)
     else:
-        # After a graph break Dynamo is still watching, and would try to compile the tracer.
-        watched = torch._C._dynamo.eval_frame.get_eval_frame_callback()  # type: ignore[attr-defined]
-        traced = (torch.compiler.disable(_cached_trace) if watched else _cached_trace)(function, kinds)
+        traced = (torch.compiler.disable(_cached_trace) if dynamo_callback() else _cached_trace)(function, kinds)
     text, numbers, dtypes, returns_tuple, accumulators, captured = traced
     for tensor in captured:
         shapes.append(tensor.shape)

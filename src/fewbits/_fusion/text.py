@@ -13,7 +13,7 @@ UNKNOWN_SLOPE = constant(math.nan, "f32")
 
 
 def sloped(value: Node, *partials: tuple[Node, Node]) -> Node:
-    """`value`, for `slopes` to differentiate by these pairs of an argument and a derivative, and not by its steps."""
+    """`value`, for `autodiff` to differentiate by these pairs of an argument and a derivative, and not by its steps."""
     return Node("sloped", value.type, (value, *[node for pair in partials for node in pair]))
 
 

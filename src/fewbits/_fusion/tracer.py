@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._compat import is_forward_grad_enabled, make_wrapper_subclass
 from fewbits._fusion.arithmetic import DTYPES, converted, value_type
 from fewbits._fusion.calls import RULES, Call
 from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, sloped
@@ -41,7 +42,7 @@ class Symbol(torch.Tensor):
     is_input: bool
 
     def __new__(cls, recording: "Recording", node: Node, sample: torch.Tensor, is_input: bool = False) -> "Symbol":
-        self = torch.Tensor._make_wrapper_subclass(cls, sample.shape, dtype=sample.dtype, device=sample.device)
+        self = make_wrapper_subclass(cls, sample.shape, dtype=sample.dtype, device=sample.device)
         self.recording, self.node, self.sample, self.is_input = recording, node, sample, is_input
         self.aliases = [self]
         return self
@@ -103,7 +104,7 @@ class Recording:
             raise ValueError("with these arguments it is not elementwise")
         node = RULES[func](Call(sample.dtype, (*samples, *named.values()), self.read), *args, **kwargs)
         node, is_hidden = converted(node, sample.dtype), self.sees_autograd and not torch.is_grad_enabled()
-        if is_hidden and not torch._C._is_fwd_grad_enabled():  # as in the forward of an `autograd.Function`
+        if is_hidden and not is_forward_grad_enabled():  # as in the forward of an `autograd.Function`
             inputs = [each.node for each in (*args, *kwargs.values()) if isinstance(each, Symbol)]
             node, is_hidden = sloped(node, *[(each, UNKNOWN_SLOPE) for each in inputs]), False
         result = Symbol(self, sloped(node) if is_hidden else node, sample)

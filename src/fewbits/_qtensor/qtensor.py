@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn
 
 import torch
-from torch.utils import _pytree
 
 from fewbits._checks import check_device, check_shape
+from fewbits._compat import pytree
 from fewbits._formats import (
     ELEMENTS,
     SCALES,
@@ -362,13 +362,13 @@ def _unflatten(leaves: Iterable[Any], text: str) -> QTensor:
     return _from_parts(dict(zip(part_names(format), leaves, strict=True)), format, odd)
 
 
-_pytree.register_pytree_node(
+pytree.register_pytree_node(
     QTensor,
     lambda q: (list(_parts(q).values()), description(q)),
     _unflatten,
     serialized_type_name="fewbits.QTensor",
     flatten_with_keys_fn=lambda q: (
-        [(_pytree.GetAttrKey(name), part) for name, part in _parts(q).items()],
+        [(pytree.GetAttrKey(name), part) for name, part in _parts(q).items()],
         description(q),
     ),
 )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from fewbits._compat import NO_TORCH_FUNCTION, make_wrapper_subclass
 from fewbits._formats import ELEMENTS, SCALES, as_bits
 from fewbits._qtensor.parts import part_names
 from fewbits._qtensor.qtensor import QTensor, assemble, description, read_description
@@ -44,7 +45,7 @@ class Wrapper(torch.Tensor):
     the parts' own dtypes.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     _pieces: tuple[QTensor, ...]
     _data0: torch.Tensor
@@ -71,7 +72,7 @@ class Wrapper(torch.Tensor):
         """`view` is its size, strides and offset, if it has any."""
         whole = Arrangement(fields["_transposed"], fields["_interleaved"]).shape(fields["_pieces"])
         size, strides, offset = view or (whole, None, None)
-        self = cls._make_wrapper_subclass(cls, size, strides, offset, dtype=dtype, device=fields["_data0"].device)
+        self = make_wrapper_subclass(cls, size, strides, offset, dtype=dtype, device=fields["_data0"].device)
         vars(self).update(fields, _is_whole=self.shape == whole and self.is_contiguous())
         return self
 
@@ -128,6 +129,11 @@ class Wrapper(torch.Tensor):
             return tuple(q[rows] for q in self._pieces)
         except ValueError:
             return None
+
+    def _stable_hash_for_caching(self) -> str:
+        """For the compiler's cache on disk."""
+        layouts = [(part.shape, part.stride(), part.storage_offset()) for part in self._bits().values()]
+        return repr((self._kind, self.dtype, self.device, self._view, layouts))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self._bits()), (type(self), self._kind, self.dtype, self.storage_offset())

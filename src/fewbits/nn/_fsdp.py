@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_map_only
 
+from fewbits._compat import NO_TORCH_FUNCTION, make_wrapper_subclass, pytree
 from fewbits._formats import Format
 from fewbits._qtensor import Wrapper
 from fewbits.nn._weight_ops import DTYPES, aten, decoded, written
@@ -58,12 +58,12 @@ class _Memory:
 class Shard(torch.Tensor):
     """It reads as the values of its rows, and only `load` writes to it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     _memory: _Memory
 
     def __new__(cls, memory: _Memory, shape: Sequence[int], dtype: torch.dtype) -> "Shard":
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=memory.packed.device)
+        self = make_wrapper_subclass(cls, shape, dtype=dtype, device=memory.packed.device)
         self._memory = memory
         return self
 
@@ -139,7 +139,7 @@ class Shard(torch.Tensor):
                 f"{operator} cannot view or change a shard of a quantized weight; do that before fully_shard, "
                 "or use load_state_dict"
             )
-        args, kwargs = tree_map_only(Shard, Shard._values, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Shard, Shard._values, (args, kwargs))
         return operator(*args, **kwargs)
 
     def _as_fsdp_asks(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fewbits._compat import load_pre_hooks, remove_load_pre_hook
 from fewbits.nn._arrange import arrange
 from fewbits.nn._linear import Linear, adopt
 from fewbits.nn._recipes import Recipe
@@ -20,10 +21,9 @@ from fewbits.nn._weight import Weight
 
 def follow_states(model: torch.nn.Module, recipe: Recipe | None, generator: torch.Generator | None = None) -> None:
     """Without a recipe, the model no longer does."""
-    hooks = model._load_state_dict_pre_hooks
-    for number, each in list(hooks.items()):
-        if getattr(getattr(each, "hook", None), "func", None) is follow_state:
-            del hooks[number]
+    for number, hook in load_pre_hooks(model).items():
+        if getattr(hook, "func", None) is follow_state:
+            remove_load_pre_hook(model, number)
     if recipe is not None:
         model.register_load_state_dict_pre_hook(partial(follow_state, recipe, generator))
 

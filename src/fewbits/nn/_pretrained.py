@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fewbits._compat import load_pre_hooks, remove_load_pre_hook
 from fewbits.nn._experts import Experts
 from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._trainable import TrainableLayer
@@ -25,12 +26,11 @@ def adapt(model: Any) -> None:
             vars(model)[name] = partial(method, model)
         elif getattr(vars(model).get(name), "func", None) is method:
             del vars(model)[name]
-    hooks = model._load_state_dict_pre_hooks
-    own = [number for number, each in hooks.items() if getattr(each, "hook", None) is _before_loading]
+    own = [number for number, hook in load_pre_hooks(model).items() if hook is _before_loading]
     if is_converted and not own:
         model.register_load_state_dict_pre_hook(_before_loading)
     elif own and not is_converted:
-        del hooks[own[0]]
+        remove_load_pre_hook(model, own[0])
 
 
 def _has(model: torch.nn.Module, kind: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import FLOATS, check_shape
+from fewbits._compat import local_part
 from fewbits._formats import SCALES, Format
 from fewbits._qtensor import QTensor, part_names
 from fewbits.nn._fsdp import Shard
@@ -18,7 +19,7 @@ _SAVED_AS = {"weight": "weight", "gate_up_proj": "gate_up", "up_proj": "gate_up"
 
 def whole_weight(parameter: Any) -> Any:
     """The `Weight` that a parameter is or, on the meta device, that it is a shard of. None for any other."""
-    if isinstance(shard := getattr(parameter, "_local_tensor", None), Shard):
+    if isinstance(shard := local_part(parameter), Shard):
         return shard.like
     return parameter if isinstance(parameter, Weight) else None
 
@@ -33,7 +34,7 @@ def weight_state(name: str, parameter: Any) -> dict[str, torch.Tensor]:
     for q, saved in zip(whole_weight(parameter)._pieces, names := saved_names(name, parameter), strict=True):
         state |= q.state_dict(f"{saved}.")
     if not isinstance(parameter, Weight):
-        parts, cut = parameter._local_tensor.parts()
+        parts, cut = local_part(parameter).parts()
         for field, bits in parts.items():
             like = state[key := f"{names[int(field[-1])]}.{field[1:-1]}"]
             state[key] = bits.contiguous().view(like.dtype)
@@ -61,7 +62,7 @@ def load_weight(parameter: Any, state: Mapping[str, Any], stems: Sequence[str], 
     if parameter is held:
         copy_codes(parameter, saved)
     else:
-        parameter._local_tensor.load(saved)
+        local_part(parameter).load(saved)
     return parameter
 
 

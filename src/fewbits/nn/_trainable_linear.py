@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_floats
+from fewbits._compat import unsafe_view
 from fewbits._ops.gemm.api import gemm, grouped_gemm
 from fewbits._ops.gemm.wgrad import gemm_along_k
 from fewbits._ops.moe.backward import sum_by_expert
@@ -64,7 +65,7 @@ class TrainableLinear(TrainableLayer, torch.nn.Linear):
 
 def with_batch_axes(result: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
     """Not as a view, like `torch.matmul`: a write in place to a view drops the hooks that `fully_shard` puts on it."""
-    return torch.ops.aten._unsafe_view(result, [*input.shape[:-1], result.shape[-1]])
+    return unsafe_view(result, [*input.shape[:-1], result.shape[-1]])
 
 
 def linear(

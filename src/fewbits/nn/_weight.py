@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from fewbits._checks import check_device, check_shape, check_tensor
+from fewbits._compat import is_traced_tensor
 from fewbits._formats import Format
 from fewbits._qtensor import Arrangement, QTensor, Wrapper, pieces_of
 from fewbits.nn._callers import called_from
@@ -62,7 +63,7 @@ class Weight(Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if not all(issubclass(cls, each) or each.__module__.startswith("torch._subclasses") for each in types):
+        if not all(issubclass(cls, each) or is_traced_tensor(each) for each in types):
             return NotImplemented  # such as a DTensor, which takes its own apart first
         return dispatch(operator, args, kwargs or {})
 

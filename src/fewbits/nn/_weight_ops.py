@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fewbits._checks import FLOATS
+from fewbits._compat import pytree, return_and_correct_aliasing, schema_of
 from fewbits._ops.cast.quantize import dequantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.pairing import check_pairing
@@ -32,7 +31,9 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     if targets := written(operator, args, kwargs, Wrapper):
         return _write(operator, args, kwargs, targets)
-    args, kwargs = tree_map_only(Wrapper, lambda weight: decoded(weight).as_strided(*weight._view), (args, kwargs))
+    args, kwargs = pytree.tree_map_only(
+        Wrapper, lambda weight: decoded(weight).as_strided(*weight._view), (args, kwargs)
+    )
     return operator(*args, **kwargs)
 
 
@@ -44,12 +45,12 @@ def decoded(weight: Wrapper) -> torch.Tensor:
 
 def written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], kind: type) -> list[Any]:
     """The arguments of one class that an operator changes. The schemas of collectives do not say."""
-    schema = operator._schema.arguments
+    schema = schema_of(operator).arguments
     given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
     places = [given.get(each.name) for each in schema if each.alias_info is not None and each.alias_info.is_write]
-    if operator.namespace == "c10d" and operator._opname.endswith("_"):
+    if operator.namespace == "c10d" and schema_of(operator).name.endswith("_"):
         places = [args[0]]
-    return [each for each in tree_leaves(places) if isinstance(each, kind)]
+    return [each for each in pytree.tree_leaves(places) if isinstance(each, kind)]
 
 
 def _view(operator: Any, weight: Wrapper, *args: Any, **kwargs: Any) -> Any:
@@ -62,25 +63,25 @@ def _view(operator: Any, weight: Wrapper, *args: Any, **kwargs: Any) -> Any:
         return weight._alias(view.shape, view.stride(), view.storage_offset())
 
     shadow = torch.empty(weight._arrangement.shape(weight._pieces), dtype=weight.dtype, device="meta")
-    return tree_map(like, operator(shadow.as_strided(*weight._view), *args, **kwargs))
+    return pytree.tree_map(like, operator(shadow.as_strided(*weight._view), *args, **kwargs))
 
 
 def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: list[Wrapper]) -> Any:
     if torch.Tag.inplace_view in operator.tags:
         raise NotImplementedError(f"{operator} would change the shape or the memory of a quantized weight")
-    weights = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Wrapper)]
+    weights = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Wrapper)]
     values = {key: decoded(each) for key, each in {_memory(each): each for each in weights}.items()}
     views = {id(each): values[_memory(each)].as_strided(*each._view) for each in weights}
-    args, kwargs = tree_map_only(Wrapper, lambda each: views[id(each)], (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Wrapper, lambda each: views[id(each)], (args, kwargs))
     result = operator(*args, **kwargs)
     if operator.namespace == "c10d":
-        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+        torch.distributed.Work.unbox(pytree.tree_leaves(result)[-1]).wait()
     if any(views[id(each)].shape != each.shape for each in targets):
         raise ValueError(f"{operator} would change the shape of a quantized weight")
     for key, target in {_memory(each): each for each in targets}.items():
         _store(target, values[key])
     returned = {id(views[id(each)]): each for each in targets}
-    return tree_map(lambda each: returned.get(id(each), each), result)
+    return pytree.tree_map(lambda each: returned.get(id(each), each), result)
 
 
 def _memory(weight: Wrapper) -> tuple[int, torch.dtype]:

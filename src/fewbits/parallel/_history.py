@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from fewbits._checks import check_module
+from fewbits._compat import foreach_copy_
 from fewbits.nn._trainable import TrainableLayer
 
 
@@ -26,4 +27,4 @@ def sync_history(model: torch.nn.Module, group: dist.ProcessGroup | None = None)
         joined = torch.cat([history.flatten().to(device) for history in own])
         dist.all_reduce(joined, dist.ReduceOp.MAX, group)
         parts = joined.split([history.numel() for history in own])
-        torch._foreach_copy_(own, [part.view_as(history) for part, history in zip(parts, own, strict=True)])
+        foreach_copy_(own, [part.view_as(history) for part, history in zip(parts, own, strict=True)])

@@ -4,6 +4,7 @@ import linecache
 import os
 from typing import Any
 
+from fewbits._compat import source_file
 from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
 from fewbits._kernels.runtime.ptx_parser import source_files
 
@@ -59,9 +60,8 @@ def _relocated(fault: Fault, compiled: Any) -> Fault:
     A helper's file has moved with the kernel's if it is found at the same place relative to it.
     """
     first = source_files(compiled.asm["ptx"]).get("1")
-    if first is None or not hasattr(compiled.src, "fn"):  # no line information, or compiled from a file of IR
+    if first is None or (present := source_file(compiled)) is None:  # the first has no line information
         return fault
-    present = compiled.src.fn.fn.__code__.co_filename
     if fault.file == first:
         return fault._replace(file=present)
     moved = os.path.normpath(os.path.join(present, os.path.relpath(fault.file, first)))

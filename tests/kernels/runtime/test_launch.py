@@ -2,17 +2,20 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
+import triton
 from offline import TARGETS, compile_for
-from planning import product_problem
+from planning import afresh, product_problem
 from product_cases import BF16, FAMILIES, FP8
 from tensors import assert_same_bits
 
 import fewbits as fb
+from fewbits import _compat
 from fewbits._kernels.runtime.cuda_driver import MAPS_KEPT, parameters
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import backend_for, plan_gemm_for
 
 pytestmark = pytest.mark.triton
 
@@ -32,6 +35,53 @@ def given_and_declared(kinds, layout, pair, backend):
 @pytest.mark.parametrize("case", [(FP8, "dense", False), (BF16, "offs", True), (FAMILIES["nvfp4"], "dense", False)])
 def test_the_parameters_are_those_that_the_kernel_declares(compiler, case, backend):
     assert compiler(given_and_declared, *case, backend) > 0
+
+
+def calls_of_both_launchers():
+    """What Triton's `run` is given by our launcher, by the one for an unknown Triton, and by Triton itself."""
+    (launch,) = plan_gemm_for(product_problem(BF16, 16), TARGETS["sm89"], "portable").launches
+    compiled, run, arguments = compile_for(TARGETS["sm89"], launch), mock.Mock(), list(range(len(launch.arguments)))
+    with mock.patch.object(type(compiled), "_init_handles"), mock.patch.multiple(compiled, _run=run, function=77):
+        for is_known in (True, False):
+            with mock.patch.object(_compat, "is_known_triton", return_value=is_known):
+                _compat.triton_launcher(compiled, 5)(9, arguments)
+        compiled[5, 1, 1](*arguments, stream=9)
+    hooks = slice(6, 9)  # and their metadata
+    assert run.call_args_list[0].args[hooks] == (None,) * 3
+    return [(call.args[: hooks.start], call.args[hooks.stop :], call.kwargs) for call in run.call_args_list]
+
+
+@pytest.mark.always
+def test_tritons_launcher_is_called_as_triton_calls_it(compiler):
+    ours, for_unknown, theirs = compiler(calls_of_both_launchers)
+    assert ours == for_unknown == theirs
+
+
+@pytest.fixture
+def unknown_triton(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "4.2.0")
+    _compat.is_known_triton.cache_clear()
+    with pytest.warns(RuntimeWarning, match=r"this is 4\.2\.0.*portable kernels") as said, afresh():
+        yield
+    _compat.is_known_triton.cache_clear()
+    assert len(said) == 1
+
+
+@pytest.mark.always
+def test_an_unknown_triton_gets_the_portable_kernels_and_one_warning(unknown_triton, monkeypatch):
+    monkeypatch.setattr("fewbits._kernels.runtime.target.target_of", lambda device: TARGETS["sm90"])
+    assert [backend_for(torch.device("cuda", 0)) for _ in range(2)] == ["portable"] * 2
+    with pytest.raises(ValueError, match="must be one of portable"):
+        backend_for(torch.device("cuda", 0), "hopper")
+
+
+@pytest.mark.gpu
+def test_an_unknown_triton_launches_by_itself(unknown_triton, monkeypatch):
+    monkeypatch.delattr("fewbits._kernels.runtime.launch.DirectLauncher")
+    x, w = small_integers(20, 128), small_integers(32, 128)
+    assert_same_bits(
+        fb.gemm(x, w, epilogue=fb.fuse(lambda acc: acc * 0.5), to=torch.float32), x.float() @ w.float().T / 2
+    )
 
 
 def small_integers(*shape):

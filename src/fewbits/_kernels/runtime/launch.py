@@ -14,6 +14,7 @@ import torch
 import triton
 
 from fewbits import _source
+from fewbits._compat import current_device, current_raw_stream, is_known_triton, set_source_key, triton_launcher
 from fewbits._ir import PACKED
 from fewbits._kernels.problems import Access
 from fewbits._kernels.runtime.arguments import Number, Pointer, bits_of_number
@@ -22,7 +23,7 @@ from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
 
 __all__ = ["ConstexprStruct", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
 
-DIRECT = 90  # the target that `direct` has run on
+DIRECT = 90  # the target that `cuda_driver` has run on
 _INTERPRETED = triton.knobs.runtime.interpret
 _ANY_INT64 = (1 << 40) + 1  # Triton takes this for an int64 of which nothing is known
 # Types that some target, or Triton, cannot load are read as integers.
@@ -124,7 +125,7 @@ class Launch:
             self._interpret(given)
             return
         device = given[0].get_device()
-        if device == torch._C._cuda_getDevice():
+        if device == current_device():
             self._launch(device, given)
         else:
             with torch.cuda.device(device):
@@ -136,13 +137,13 @@ class Launch:
             _thread.has_context = True
         if self._launcher is None:
             compiled = self.compile()
-            if compiled.metadata.target.arch == DIRECT:
+            if compiled.metadata.target.arch == DIRECT and is_known_triton():
                 self._launcher = DirectLauncher(
                     compiled, self.arguments, self.num_ctas, self.cluster, self.shared_bytes(compiled), device
                 )
             else:
                 self._launcher = _TritonLauncher(compiled, self.arguments, self.num_ctas)
-        self._launcher(torch._C._cuda_getCurrentRawStream(device), given)
+        self._launcher(current_raw_stream(device), given)
 
     def _interpret(self, given: tuple[Any, ...]) -> None:
         def filled(value: Any) -> Any:
@@ -162,19 +163,17 @@ class _TritonLauncher:
         self._pointer_tuples = [(i, [p.slot for p in value]) for i, value in placed if _tuple_of(Pointer, value)]
         self._number_tuples = [(i, [n.slot for n in value]) for i, value in placed if _tuple_of(Number, value)]
         self._template = [0 if isinstance(v, Pointer) else tuple(v) if type(v) is Opaque else v for v in arguments]
-        self._compiled, self._run, self._programs = compiled, compiled.run, num_ctas
+        self._launch = triton_launcher(compiled, num_ctas)
 
     def __call__(self, stream: int, given: tuple[Any, ...]) -> None:
-        arguments, compiled = self._template.copy(), self._compiled
+        arguments = self._template.copy()
         for i, slot in self._pointers:
             arguments[i] = given[slot].data_ptr()
         for i, slots in self._pointer_tuples:
             arguments[i] = tuple([given[slot].data_ptr() for slot in slots])
         for i, slots in self._number_tuples:
             arguments[i] = tuple([bits_of_number(given[slot]) for slot in slots])
-        self._run(
-            self._programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments
-        )
+        self._launch(stream, arguments)
 
 
 def _stamp(kernel: Any) -> None:
@@ -184,8 +183,7 @@ def _stamp(kernel: Any) -> None:
     depends on what the process has compiled before. A backend is imported when it is first used, and the files may have
     been replaced by then. So both digests count.
     """
-    if _source.IMPORTED not in (kernel.hash or ""):
-        kernel.hash = f"{kernel.fn.__module__}.{kernel.fn.__qualname__} {_source.IMPORTED} {_source.digest()}"
+    set_source_key(kernel, _source.IMPORTED, _source.digest)
 
 
 def _tuple_of(kind: type, value: Any) -> bool:

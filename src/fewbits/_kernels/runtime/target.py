@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-import triton
+
+from fewbits._compat import triton_driver
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ INTERPRETER = Target("interpreter", "cpu", 32, 8, 1 << 16)
 def target_of(device: torch.device) -> Target:
     if device.type == "cpu":
         return INTERPRETER
-    driver = triton.runtime.driver.active
+    driver = triton_driver()
     with torch.cuda.device(device):
         gpu = driver.get_current_target()
     limits = driver.utils.get_device_properties(device.index)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from fewbits._compat import is_known_triton
 from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._kernels.problems.attention import Attention
 from fewbits._kernels.problems.passes import plan_in_passes
@@ -28,7 +29,7 @@ def backend_for(device: torch.device, forced: str | None = None) -> str:
     if device.type == "cpu":
         usable = ["cpu", "portable"] if os.environ.get("TRITON_INTERPRET") == "1" else ["cpu"]
     elif device.type == "cuda":
-        usable = ["hopper", "portable"] if _target(device).is_hopper else ["portable"]
+        usable = ["hopper", "portable"] if is_known_triton() and _target(device).is_hopper else ["portable"]
     else:
         usable = []
     if forced == "reference" or forced in usable:
@@ -114,7 +115,11 @@ def plan_attention_for(problem: Attention, target: "Target", backend: str) -> Pl
 
 def configured(context: ExecContext) -> "Target":
     _, pdl, batch_invariant, processors = context.settings
-    return replace(_target(context.device).limited_to(processors), pdl=pdl, batch_invariant=batch_invariant)
+    return replace(
+        _target(context.device).limited_to(processors),
+        pdl=pdl if is_known_triton() else "off",
+        batch_invariant=batch_invariant,
+    )
 
 
 def _target(device: torch.device) -> "Target":

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from fewbits._checks import check_device, check_shape, refuse_jit_trace
+from fewbits._checks import check_device, check_shape
+from fewbits._compat import count_dispatch_modes, in_forward_ad, in_functorch_transform, in_jit_trace
 from fewbits._kernels.problems import Plan, Strided, strided
 from fewbits._ops.core import library
 from fewbits._ops.core.backends import ExecContext
@@ -126,13 +127,13 @@ class Operation:
 
 def _needs_dispatcher(tensors: Inputs) -> bool:
     """Whether autograd, a tracer, a mode or a subclass has to see this call."""
-    if forward_ad._current_level >= 0 and any(
+    if in_forward_ad() and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
         raise NotImplementedError("fewbits operations have no forward-mode derivative")
-    if torch._C._is_tracing():
-        refuse_jit_trace()
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+    if in_jit_trace():
+        raise NotImplementedError("torch.jit.trace cannot record our operations; use torch.compile or torch.export")
+    if count_dispatch_modes() or in_functorch_transform():
         return True
     recording = torch.is_grad_enabled()
     for tensor in tensors:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from fewbits._compat import OpOverload, OpOverloadPacket, schema_of
 
 PYTHON, TOKEN, PORTABLE = "executorch", "executorch_token", "executorch_portable"
 ARITHMETICS = (PYTHON, PORTABLE, "cadence", "hifi")
@@ -47,12 +48,12 @@ class Operator:
             _SYNONYMS.get(spec.name, spec.name): (
                 node.args[i] if i < len(node.args) else node.kwargs.get(spec.name, spec.default_value)
             )
-            for i, spec in enumerate(self.target._schema.arguments)
+            for i, spec in enumerate(schema_of(self.target).arguments)
         }
 
     def keywords(self, arguments: Arguments) -> Arguments:
         """The arguments under the schema's own names."""
-        return dict(zip((spec.name for spec in self.target._schema.arguments), arguments.values(), strict=True))
+        return dict(zip((spec.name for spec in schema_of(self.target).arguments), arguments.values(), strict=True))
 
     def run(self, arguments: Arguments) -> torch.Tensor:
         """What the graph itself would give."""
@@ -75,7 +76,7 @@ def find_operator(target: Any) -> Operator | None:
     if not isinstance(target, OpOverload | OpOverloadPacket):
         target = getattr(target, "_op", None)
     if isinstance(target, OpOverload):
-        name = target._schema.name
+        name = schema_of(target).name
     elif isinstance(target, OpOverloadPacket):
         name = target._qualified_op_name
     else:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import CacheLayerMixin
 
+from fewbits._compat import mark_static_address
 from fewbits._formats import as_format
 from fewbits._fusion import fuse
 from fewbits._ops.cast.quantize import quantize
@@ -225,7 +226,7 @@ class StaticLayer(_Layer):
         """Lets CUDA graphs write to the tensors themselves."""
         if self.parts and not torch.compiler.is_compiling():
             for tensor in (*self.parts, self._end, self._is_key):
-                torch._dynamo.mark_static_address(tensor)
+                mark_static_address(tensor)
 
     def _quantized(self, key: Tensor, value: Tensor) -> list[Tensor]:
         if key.shape[2] > self.max_cache_len:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from fewbits._compat import pytree
 
 Tensor = torch.Tensor
 
@@ -71,7 +72,7 @@ class Mask:
             return self.tensor().to(*args, **kwargs)
         if like.device == self.device:
             return self
-        rule = tree_map_only(Tensor, lambda each: each.to(like.device), self._rule)
+        rule = pytree.tree_map_only(Tensor, lambda each: each.to(like.device), self._rule)
         return Mask(rule, self._shape, self.dtype, like.device)
 
     def __getattr__(self, name: str) -> Any:
@@ -81,7 +82,7 @@ class Mask:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Mask, Mask.tensor, (args, kwargs or {}))
+        args, kwargs = pytree.tree_map_only(Mask, Mask.tensor, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 

@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
+from fewbits._compat import LIBRARY_FILE
+
 
 def _find_openmp() -> Callable[..., None] | None:
     """The entry to a parallel region in PyTorch's runtime. GNU's, LLVM's and Intel's all have this one."""
     if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork":
         return None
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel  # the search covers the library's dependencies
+        parallel = ctypes.CDLL(LIBRARY_FILE).GOMP_parallel  # the search covers the library's dependencies
     except (AttributeError, OSError):
         return None
     parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
