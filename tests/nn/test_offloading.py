@@ -32,7 +32,8 @@ def weights(model):
 @pytest.mark.parametrize(("kind", "recipe"), [("llama", "fp8"), ("gpt_oss", "nvfp4"), ("mixtral", "mxfp4")])
 @torch.no_grad()
 def test_offloaded_weights_are_fetched_for_each_call(real_device, kind, recipe, how, order, tmp_path):
-    model, tokens = small_model(kind), TOKENS.to(real_device)
+    # accelerate knows a tied weight by an address that it has freed, and may take another tensor for it.
+    model, tokens = small_model(kind, tie_word_embeddings=False), TOKENS.to(real_device)
     model.set_experts_implementation("eager")
     whole = fb.convert(copy.deepcopy(model), recipe).to(real_device)
     if order == "convert first":

@@ -271,9 +271,10 @@ def _refuse_their_saving() -> None:
     A transformers model that was converted whole has a method of ours instead, which calls theirs for adapters alone.
     """
     savers = ("transformers.modeling_utils", "diffusers.models", "huggingface_hub.hub_mixin")
-    if called_from(*savers, function="save_pretrained") and not called_from("transformers.integrations.peft"):
+    is_theirs = called_from(*savers, function="save_pretrained") and not called_from("transformers.integrations.peft")
+    if is_theirs or called_from("sentence_transformers", function="save_torch_weights"):
         raise ValueError(
-            "this save_pretrained cannot write quantized layers. A transformers model can, if fewbits.convert is given "
+            "this library cannot save quantized layers. A transformers model can, if fewbits.convert is given "
             "the whole of it, with a recipe that skips the rest. For any other, call fewbits.revert first, or save its "
             "state_dict and load that into a converted model"
         )

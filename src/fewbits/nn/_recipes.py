@@ -10,7 +10,8 @@ from fewbits._formats import Format, as_format
 from fewbits._ops.gemm.pairing import check_pairing
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
-ROUTERS = ("gate", "router", "shared_expert_gate", "in_proj_a", "in_proj_b")  # the last two gate a delta rule
+ROUTERS = ("gate", "router", "shared_expert_gate")
+DECAYS = ("in_proj_a", "in_proj_b")  # a few rows that gate the state of a delta rule, as in Qwen3.5
 # The encoders of images and sound in a multimodal model, and what leads from them to its language model.
 TOWERS = (
     *("vision_*", "*_vision", "*_vision_model", "visual", "visual_tokenizer", "*_tower", "vqmodel"),
@@ -59,7 +60,7 @@ class Recipe:
     activation: Format | None = None
     gradient: Format | None = None
     _: KW_ONLY
-    skip: tuple[str, ...] = HEADS + ROUTERS + TOWERS
+    skip: tuple[str, ...] = HEADS + ROUTERS + DECAYS + TOWERS
     history: int = 0
     margin: int = 0
     hadamard: bool = False
