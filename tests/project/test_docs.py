@@ -23,7 +23,7 @@ from fewbits._kernels.hopper.gemm.operands import decoded_dtype
 from fewbits.nn._recipes import NAMED
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGELOG.md")}
 
 
 def blocks(page, language="python"):
@@ -94,11 +94,19 @@ def test_the_commands_parse():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", PAGES[page].read_text()):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page].read_text()):
         target = PAGES[page].parent / (file or page)
         headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings)], file
-    assert page == "README.md" or f"(docs/{page})" in PAGES["README.md"].read_text()
+    index = PAGES["architecture.md" if PAGES[page].parent.name == "internals" else "README.md"]
+    assert index == PAGES[page] or f"({PAGES[page].relative_to(index.parent)})" in index.read_text()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_files_that_are_named_exist(page):
+    files = [f"/{path.relative_to(ROOT)}" for top in ("src", "tests", "benchmarks", "examples") for path in (ROOT / top).rglob("*")]
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", PAGES[page].read_text()):
+        assert any(f"/{name}" in f"{each}/" for each in files + ["/src/", "/tests/"]), name
 
 
 def test_the_tables_are_current():
