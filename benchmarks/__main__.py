@@ -48,7 +48,7 @@ SUITES = {
     },
     "cpu": {"cpu": cpu.measure},
 }
-PACKAGES = ("torch", "triton", "numba", "sgl-deep-gemm", "deep-gemm")
+PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm")
 
 
 def machine(device: str) -> str:

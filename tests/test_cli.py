@@ -104,6 +104,7 @@ def test_info_names_the_versions_and_the_backend(fewbits, report, real_device):
     assert info["backend"] == fb.explain(fb.gemm, q, fb.quantize(x, "fp8_128x128")).backend
     assert (info["versions"]["fewbits"], info["versions"]["torch"]) == (fb.__version__, torch.__version__)
     assert info["versions"]["transformers"] == transformers.__version__
+    assert info["versions"]["llvmlite"] and "numba" in info["versions"]
     status, out, _ = fewbits("info")
     assert not status and torch.__version__ in out
     assert ("cuda:0" in out) == torch.cuda.is_available()

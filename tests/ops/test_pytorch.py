@@ -45,7 +45,7 @@ def expert_arguments(rows, device):
 
 
 def test_importing_loads_nothing_heavy():
-    check = "import sys, fewbits; print(sorted({'triton', 'numba', 'transformers', 'peft'} & set(sys.modules)))"
+    check = "import sys, fewbits; print(sorted({'triton', 'llvmlite', 'transformers', 'peft'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "[]"
 
 

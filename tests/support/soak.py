@@ -136,7 +136,7 @@ class Soak:
         self.gpu_kernels += 1
 
     def kernels(self):
-        return self.gpu_kernels + native._compile.cache_info().currsize
+        return self.gpu_kernels + native._native.cache_info().currsize
 
     def device_bytes(self):
         return torch.cuda.memory_allocated() if self.streams else 0

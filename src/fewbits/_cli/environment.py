@@ -17,9 +17,9 @@ def describe(device: torch.device) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
     }
-    # Triton's distribution has other names on ROCm and in nightly builds.
+    # Triton's distribution has other names on ROCm and in nightly builds. Numba is unused, but its key is promised.
     distributions = metadata.packages_distributions()
-    for package in ("triton", "numba", "transformers"):
+    for package in ("triton", "llvmlite", "numba", "transformers"):
         versions[package] = next(map(metadata.version, distributions.get(package, [])), None)
     return {"versions": versions, **describe_device(device)}
 

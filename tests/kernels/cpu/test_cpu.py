@@ -4,9 +4,11 @@ import ctypes
 import mmap
 import os
 import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -217,6 +219,21 @@ assert not {"triton", "sympy"} & set(sys.modules)
     )
 
 
+def test_nothing_imports_numba():
+    run_python(
+        "-c",
+        """
+import sys
+sys.modules["numba"] = None  # which makes importing it an error
+import torch, fewbits as fb
+w, index = torch.ones(2, 32, 16), torch.tensor([[0, 1]])
+assert (fb.moe(torch.zeros(1, 16), w, w[:, :16], index, torch.ones(1, 2)) == 0).all()
+""",
+    )
+    sources = Path(fb.__file__).parent.rglob("*.py")
+    assert not [path for path in sources if re.search(r"(import|from) numba", path.read_text())]
+
+
 @pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
 def test_codecs_decode_every_code_at_every_magnitude(dtype, element):
     powers = 2.0 ** torch.arange(-149.0, 128.0)
@@ -347,4 +364,4 @@ def test_a_product_reads_no_byte_past_4_bit_or_integer_data(format):
 def test_a_processor_without_fma_or_float16_instructions_is_right():
     files = __file__, __file__.replace("test_cpu.py", "test_cpu_map.py")
     chosen = "codecs or takes_strided or ieee or last_place"
-    run_python("-m", "pytest", *files, "-q", "-p", "no:cacheprovider", "-k", chosen, NUMBA_CPU_NAME="generic")
+    run_python("-m", "pytest", *files, "-q", "-p", "no:cacheprovider", "-k", chosen, FEWBITS_TEST_GENERIC_CPU="1")

@@ -187,10 +187,10 @@ def test_only_a_new_program_compiles_anything():
 
     multiply(2, 40, 300)
     multiply(20, 40, 300)
-    compiled = native._compile.cache_info().misses
+    compiled = native._native.cache_info().misses
     for rows in (1, 3, 4, 8, 9, 200):
         multiply(rows, 130, 1000, out=torch.empty(130, rows, dtype=BF16).T)
-    assert native._compile.cache_info().misses == compiled
+    assert native._native.cache_info().misses == compiled
     for rows in (1, 200):
         multiply(rows, 130, 1000, epilogue=fb.fuse(lambda product: product.abs().sqrt().tanh()))
-    assert native._compile.cache_info().misses == compiled + 1
+    assert native._native.cache_info().misses == compiled + 1

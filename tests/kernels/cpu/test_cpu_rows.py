@@ -99,7 +99,7 @@ def test_a_new_length_compiles_nothing():
 
     def run(queries, keys):
         fb.attention(q[:, :, :queries], k[:, :, :keys], v[:, :, :keys], causal=True)
-        return native._compile.cache_info().misses
+        return native._native.cache_info().misses
 
     run(1, 100)
     compiled = run(20, 100)
@@ -131,4 +131,4 @@ def test_the_bits_depend_on_neither_threads_nor_processors(monkeypatch):
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="other processors have the instructions")
 def test_a_processor_without_fma_or_float16_instructions_is_right():
-    run_python("-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", "no_byte", NUMBA_CPU_NAME="generic")
+    run_python("-m", "pytest", __file__, "-q", "-p", "no:cacheprovider", "-k", "no_byte", FEWBITS_TEST_GENERIC_CPU="1")

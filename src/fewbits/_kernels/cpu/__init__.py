@@ -1,4 +1,4 @@
-"""The CPU backend: vector code compiled by Numba's LLVM, run on PyTorch's own threads."""
+"""The CPU backend: vector code compiled by LLVM, run on PyTorch's own threads."""
 
 from fewbits._kernels.cpu.elementwise.kernel import plan_map
 from fewbits._kernels.cpu.elementwise.tiles import holds_blocks

@@ -1,67 +1,86 @@
 """The steps of a `Dispatch` and a `Combine` that a `Map` cannot do.
 
 Each row that they move is also multiplied by a whole matrix, so they take a small share of a layer's time, on one
-thread.
+thread. A pair's place is its row after sorting.
 """
 
-import numba
-import numpy
 import torch
+from llvmlite import ir
 
-_compiled = numba.njit(nogil=True, error_model="numpy")
-_SUMMED_AS = {torch.bfloat16: torch.int16, torch.float32: torch.float32}
-
-
-@_compiled
-def _sort(index: numpy.ndarray, places: numpy.ndarray, offs: numpy.ndarray) -> None:
-    for expert in range(offs.size):
-        offs[expert] = 0
-    for expert in index:
-        if 0 <= expert < offs.size:
-            offs[expert] += 1
-    total = 0
-    for expert in range(offs.size):
-        offs[expert], total = total, total + offs[expert]
-    for pair in range(index.size):
-        places[pair] = index.size
-        if 0 <= index[pair] < offs.size:
-            places[pair] = offs[index[pair]]
-            offs[index[pair]] += 1  # from the expert's first row to the one after its last
+from fewbits._ir import STORAGES
+from fewbits._kernels.cpu.jit.codecs import STORED
+from fewbits._kernels.cpu.jit.compile import deferred
+from fewbits._kernels.cpu.jit.launch import JOB_SIZE, run_here
+from fewbits._kernels.cpu.jit.memory import Run, packed, steps
+from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, when
 
 
-@_compiled
-def _scatter(rows: numpy.ndarray, places: numpy.ndarray, target: numpy.ndarray) -> None:
-    for token in range(places.shape[0]):
-        for place in places[token]:
-            if place < places.size:
-                for column in range(rows.shape[1]):
-                    target[place, column] = rows[token, column]
+def _arguments(job: Value, count: int) -> list[Value]:
+    return [(job + JOB_SIZE + 8 * i).load(I64) for i in range(count)]
 
 
-@_compiled
-def _combine(rows: numpy.ndarray, places: numpy.ndarray, weights: numpy.ndarray, sums: numpy.ndarray) -> None:
-    for token in range(places.shape[0]):
-        total = sums[token]
-        for choice in range(places.shape[1]):
-            if places[token, choice] < rows.shape[0]:
-                row, weight = rows[places[token, choice]], weights[token, choice]
-                for column in range(total.size):
-                    if rows.itemsize == 2:
-                        total[column] += weight * numpy.int32(numpy.int32(row[column]) << 16).view(numpy.float32)
-                    else:
-                        total[column] += weight * numpy.float32(row[column])
+def _sort(job: Value) -> None:
+    """A counting sort, which is stable."""
+    index, places, offs, pairs, experts = _arguments(job, 5)
+
+    def count(pair: Value) -> Value:
+        """Adds one to the entry of the pair's expert, and gives what it was."""
+        expert, before = (index + pair * 8).load(I64), Variable(pairs.cast("trunc", I32))
+        with provided((expert >= 0) & (expert < experts)):
+            before.value = (offs + expert * 4).load(I32)
+            (offs + expert * 4).store(before.value + 1)
+        return before.value
+
+    total = Variable(job.constant(0, I32))
+    with loop(offs, offs + experts * 4, 4) as entry:
+        entry.store(total.value)
+    with loop(0, pairs) as pair:
+        count(pair)
+    with loop(offs, offs + experts * 4, 4) as entry:
+        first = total.value
+        total.value += entry.load(I32)
+        entry.store(first)
+    with loop(0, pairs) as pair:
+        (places + pair * 4).store(count(pair))  # which moves each entry from its expert's first row to its end
+
+
+def _scatter(size: int, job: Value) -> None:
+    rows, places, target, tokens, choices, columns, pitch, stride = _arguments(job, 8)
+    codec = STORED[f"int{8 * size}"]
+    with loop(0, tokens) as token, loop(token * choices, (token + 1) * choices) as pair:
+        place = (places + pair * 4).load(I32).cast("zext", I64)
+        row, to = rows + token * columns * size, Run(codec, target + place * pitch * size, stride * size)
+        with provided(place < tokens * choices), when(to.contiguous) as (contiguous, strided):
+            with contiguous:
+                ends = to.address.pointer(I8), row.pointer(I8)
+                job.call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *ends, (columns * size).ir, I1(0))
+            with strided:
+                packed(row, codec).copy_to(to, columns)
+
+
+def _combine(storage: str, job: Value) -> None:
+    rows, places, weights, sums, tokens, choices, count, columns = _arguments(job, 8)
+    codec = STORED[storage]
+    with loop(0, tokens) as token, loop(token * choices, (token + 1) * choices) as pair:
+        place, weight = (places + pair * 4).load(I32).cast("zext", I64), (weights + pair * 4).load(F32)
+        row, total = packed(rows + place * columns * codec.size, codec), packed(sums + token * columns * 4)
+        with provided(place < count):
+            for step in steps(0, columns, row.contiguous):
+                total.store(step, total.load(step) + row.load(step) * weight)
 
 
 def sort_pairs(index: torch.Tensor, places: torch.Tensor, offs: torch.Tensor) -> None:
-    _sort(index.long().contiguous().numpy().ravel(), places.numpy().ravel(), offs.numpy())
+    run_here(deferred(_sort), (index.long().contiguous(), places, offs), index.numel(), offs.numel())
 
 
 def scatter_rows(rows: torch.Tensor, places: torch.Tensor, target: torch.Tensor) -> None:
-    _scatter(rows.numpy(), places.numpy(), target.numpy())
+    sizes = *places.shape, rows.shape[1], *target.stride()
+    run_here(deferred(_scatter, rows.itemsize), (rows.contiguous(), places, target), *sizes)
 
 
 def combine_rows(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    sums = torch.zeros(len(places), rows.shape[1], dtype=torch.float32, device="cpu")
-    rows = rows.detach().view(_SUMMED_AS[rows.dtype]) if rows.dtype in _SUMMED_AS else rows.detach().float()
-    _combine(rows.numpy(), places.numpy(), weights.detach().float().contiguous().numpy(), sums.numpy())
+    sums = torch.zeros(places.shape[0], rows.shape[1], dtype=torch.float32, device="cpu")
+    rows = rows if rows.dtype in (torch.bfloat16, torch.float16) else rows.float()
+    tensors = rows.contiguous(), places.int().contiguous(), weights.float().contiguous(), sums
+    run_here(deferred(_combine, STORAGES[rows.dtype]), tensors, *places.shape, *rows.shape)
     return sums

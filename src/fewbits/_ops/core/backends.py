@@ -1,4 +1,4 @@
-"""Which backend plans a problem. Triton and Numba are imported here, when first needed."""
+"""Which backend plans a problem. Triton and llvmlite are imported here, when first needed."""
 
 import os
 from dataclasses import replace

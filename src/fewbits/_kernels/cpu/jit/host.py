@@ -1,12 +1,16 @@
-"""What the processor that Numba compiles for can do."""
+"""What the processor that kernels are compiled for can do."""
 
+import os
 import platform
+from contextlib import suppress
 
 from llvmlite import binding
-from numba.core import codegen, config
 
-NAME = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+NAME, FEATURES = "generic", ""
+if not os.environ.get("FEWBITS_TEST_GENERIC_CPU"):
+    NAME = binding.get_host_cpu_name()
+    with suppress(RuntimeError):  # LLVM cannot list them on every system
+        FEATURES = binding.get_host_cpu_features().flatten()
 _FEATURES = set(FEATURES.split(","))
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -15,5 +19,5 @@ IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 # The float32 lanes of an accumulator. Arm has 32 registers of four lanes, and uses them in pairs.
 LANES = 16 if "+avx512f" in _FEATURES else 8
 
-# Without the instructions LLVM calls a float16 library, which Numba's linker does not always have.
+# Without the instructions LLVM calls a float16 library, which the process may not have.
 CONVERTS_HALVES = {"+f16c", "+avx"} <= _FEATURES or IS_ARM

@@ -13,18 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
-from numba.core.compiler_lock import global_compiler_lock
 
 from fewbits._kernels.cpu.jit import host, threads
 from fewbits._kernels.cpu.jit.compile import Native, deferred
 from fewbits._kernels.cpu.jit.simd import I8, I32, I64, SIGNATURE, Value, Variable, loop, read, stack
 
 WORKSPACE_LIMIT = 48 << 20
-
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would inherit a lock that nothing releases.
-    _lock = global_compiler_lock
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class Job(NamedTuple):
@@ -85,6 +79,12 @@ def _run_with_subnormals(job: Value) -> None:
 
 
 _entry = deferred(_run_with_subnormals)
+
+
+def run_here(build: Callable[[], Native], tensors: Iterable[torch.Tensor], *sizes: int) -> None:
+    """Runs a kernel that has no plan, on this thread. The addresses and then the sizes follow its `Job`, as int64."""
+    fields = 0, 0, 1, 0, 0, build().address, *[tensor.data_ptr() for tensor in tensors], *sizes
+    _entry().ctypes(struct.pack(f"{len(fields)}q", *fields))
 
 
 def _in_memory(field: Any, owners: list[Any]) -> int:

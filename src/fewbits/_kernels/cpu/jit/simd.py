@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -144,7 +143,7 @@ class Value:
 
     def call(self, name: str, result: ir.Type, *operands: ir.Value) -> "Value":
         signature = ir.FunctionType(result, [operand.type for operand in operands])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        function = self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
         return Value(self.builder, self.builder.call(function, operands))
 
 
@@ -153,7 +152,10 @@ class Variable:
 
     def __init__(self, initial: Value) -> None:
         self._builder = initial.builder
-        self._slot = cgutils.alloca_once_value(initial.builder, initial.ir)
+        with initial.builder.goto_entry_block():
+            self._slot = initial.builder.alloca(initial.ir.type)
+            initial.builder.store(initial.ir.type(None), self._slot)  # for paths that do not pass through here
+        self.value = initial
 
     @property
     def value(self) -> Value:
