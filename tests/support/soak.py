@@ -25,7 +25,7 @@ from tensors import assert_same_bits
 from torch.utils._pytree import tree_map
 
 import fewbits as fb
-from fewbits._kernels.cpu.jit import compile as native
+from fewbits._kernels.cpu.jit.compile import _native
 from fewbits._ops.core import operation
 
 WARM_UP = 2 / 3
@@ -136,7 +136,7 @@ class Soak:
         self.gpu_kernels += 1
 
     def kernels(self):
-        return self.gpu_kernels + native._native.cache_info().currsize
+        return self.gpu_kernels + _native.cache_info().currsize
 
     def device_bytes(self):
         return torch.cuda.memory_allocated() if self.streams else 0

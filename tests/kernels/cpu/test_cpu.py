@@ -1,24 +1,23 @@
 """What is particular to the CPU backend: its threads, its memory, and the edges of each of its kernels."""
 
-import ctypes
-import mmap
 import os
 import platform
 import re
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from attention_check import operands
+from cpu_check import before_a_guard_page, needs_mprotect, run_python
 from tensors import assert_same_bits
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.cpu.jit import launch, threads
+from fewbits._kernels.cpu.jit import launch
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.simd import I64, provided, read
 
@@ -37,9 +36,9 @@ def restored_threads():
 def many_processors(request, monkeypatch):
     """Each way of running threads, on a machine that seems to have eight processors."""
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(threads, "_pool", threads._new_pool())
+    monkeypatch.setattr(launch, "_pool", launch._new_pool())
     if request.param == "pool":
-        monkeypatch.setattr(threads, "_openmp", None)
+        monkeypatch.setattr(launch, "_openmp", None)
 
 
 def bits(tensor):
@@ -94,13 +93,6 @@ def all_equal(left, right):
     return all(torch.equal(a, b) for a, b in zip(left, right, strict=True))
 
 
-def run_python(*arguments, **environment):
-    result = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True, timeout=600
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-
-
 def test_the_bits_do_not_depend_on_the_thread_count(many_processors):
     torch.set_num_threads(1)
     expected = every_kernel(0)
@@ -137,12 +129,12 @@ def test_set_num_threads_is_obeyed_at_each_call(many_processors):
         workers = torch.zeros(1, dtype=torch.int64)
         run(workers)
         # The pool drops a worker that has not started by the time that the work is done.
-        assert (wanted if threads._openmp else 1) <= workers.item() <= wanted
+        assert (wanted if launch._openmp else 1) <= workers.item() <= wanted
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs OpenMP")
 def test_pytorch_s_own_workers_are_found():
-    assert threads._openmp is not None
+    assert launch._openmp is not None
 
 
 def test_python_threads_may_call_at_once(many_processors):
@@ -235,7 +227,7 @@ assert (fb.moe(torch.zeros(1, 16), w, w[:, :16], index, torch.ones(1, 2)) == 0).
 
 
 @pytest.mark.parametrize(("dtype", "element"), [(F16, "e4m3"), (BF16, "e5m2")])
-def test_codecs_decode_every_code_at_every_magnitude(dtype, element):
+def test_codecs_dequantize_every_code_at_every_magnitude(dtype, element):
     powers = 2.0 ** torch.arange(-149.0, 128.0)
     scale = torch.cat([powers, powers * (1 + 2.0**-11), powers * (1 + 2.0**-8), powers * (1 + torch.rand(277))])
     data = torch.arange(256).to(torch.uint8).view(E4M3 if element == "e4m3" else E5M2).expand(len(scale), 256)
@@ -262,10 +254,10 @@ def test_only_a_block_that_no_tile_holds_takes_two_passes(shape, block, passes):
 
 
 @pytest.mark.parametrize("rows", range(1, 9))
-def test_gemm_stream_at_the_edges_of_its_tiles(rows):
+def test_gemv_at_the_edges_of_its_tiles(rows):
     for columns, depth in [(1, 1), (3, 15), (5, 16), (257, 17), (130, 129), (67, 2100)]:
         x, w = exact_operand(rows, depth, (3, 32)), exact_operand(columns, depth, (5, 96))
-        assert fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
+        assert fb.explain(fb.gemm, x, w).kernel == "gemv"
         check_exact_gemm(x, w)
 
 
@@ -281,14 +273,14 @@ def test_gemm_panel_at_the_edges_of_its_tiles(rows, columns, depth):
         check_exact_gemm(x, w)
 
 
-def test_few_rows_stream_weights_that_are_strided_or_very_long():
+def test_gemv_takes_weights_that_are_strided_or_very_long():
     cases = [
         (exact_operand(2, 700, (1, 32)), exact_operand(700, 21, (32, 4)).mT),
         (exact_operand(8, 40001, (1, -1)), exact_operand(3, 40001, None)),
         (exact_operand(3, 70000, (1, 192)), exact_operand(300, 70000, (1, 96))),
     ]
     for x, w in cases:
-        assert fb.explain(fb.gemm, x, w).kernel == "gemm_stream"
+        assert fb.explain(fb.gemm, x, w).kernel == "gemv"
         check_exact_gemm(x, w)
 
 
@@ -318,15 +310,7 @@ def test_extreme_scales_overflow_only_where_the_result_does(rows, x_scale, w_sca
     check_exact_gemm(x, w)
 
 
-def before_a_guard_page(tensor):
-    """A copy of the tensor that ends where memory that must not be touched begins."""
-    size = tensor.nbytes + -tensor.nbytes % mmap.PAGESIZE
-    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + size), mmap.PAGESIZE, 0) == 0
-    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@needs_mprotect
 @pytest.mark.parametrize("rows", [1, 7, 19])
 def test_no_byte_past_a_tensor_is_touched(rows):
     def quantized(size):
@@ -340,7 +324,7 @@ def test_no_byte_past_a_tensor_is_touched(rows):
     check_gemm(quantized(rows), quantized(13), out=before_a_guard_page(torch.empty(rows, 13)))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@needs_mprotect
 @pytest.mark.parametrize("length", [1, 31, 48, 131])
 def test_no_byte_past_4_bit_data_is_touched(length):
     x = before_a_guard_page(torch.randn(3, length))
@@ -350,9 +334,9 @@ def test_no_byte_past_4_bit_data_is_touched(length):
     assert torch.equal(fb.dequantize(q, out=x), _reference.dequantize(expected))
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@needs_mprotect
 @pytest.mark.parametrize("format", ["nvfp4", "int8_row"])
-def test_a_product_reads_no_byte_past_4_bit_or_integer_data(format):
+def test_a_gemm_reads_no_byte_past_4_bit_or_integer_data(format):
     for depth in (48, 64, 131):
         q = fb.quantize(torch.randn(13, depth), format)
         parts = [before_a_guard_page(part) for part in (q.data, q.scale)]
@@ -362,6 +346,31 @@ def test_a_product_reads_no_byte_past_4_bit_or_integer_data(format):
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="other processors have the instructions")
 def test_a_processor_without_fma_or_float16_instructions_is_right():
-    files = __file__, __file__.replace("test_cpu.py", "test_cpu_map.py")
-    chosen = "codecs or takes_strided or ieee or last_place"
-    run_python("-m", "pytest", *files, "-q", "-p", "no:cacheprovider", "-k", chosen, FEWBITS_TEST_GENERIC_CPU="1")
+    check = "from fewbits._kernels.cpu.jit import host; assert (host.NAME, host.FEATURES) == ('generic', '')"
+    run_python("-c", check, FEWBITS_TEST_GENERIC_CPU="1")
+    chosen = "codecs or takes_strided or ieee or last_place or past_a_row or past_the_kv_cache or added_in_order"
+    folder = Path(__file__).parent
+    run_python("-m", "pytest", folder, "-q", "-p", "no:cacheprovider", "-k", chosen, FEWBITS_TEST_GENERIC_CPU="1")
+
+
+def test_reductions_and_attention_do_not_depend_on_the_thread_count(monkeypatch):
+    x, before = torch.randn(1500, 1300), torch.get_num_threads()
+    q, k, v = operands("cpu", BF16, 1, (4, 1), (100, 900))
+
+    def results(processors):
+        monkeypatch.setattr(os, "cpu_count", lambda: processors)
+        torch.set_num_threads(processors)
+        # A plan remembers the processor count, so each count has strides of its own.
+        own, keys = (
+            torch.empty(*a.shape[:-1], a.shape[-1] + processors, dtype=a.dtype)[..., :-processors].copy_(a)
+            for a in (x, k)
+        )
+        sums = [fb.reduce(own, "sum", dim) for dim in (0, 1, None)]
+        attended = [fb.attention(q[:, :, :queries], keys, v, causal=True, to=F32) for queries in (3, 100)]
+        return [*sums, fb.softmax(own, 0), fb.softmax(own, 1), *attended]
+
+    try:
+        for one, many in zip(results(1), results(7), strict=True):
+            assert_same_bits(one, many)
+    finally:
+        torch.set_num_threads(before)

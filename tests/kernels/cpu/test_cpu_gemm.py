@@ -1,4 +1,4 @@
-"""The CPU's products: every format in each kernel, exact integers, groups, epilogues and batch invariance."""
+"""The CPU's GEMMs: every format in each kernel, exact integers, groups, epilogues and batch invariance."""
 
 import itertools
 
@@ -10,8 +10,8 @@ from tensors import assert_same_bits
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import cpu
-from fewbits._kernels.cpu.jit import compile as native
-from fewbits._ops.gemm import lowering as product
+from fewbits._kernels.cpu.jit.compile import _native
+from fewbits._ops.gemm import lowering
 
 F32, BF16 = torch.float32, torch.bfloat16
 FORMATS = [
@@ -131,7 +131,7 @@ def test_rows_past_a_count_are_not_written():
 
 
 def test_the_kernel_clamps_bounds_that_change_after_they_are_checked(monkeypatch):
-    monkeypatch.setattr(product, "_checking_groups", lambda plan, *_: plan)
+    monkeypatch.setattr(lowering, "_checking_groups", lambda plan, *_: plan)
     x, w = small(23, 31), small(5, 13, 31)  # used nowhere else: the plan is remembered
     bad, good = torch.tensor([[-5, 12, 3, 1 << 40, 20], [0, 12, 12, 23, 23]])
     assert torch.equal(fb.grouped_gemm(x, w, bad, out=poisoned(23, 13)), fb.grouped_gemm(x, w, good))
@@ -187,10 +187,10 @@ def test_only_a_new_program_compiles_anything():
 
     multiply(2, 40, 300)
     multiply(20, 40, 300)
-    compiled = native._native.cache_info().misses
+    compiled = _native.cache_info().misses
     for rows in (1, 3, 4, 8, 9, 200):
         multiply(rows, 130, 1000, out=torch.empty(130, rows, dtype=BF16).T)
-    assert native._native.cache_info().misses == compiled
+    assert _native.cache_info().misses == compiled
     for rows in (1, 200):
         multiply(rows, 130, 1000, epilogue=fb.fuse(lambda product: product.abs().sqrt().tanh()))
-    assert native._native.cache_info().misses == compiled + 1
+    assert _native.cache_info().misses == compiled + 1

@@ -1,7 +1,11 @@
 """The CPU backend: vector code compiled by LLVM, run on PyTorch's own threads."""
 
+from fewbits._kernels.cpu import moe
+from fewbits._kernels.cpu.attention.kernel import plan_attention
 from fewbits._kernels.cpu.elementwise.kernel import plan_map
-from fewbits._kernels.cpu.elementwise.tiles import holds_blocks
+from fewbits._kernels.cpu.elementwise.tiling import holds_blocks
 from fewbits._kernels.cpu.gemm.plan import plan_gemm
+from fewbits._kernels.cpu.reduce.kernel import plan_reduce
+from fewbits._kernels.cpu.reduce.softmax import plan_softmax
 
-__all__ = ["holds_blocks", "plan_gemm", "plan_map"]
+__all__ = ["holds_blocks", "moe", "plan_attention", "plan_gemm", "plan_map", "plan_reduce", "plan_softmax"]

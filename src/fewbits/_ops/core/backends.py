@@ -95,9 +95,9 @@ def plan_attention(problem: Attention, context: ExecContext) -> Plan:
     if backend == "reference":
         return reference.plan_attention(problem)
     if backend == "cpu":
-        from fewbits._kernels.cpu.attention import plan as attention
+        from fewbits._kernels import cpu
 
-        return attention.plan_attention(problem, context.settings.batch_invariant)
+        return cpu.plan_attention(problem, context.settings.batch_invariant)
     return plan_attention_for(problem, configured(context), backend)
 
 

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED
-from fewbits._kernels.cpu.elementwise.stages import Operand
-from fewbits._kernels.cpu.elementwise.tiles import Cut, Reach
+from fewbits._kernels.cpu.elementwise.tiling import AxisStride, Cut, TensorKind
 from fewbits._kernels.cpu.jit.codecs import STORED, Codec
 from fewbits._kernels.cpu.jit.launch import size_of
 from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, lane_numbers, transpose
@@ -43,7 +42,7 @@ class Tile(NamedTuple):
 
 def find_tile(number: Value, axes: Value, records: Value, tensors: int, addresses: dict[int, Value]) -> Tile:
     rest, totals = Variable(number), {slot: Variable(address) for slot, address in addresses.items()}
-    pitch = size_of(Cut) + tensors * size_of(Reach)
+    pitch = size_of(Cut) + tensors * size_of(AxisStride)
 
     def enter(record: Value) -> tuple[Value, dict[int, Along]]:
         cut, alongs = read(Cut, record), {}
@@ -52,7 +51,7 @@ def find_tile(number: Value, axes: Value, records: Value, tensors: int, addresse
         within = index % cut.pieces * cut.tile
         start = index // cut.pieces * cut.period + within
         for slot, total in totals.items():
-            block, stride = read(Reach, record + size_of(Cut) + slot * size_of(Reach))
+            block, stride = read(AxisStride, record + size_of(Cut) + slot * size_of(AxisStride))
             total.value += start // block * stride
             alongs[slot] = Along(block, stride, start % block)
         return cut.tile.min(cut.period - within).min(cut.size - start), alongs
@@ -154,7 +153,7 @@ class _Blocked(NamedTuple):
 
     def store(self, step: Step, values: Value) -> None:
         staged = stack(self.address, WIDTH * self.codec.size)
-        staged.store(self.codec.encode(values))
+        staged.store(self.codec.to_codes(values))
         with self._each(step) as (lane, address):
             address.store((staged + lane * self.codec.size).load(self.codec.storage))
 
@@ -187,7 +186,7 @@ class _Nibbles(NamedTuple):
         return odd.equals(0).select(pairs & 15, pairs >> 4)
 
     def store(self, step: Step, values: Value) -> None:
-        wide = step.masked(self.codec.encode(values)).emit("bitcast", vector(I16, WIDTH // 2))
+        wide = step.masked(self.codec.to_codes(values)).emit("bitcast", vector(I16, WIDTH // 2))
         pairs = (wide | wide >> 4).cast("trunc", I8)
         if step.length is None:
             self.at(step).store(pairs)
@@ -198,9 +197,9 @@ class _Nibbles(NamedTuple):
             (self.at(step) + index * self.along.stride).store((staged + index).load(I8))
 
 
-def row_of(operand: Operand, address: Value, across: Along) -> Any:
+def row_of(kind: TensorKind, address: Value, across: Along) -> Any:
     """A tensor's part of one row of a tile, with `codes` and `store` as a `Run` has them."""
-    codec = STORED[operand.storage]
-    if operand.storage in PACKED:
+    codec = STORED[kind.storage]
+    if kind.storage in PACKED:
         return _Nibbles(codec, address, across)
-    return _Blocked(codec, address, across) if operand.blocked else Run(codec, address, across.stride)
+    return _Blocked(codec, address, across) if kind.blocked else Run(codec, address, across.stride)

@@ -1,6 +1,6 @@
-"""Dot products along K of a few decoded rows of x with rows of w, which are decoded in registers.
+"""The GEMV's microkernels: dot products along K of a few rows of x with rows of w, dequantized in registers.
 
-Each function adds its results to float32 sums. The order of a sum does not depend on the tile that it is in.
+Each adds its results to float32 sums. The order of a sum does not depend on the tile that it is in.
 """
 
 from collections.abc import Iterator
@@ -35,19 +35,19 @@ class Dot(NamedTuple):
     scales: Any = 0
     scales_pitch: Any = 0
     zero_points: Any = 0  # in float32, laid out like the scales
-    # Of `nibbles` alone, cache lines to fetch for the next call: the first of each kind, their stride and the last.
+    # Of `dot_4bit` alone, cache lines to fetch for the next call: the first of each kind, their stride and the last.
     next_scales: Any = 0
     next_zero_points: Any = 0
     next_stride: Any = 0
     next_last: Any = 0
-    # Of `integers` alone:
+    # Of `dot_int8` alone:
     x_scales: Any = 0
     x_scales_pitch: Any = 0
     carried: Any = 0  # the sums so far of a block that spans several calls, in twice the room of `sums`
     closes: Any = 0  # whether the block ends in this call
 
 
-def floats(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
+def dot_float(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
     """Of float32 x. It scales each piece's sum, not each weight, and so may overflow where the product would not."""
     dot, codec = read(Dot, address), STORED[storage]
     for _, _, rows, columns in _tiles(dot):
@@ -71,8 +71,8 @@ def floats(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
         _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
 
 
-def nibbles(storage: str, span: int, shifted: bool, address: Value) -> None:
-    """As `floats`, for 4-bit w. A lane takes the four codes of a word in turn, so x must be `woven` to match.
+def dot_4bit(storage: str, span: int, shifted: bool, address: Value) -> None:
+    """As `dot_float`, for 4-bit w. A lane takes the four codes of a word in turn, so x must be `interleaved` to match.
 
     `span` is the piece if that is less than NIBBLE_STEP, and otherwise NIBBLE_STEP, which must divide the piece.
     """
@@ -110,8 +110,8 @@ def nibbles(storage: str, span: int, shifted: bool, address: Value) -> None:
         _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
 
 
-def woven(values: Value) -> Value:
-    """A step of NIBBLE_STEP values, in the order in which `nibbles` takes them."""
+def interleaved(values: Value) -> Value:
+    """A step of NIBBLE_STEP values, in the order in which `dot_4bit` takes them."""
     return values.shuffle([word * _NIBBLES + i for i in range(_NIBBLES) for word in range(WIDTH)])
 
 
@@ -131,7 +131,7 @@ def _widen_words(storage: str, words: Value, zero_points: Value | None) -> list[
     return weights
 
 
-def integers(address: Value) -> None:
+def dot_int8(address: Value) -> None:
     """Of int16 x and int8 w, both in the range of int8. A piece must be shorter than 2^17, or it could overflow."""
     dot = read(Dot, address)
     for top, left, rows, columns in _tiles(dot):

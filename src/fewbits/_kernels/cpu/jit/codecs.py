@@ -31,10 +31,10 @@ class Codec(ABC):
         """The values divided by `gain`, exactly, for callers that can fold it into a scale."""
 
     @abstractmethod
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         """Rounds to nearest even."""
 
-    def decode(self, codes: Value) -> Value:
+    def to_values(self, codes: Value) -> Value:
         return self.widen(codes) if self.gain == 1 else self.widen(codes) * self.gain
 
 
@@ -45,7 +45,7 @@ class _Plain(Codec):
     def widen(self, codes: Value) -> Value:
         return codes.view(self.element)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         return values.view(self.storage)
 
 
@@ -58,7 +58,7 @@ class _Integer(Codec):
             codes = (codes ^ 8) - 8
         return codes.cast("sext" if self.signed else "zext", I32)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         return (values & (1 << self.bits) - 1).cast("trunc", self.storage)
 
 
@@ -68,7 +68,7 @@ class _Bool(Codec):
     def widen(self, codes: Value) -> Value:
         return ~codes.equals(0)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         return values.cast("zext", I8)
 
 
@@ -78,7 +78,7 @@ class _BFloat16(Codec):
     def widen(self, codes: Value) -> Value:
         return (codes.cast("zext", I32) << 16).view(F32)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         bits = values.view(I32)
         rounded = bits + 0x7FFF + (bits >> 16 & 1)
         return (values.is_nan().select(_NAN, rounded) >> 16).cast("trunc", I16)
@@ -97,7 +97,7 @@ class _Float16(Codec):
         finite = (magnitude < 0x0400).select(subnormal, normal)
         return ((magnitude >= 0x7C00).select(normal | _INFINITY, finite) | (bits & 0x8000) << 16).view(F32)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         if host.CONVERTS_HALVES:
             return values.cast("fptrunc", F16).view(I16)
         # 2**16 has the code of infinity.
@@ -106,7 +106,7 @@ class _Float16(Codec):
 
 @dataclass(frozen=True)
 class _Float8(Codec):
-    """Saturates. Decodes by way of float16, which has the same subnormals and is faster than a table."""
+    """Saturates. Widens by way of float16, which has the same subnormals and is faster than a table."""
 
     element: Any
     size = 1
@@ -124,13 +124,13 @@ class _Float8(Codec):
             halves ^= halves + (1 << shift) & 0x4000
         return FLOAT16.widen(halves)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         element = self.element
         return _narrow(values, 8, element.mantissa_bits, element.bias, element.max, nan_code=0x7F)
 
 
 class _Float4(Codec):
-    """e2m1. Like FP8, it saturates, and decodes by way of float16."""
+    """e2m1. Like FP8, it saturates, and widens by way of float16."""
 
     size = 1
     gain = 2.0**14
@@ -142,7 +142,7 @@ class _Float4(Codec):
         """Of the codes in the top four of 16 bits."""
         return FLOAT16.widen(words.signed_shift(3) & 0x8E00)
 
-    def encode(self, values: Value) -> Value:
+    def to_codes(self, values: Value) -> Value:
         return _narrow(values, 4, mantissa_bits=1, bias=1, limit=6.0, nan_code=0)
 
 

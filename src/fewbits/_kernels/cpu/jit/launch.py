@@ -1,20 +1,26 @@
-"""How a kernel is compiled, what it is given, and how its work is shared among threads.
+"""What a kernel is given, and how its work is shared among threads.
 
 A kernel takes the address of a `Job`. Each thread counts itself in, then claims tasks until they run out, so a
 thread that is late or descheduled holds up little. No result may depend on which thread ran a task.
+
+PyTorch's OpenMP workers spin for milliseconds after each of its operations, so threads of our own would
+compete with them for the cores. Kernels run on those workers wherever they can be reached.
 """
 
 import ctypes
+import multiprocessing
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 
-from fewbits._kernels.cpu.jit import host, threads
+from fewbits._compat import LIBRARY_FILE
+from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.compile import Native, deferred
 from fewbits._kernels.cpu.jit.simd import I8, I32, I64, SIGNATURE, Value, Variable, loop, read, stack
 
@@ -131,4 +137,52 @@ class Launch:
         fields = (0, 0, workers, start, *self._addresses, *addresses)
         packed = struct.pack(f"{len(fields)}q{self._numbers}d", *fields, *arguments[tensors:])
         job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
-        threads.run_on(workers, _entry(), job, (self, scratch, arguments))
+        _run_on(workers, _entry(), job, (self, scratch, arguments))
+
+
+def _find_openmp() -> Callable[..., None] | None:
+    """The entry to a parallel region in PyTorch's runtime. GNU's, LLVM's and Intel's all have this one."""
+    if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork":
+        return None
+    try:
+        parallel = ctypes.CDLL(LIBRARY_FILE).GOMP_parallel  # the search covers the library's dependencies
+    except (AttributeError, OSError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+def _new_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fewbits")  # starts threads only when used
+
+
+_openmp, _pool = _find_openmp(), _new_pool()
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, and OpenMP would wait for them for ever."""
+    global _openmp, _pool
+    _openmp, _pool = None, _new_pool()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _run_on(workers: int, function: Any, argument: Any, memory: object) -> None:
+    """Calls a native function on several threads, without the GIL. Any one call must be able to do all the work.
+
+    More calls than `workers` may be made, or fewer. `memory` owns what the function touches, and outlives it
+    even if the caller is interrupted.
+    """
+    if workers == 1:
+        function.ctypes(argument)
+    elif _openmp is not None:
+        # A smaller team would end the spare workers, and PyTorch's next operation would start them again.
+        _openmp(function.address, argument, torch.get_num_threads(), 0)
+    else:
+        others = [_pool.submit(lambda _: function.ctypes(argument), memory) for _ in range(workers - 1)]
+        function.ctypes(argument)
+        for other in others:
+            if not other.cancel():
+                other.result()

@@ -66,10 +66,10 @@ class Run(NamedTuple):
         return codes
 
     def load(self, step: Step) -> Value:
-        return self.codec.decode(self.codes(step))
+        return self.codec.to_values(self.codes(step))
 
     def store(self, step: Step, values: Value) -> None:
-        codes, address = self.codec.encode(values), self.at(step)
+        codes, address = self.codec.to_codes(values), self.at(step)
         if step.length is None:
             address.store(codes)
             return

@@ -128,14 +128,17 @@ class Value:
     def load(self, element: ir.Type, lanes: int | None = None) -> "Value":
         return Value(self.builder, self.builder.load(self.pointer(vector(element, lanes)), align=1))
 
+    def load_number(self) -> "Value":
+        """One of a call's run-time numbers."""
+        return self.load(F64)
+
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type), align=1)
 
     def atomic(self, operation: str, value: "Value") -> "Value":
         """Updates the integer at this address, and gives what it was."""
-        return Value(
-            self.builder, self.builder.atomic_rmw(operation, self.pointer(value.ir.type), value.ir, "monotonic")
-        )
+        before = self.builder.atomic_rmw(operation, self.pointer(value.ir.type), value.ir, "monotonic")
+        return Value(self.builder, before)
 
     def prefetch(self) -> None:
         """Never faults, so the address may lie past a tensor's end."""

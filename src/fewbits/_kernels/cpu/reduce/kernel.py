@@ -10,20 +10,19 @@ from typing import Any
 import torch
 
 from fewbits._ir import TORCH_TYPES, accumulator, flatten, load, store
-from fewbits._kernels.cpu.elementwise.stages import BUFFERED
+from fewbits._kernels.cpu.elementwise.tiling import BUFFERED
 from fewbits._kernels.cpu.jit.arithmetic import TYPES
 from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import Launch
 from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, packed, pairwise, steps, totals_of
 from fewbits._kernels.cpu.jit.simd import F32, I32, Value, Variable, loop, provided
-from fewbits._kernels.cpu.reduce.rows import Reader
-from fewbits._kernels.cpu.reduce.tiles import Worker, cut, find_axes, scratch_for
+from fewbits._kernels.cpu.reduce.tiles import Reader, Worker, cut, find_axes, scratch_for
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.problems.reduce import Reduce, identity
 
 CHUNK_COLUMNS, CHUNK_ROWS = 16384, 1024  # so that no running total has more than 256 terms
-STREAMS_FROM = 8192  # elements. Reading a row in several places keeps memory busier, if they are in different pages
+APART_FROM = 8192  # elements. Reading a row in several places keeps memory busier, if they are in different pages
 AHEAD = 1024  # elements, at least
 
 _LINE = 8 * SQUARE  # room for a row's partial results
@@ -80,9 +79,8 @@ def _through_partials(problem: Reduce, now: tuple[bool, ...], chunks: int, trail
     terms, storage, target = problem.terms, BUFFERED[problem.type], _access(problem, problem.target)
     shape = extended([1 if gone else size for size, gone in zip(terms.shape, now, strict=True)], chunks)
     strides = tuple(math.prod(shape[axis + 1 :]) if size > 1 else 0 for axis, size in enumerate(shape))
-    partials = Access(
-        Strided((math.prod(shape),), (1,), TORCH_TYPES[problem.type], True), storage, (1,) * len(shape), strides
-    )
+    layout = Strided((math.prod(shape),), (1,), TORCH_TYPES[problem.type], True)
+    partials = Access(layout, storage, (1,) * len(shape), strides)
     blocks = tuple(size if gone else 1 for size, gone in zip(terms.shape, now, strict=True))
     written = partials._replace(blocks=blocks, strides=strides[:-1] if trailing else strides[1:])
     others = [None if slot == problem.target else tensor for slot, tensor in enumerate(terms.tensors)]
@@ -135,7 +133,7 @@ def _along(reader: Reader, kind: str, storage: str, job: Value) -> None:
     with worker.tiles_along() as (chunk, top, rows):
         length = (sweep.length - chunk * sweep.chunk).min(sweep.chunk)
         worker.fetch_sources(top, rows, chunk * sweep.chunk, length)
-        ahead, apart = length.max(AHEAD) * reader.size, length >= STREAMS_FROM
+        ahead, apart = length.max(AHEAD) * reader.size, length >= APART_FROM
         gap = apart.select(length // stride * WIDTH, length.like(WIDTH))
         advance = apart.select(WIDTH, length.like(stride))
         with loop(0, rows) as row:
@@ -156,7 +154,7 @@ def _along(reader: Reader, kind: str, storage: str, job: Value) -> None:
             (worker.memory + row * _LINE).store(combine(*total.value.split(SQUARE)))
         with loop(0, rows, SQUARE) as row:
             lines = [(worker.memory + (row + line) * _LINE).load(TYPES[type], SQUARE) for line in range(SQUARE)]
-            (worker.memory + row * codec.size).store(codec.encode(totals_of(lines, combine)))
+            (worker.memory + row * codec.size).store(codec.to_codes(totals_of(lines, combine)))
         worker.fetch_targets(top, rows, 0)
         with loop(0, rows) as row:
             code = (worker.memory + row * codec.size).load(codec.storage)

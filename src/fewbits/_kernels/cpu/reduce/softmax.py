@@ -6,14 +6,13 @@ Rows that fit in the cache keep their exponentials there. So do short columns. T
 import math
 from typing import Any
 
+from fewbits._kernels.cpu.jit.arithmetic import LEAST, decay
 from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.compile import deferred
-from fewbits._kernels.cpu.jit.functions import LEAST, decay
 from fewbits._kernels.cpu.jit.launch import Launch
 from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, packed, pairwise, steps
 from fewbits._kernels.cpu.jit.simd import F32, F64, Value, Variable, loop, provided
-from fewbits._kernels.cpu.reduce.rows import Reader
-from fewbits._kernels.cpu.reduce.tiles import FEW, TILE_ROWS, Worker, cut, find_axes, scratch_for
+from fewbits._kernels.cpu.reduce.tiles import FEW, TILE_ROWS, Reader, Worker, cut, find_axes, scratch_for
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.reduce import Softmax
 

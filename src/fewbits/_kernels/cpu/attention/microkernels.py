@@ -1,20 +1,25 @@
-"""The routines that decode and multiply attention's tiles. Each is compiled alone, so that problems share them.
+"""Attention's microkernels: loading a KV tile, Q K^T, the online softmax and P V.
 
-Elements are used as `Codec.widen` gives them, and their scales make up the gain.
+Each is compiled alone, so that problems share them. Elements are used as `Codec.widen` gives them, and their scales
+make up the gain.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.elementwise.memory import Along, Cursor
 from fewbits._kernels.cpu.jit import arithmetic
 from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.host import LANES
-from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, packed, steps, totals_of
-from fewbits._kernels.cpu.jit.simd import F32, I8, I32, Value, Variable, loop, read, when
+from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, lane_numbers, packed, steps, totals_of
+from fewbits._kernels.cpu.jit.simd import F32, I8, I32, I64, Value, Variable, loop, only_if, read, when
 
 KEYS = 128  # in a tile. Tiles start at its multiples, so that a row's sums do not depend on the other rows
 SCORES_PITCH = 4 * KEYS
 LINE = 4 * WIDTH  # the bytes of a step of float32
+# Where the parts of a row's state are. It starts with a step of partial sums of the weights.
+FIRST, STOP, MASK, FACTOR, LARGEST = (LINE + 8 * place for place in range(5))
+STATE = 2 * LINE
 
 
 class Tokens(NamedTuple):
@@ -49,7 +54,7 @@ class Gather(NamedTuple):
     to: Any  # has room for whole steps
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """Of a strip of float32 rows and `Tokens`."""
 
     left: Any
@@ -68,7 +73,7 @@ def _widened(storage: str, codes: Value) -> Value:
     return arithmetic.convert(STORED[storage].widen(codes), F32)
 
 
-def decode(storage: str, address: Value) -> None:
+def load_rows(storage: str, address: Value) -> None:
     copy = read(Copy, address)
     with loop(0, copy.rows) as row:
         run = Run(STORED[storage], copy.tensor + row * copy.tensor_pitch, copy.stride)
@@ -78,7 +83,7 @@ def decode(storage: str, address: Value) -> None:
             to.store(_widened(storage, run.codes(step)))
 
 
-def encode(storage: str, address: Value) -> None:
+def store_row(storage: str, address: Value) -> None:
     """Of one row, whose steps are contiguous."""
     copy = read(Copy, address)
     run = Run(STORED[storage], copy.tensor, copy.stride)
@@ -114,9 +119,9 @@ def gather(storage: str | None, gain: float, address: Value) -> None:
         to.store(Step(token), bits.view(F32) * gain)
 
 
-def outer_products(storage: str, rows: int, width: int, streams: bool, address: Value) -> None:
+def outer_products(storage: str, rows: int, width: int, prefetches: bool, address: Value) -> None:
     """`left @ right`, `width` steps at a time, to which the columns are rounded up. Each sum runs in order."""
-    product, codec = read(Product, address), STORED[storage]
+    product, codec = read(Matmul, address), STORED[storage]
     lefts = [product.left + product.left_pitch * row for row in range(rows)]
     with loop(0, product.columns, width * WIDTH) as column:
         totals = [[Variable(address.constant(0, F32, WIDTH)) for _ in range(width)] for _ in range(rows)]
@@ -124,7 +129,7 @@ def outer_products(storage: str, rows: int, width: int, streams: bool, address: 
 
         def add(k: Value) -> None:
             starts = [right.value + product.step * part for part in range(width)]
-            for start in starts[:: max(64 // (WIDTH * codec.size), 1)] if streams else ():
+            for start in starts[:: max(64 // (WIDTH * codec.size), 1)] if prefetches else ():
                 (start + product.pitch * KEYS).prefetch()
             parts = [_widened(storage, start.load(codec.storage, WIDTH)) for start in starts]
             for left, row_totals in zip(lefts, totals, strict=True):
@@ -154,7 +159,7 @@ def outer_products(storage: str, rows: int, width: int, streams: bool, address: 
 
 def dot_products(storage: str, rows: int, address: Value) -> None:
     """`left @ right.T`, for up to four rows. The depth is whole steps, and the last column may be written again."""
-    product, codec = read(Product, address), STORED[storage]
+    product, codec = read(Matmul, address), STORED[storage]
     count = SQUARE >> (rows - 1).bit_length()
     with loop(0, product.columns, count) as column:
         keys = [product.right + (column + i).min(product.columns - 1) * product.pitch for i in range(count)]
@@ -171,3 +176,56 @@ def dot_products(storage: str, rows: int, address: Value) -> None:
         sums = totals_of([total.value for row_totals in totals for total in row_totals], Value.__add__)
         for row, lanes in enumerate(sums.split(count)[:rows]):
             (product.to + product.to_pitch * row + column * 4).store(lanes)
+
+
+class Strip(NamedTuple):
+    rows: Any
+    states: Any
+    scores: Any
+    tile: Any  # its first key, from which the next two count
+    start: Any  # a multiple of WIDTH
+    stop: Any
+    key_scales: Any
+    value_scales: Any  # the weights are multiplied by them
+    mask_stride: Any
+    cap: Any  # its address
+    kept: Any  # where to write the factor by which each row's earlier weights shrink
+
+
+def online_softmax(mask: str | None, capped: bool, address: Value) -> None:
+    """From a strip's products with one tile of keys to their weights, relative to each row's largest score so far."""
+    strip = read(Strip, address)
+    cap = strip.cap.load_number().cast("fptrunc", F32)
+    with loop(0, strip.rows) as row:
+        state, scores = strip.states + row * STATE, packed(strip.scores + row * SCORES_PITCH)
+        first, stop = ((state + part).load(I64) - strip.tile for part in (FIRST, STOP))
+        factor, before = ((state + part).load(F32).broadcast(WIDTH) for part in (FACTOR, LARGEST))
+        masks = (state + MASK).load(I64) + strip.tile * strip.mask_stride
+        largest = Variable(before)
+        with loop(strip.start, strip.stop, WIDTH) as key:
+            x = scores.load(Step(key)) * packed(strip.key_scales).load(Step(key)) * factor
+            if capped:
+                x = arithmetic.tanh(x / cap) * cap
+            if mask:
+                given = Run(STORED[mask], masks, strip.mask_stride).load(Step(key, (strip.stop - key).min(WIDTH)))
+                x = (~given).select(-math.inf, x) if mask == "bool" else x + given
+            score = Variable(x)
+            with only_if((key < first) | (key + WIDTH > stop)):
+                low, high = ((edge - key).cast("trunc", I32) for edge in (first, stop))
+                score.value = ((lane_numbers(x) < low) | (lane_numbers(x) >= high)).select(-math.inf, x)
+            scores.store(Step(key), score.value)
+            largest.value = largest.value.max(score.value)  # it may miss a NaN, whose weight is still NaN
+        after = largest.value.reduce(Value.max)
+        (state + LARGEST).store(after)
+        (strip.kept + row * 4).store(before.lane(0) - after)
+
+    kept = packed(strip.kept)
+    kept.store(Step(address.like(0)), arithmetic.decay(kept.load(Step(address.like(0)))))
+    with loop(0, strip.rows) as row:
+        state, scores = strip.states + row * STATE, packed(strip.scores + row * SCORES_PITCH)
+        after, total = (state + LARGEST).load(F32), Variable(address.constant(0, F32, WIDTH))
+        with loop(strip.start, strip.stop, WIDTH) as key:
+            weights = arithmetic.decay(scores.load(Step(key)) - after)
+            total.value += weights
+            scores.store(Step(key), weights * packed(strip.value_scales).load(Step(key)))
+        state.store(total.value.plus_product(state.load(F32, WIDTH), (strip.kept + row * 4).load(F32)))

@@ -1,18 +1,22 @@
-"""How a `Map` is cut into tiles, and the records that tell its kernel so.
+"""The stages in which a tile evaluates a program, how a `Map` is cut into tiles, and the records that say so.
 
 A tile is some rows and columns, where the columns are the axis along which vectors run. With a `block_max` it
 holds whole blocks, and with a `row_sum` whole rows, so no result depends on which thread took it.
 """
 
 import math
+from enum import Enum
+from functools import cache, reduce
 from typing import NamedTuple
 
-from fewbits._ir import PACKED
-from fewbits._kernels.cpu.elementwise.stages import BUFFERED, UNUSED, Level, Operand, Variant, schedule
+from fewbits._ir import PACKED, Program
 from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.memory import WIDTH
 from fewbits._kernels.problems import Access, Map
 
+MAXIMA = ("block_max", "store_max")
+REDUCTIONS = (*MAXIMA, "row_sum")
+BUFFERED = {"f32": "f32", "f64": "f64", "i32": "int32", "i64": "int64", "bool": "bool"}  # a kept value's storage
 TILE_ELEMENTS = 4096  # so that each sweep after the first reads from the L1 cache
 TALL_ELEMENTS = 1 << 16  # or, where a block has several rows, from the L2 cache
 MOST_ELEMENTS = 1 << 17  # larger blocks take a pass of their own
@@ -20,6 +24,102 @@ LEAST_COLUMNS = 256
 STRIDED_ROWS, STRIDED_COLUMNS = 256, 128  # whole cache lines, whichever way a tensor is contiguous
 SHARING_ROWS = 64  # enough to repay computing a value for each column
 TASK_ELEMENTS = 1 << 15
+
+
+class Level(Enum):
+    """What a value is computed once for. The segments, or else the columns, of a tile are its cells."""
+
+    CALL = 0
+    SEGMENT = 1  # a stretch of one row that crosses no block's edge
+    COLUMN = 2  # of a tile
+    ELEMENT = 3
+
+    def join(self, other: "Level") -> "Level":
+        return other if self is Level.CALL else self if other in (self, Level.CALL) else Level.ELEMENT
+
+
+CELLS = (Level.SEGMENT, Level.COLUMN)
+
+
+class TensorKind(NamedTuple):
+    """What a kernel must know of a tensor at compile time."""
+
+    storage: str
+    level: Level
+    blocked: bool  # whether elements of one row share a place, as in a grid of scales
+
+    @property
+    def dense(self) -> bool:
+        return self.level is Level.ELEMENT and not self.blocked
+
+
+UNUSED = TensorKind("uint8", Level.CALL, False)
+
+
+class Variant(NamedTuple):
+    program: Program
+    tensors: tuple[TensorKind, ...]  # those that the program does not use are `UNUSED`
+    maxima: Level  # COLUMN where blocks are one column wide, and otherwise SEGMENT
+
+    def dense(self, op: str) -> list[int]:
+        """The tensors that the program loads, or stores, which have a place for each column."""
+        return [step.constant for step in self.program if step.op == op and self.tensors[step.constant].dense]
+
+
+class Stage(NamedTuple):
+    """One loop over a tile."""
+
+    level: Level
+    places: tuple[int, ...]  # of the instructions that it runs
+    inputs: tuple[int, ...]  # of the values that earlier stages left for it
+
+
+class Schedule(NamedTuple):
+    levels: tuple[Level, ...]  # of each instruction
+    once: tuple[int, ...]
+    stages: tuple[Stage, ...]
+    buffers: tuple[int, ...]  # the instructions whose values are kept in scratch memory
+    sums: tuple[int, ...]  # each `row_sum` also has a buffer for one row of its terms
+
+
+@cache
+def schedule(variant: Variant) -> Schedule:
+    """Each reduction ends a phase. A phase computes its cells' values, and then sweeps the elements."""
+    program = variant.program
+    levels: list[Level] = []
+    phases: list[int] = []
+    for step in program:
+        level = reduce(Level.join, [levels[arg] for arg in step.args], Level.CALL)
+        if step.op in REDUCTIONS:
+            level = variant.maxima if step.op in MAXIMA else Level.SEGMENT
+        elif step.op in ("load", "store"):
+            level = level.join(variant.tensors[step.constant].level)
+        levels.append(level)
+        phases.append(max([phases[arg] + (program[arg].op in REDUCTIONS) for arg in step.args], default=0))
+
+    def at(level: Level, phase: int) -> list[int]:
+        return [i for i in everything if levels[i] is level and phases[i] == phase and i not in reductions]
+
+    everything, stages, swept = range(len(program)), [], set[int]()
+    reductions = [i for i in everything if program[i].op in REDUCTIONS]
+    for phase in range(max(phases) + 1):
+        # Elements are computed when first needed, and then kept, except that loading again is as cheap.
+        needed = {i for i in at(Level.ELEMENT, phase) if program[i].op == "store"}
+        needed |= {i for i in reductions if phases[i] == phase}
+        for i in reversed(everything):
+            if i in needed:
+                needed |= {arg for arg in program[i].args if levels[arg] is Level.ELEMENT and arg not in swept}
+        swept |= {i for i in needed if program[i].op != "load"}
+        cells = [(level, at(level, phase)) for level in CELLS]
+        for level, places in [*cells, (Level.ELEMENT, sorted(needed))]:
+            used = {arg for i in places for arg in program[i].args if levels[arg] is not Level.CALL}
+            if places:
+                stages.append(Stage(level, tuple(places), tuple(sorted(used - set(places)))))
+
+    buffers = {i for stage in stages for i in stage.inputs} | set(reductions)
+    buffers |= {i for i in everything if program[i].op in ("load", "store") and levels[i] in CELLS}
+    sums = tuple(i for i in reductions if program[i].op == "row_sum")
+    return Schedule(tuple(levels), tuple(at(Level.CALL, 0)), tuple(stages), tuple(sorted(buffers)), sums)
 
 
 class Walk(NamedTuple):
@@ -36,7 +136,7 @@ class Walk(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """An axis as periods, each one tile or several pieces. A `Reach` for each tensor follows it."""
+    """An axis as periods, each one tile or several pieces. An `AxisStride` for each tensor follows it."""
 
     size: int
     tile: int
@@ -45,7 +145,7 @@ class Cut(NamedTuple):
     pieces: int
 
 
-class Reach(NamedTuple):
+class AxisStride(NamedTuple):
     block: int
     stride: int  # in bytes
 
@@ -68,7 +168,7 @@ def holds_blocks(problem: Map) -> bool:
     return fits and all(problem.blocks[axis] == 1 for axis in others)
 
 
-def tiling(problem: Map) -> Tiling:
+def choose(problem: Map) -> Tiling:
     columns, rows, *others = axes = _axes(problem)
     assert not problem.uses("block_max") or all(problem.blocks[axis] == 1 for axis in others), "a tile has two axes"
     variant, segment = _variant(problem, columns, rows)
@@ -94,7 +194,7 @@ def tiling(problem: Map) -> Tiling:
     )
     records = [walk, offsets]
     for axis, cut in zip(axes, cuts, strict=True):
-        records += [cut, *[reach(tensor, axis) for tensor in problem.tensors]]
+        records += [cut, *[axis_stride(tensor, axis) for tensor in problem.tensors]]
     return Tiling(variant, walk, records, down.tile, across.tile)
 
 
@@ -137,13 +237,13 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
     size, width, height = problem.shape[columns], problem.blocks[columns], problem.blocks[rows]
     by_column = width == 1 and (height > 1 or problem.uses("block_max") or problem.uses("store_max"))
     segment = width if 1 < width < size else 0
-    operands = []
+    kinds = []
     for tensor in problem.tensors:
         if tensor is None:
-            operands.append(UNUSED)
+            kinds.append(UNUSED)
             continue
         if tensor.storage in PACKED:
-            operands.append(Operand(tensor.storage, Level.ELEMENT, False))
+            kinds.append(TensorKind(tensor.storage, Level.ELEMENT, False))
             continue
         block, tall, level = tensor.blocks[columns], tensor.blocks[rows], Level.ELEMENT
         blocked = block > 1
@@ -155,8 +255,8 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
             level = Level.SEGMENT
         elif blocked and ((common := math.gcd(segment, block)) == segment or common % 8 == 0):
             level, segment = Level.SEGMENT, common
-        operands.append(Operand(tensor.storage, level, blocked or level is Level.COLUMN))
-    return Variant(problem.program, tuple(operands), Level.COLUMN if by_column else Level.SEGMENT), segment or size
+        kinds.append(TensorKind(tensor.storage, level, blocked or level is Level.COLUMN))
+    return Variant(problem.program, tuple(kinds), Level.COLUMN if by_column else Level.SEGMENT), segment or size
 
 
 def _cuts(problem: Map, columns: int, rows: int, maxima: Level, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
@@ -191,7 +291,7 @@ def _cut(size: int, tile: int, unit: int) -> Cut:
     return Cut(size, tile, periods * pieces + -(-rest // tile), period, pieces)
 
 
-def reach(tensor: Access | None, axis: int) -> Reach:
+def axis_stride(tensor: Access | None, axis: int) -> AxisStride:
     if tensor is None:
-        return Reach(1, 0)
-    return Reach(tensor.blocks[axis], tensor.strides[axis] * STORED[tensor.storage].size)
+        return AxisStride(1, 0)
+    return AxisStride(tensor.blocks[axis], tensor.strides[axis] * STORED[tensor.storage].size)

@@ -10,7 +10,7 @@ from tensors import assert_same_bits, varied
 import fewbits as fb
 from fewbits._ir import PACKED, STORAGES, apply, constant, flatten, load, number, store, where
 from fewbits._kernels import cpu
-from fewbits._kernels.cpu.jit import compile as native
+from fewbits._kernels.cpu.jit.compile import _native
 from fewbits._kernels.problems import Access, Map, strided
 from fewbits._kernels.problems.passes import plan_in_passes
 from fewbits._kernels.reference.evaluate import evaluate
@@ -157,7 +157,7 @@ def test_a_row_s_sum_does_not_depend_on_the_blocks_or_the_strides(length):
 
 def test_one_compilation_serves_any_size_stride_and_block():
     fb.quantize(torch.ones(2, 64), fb.Format("e5m2", (1, 32)))
-    compiled = native._native.cache_info().misses
+    compiled = _native.cache_info().misses
     for shape, block in [((1, 33), (1, 16)), ((500, 700), (128, 128)), ((3, 5, 9000), (1, -1))]:
         fb.quantize(torch.ones(*shape, 2)[..., 0], fb.Format("e5m2", block))
-    assert native._native.cache_info().misses == compiled
+    assert _native.cache_info().misses == compiled
