@@ -22,9 +22,11 @@ from written_cases import with_tokenizer
 import fewbits as fb
 from fewbits._cli import conformance, fidelity, main
 from fewbits._cli.checks import CHECKS
+from fewbits._kernels.problems import Gemm, Map
+from fewbits._kernels.problems.attention import Attention
+from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._ops.core import backends
 from fewbits._ops.core.explain import _operations
-from fewbits._ops.reduce import plans as reduction_plans
 
 TEXT = "[bold red]Café[/]\x1b[2J :smile:\nThe ferry crossed the river twice a day,\nand nobody was ever in a hurry."
 CONTEXT = 48
@@ -121,13 +123,7 @@ def test_every_operation_passes_its_check(fewbits, real_device):
     assert {check.call(*check.operands()).func for check in CHECKS.values()} == set(_operations)
 
 
-PLANNERS = {
-    "gemm": (backends, "plan_gemm"),
-    "moe": (backends, "plan_gemm"),
-    "attention": (backends, "plan_attention"),
-    "reduce": (reduction_plans, "plan_reduce"),
-    "softmax": (reduction_plans, "plan_softmax"),
-}
+PROBLEMS = {"gemm": Gemm, "moe": Gemm, "attention": Attention, "reduce": Reduce, "softmax": Softmax}
 
 
 @pytest.fixture
@@ -135,16 +131,16 @@ def planted(monkeypatch):
     """Keeps two checks, and has a fault called in place of each CPU kernel of the first."""
 
     def plant(name, fault):
-        module, planner = next((found for word, found in PLANNERS.items() if word in name), (backends, "plan_map"))
-        sound = getattr(module, planner)
+        kind, sound = next((found for word, found in PROBLEMS.items() if word in name), Map), backends.plan
 
-        def plan(*arguments):
-            found = sound(*arguments)
-            return replace(found, run=partial(fault, found.run)) if found.backend == "cpu" else found
+        def plan(problem, *rest):
+            found = sound(problem, *rest)
+            is_planted = type(problem) is kind and found.backend == "cpu"
+            return replace(found, run=partial(fault, found.run)) if is_planted else found
 
-        other = "glu" if planner == "plan_gemm" else "gemm, int8"
+        other = "glu" if kind is Gemm else "gemm, int8"
         monkeypatch.setattr(conformance, "CHECKS", {each: CHECKS[each] for each in (name, other)})
-        monkeypatch.setattr(module, planner, plan)
+        monkeypatch.setattr(backends, "plan", plan)
 
     with planning.afresh():
         yield plant

@@ -4,7 +4,6 @@ import copy
 import itertools
 import pickle
 from dataclasses import replace
-from unittest import mock
 
 import offline
 import planning
@@ -13,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from gemm_check import assert_product, multiplies_in_fp8
 from layer_cases import AFFINE
+from planning import planned_by
 from tensors import assert_same_bits, operand
 from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.problems import NOTHING_TO_DO
+from fewbits._kernels.problems import NOTHING_TO_DO, Gemm
 from fewbits._ops.core import backends
 from fewbits._ops.gemm import dgrad as transposed
 from fewbits._ops.gemm.wgrad import gemm_along_k
@@ -87,13 +87,13 @@ def along_k_problem(kinds):
         [],
         (planning.operand((rows, 8192), kind) for rows, kind in zip((1536, 2048), kinds, strict=True)),
     )
-    with planning.afresh(), mock.patch.object(backends, "plan_gemm", lambda p, _: problems.append(p) or NOTHING_TO_DO):
+    with planning.afresh(), planned_by(Gemm, lambda p, _: problems.append(p) or NOTHING_TO_DO):
         gemm_along_k(x, w, planning.operand((2,), torch.int32), torch.bfloat16)
     return problems[0]
 
 
 def spills(target, problem):
-    plan = backends.plan_gemm_for(problem, target, "hopper" if target.is_hopper else "portable")
+    plan = backends.plan_on(problem, target, "hopper" if target.is_hopper else "portable")
     return offline.spills_in_main_loops(*offline.checked_kernels(target, plan))
 
 

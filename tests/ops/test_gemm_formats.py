@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -10,14 +9,14 @@ import torch.nn.functional as F
 from conftest import HAS_GPU
 from gemm_check import assert_grouped, assert_product
 from offline import TARGETS
-from planning import afresh
+from planning import afresh, planned_by
 from product_cases import FAMILIES, Rows
 from tensors import in_layout, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels import portable
-from fewbits._ops.core import backends
+from fewbits._kernels.problems import Gemm
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 OTHERS = [
@@ -173,7 +172,7 @@ def test_integer_sums_are_exact(device, m, k):
 def planned_for(target):
     """Runs the plans of another target in Triton's interpreter."""
     target = replace(target, vendor="interpreter", num_sms=4)
-    with mock.patch.object(backends, "plan_gemm", lambda problem, _: portable.plan_gemm(problem, target)), afresh():
+    with planned_by(Gemm, lambda problem, _: portable.plan_gemm(problem, target)), afresh():
         yield target
 
 

@@ -12,7 +12,7 @@ from product_cases import BF16, EPILOGUES, FP8, Case, Rows, whole_numbers
 from tensors import LAYOUTS, assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
@@ -255,7 +255,7 @@ def distinct_kernels(name, backend):
     target, w, hashes = offline.TARGETS[name], planning.operand((8, 2112, 7168), FP8[1]), set()
     for m in [*range(1, 130), *range(130, 4097, 13), 4096]:
         x, offs = planning.operand((m, 7168), FP8[0]), planning.operand((8,), torch.int32)
-        plan = plan_gemm_for(planning.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
+        plan = plan_on(planning.problem_of(fb.grouped_gemm, x, w, offs), target, backend)
         hashes.add(offline.compile_for(target, plan.launches[0]).hash)
     return len(hashes)
 

@@ -14,8 +14,8 @@ import fewbits as fb
 from fewbits import _reference
 from fewbits._formats import as_format
 from fewbits._kernels.portable.moe import plan as routing_plan
+from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._ops.core.explain import recorder
-from fewbits._ops.moe import routing_plans
 from fewbits._ops.moe.routing import combine, dispatch
 from fewbits._reference.routing import combine_rows, sort_pairs
 
@@ -157,8 +157,8 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
     x, index = planning.operand((tokens, 2048), torch.bfloat16), planning.operand((tokens, 8), torch.int64)
     rows, places = planning.operand((tokens * 8, 2048), x.dtype), planning.operand((tokens, 8), torch.int32)
     with (
-        mock.patch.object(routing_plans, "plan_dispatch", recorded(routing_plan.plan_dispatch)),
-        mock.patch.object(routing_plans, "plan_combine", recorded(routing_plan.plan_combine)),
+        planning.planned_by(Dispatch, recorded(routing_plan.plan_dispatch)),
+        planning.planned_by(Combine, recorded(routing_plan.plan_combine)),
         mock.patch.object(recorder, "plans", []),
         fb.options(processors=target.num_sms),  # so that no other target's plan is remembered
     ):

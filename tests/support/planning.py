@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_map
 
 import fewbits as fb
-from fewbits._kernels.problems import NOTHING_TO_DO
+from fewbits._kernels.problems import NOTHING_TO_DO, Gemm, Map
 from fewbits._ops.core import backends
 
 _fresh = itertools.count(1000)
@@ -29,10 +29,18 @@ def _unbacked(like):
         return torch.empty(0, dtype=like.dtype).set_(nowhere, 0, like.shape, like.stride())
 
 
+def planned_by(kind, planner):
+    """A context in which `planner(problem, context)` plans every problem of one kind."""
+    sound = backends.plan
+    return mock.patch.object(
+        backends, "plan", lambda each, *rest: (planner if type(each) is kind else sound)(each, *rest)
+    )
+
+
 def problem_of(operation, *args, **kwargs):
     """The `Gemm` that a call would hand to its backend."""
     problems = []
-    with mock.patch.object(backends, "plan_gemm", lambda problem, context: problems.append(problem) or NOTHING_TO_DO):
+    with planned_by(Gemm, lambda problem, context: problems.append(problem) or NOTHING_TO_DO):
         _explain_afresh(operation, *args, **kwargs)
     return problems[0]
 
@@ -67,9 +75,9 @@ def plan_of(target, operation, *args, **kwargs):
     plans = []
 
     def plan(problem, context):
-        plans.append(backends.plan_map_for(problem, target))
+        plans.append(backends.plan_on(problem, target, "portable"))
         return plans[-1]
 
-    with mock.patch.object(backends, "plan_map", plan):
+    with planned_by(Map, plan):
         _explain_afresh(operation, *args, **kwargs)
     return plans[0]

@@ -179,7 +179,7 @@ def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], const
     given = len(wiring.layouts)
     if 0 in shape or not k.shape[2]:
         zeros = wiring.map(results.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan_map(zeros, context) if zeros.program else NOTHING_TO_DO
+        return backends.plan(zeros, context) if zeros.program else NOTHING_TO_DO
     quantizes = "|" in sink
     slot = (
         wiring.scratch(strided(torch.empty(shape, dtype=torch.float32, device="meta")))
@@ -189,10 +189,10 @@ def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], const
     result: Any = wiring.accesses[slot]
     window = int(constants[5]) if int(constants[5]) < k.shape[2] else 0
     problem = Attention(q, k, v, *extras, result, constants[4] == "causal", window, constants[6] == "capped")
-    plan = backends.plan_attention(problem, context)
+    plan = backends.plan(problem, context)
     if not quantizes:
         return plan
-    later = backends.plan_map(wiring.map(results.wire_sink(wiring, sink, shape, load(slot, "f32"))), context)
+    later = backends.plan(wiring.map(results.wire_sink(wiring, sink, shape, load(slot, "f32"))), context)
     return in_sequence([_writing_to(plan, slot), later], wiring, given)
 
 

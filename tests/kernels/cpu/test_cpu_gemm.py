@@ -9,7 +9,6 @@ from tensors import assert_same_bits
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels import cpu
 from fewbits._kernels.cpu.jit.compile import _native
 from fewbits._ops.gemm import lowering
 
@@ -168,16 +167,15 @@ def test_fused_operands_with_blocks_of_any_size(rows):
 
 
 @pytest.mark.parametrize("format", [None, "fp8_128x128", "nvfp4"])
-def test_batch_invariance(format, monkeypatch):
-    plan = cpu.plan_gemm
-    monkeypatch.setattr(cpu, "plan_gemm", lambda problem, *_, **__: plan(problem, batch_invariant=True))
+def test_batch_invariance(format):
     x, values = torch.randn(257, 1003), torch.randn(3, 41, 1003)
     x[5, 7] = torch.inf
     w = values if format is None else fb.quantize(values, format)
-    whole = fb.gemm(x, w[1])
-    for first, stop in [(0, 1), (6, 7), (4, 6), (3, 6), (1, 10), (100, 257)]:
-        assert_same_bits(fb.gemm(x[first:stop], w[1]), whole[first:stop])
-        assert_same_bits(fb.grouped_gemm(x, w, torch.tensor([first, stop, 257]))[first:stop], whole[first:stop])
+    with fb.options(batch_invariant=True):
+        whole = fb.gemm(x, w[1])
+        for first, stop in [(0, 1), (6, 7), (4, 6), (3, 6), (1, 10), (100, 257)]:
+            assert_same_bits(fb.gemm(x[first:stop], w[1]), whole[first:stop])
+            assert_same_bits(fb.grouped_gemm(x, w, torch.tensor([first, stop, 257]))[first:stop], whole[first:stop])
 
 
 def test_only_a_new_program_compiles_anything():

@@ -14,7 +14,7 @@ from planning import gemm_problem, operand, problem_of
 
 import fewbits as fb
 from benchmarks import dense, formats, grouped, layers
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
 PLANS = Path(__file__).with_name("plans.txt")
@@ -44,7 +44,7 @@ def problems():
 def chosen():
     for name, problem in problems():
         for card, target in CARDS.items():
-            plan = plan_gemm_for(problem, target, "hopper")
+            plan = plan_on(problem, target, "hopper")
             yield f"{card} {name}: {plan.kernel} " + " ".join(f"{key}={value}" for key, value in plan.tiles.items())
 
 

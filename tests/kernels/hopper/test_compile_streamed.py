@@ -11,14 +11,14 @@ from streamed_cases import BF16, F32, FOR_A_PAIR, INT4, OTHERS, PRESETS, UNUSUAL
 
 import fewbits as fb
 from fewbits._kernels.hopper.gemm import gemv as streamed
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
 SM90, DECODED = TARGETS["sm90"], "stage + few_rows"
 
 
 def plan_for(m, n, k, kinds=INT4, target=SM90):
-    return plan_gemm_for(gemm_problem(m, n, k, *kinds), target, "hopper")
+    return plan_on(gemm_problem(m, n, k, *kinds), target, "hopper")
 
 
 @pytest.mark.parametrize("kinds", PRESETS + OTHERS, ids=str)
@@ -96,7 +96,7 @@ def test_it_compiles(compiler, case):
 
 
 def distinct_kernels(kinds):
-    plans = [plan_gemm_for(gemm_problem(m, 7168, 16384, *kinds, bias=True), SM90, "hopper") for m in range(1, 17)]
+    plans = [plan_on(gemm_problem(m, 7168, 16384, *kinds, bias=True), SM90, "hopper") for m in range(1, 17)]
     assert {plan.kernel for plan in plans} == {"streamed"}
     return len({compile_for(SM90, plan.launches[0]).hash for plan in plans})
 

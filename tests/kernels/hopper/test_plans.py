@@ -4,14 +4,13 @@ import itertools
 import random
 from dataclasses import replace
 from functools import cache, partial
-from unittest import mock
 
 import planning
 import pytest
 import torch
 from gemm_check import assert_grouped, assert_product
 from offline import TARGETS
-from planning import afresh, gemm_problem, plan_of
+from planning import afresh, gemm_problem, plan_of, planned_by
 from product_cases import BF16, EPILOGUES, FAMILIES, FP8, Case, Rows
 from tensors import PRESETS, assert_same_bits, assert_same_values, operand, poisoned, varied
 
@@ -20,9 +19,9 @@ from fewbits import _reference
 from fewbits._kernels import hopper, portable
 from fewbits._kernels.common.gemm.tile_coords import tile_order
 from fewbits._kernels.hopper.gemm.plan import choices
+from fewbits._kernels.problems import Gemm
 from fewbits._kernels.runtime.target import target_of
-from fewbits._ops.core import backends
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
 
@@ -36,7 +35,7 @@ def for_every_plan(plans_for, run):
         return plans[done]
 
     while done < max(len(plans), 1):
-        with mock.patch.object(backends, "plan_gemm", plan), afresh():
+        with planned_by(Gemm, plan), afresh():
             run()
         done += 1
 
@@ -45,7 +44,7 @@ def for_every_plan(plans_for, run):
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
     if hopper.unsupported_reason(problem):  # as for decoded weights with blocks of 128 columns
-        return [plan_gemm_for(problem, card, "hopper")]
+        return [plan_on(problem, card, "hopper")]
     # With three processors each program takes many tiles.
     return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]
 
@@ -58,11 +57,11 @@ def run_and_check(plans_for, x, w, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("x", "w"), list(itertools.product(PRESETS, PRESETS)))
 def test_multiples_of_16_stay_on_the_tuned_path(x, w):
     for m, n, k in itertools.product([1, 17, 4097], [16, 576], [16, 576, 2112]):
-        assert plan_gemm_for(gemm_problem(m, n, k, x, w), TARGETS["sm90"], "hopper").backend == "hopper"
+        assert plan_on(gemm_problem(m, n, k, x, w), TARGETS["sm90"], "hopper").backend == "hopper"
 
 
 def test_an_awkward_problem_says_why_it_is_slower():
-    plan = plan_gemm_for(gemm_problem(8, 64, 100), TARGETS["sm90"], "hopper")
+    plan = plan_on(gemm_problem(8, 64, 100), TARGETS["sm90"], "hopper")
     assert plan.backend == "portable" and "aligned to 16 bytes" in plan.reason
 
 
@@ -71,13 +70,13 @@ def test_scales_too_far_apart_for_the_hopper_kernel_take_the_portable_one():
     for stride, backend in [((1 << 30) - 4, "hopper"), (1 << 30, "portable")]:
         scale = planning.operand((2, stride), torch.float32)[:, :8].T
         problem = planning.problem_of(fb.gemm, fb.QTensor(x.data, scale, "fp8_1x128"), w)
-        assert plan_gemm_for(problem, TARGETS["sm90"], "hopper").backend == backend
+        assert plan_on(problem, TARGETS["sm90"], "hopper").backend == backend
 
 
 @pytest.mark.parametrize(("backend", "target"), [("hopper", "sm90"), ("portable", "sm120")])
 def test_the_workspace_is_small_at_any_size(backend, target):
     for shape in itertools.product([1, 64, 128, 500, 1 << 20], [16, 1024, 1 << 18], [128, 7168, 1 << 22]):
-        assert plan_gemm_for(gemm_problem(*shape), TARGETS[target], backend).workspace <= 16 << 20
+        assert plan_on(gemm_problem(*shape), TARGETS[target], backend).workspace <= 16 << 20
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -1,13 +1,12 @@
 """The Hopper kernel for a few rows of 16-bit floats by 4-bit weights."""
 
 from contextlib import contextmanager
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from gemm_check import assert_product
-from planning import afresh
+from planning import afresh, planned_by
 from product_cases import EPILOGUES, Case, Rows
 from streamed_cases import BF16, F32, FOR_A_PAIR, INT4, MXFP4, NVFP4, OTHERS, PRESETS, UNUSUAL, USUAL, ZERO_POINTS
 from tensors import assert_same_bits, in_layout, operand, poisoned, varied
@@ -15,6 +14,7 @@ from tensors import assert_same_bits, in_layout, operand, poisoned, varied
 import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels.hopper.gemm import gemv as streamed
+from fewbits._kernels.problems import Gemm
 from fewbits._ops.core import backends
 
 pytestmark = [pytest.mark.triton, pytest.mark.hopper]
@@ -31,7 +31,7 @@ def forced(shares):
         planned.append(problem)
         return streamed.plan_gemm(problem, target, shares)
 
-    with mock.patch.object(backends, "plan_gemm", plan), afresh():
+    with planned_by(Gemm, plan), afresh():
         yield
     assert planned
 

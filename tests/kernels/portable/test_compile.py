@@ -14,7 +14,7 @@ from planning import gemm_problem, plan_of
 import fewbits as fb
 from fewbits._formats import PRESETS
 from fewbits._kernels import hopper, portable
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
 
@@ -100,7 +100,7 @@ def test_all_row_counts_need_few_quantizers(compiler):
 
 
 def distinct_kernels(name, backend, n, k):
-    launches = (plan_gemm_for(gemm_problem(m, n, k), TARGETS[name], backend).launches[0] for m in range(1, 4097))
+    launches = (plan_on(gemm_problem(m, n, k), TARGETS[name], backend).launches[0] for m in range(1, 4097))
     return len({compile_for(TARGETS[name], launch).hash for launch in launches})
 
 

@@ -1,15 +1,15 @@
 """The attention kernels compile for each target, fit, and multiply with the instruction that they should."""
 
 import re
-from unittest import mock
 
 import pytest
 import torch
 from offline import TARGETS, checked_kernels, machine_code, main_loops, spills_in_main_loops
-from planning import afresh, operand
+from planning import afresh, operand, planned_by
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
+from fewbits._kernels.problems.attention import Attention
 from fewbits._ops.core import backends
 
 pytestmark = pytest.mark.triton
@@ -34,10 +34,10 @@ def plan_for(target, backend, case):
     plans = []
 
     def plan(problem, site):
-        plans.append(backends.plan_attention_for(problem, target, backend))
+        plans.append(backends.plan_on(problem, target, backend))
         return NOTHING_TO_DO
 
-    with mock.patch.object(backends, "plan_attention", plan), afresh():
+    with planned_by(Attention, plan), afresh():
         fb.explain(fb.attention, *map(operand, shapes, kinds), causal=True, mask=mask and operand(mask, torch.bool))
     return plans[0]
 

@@ -15,13 +15,13 @@ from tensors import assert_same_bits
 import fewbits as fb
 from fewbits import _compat
 from fewbits._kernels.runtime.cuda_driver import MAPS_KEPT, parameters
-from fewbits._ops.core.backends import backend_for, plan_gemm_for
+from fewbits._ops.core.backends import backend_for, plan_on
 
 pytestmark = pytest.mark.triton
 
 
 def given_and_declared(kinds, layout, pair, backend):
-    launches = plan_gemm_for(product_problem(kinds, 16, layout, pair), TARGETS["sm90"], backend).launches
+    launches = plan_on(product_problem(kinds, 16, layout, pair), TARGETS["sm90"], backend).launches
     for launch in launches:
         compiled = compile_for(TARGETS["sm90"], launch)
         given = [isinstance(each, tuple) for each in parameters(compiled, launch.arguments)]
@@ -39,7 +39,7 @@ def test_the_parameters_are_those_that_the_kernel_declares(compiler, case, backe
 
 def calls_of_both_launchers():
     """What Triton's `run` is given by our launcher, by the one for an unknown Triton, and by Triton itself."""
-    (launch,) = plan_gemm_for(product_problem(BF16, 16), TARGETS["sm89"], "portable").launches
+    (launch,) = plan_on(product_problem(BF16, 16), TARGETS["sm89"], "portable").launches
     compiled, run, arguments = compile_for(TARGETS["sm89"], launch), mock.Mock(), list(range(len(launch.arguments)))
     with mock.patch.object(type(compiled), "_init_handles"), mock.patch.multiple(compiled, _run=run, function=77):
         for is_known in (True, False):

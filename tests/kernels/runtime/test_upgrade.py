@@ -12,10 +12,10 @@ import fewbits as fb
 
 KERNEL = """
 import offline, planning
-from fewbits._ops.core.backends import plan_gemm_for
+from fewbits._ops.core.backends import plan_on
 
 target = offline.TARGETS["sm90"]
-(launch,) = plan_gemm_for(planning.gemm_problem(16, 64, 128), target, "hopper").launches
+(launch,) = plan_on(planning.gemm_problem(16, 64, 128), target, "hopper").launches
 compiled = offline.compile_for(target, launch)
 assert f"-{launch.own_memory};" in compiled.asm["ptx"], "the kernel expects other memory than its launch gives"
 print(launch.own_memory, compiled.hash)

@@ -29,7 +29,9 @@ class Attention(NamedTuple):
     The plan runs on q's data and scale, k's, v's, the mask, the lengths, the sinks and the result, with None for what
     is absent, and then on two numbers: the factor of the scores and their cap. It may take only addresses from tensors.
 
-    Query head h reads key and value head `h // group`. With n keys in use, query i is at position `n - queries + i`.
+    k and v may be a KV cache. With GQA, query head h reads KV head `h // group`. With n keys in use, query i is at
+    position `n - queries + i`.
+
     A score is `factor * q . k`, then `cap * tanh(score / cap)` if `capped`, and then an additive mask joins it. A key
     that is not allowed has weight 0 whatever its score. A row in which every weight is 0 gives zeros.
     """

@@ -1,4 +1,4 @@
-"""The problem of quantizing a matrix and its transpose from one read."""
+"""What a backend is asked by a cast-transpose, which quantizes a matrix and its transpose from one read."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Copy(NamedTuple):
         return self.blocks[-2:] == (WHOLE, WHOLE)
 
 
-class Copying(NamedTuple):
+class CastTranspose(NamedTuple):
     """The maps have the same tensors and numbers, and two axes or, for a stack of matrices, three."""
 
     source: Map  # its last instruction is an element in f32

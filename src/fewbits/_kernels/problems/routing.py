@@ -1,6 +1,6 @@
 """What a backend is asked on the way to the experts and back.
 
-A *pair* is a token and one of its choices. Sorted stably by expert, the pairs are the rows of a grouped product, and a
+A *pair* is a token and one of its choices. Sorted stably by expert, the pairs are the rows of a grouped GEMM, and a
 pair's *place* is its row. A pair whose expert is out of range has the place `pairs`, which is no row.
 """
 

@@ -1,4 +1,7 @@
-"""The plain-PyTorch reference as a backend. Only `options(backend="reference")` chooses it."""
+"""The plain-PyTorch reference as a backend. Only `options(backend="reference")` chooses it.
+
+Each planner is told whether the call is batch-invariant, and has no use for it.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,16 +13,20 @@ from fewbits._formats import Format
 from fewbits._ir import Program
 from fewbits._kernels.problems import K_GROUP_UNIT, Gemm, Map, Operand, Plan
 from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.problems.reduce import Reduce, Softmax
+from fewbits._kernels.problems.routing import Combine, Dispatch
+from fewbits._kernels.problems.routing_steps import combine_in_steps, dispatch_in_steps
 from fewbits._kernels.reference.evaluate import evaluate
+from fewbits._reference import reductions, routing
 from fewbits._reference.attention import attention
 from fewbits._reference.blocks import spread
 
 
-def plan_map(problem: Map) -> Plan:
+def plan_map(problem: Map, _: bool = False) -> Plan:
     return _plan("map", lambda *arguments: evaluate(problem, arguments))
 
 
-def plan_gemm(problem: Gemm) -> Plan:
+def plan_gemm(problem: Gemm, _: bool = False) -> Plan:
     count, rows, columns = problem.shape
 
     def values(operand: Operand, size: int, group: range, within: range, arguments: Sequence[Any]) -> torch.Tensor:
@@ -54,7 +61,7 @@ def plan_gemm(problem: Gemm) -> Plan:
     return _plan("gemm", run_along_k if problem.groups and problem.groups.along_k else run)
 
 
-def plan_attention(problem: Attention) -> Plan:
+def plan_attention(problem: Attention, _: bool = False) -> Plan:
     def values(heads: Heads, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         if heads.scale is None:
             return data
@@ -67,6 +74,43 @@ def plan_attention(problem: Attention) -> Plan:
         result.copy_(attention(*operands, mask=mask, scale=scale, lengths=lengths, sinks=sinks, **options))
 
     return _plan("attention", run)
+
+
+def plan_reduce(problem: Reduce, _: bool = False) -> Plan:
+    dims = [axis for axis, gone in enumerate(problem.reduced) if gone]
+    shape = [1 if gone else size for size, gone in zip(problem.terms.shape, problem.reduced, strict=True)]
+
+    def reduce(terms: torch.Tensor) -> torch.Tensor:
+        return reductions.reduce(terms, problem.kind, dims).to(terms.dtype).reshape(shape)
+
+    return _between("reduce", problem.terms, reduce, problem.finish)
+
+
+def plan_softmax(problem: Softmax, _: bool = False) -> Plan:
+    return _between("softmax", problem.logits, lambda x: reductions.softmax(x, problem.axis).float(), problem.finish)
+
+
+def plan_dispatch(problem: Dispatch, _: bool = False) -> Plan:
+    def sort(index: torch.Tensor, places: torch.Tensor, offs: torch.Tensor) -> None:
+        for target, values in zip((places, offs), routing.sort_pairs(index, len(offs)), strict=True):
+            target.copy_(values)
+
+    def scatter(rows: torch.Tensor, places: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(routing.scatter_rows(rows, places))
+
+    return dispatch_in_steps(problem, plan_map(problem.rows), sort, scatter)
+
+
+def plan_combine(problem: Combine, _: bool = False) -> Plan:
+    return combine_in_steps(problem, plan_map(problem.result), routing.combine_rows)
+
+
+def _between(kernel: str, values: Map, compute: Callable[[torch.Tensor], torch.Tensor], finish: Program) -> Plan:
+    def run(*given: Any) -> None:
+        results = compute(evaluate(values, given).expand(values.shape))
+        evaluate(values._replace(program=finish), given, accumulators=[results])
+
+    return _plan(kernel, run)
 
 
 def _rows_of_groups(problem: Gemm, arguments: Sequence[Any]) -> list[range]:

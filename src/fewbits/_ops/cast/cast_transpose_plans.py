@@ -14,7 +14,7 @@ import torch
 from fewbits._formats import ELEMENTS, as_format, axis_blocks
 from fewbits._ir import PACKED, Node, Program, accumulator, constant, flatten, load, rebuild, store, where
 from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan, Strided
-from fewbits._kernels.problems.cast_transpose import Copy, Copying
+from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
 from fewbits._kernels.problems.passes import grid_access
 from fewbits._kernels.problems.reduce import Reduce
 from fewbits._ops.core import backends
@@ -135,21 +135,16 @@ class _Passes:
 
     def _tiled(self) -> tuple[Copy | None, Copy | None, Any]:
         """The copies that a GPU's kernel will write, and its tile. A map is the better kernel for the rows alone."""
-        if self._empty or backends.backend_for(self.context.device, self.context.settings.backend) in (
-            "cpu",
-            "reference",
-        ):
+        planner = None if self._empty else backends.planner_for(CastTranspose, self.context.backend)
+        if planner is None:
             return None, None, None
-        from fewbits._kernels.portable.cast_transpose import plan as copies_plan
-
-        rows, columns = (each if each and copies_plan.holds(each) else None for each in (self._rows, self._columns))
+        tiler = backends.module_of(planner)
+        rows, columns = (each if each and tiler.holds(each) else None for each in (self._rows, self._columns))
         if not columns and not (rows and (self._sums or self._amax)):
             return None, None, None
-        return rows, columns, copies_plan.choose_tile(rows, columns, backends.configured(self.context))
+        return rows, columns, tiler.choose_tile(rows, columns, backends.configured(self.context))
 
     def _in_tiles(self, rows: Copy | None, columns: Copy | None, tile: Any) -> list[Callable[[], Plan]]:
-        from fewbits._kernels.portable.cast_transpose import plan as copies_plan
-
         shape = (*self._sizes[:-2], -(-self._sizes[-2] // tile.rows), self._sizes[-1])
         partial = self._sums and self._scratch(grid_access(shape, (1,) * len(shape)))
 
@@ -158,8 +153,8 @@ class _Passes:
             own = [each and each._replace(stores=self._complete(each.stores, turned)) for each, turned in sides]
             plain = tuple(self._plainly(each, turned, self._value) for each, turned in sides if each)
             alike = bool(self._alike and rows and rows.has_one_scale)
-            problem = Copying(self._map([self._value]), own[0], own[1], alike, plain, partial, self._amax)
-            return copies_plan.plan_copies(problem, tile, backends.configured(self.context))
+            problem = CastTranspose(self._map([self._value]), own[0], own[1], alike, plain, partial, self._amax)
+            return backends.plan(problem, self.context, tile)
 
         return [kernel, lambda: self._plan_sums(load(partial, "f32"), shape)] if partial else [kernel]
 
@@ -191,7 +186,7 @@ class _Passes:
         return self._complete(copy.stores._replace(program=flatten(stores)), turned)
 
     def _plan_map(self, problem: Map) -> Plan:
-        return backends.plan_map(problem, self.context) if problem.program else NOTHING_TO_DO
+        return backends.plan(problem, self.context) if problem.program else NOTHING_TO_DO
 
     def _plan_maxima(self, maxima: dict[tuple[tuple[int, ...], Program], Any], blocks: tuple[int, ...]) -> Plan:
         roots = [

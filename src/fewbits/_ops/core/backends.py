@@ -1,16 +1,20 @@
-"""Which backend plans a problem. Triton and llvmlite are imported here, when first needed."""
+"""Which backend plans a problem. A backend's modules, and with them Triton or LLVM, are imported when first needed."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache, lru_cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fewbits._compat import is_known_triton
 from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._kernels.problems.attention import Attention
-from fewbits._kernels.problems.passes import plan_in_passes
-from fewbits._kernels.reference import plan as reference
+from fewbits._kernels.problems.cast_transpose import CastTranspose
+from fewbits._kernels.problems.reduce import Reduce, Softmax
+from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._options import Settings
 
 if TYPE_CHECKING:
@@ -23,15 +27,62 @@ class ExecContext(NamedTuple):
     device: torch.device
     settings: Settings
 
+    @property
+    def backend(self) -> str:
+        return backend_for(self.device, self.settings.backend)
+
+
+class Backend(NamedTuple):
+    serves: Callable[[torch.device], bool]
+    has_target: bool  # whether its planners take a `Target` after the problem. The others take `batch_invariant`
+    fallback: str | None = None  # which plans what this one has no planner for, or refuses
+
+
+class Planner(NamedTuple):
+    module: str  # in `fewbits._kernels`
+    function: str
+    refuses: bool = False  # whether the module has an `unsupported_reason`, with the same arguments, to be asked first
+    only_stores: bool = False  # whether a reduction's `finish` may do nothing but store the result
+
+
+# The best first. The reference serves every device, but only when it is asked for.
+BACKENDS = {
+    "cpu": Backend(lambda device: device.type == "cpu", False),
+    "hopper": Backend(lambda device: device.type == "cuda" and _is_hopper(device), True, fallback="portable"),
+    "portable": Backend(lambda device: device.type == "cuda" or _is_interpreted(device), True),
+    "reference": Backend(lambda device: False, False),
+}
+PLANNERS: dict[tuple[type, str], Planner] = {
+    (Map, "portable"): Planner("portable.elementwise.plan", "plan_passes"),
+    (Map, "cpu"): Planner("cpu.steps", "plan_passes"),
+    (Map, "reference"): Planner("reference.plan", "plan_map"),
+    (Gemm, "hopper"): Planner("hopper.gemm.plan", "plan_gemm", refuses=True),
+    (Gemm, "portable"): Planner("portable.gemm.plan", "plan_gemm"),
+    (Gemm, "cpu"): Planner("cpu", "plan_gemm"),
+    (Gemm, "reference"): Planner("reference.plan", "plan_gemm"),
+    (Attention, "hopper"): Planner("hopper.attention.plan", "plan_attention", refuses=True),
+    (Attention, "portable"): Planner("portable.attention.plan", "plan_attention"),
+    (Attention, "cpu"): Planner("cpu", "plan_attention"),
+    (Attention, "reference"): Planner("reference.plan", "plan_attention"),
+    (Reduce, "portable"): Planner("portable.reduce.plan", "plan_reduce"),
+    (Reduce, "cpu"): Planner("cpu", "plan_reduce", only_stores=True),
+    (Reduce, "reference"): Planner("reference.plan", "plan_reduce"),
+    (Softmax, "portable"): Planner("portable.reduce.softmax_plan", "plan_softmax"),
+    (Softmax, "cpu"): Planner("cpu", "plan_softmax", only_stores=True),
+    (Softmax, "reference"): Planner("reference.plan", "plan_softmax", only_stores=True),
+    (Dispatch, "portable"): Planner("portable.moe.plan", "plan_dispatch"),
+    (Dispatch, "cpu"): Planner("cpu.steps", "plan_dispatch"),
+    (Dispatch, "reference"): Planner("reference.plan", "plan_dispatch"),
+    (Combine, "portable"): Planner("portable.moe.plan", "plan_combine"),
+    (Combine, "cpu"): Planner("cpu.steps", "plan_combine"),
+    (Combine, "reference"): Planner("reference.plan", "plan_combine"),
+    (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_copies"),  # elsewhere it is `Map`s
+}
+
 
 def backend_for(device: torch.device, forced: str | None = None) -> str:
     """The backend that serves a device: the best that it has, or `forced` if it has that one."""
-    if device.type == "cpu":
-        usable = ["cpu", "portable"] if os.environ.get("TRITON_INTERPRET") == "1" else ["cpu"]
-    elif device.type == "cuda":
-        usable = ["hopper", "portable"] if is_known_triton() and _target(device).is_hopper else ["portable"]
-    else:
-        usable = []
+    usable = [name for name, backend in BACKENDS.items() if backend.serves(device)]
     if forced == "reference" or forced in usable:
         return forced
     if not usable:
@@ -48,78 +99,47 @@ def runs_on_host(context: ExecContext) -> bool:
     return context.device.type == "cpu" and context.settings.backend != "portable"
 
 
-def plan_map(problem: Map, context: ExecContext) -> Plan:
-    backend = backend_for(context.device, context.settings.backend)
-    if backend == "reference":
-        return reference.plan_map(problem)
-    if backend == "cpu":
-        from fewbits._kernels import cpu
-
-        return plan_in_passes(problem, cpu.holds_blocks, lambda each, _: cpu.plan_map(each))
-    return plan_map_for(problem, configured(context))
+def plan(problem: Any, context: ExecContext, *choices: Any) -> Plan:
+    backend = context.backend
+    target = configured(context) if BACKENDS[backend].has_target else context.settings.batch_invariant
+    return plan_on(problem, target, backend, *choices)
 
 
-def plan_map_for(problem: Map, target: "Target") -> Plan:
-    from fewbits._kernels import portable
-
-    return plan_in_passes(
-        problem, portable.holds_blocks, lambda each, followed: portable.plan_map(each, target, followed)
-    )
-
-
-def plan_gemm(problem: Gemm, context: ExecContext) -> Plan:
-    backend = backend_for(context.device, context.settings.backend)
-    if backend == "reference":
-        return reference.plan_gemm(problem)
-    if backend == "cpu":
-        from fewbits._kernels import cpu
-
-        return cpu.plan_gemm(problem, context.settings.batch_invariant)
-    return plan_gemm_for(problem, configured(context), backend)
+def plan_on(problem: Any, target: "Target | bool", backend: str, *choices: Any) -> Plan:
+    planner, fallback = planner_for(type(problem), backend), BACKENDS[backend].fallback
+    assert planner
+    module = module_of(planner)
+    if fallback and planner.refuses and (reason := module.unsupported_reason(problem, target)):
+        return plan_on(problem, target, fallback).because(reason)
+    return getattr(module, planner.function)(problem, target, *choices)
 
 
-def plan_gemm_for(problem: Gemm, target: "Target", backend: str) -> Plan:
-    from fewbits._kernels import portable
-
-    if backend != "hopper":
-        return portable.plan_gemm(problem, target)
-    from fewbits._kernels import hopper
-
-    if obstacle := hopper.unsupported_reason(problem):
-        return portable.plan_gemm(problem, target).because(obstacle)
-    return hopper.plan_gemm(problem, target)
+def planner_for(kind: type, backend: str) -> Planner | None:
+    fallback = BACKENDS[backend].fallback
+    return PLANNERS.get((kind, backend)) or (planner_for(kind, fallback) if fallback else None)
 
 
-def plan_attention(problem: Attention, context: ExecContext) -> Plan:
-    backend = backend_for(context.device, context.settings.backend)
-    if backend == "reference":
-        return reference.plan_attention(problem)
-    if backend == "cpu":
-        from fewbits._kernels import cpu
-
-        return cpu.plan_attention(problem, context.settings.batch_invariant)
-    return plan_attention_for(problem, configured(context), backend)
-
-
-def plan_attention_for(problem: Attention, target: "Target", backend: str) -> Plan:
-    from fewbits._kernels.portable.attention import plan as portable
-
-    if backend != "hopper":
-        return portable.plan_attention(problem, target)
-    from fewbits._kernels.hopper.attention import plan as hopper
-
-    if obstacle := hopper.unsupported_reason(problem, target):
-        return portable.plan_attention(problem, target).because(obstacle)
-    return hopper.plan_attention(problem, target)
+@cache
+def module_of(planner: Planner) -> Any:
+    return import_module(f"fewbits._kernels.{planner.module}")
 
 
 def configured(context: ExecContext) -> "Target":
-    _, pdl, batch_invariant, processors = context.settings
-    return replace(
-        _target(context.device).limited_to(processors),
-        pdl=pdl if is_known_triton() else "off",
-        batch_invariant=batch_invariant,
-    )
+    _, pdl, batch_invariant, num_sms = context.settings
+    return _with_options(_target(context.device), pdl if is_known_triton() else "off", batch_invariant, num_sms)
+
+
+@lru_cache(256)
+def _with_options(target: "Target", pdl: str, batch_invariant: bool, num_sms: int | None) -> "Target":
+    return replace(target.limited_to(num_sms), pdl=pdl, batch_invariant=batch_invariant)
+
+
+def _is_hopper(device: torch.device) -> bool:
+    return is_known_triton() and _target(device).is_hopper
+
+
+def _is_interpreted(device: torch.device) -> bool:
+    return device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _target(device: torch.device) -> "Target":

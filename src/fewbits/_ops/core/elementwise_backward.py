@@ -42,7 +42,7 @@ class Backward:
         wiring = Wiring(inputs, outputs).over(inputs[0].shape)
         results = self._formula([wiring.tensor() for _ in inputs], wiring.number, wiring.shape[-1], variant)
         problem = wiring.map([wiring.store(each) for each, word in zip(results, words, strict=True) if word != ABSENT])
-        return backends.plan_map(problem, context) if problem.program else NOTHING_TO_DO
+        return backends.plan(problem, context) if problem.program else NOTHING_TO_DO
 
 
 def are_plain(constants: StaticArgs, count: int) -> bool:

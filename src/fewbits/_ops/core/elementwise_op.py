@@ -95,7 +95,7 @@ class Producer:
 
     def _plan(self, context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
         problem = self._problem(inputs, outputs, constants, context.settings)
-        return backends.plan_map(problem, context) if problem.program else NOTHING_TO_DO
+        return backends.plan(problem, context) if problem.program else NOTHING_TO_DO
 
     def _problem(self, inputs: list[Any], outputs: list[Strided], constants: StaticArgs, settings: Settings) -> Map:
         operands, sink, variant, _ = self._parse(constants)

@@ -141,14 +141,14 @@ def plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], consta
     for word in call.sinks:
         sinks.check_invariant(word, shape, context.settings)
     stores, block, later = _wire_sinks(wiring, call.sinks, shape, values)
-    plans = [backends.plan_map(each, context) for each in later if each.program]
+    plans = [backends.plan(each, context) for each in later if each.program]
     if 0 not in shape:
         epilogue = _with_results(stores, lambda result: result)
         problem = Gemm((E, rows, N), max(K, 1), x, w, None, tuple(wiring.accesses), wiring.numbers, epilogue, block)
         if groups:
-            plans.insert(0, backends.plan_gemm(_grouped(problem, call, sizes, inputs[sizes], stores), context))
+            plans.insert(0, backends.plan(_grouped(problem, call, sizes, inputs[sizes], stores), context))
         else:
-            plans.insert(0, plan_folded(problem, batch, lambda flat: backends.plan_gemm(flat, context)))
+            plans.insert(0, plan_folded(problem, batch, lambda flat: backends.plan(flat, context)))
     joined = in_sequence(plans, wiring, len(inputs) + len(outputs), zeroed=call.layout == "counts")
     if groups and backends.runs_on_host(context):
         return _checking_groups(joined, call.layout, sizes, rows)

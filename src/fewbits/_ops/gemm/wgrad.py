@@ -77,7 +77,7 @@ def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], const
     groups, zeros = Groups(slot, True, rows, along_k=True), flatten([store(result.constant, constant(0, "f32"))])
     tensors, epilogue = tuple(wiring.accesses), flatten([result])
     problem = Gemm(shape, max(depth, 1), x, (w,), groups, tensors, wiring.numbers, epilogue, 0, zeros)
-    return backends.plan_gemm(problem, context)
+    return backends.plan(problem, context)
 
 
 _operation = Operation("gemm_along_k", _names, _allocate, _plan)

@@ -11,6 +11,7 @@ from fewbits._ir import Node
 from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
 from fewbits._kernels.problems.routing import LONGEST_BLOCK, Combine, Dispatch
 from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.core import backends
 from fewbits._ops.core import outputs as sinks
 from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Wiring
@@ -25,7 +26,6 @@ from fewbits._ops.core.operands import (
     tensor_names,
 )
 from fewbits._ops.core.operation import Operation
-from fewbits._ops.moe import routing_plans
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
 
 Sink = torch.dtype | Format | Calibrated
@@ -126,9 +126,7 @@ def _plan_dispatch(context: ExecContext, inputs: list[Any], outputs: list[Stride
     else:
         stores = sinks.wire_sink(wiring, sink, shape, wiring.source("x", source)[0])
     rows = wiring.map(stores)
-    return routing_plans.plan_dispatch(
-        Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), context
-    )
+    return backends.plan(Dispatch(index, int(experts), rows._replace(blocks=(1, rows.blocks[1])), targets), context)
 
 
 def _wire_move(wiring: Wiring, source: str, shape: Sequence[int], parts: Sequence[Any]) -> list[Node]:
@@ -159,7 +157,7 @@ def _plan_combine(context: ExecContext, inputs: list[Any], outputs: list[Strided
         assert each.span == each.shape[0] * each.shape[1] and 1 in (each.strides[1], each.shape[1])
     wiring = Wiring([_contiguous(*shape, torch.float32), None, None], outputs).over(shape)
     sums: Any = wiring.tensor()
-    return routing_plans.plan_combine(
+    return backends.plan(
         Combine(rows, places, weights, wiring.map(sinks.wire_sink(wiring, constants[0], shape, sums))), context
     )
 

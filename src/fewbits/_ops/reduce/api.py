@@ -207,7 +207,7 @@ def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], const
     total = constant(identity(kind.basic, term.type), term.type) if 0 in shape else accumulator(0, term.type)
     finish = _finish(wiring.over(result), call, kind, kind.value(total, count), result)
     if 0 in shape:
-        return backends.plan_map(finish, context) if finish.program else NOTHING_TO_DO
+        return backends.plan(finish, context) if finish.program else NOTHING_TO_DO
     narrow = None if call.travel == "wide" else kind.narrow(call.travel == "rounded")
     reduced = tuple(letter != "k" for letter in call.axes)
     problem = Reduce(terms._replace(numbers=finish.numbers), reduced, kind.basic, finish.program, narrow)

@@ -1,4 +1,4 @@
-"""Which backend plans a `Reduce` or a `Softmax`, and the second step of one that cannot finish its own results."""
+"""Planning a `Reduce` or a `Softmax`, with a second step where the backend cannot finish its own results."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,56 +6,41 @@ from typing import Any
 
 import torch
 
-from fewbits._ir import STORAGES, TORCH_TYPES, Program, accumulator, flatten, load, store, substituted, tensors_of
+from fewbits._ir import STORAGES, TORCH_TYPES, accumulator, flatten, load, store, substituted, tensors_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided, strided
 from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
-from fewbits._kernels.reference.evaluate import evaluate
 from fewbits._ops.core import backends
 from fewbits._ops.core.backends import ExecContext
-from fewbits._reference import reductions as reference
 
 
 def plan_reduce(problem: Reduce, result: Map, context: ExecContext) -> Plan:
     """`result` is the problem's `finish`, over the shape of the result. The problem has only the terms' tensors."""
-    backend = backends.backend_for(context.device, context.settings.backend)
-    terms, invariant = problem.terms, context.settings.batch_invariant
 
     def plan(finish: Map) -> Plan:
-        spread = [tensor and _spread(tensor, terms.shape, problem.reduced) for tensor in finish.tensors]
-        own = problem._replace(terms=_with(terms, spread), finish=finish.program).simplified(invariant)
-        if backend == "reference":
-            return _plainly("reduce", own.terms, own.finish, lambda values: _reduce_plainly(own, values))
-        if backend == "cpu":
-            from fewbits._kernels.cpu.reduce.kernel import plan_reduce
-
-            return plan_reduce(own, invariant)
-        from fewbits._kernels.portable.reduce import plan as reduce_plan
-
-        return reduce_plan.plan_reduce(own, backends.configured(context))
+        spread = [tensor and _spread(tensor, problem.terms.shape, problem.reduced) for tensor in finish.tensors]
+        own = problem._replace(terms=_with(problem.terms, spread), finish=finish.program)
+        return backends.plan(own.simplified(context.settings.batch_invariant), context)
 
     is_dtype = len(tensors_of(result.program, ["store"])) == 1
-    direct = is_dtype and (backend != "cpu" or only_stores(result.program))
+    direct = is_dtype and (only_stores(result.program) or not _only_stores(Reduce, context))
     return plan(result) if direct else _in_two_steps(result, problem.type, plan, context)
 
 
 def plan_softmax(problem: Softmax, context: ExecContext) -> Plan:
-    backend = backends.backend_for(context.device, context.settings.backend)
-    if backend not in ("cpu", "reference"):
-        from fewbits._kernels.portable.reduce import softmax_plan
-
-        return softmax_plan.plan_softmax(problem, backends.configured(context))
+    if not _only_stores(Softmax, context):
+        return backends.plan(problem, context)
 
     def plan(finish: Map) -> Plan:
-        logits = _with(problem.logits.without_unused(), list(finish.tensors))
-        own = Softmax(logits, problem.axis, finish.program).simplified(context.settings.batch_invariant)
-        if backend == "reference":
-            return _plainly("softmax", own.logits, own.finish, lambda x: reference.softmax(x, own.axis).float())
-        from fewbits._kernels.cpu.reduce.softmax import plan_softmax
-
-        return plan_softmax(own, context.settings.batch_invariant)
+        own = Softmax(_with(problem.logits.without_unused(), list(finish.tensors)), problem.axis, finish.program)
+        return backends.plan(own.simplified(context.settings.batch_invariant), context)
 
     result = problem.logits._replace(program=problem.finish).without_unused()
     return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, context)
+
+
+def _only_stores(kind: type, context: ExecContext) -> bool:
+    planner = backends.planner_for(kind, context.backend)
+    return planner is not None and planner.only_stores
 
 
 def _with(values: Map, tensors: list[Access | None]) -> Map:
@@ -83,9 +68,7 @@ def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], context: 
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
     both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
     first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())
-    second = backends.plan_map(
-        both._replace(program=flatten(substituted(result.program, load(slot, storage)))), context
-    )
+    second = backends.plan(both._replace(program=flatten(substituted(result.program, load(slot, storage)))), context)
 
     def run(*given: Any) -> None:
         scratch = torch.empty(layout.shape, dtype=layout.dtype, device=context.device)
@@ -99,17 +82,3 @@ def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], context: 
         workspace=first.workspace + second.workspace + layout.span * layout.dtype.itemsize,
         launches=first.launches + second.launches,
     )
-
-
-def _reduce_plainly(problem: Reduce, terms: torch.Tensor) -> torch.Tensor:
-    dims = [axis for axis, gone in enumerate(problem.reduced) if gone]
-    shape = [1 if gone else size for size, gone in zip(terms.shape, problem.reduced, strict=True)]
-    return reference.reduce(terms, problem.kind, dims).to(terms.dtype).reshape(shape)
-
-
-def _plainly(kernel: str, values: Map, finish: Program, compute: Callable[[torch.Tensor], torch.Tensor]) -> Plan:
-    def run(*given: Any) -> None:
-        results = compute(evaluate(values, given).expand(values.shape))
-        evaluate(values._replace(program=finish), given, accumulators=[results])
-
-    return Plan("reference", kernel, {}, "the options ask for plain PyTorch", run)

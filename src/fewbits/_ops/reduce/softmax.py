@@ -65,7 +65,7 @@ def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], const
     logits = flatten(wiring.source("x", source))
     if 0 in shape:  # a block that spans an empty axis still has a scale: that of zeros
         scales = wiring.map(sinks.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan_map(scales, context) if scales.program else NOTHING_TO_DO
+        return backends.plan(scales, context) if scales.program else NOTHING_TO_DO
     finish = wiring.map(sinks.wire_sink(wiring, sink, shape, accumulator(0)))
     both = finish._replace(tensors=tuple(wiring.accesses), program=logits + finish.program).without_unused()
     return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), context)

@@ -12,7 +12,7 @@ from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.runtime.target import Target
 
 
-def unsupported_reason(problem: Gemm) -> str | None:
+def unsupported_reason(problem: Gemm, target: Target | None = None) -> str | None:
     """Why no Hopper kernel can take a problem, if none can."""
     if problem.groups and problem.groups.along_k:
         return "the Hopper kernel has no groups along K"

@@ -1,4 +1,4 @@
-"""Tiling a `Copying` for a GPU."""
+"""Tiling a `CastTranspose` for a GPU."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from fewbits._kernels.portable.cast_transpose.kernel import Part, copies_kernel
 from fewbits._kernels.portable.elementwise.kernel import Span, Steps
 from fewbits._kernels.portable.elementwise.plan import Extent, reach_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided
-from fewbits._kernels.problems.cast_transpose import Copy, Copying
+from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -50,7 +50,7 @@ def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Tile
     return Tile(_SIDE, width, (256 if is_wide or is_long else 128) // target.warp_size)
 
 
-def plan_copies(problem: Copying, tile: Tile, target: Target) -> Plan:
+def plan_copies(problem: CastTranspose, target: Target, tile: Tile) -> Plan:
     source, transposed = problem.source, problem.columns
     *outer, rows, columns = source.shape
     alike = transposed is not None and problem.alike and _is_fp8(transposed)

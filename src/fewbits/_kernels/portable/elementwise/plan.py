@@ -10,6 +10,7 @@ from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.portable.elementwise.kernel import Reach, Span, Steps, map_kernel
 from fewbits._kernels.problems import Access, Map, Plan
+from fewbits._kernels.problems.passes import plan_in_passes
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -111,6 +112,11 @@ def program_arguments(problem: Map, down: Extent, across: Extent, target: Target
         "COLUMNS": Span(*across, across.is_ragged(problem.shape[-1])),
         "NATIVE": is_native(problem.program, problem.tensors, target),
     }
+
+
+def plan_passes(problem: Map, target: Target) -> Plan:
+    """Of any `Map`, where `plan_map` takes only a collapsed one whose maxima a tile holds."""
+    return plan_in_passes(problem, holds_blocks, lambda each, followed: plan_map(each, target, followed))
 
 
 def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Plan:
