@@ -10,9 +10,8 @@ import torch
 import fewbits as fb
 from benchmarks.layers import checked, operand_sets, weight_sets
 from benchmarks.timing import race_graphs
-from fewbits._kernels.hopper.gemm import heuristics as cost
-from fewbits._kernels.hopper.gemm import plan
-from fewbits._kernels.hopper.gemm.tile_configs import Choice
+from fewbits._kernels.hopper.gemm import heuristics, plan
+from fewbits._kernels.hopper.gemm.tile_configs import TileChoice
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.runtime.target import target_of
 from tests.support.planning import problem_of
@@ -28,7 +27,7 @@ def run(chosen: Plan, x: fb.QTensor, w: fb.QTensor, out: torch.Tensor) -> torch.
     return out
 
 
-def name_of(choice: Choice) -> str:
+def name_of(choice: TileChoice) -> str:
     return f"{choice.tile.rows}x{choice.tile.columns}/{choice.splits}" + " staged" * choice.tile.staged
 
 
@@ -39,8 +38,8 @@ def race(M: int, weights: list[fb.QTensor]) -> dict[str, dict[str, float]]:
     problem = problem_of(fb.gemm, x, w, out=out)
     choices = {name_of(choice): choice for choice in plan.choices(problem, target)[:CHOICES]}
     calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
-    work = plan.work_of(problem, target)
-    estimates = {name: cost.estimate(work, choice) / 1e3 for name, choice in choices.items()}
+    work = plan.workload_of(problem, target)
+    estimates = {name: heuristics.estimate(work, choice) / 1e3 for name, choice in choices.items()}
     return {"times": race_graphs(calls, rounds=3, rest=0.001), "estimates": estimates}
 
 

@@ -201,8 +201,8 @@ def test_random_copies_are_those_of_two_calls(device):
 def test_explain_shows_one_maximum_for_both_copies(device):
     x = varied(40, 64, device=device)
     kernel = fb.explain(fb.quantize, x, ("fp8_tensor", WIDE)).kernel
-    assert kernel.count(" + ") == (1 if kernel.endswith("copies") else 2)
-    assert kernel.endswith("copies") == (fb.explain(fb.quantize, x, WIDE).backend != "cpu")
+    assert kernel.count(" + ") == (1 if kernel.endswith("cast_transpose") else 2)
+    assert kernel.endswith("cast_transpose") == (fb.explain(fb.quantize, x, WIDE).backend != "cpu")
 
 
 @pytest.mark.parametrize(

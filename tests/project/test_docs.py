@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fewbits as fb
 from fewbits._cli.commands import app
 from fewbits._kernels import hopper, portable
-from fewbits._kernels.hopper.gemm.operands import decoded_dtype
+from fewbits._kernels.hopper.gemm.operands import dequant_dtype
 from fewbits.nn._recipes import NAMED
 
 ROOT = Path(__file__).parents[2]
@@ -142,7 +142,7 @@ def is_native(x, w, target):
         return portable.instruction(x, w, target).native
     problem = planning.gemm_problem(256, 1024, 1024, x, w)
     assert hopper.unsupported_reason(problem) is None
-    return decoded_dtype(problem) is None
+    return dequant_dtype(problem) is None
 
 
 def test_the_support_table_is_what_the_plans_do():

@@ -85,7 +85,7 @@ def test_batch_invariant_plans_sum_in_one_order(name):
     for kinds in (BF16, *FAMILIES.values()):
         plans = [portable.plan_gemm(gemm_problem(m, 256, 7168, *kinds), target) for m in (1, 17, 257)]
         orders = {
-            (each.tiles["splits"], each.tiles["k"], bool(each.launches[0].arguments[-2].swapped)) for each in plans
+            (each.tiles["splits"], each.tiles["k"], bool(each.launches[0].arguments[-2].swap_ab)) for each in plans
         }
         assert len(orders) == 1 and orders.pop()[0] == 1 and min(each.tiles["m"] for each in plans) >= 64
 
@@ -98,7 +98,7 @@ def test_clusters_fit_an_h100_in_one_wave():
         for choice in choices(problem, TARGETS["sm90"]):
             if choice.splits > 1:
                 sizes.add(choice.splits)
-                assert hopper.plan_gemm(problem, TARGETS["sm90"], choice).tiles["programs"] <= room[choice.splits]
+                assert hopper.plan_gemm(problem, TARGETS["sm90"], choice).tiles["ctas"] <= room[choice.splits]
     assert sizes == set(room)
 
 
@@ -111,9 +111,9 @@ def test_the_reciprocals_of_a_tile_order_divide_exactly():
             assert all(4 * n * reciprocal >> 64 == n // divisor for n in (0, divisor - 1, divisor, last - 1, last))
 
 
-def test_processors_limits_the_programs():
+def test_processors_limits_the_ctas():
     plan = hopper.plan_gemm(gemm_problem(4096, 4096, 4096), TARGETS["sm90"].limited_to(100))
-    assert 80 < plan.tiles["programs"] <= 100
+    assert 80 < plan.tiles["ctas"] <= 100
 
 
 @pytest.mark.hopper

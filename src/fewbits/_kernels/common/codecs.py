@@ -1,6 +1,6 @@
 """Tiles to and from their stored types, with the same bits on every target. Gluon kernels call these too.
 
-`STORAGE` is a name from `_program.VALUE_TYPES`. FP8 and 4-bit elements are loaded and stored as uint8.
+`STORAGE` is a name from `_ir.VALUE_TYPES`. FP8 and 4-bit elements are loaded and stored as uint8.
 `NATIVE` means sm90 or later, whose FP8 casts can be trusted and for which some steps are written in PTX.
 """
 
@@ -9,6 +9,11 @@ import triton.language as tl
 
 from fewbits import _formats
 
+# The storages that have a codec here.
+STORAGES = (
+    "f64", "f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32",
+    "int64", "bool",
+)  # fmt: skip
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 NAN_CODE = tl.constexpr(_formats.NAN_CODE)
 INFINITY_BITS = tl.constexpr(0x7F800000)
@@ -34,6 +39,12 @@ E2M1_PAIRS = tl.constexpr(f"""{{ .reg .f32 m, r; .reg .b32 t<4>, a, b, s; {_PAIR
     lop3.b32 t0, t0, s, 0x08080808, 0xF8;
     prmt.b32 a, $5, $6, 0xFB; prmt.b32 b, $7, $8, 0xFB; prmt.b32 s, a, b, 0x5410;
     lop3.b32 $0, t0, s, 0x80808080, 0xF8; }}""")
+
+
+def check_storage(storage: str) -> None:
+    """Every plan calls this for each tensor that its kernel converts."""
+    if storage not in STORAGES:
+        raise NotImplementedError(f"the GPU kernels have no codec for {storage}; they have {', '.join(STORAGES)}")
 
 
 @triton.jit
@@ -66,7 +77,7 @@ def narrow(values, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def encode_fp8(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+def to_fp8(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """float32 to codes, rounded to nearest even and saturated."""
     if NATIVE:
         return values.to(tl.float8e4nv if STORAGE == "e4m3" else tl.float8e5).to(tl.uint8, bitcast=True)
@@ -84,7 +95,7 @@ def encode_fp8(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def decode_fp8(codes, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+def from_fp8(codes, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """Codes to float32."""
     if STORAGE == "e5m2":
         return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
@@ -96,7 +107,7 @@ def decode_fp8(codes, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def encode_e2m1(values):
+def to_e2m1(values):
     """float32 to codes in the low nibble of an int32, rounded to nearest even and saturated. NaN becomes 0.
 
     The code as a function of the magnitude is the least of three lines and 7. Adding 2^23 rounds each line, once.
@@ -108,7 +119,7 @@ def encode_e2m1(values):
 
 
 @triton.jit
-def encode_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+def pack_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The bytes of 4-bit data. With `NATIVE` a NaN must be positive, as every one that NVIDIA's arithmetic gives is."""
     if STORAGE != "e2m1":
         return (even & 0xF | odd << 4).to(tl.uint8)
@@ -117,11 +128,11 @@ def encode_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
             E2M1_PAIRS, "=r,r,r,r,r,r,r,r,r", [bits_of(even), bits_of(odd)], tl.uint8, True, 4
         )
     else:
-        return (encode_e2m1(even) & 0xF | encode_e2m1(odd) << 4).to(tl.uint8)
+        return (to_e2m1(even) & 0xF | to_e2m1(odd) << 4).to(tl.uint8)
 
 
 @triton.jit
-def decode_nibble(nibbles, STORAGE: tl.constexpr):
+def from_nibble(nibbles, STORAGE: tl.constexpr):
     """The values of the 4-bit codes in the top bits of an int32."""
     if STORAGE == "e2m1":
         return from_bits(nibbles >> 6 & -0x7E400000) * 2.0**126  # the sign, and the code where a float32's bits are
@@ -132,7 +143,7 @@ def decode_nibble(nibbles, STORAGE: tl.constexpr):
 
 
 @triton.jit
-def decode_pairs(stored, STORAGE: tl.constexpr):
+def unpack_pairs(stored, STORAGE: tl.constexpr):
     """The even and the odd values in bytes of 4-bit data, or in 32-bit words of 16-bit floats."""
     if STORAGE == "bf16":
         return from_bits(stored << 16), from_bits(stored & -0x10000)
@@ -140,14 +151,14 @@ def decode_pairs(stored, STORAGE: tl.constexpr):
         even, odd = stored.to(tl.int16), (stored >> 16).to(tl.int16)
         return widen(even.to(tl.float16, bitcast=True)), widen(odd.to(tl.float16, bitcast=True))
     else:
-        return decode_nibble(stored.to(tl.int32) << 28, STORAGE), decode_nibble(stored.to(tl.int32) << 24, STORAGE)
+        return from_nibble(stored.to(tl.int32) << 28, STORAGE), from_nibble(stored.to(tl.int32) << 24, STORAGE)
 
 
 @triton.jit
-def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+def from_storage(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The values of a loaded tile of any storage that is not packed."""
     if STORAGE == "e4m3" or STORAGE == "e5m2":
-        return decode_fp8(stored, STORAGE, NATIVE)
+        return from_fp8(stored, STORAGE, NATIVE)
     elif STORAGE == "bf16" and NATIVE:  # two instructions for a pair, where Triton takes three
         return tl.inline_asm_elementwise(
             "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }",
@@ -168,19 +179,19 @@ def decode(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 
 
 @triton.jit
-def decode_scale(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+def scale_value(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """What loaded scales multiply by. Those stored as uint8 are e8m0."""
     if STORAGE == "uint8":
         return from_bits(tl.where(stored == 255, NAN_BITS, tl.maximum(stored.to(tl.int32) << 23, 1 << 22)))
     else:
-        return decode(stored, STORAGE, NATIVE).to(tl.float32)
+        return from_storage(stored, STORAGE, NATIVE).to(tl.float32)
 
 
 @triton.jit
-def encode(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
+def to_storage(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.constexpr):
     """The tile to store through pointers to `DTYPE`, for any storage that is not packed."""
     if STORAGE == "e4m3" or STORAGE == "e5m2":
-        return encode_fp8(values, STORAGE, NATIVE)
+        return to_fp8(values, STORAGE, NATIVE)
     else:
         return narrow(values, DTYPE)
 
@@ -188,6 +199,41 @@ def encode(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.conste
 @triton.jit
 def round_to(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     if STORAGE == "e4m3":
-        return decode(encode_fp8(values, STORAGE, NATIVE), STORAGE, NATIVE)
+        return from_storage(to_fp8(values, STORAGE, NATIVE), STORAGE, NATIVE)
     else:
         return widen(narrow(values, tl.float16 if STORAGE == "f16" else tl.bfloat16))
+
+
+# FP8 and int8 as f16, which holds them exactly.
+
+# An int8 is shifted by 128, put below the exponent of 1024, and shifted back.
+_INT8 = "xor.b32 t, ${}, 0x80808080; prmt.b32 t, t, 0x64, {}; mov.b32 s, 0x64806480; sub.rn.f16x2 ${}, t, s;"
+_E4M3 = "prmt.b32 t, $1, 0, 0x3120; mov.b32 {{l, h}}, t; cvt.rn.f16x2.e4m3x2 $0, {};"
+_REGISTERS = "{{ .reg .b32 s, t; .reg .b16 l, h; {} }}"
+FOUR_INT8 = tl.constexpr(_REGISTERS.format(_INT8.format(2, "0x4140", 0) + _INT8.format(2, "0x4342", 1)))
+EVEN_INT8, ODD_INT8 = (tl.constexpr(_REGISTERS.format(_INT8.format(1, each, 0))) for each in ("0x4240", "0x4341"))
+EVEN_E4M3, ODD_E4M3 = (tl.constexpr(_REGISTERS.format(_E4M3.format(half))) for half in "lh")
+
+
+@triton.jit
+def as_f16(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+    if NATIVE and STORAGE == "int8":  # a conversion from integers has an eighth of the rate
+        return tl.inline_asm_elementwise(FOUR_INT8, "=&r,=r,r", [stored], tl.float16, True, 4)
+    elif STORAGE == "e4m3" and not NATIVE:  # the sign, and the code where an f16's bits are
+        values = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080).to(tl.float16, bitcast=True) * 256.0
+        return tl.where(tl.abs(values) > 448.0, float("nan"), values)
+    else:
+        return from_storage(stored, STORAGE, NATIVE).to(tl.float32).to(tl.float16)
+
+
+@triton.jit
+def byte_as_f16(pairs, ODD: tl.constexpr, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
+    """The even or the odd elements of a tile that was loaded as uint16."""
+    if STORAGE == "e5m2":
+        return (pairs & 0xFF00 if ODD else pairs << 8).to(tl.float16, bitcast=True)
+    elif NATIVE and STORAGE == "int8":
+        return tl.inline_asm_elementwise(ODD_INT8 if ODD else EVEN_INT8, "=r,r", [pairs], tl.float16, True, 2)
+    elif NATIVE:
+        return tl.inline_asm_elementwise(ODD_E4M3 if ODD else EVEN_E4M3, "=r,r", [pairs], tl.float16, True, 2)
+    else:
+        return as_f16((pairs >> 8 * ODD).to(tl.int8 if STORAGE == "int8" else tl.uint8), STORAGE, False)

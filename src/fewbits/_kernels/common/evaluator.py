@@ -1,4 +1,4 @@
-"""The elementwise operations of a program (see `_program`), on tiles of any shape.
+"""The elementwise operations of a program (see `_ir`), on tiles of any shape.
 
 A kernel that calls these must be compiled with `options`, or the compiler would change their bits.
 """
@@ -23,7 +23,7 @@ TYPES = {"f32": tl.float32, "f64": tl.float64, "i32": tl.int32, "i64": tl.int64,
 
 
 @dataclass(frozen=True)
-class Step(ConstexprStruct):
+class IrStep(ConstexprStruct):
     """An instruction in the form that a kernel can read."""
 
     op: str
@@ -44,13 +44,13 @@ class Step(ConstexprStruct):
         return struct.unpack("f", struct.pack("i", operator.index(self.detail)))[0]
 
 
-def step(instruction: Instruction, detail: Any = None) -> Step:
+def step(instruction: Instruction, detail: Any = None) -> IrStep:
     """Places count from 1. A kernel keeps a stand-in at 0, for the operands that an operation does not have."""
     if instruction.op == "constant" and instruction.type[0] == "f":
         real, integer = ("f", "i") if instruction.type == "f32" else ("d", "q")
         detail = struct.unpack(integer, struct.pack(real, instruction.value))[0]
-    a, b, c, *_ = [place + 1 for place in instruction.args] + [0, 0, 0]
-    return Step(instruction.op, TYPES[instruction.type], a, b, c, instruction.constant if detail is None else detail)
+    a, b, c, *_ = [index + 1 for index in instruction.args] + [0, 0, 0]
+    return IrStep(instruction.op, TYPES[instruction.type], a, b, c, instruction.constant if detail is None else detail)
 
 
 def options(target: Target) -> dict[str, bool]:

@@ -1,6 +1,6 @@
 """Running a product's operand or epilogue on one tile, in Triton or in Gluon.
 
-`arguments` are the kernel's pointers, their strides and its numbers. A `frame` says where the tile is: its group, its
+`arguments` are the kernel's pointers, their strides and its numbers. A `coords` says where the tile is: its group, its
 rows as a column, its columns as a row, the first of those, and the ends of the rows and of the columns. A value has
 only the axes along which it varies, so what belongs to a row or a block is computed once.
 """
@@ -10,18 +10,26 @@ from dataclasses import dataclass, replace
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
-from fewbits._kernels.common.evaluator import Step, constant, elementwise, larger, run_time_number
+from fewbits._kernels.common.codecs import (
+    MAGNITUDE,
+    bits_of,
+    from_bits,
+    from_storage,
+    pack_pairs,
+    to_storage,
+    unpack_pairs,
+)
+from fewbits._kernels.common.evaluator import IrStep, constant, elementwise, larger, run_time_number
 from fewbits._kernels.runtime.launch import ConstexprStruct
 
 STRIDES = tl.constexpr(4)  # for each tensor: those of its three axes, and the rows in a block
 
 
 @dataclass(frozen=True)
-class Reach(ConstexprStruct):
+class TensorView(ConstexprStruct):
     """How a kernel reaches into one tensor. A block is how many elements share a place, or 0 for all of them."""
 
-    place: int  # among the pointers
+    index: int  # among the pointers
     storage: str
     group_block: int
     row_block: int  # -1 for one that is known at run time
@@ -38,113 +46,113 @@ class Reach(ConstexprStruct):
 
 
 @dataclass(frozen=True)
-class Routine(ConstexprStruct):
-    """A program in the form that a kernel can read. The `detail` of a load or a store is a `Reach`."""
+class TileProgram(ConstexprStruct):
+    """A program in the form that a kernel can read. The `detail` of a load or a store is a `TensorView`."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[IrStep, ...]
     count: int
     block: int  # the columns that `block_max` covers
     native: bool  # see `codecs`
 
 
-def with_literals(routine: Routine) -> Routine:
-    """The same routine with f32 constants that are not made from bits, at the cost of a zero's sign and a NaN's bits.
+def with_literals(tile_program: TileProgram) -> TileProgram:
+    """The same program with f32 constants that are not made from bits, at the cost of a zero's sign and a NaN's bits.
 
-    Triton decodes an operand in the instruction's own layout only if it comes from loads and literals alone.
+    Triton dequantizes an operand in the instruction's own layout only if it comes from loads and literals alone.
     """
     steps = [
         replace(each, op="literal") if each.op == "constant" and each.dtype == tl.float32 else each
-        for each in routine.steps
+        for each in tile_program.steps
     ]
-    return replace(routine, steps=tuple(steps))
+    return replace(tile_program, steps=tuple(steps))
 
 
 @triton.jit
-def row_places(arguments, group, rows, T: tl.constexpr):
-    places, strides = arguments[0][T.place], arguments[1][STRIDES * T.place : STRIDES * T.place + STRIDES]
+def row_ptrs(arguments, group, rows, T: tl.constexpr):
+    ptrs, strides = arguments[0][T.index], arguments[1][STRIDES * T.index : STRIDES * T.index + STRIDES]
     if T.group_block > 0:
-        places += (group // T.group_block).to(tl.int64) * strides[0]
+        ptrs += (group // T.group_block).to(tl.int64) * strides[0]
     if T.dense_axis == 0:
-        places += rows
+        ptrs += rows
     elif T.row_block == 1:
-        places += rows.to(tl.int64) * strides[1]
+        ptrs += rows.to(tl.int64) * strides[1]
     elif T.row_block > 1:
-        places += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides[1]
+        ptrs += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides[1]
     elif T.row_block < 0:
-        places += (rows // tl.cast(strides[3], rows.dtype)).to(tl.int64) * strides[1]
-    return places
+        ptrs += (rows // tl.cast(strides[3], rows.dtype)).to(tl.int64) * strides[1]
+    return ptrs
 
 
 @triton.jit
 def column_offsets(arguments, columns, T: tl.constexpr):
     """`columns` counts places: blocks, or the bytes of 4-bit data."""
-    return columns if T.dense_axis == 1 else columns.to(tl.int64) * arguments[1][STRIDES * T.place + 2]
+    return columns if T.dense_axis == 1 else columns.to(tl.int64) * arguments[1][STRIDES * T.index + 2]
 
 
 @triton.jit
-def within(frame, RUN: tl.constexpr = 1):
+def within(coords, RUN: tl.constexpr = 1):
     """Which columns are inside. Counted from the first, this folds away where the end is a fixed distance from it."""
-    UNIT: tl.constexpr = RUN if frame[2].shape[1] >= RUN else frame[2].shape[1]  # a narrow tile starts inside a run
-    return frame[2] - frame[3] < (frame[5] - frame[3]) // UNIT * UNIT
+    UNIT: tl.constexpr = RUN if coords[2].shape[1] >= RUN else coords[2].shape[1]  # a narrow tile starts inside a run
+    return coords[2] - coords[3] < (coords[5] - coords[3]) // UNIT * UNIT
 
 
 @triton.jit
-def locate(arguments, frame, T: tl.constexpr, BYTES: tl.constexpr = False):
+def locate(arguments, coords, T: tl.constexpr, BYTES: tl.constexpr = False):
     """A tensor's pointers in a tile, and their mask. With `BYTES` the frame's columns are bytes of 4-bit data."""
-    group, rows, columns, first, row_end = frame[:5]
-    places, mask = row_places(arguments, group, rows, T), constant(1, tl.int1)
+    group, rows, columns, first, row_end = coords[:5]
+    ptrs, mask = row_ptrs(arguments, group, rows, T), constant(1, tl.int1)
     if T.row_block != 0:
         mask &= rows < (row_end // T.run * T.run if T.dense_axis == 0 else row_end)
     # A step of 16 holds half a run of 4-bit data, and may start in the middle of one.
     RUN: tl.constexpr = columns.shape[1] if T.dense_axis == 1 and columns.shape[1] < T.run else T.run
     if BYTES or T.column_block == 1:
-        places = places + column_offsets(arguments, first, T) + column_offsets(arguments, columns - first, T)
-        mask &= within(frame, RUN if T.dense_axis == 1 else 1)
+        ptrs = ptrs + column_offsets(arguments, first, T) + column_offsets(arguments, columns - first, T)
+        mask &= within(coords, RUN if T.dense_axis == 1 else 1)
     elif tl.constexpr(T.column_block) % columns.shape[1] != 0:
-        places += column_offsets(arguments, columns // T.column_block, T)
-        mask &= within(frame)
+        ptrs += column_offsets(arguments, columns // T.column_block, T)
+        mask &= within(coords)
     elif T.column_block > 0:
-        places += column_offsets(arguments, first // T.column_block, T)
+        ptrs += column_offsets(arguments, first // T.column_block, T)
     if T.run > 1 and T.row_block != 0 and T.packed == BYTES:
         # Triton knows nothing of the strides, and in a worker partition nothing of the pointers.
-        places = tl.multiple_of(places, [16, 1] if T.dense_axis == 0 else [1, 16 * RUN // T.run])
-    return places, mask
+        ptrs = tl.multiple_of(ptrs, [16, 1] if T.dense_axis == 0 else [1, 16 * RUN // T.run])
+    return ptrs, mask
 
 
 @triton.jit
-def fetch(arguments, frame, T: tl.constexpr):
+def fetch(arguments, coords, T: tl.constexpr):
     """A tile as it is stored. Each 4-bit element has the byte that it is in."""
-    places, mask = locate(arguments, frame, T)
-    return tl.load(places, mask)
+    ptrs, mask = locate(arguments, coords, T)
+    return tl.load(ptrs, mask)
 
 
 @triton.jit
-def encoded(values, arguments, frame, T: tl.constexpr, NATIVE: tl.constexpr):
+def as_stored(values, arguments, coords, T: tl.constexpr, NATIVE: tl.constexpr):
     """A tile as it is to be stored, which for 4-bit data is half as wide."""
     if T.packed:
-        values = tl.broadcast(tl.where(within(frame), values, 0), frame[1])[0]
+        values = tl.broadcast(tl.where(within(coords), values, 0), coords[1])[0]
         even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
-        return encode_pairs(even, odd, T.storage, NATIVE)
+        return pack_pairs(even, odd, T.storage, NATIVE)
     else:
-        return encode(values, T.storage, arguments[0][T.place].dtype.element_ty, NATIVE)
+        return to_storage(values, T.storage, arguments[0][T.index].dtype.element_ty, NATIVE)
 
 
 @triton.jit
-def put(stored, arguments, frame, T: tl.constexpr):
+def put(stored, arguments, coords, T: tl.constexpr):
     """Stores an encoded tile. For 4-bit data the frame's columns are bytes."""
-    places, mask = locate(arguments, frame, T, T.packed)
+    ptrs, mask = locate(arguments, coords, T, T.packed)
     if not T.packed and T.column_block != 1 and len(stored.shape) > 0 and stored.shape[1] > 1:
         columns = (
-            frame[2] - frame[3] if tl.constexpr(T.column_block) % stored.shape[1] == 0 else frame[2] % T.column_block
+            coords[2] - coords[3] if tl.constexpr(T.column_block) % stored.shape[1] == 0 else coords[2] % T.column_block
         )
         mask &= columns == 0
-        places = tl.broadcast(places, stored)[0]
-    tl.store(places, stored, mask)
+        ptrs = tl.broadcast(ptrs, stored)[0]
+    tl.store(ptrs, stored, mask)
 
 
 @triton.jit
-def block_max(values, frame, P: tl.constexpr, ARRANGE: tl.constexpr):
-    inside = tl.broadcast(tl.where(within(frame), values, 0.0), frame[1])[0]
+def block_max(values, coords, P: tl.constexpr, ARRANGE: tl.constexpr):
+    inside = tl.broadcast(tl.where(within(coords), values, 0.0), coords[1])[0]
     ROWS: tl.constexpr = inside.shape[0]
     BLOCKS: tl.constexpr = inside.shape[1] // P.block
     blocks = inside if BLOCKS == 1 else inside.reshape(ROWS, BLOCKS, P.block)
@@ -153,11 +161,11 @@ def block_max(values, frame, P: tl.constexpr, ARRANGE: tl.constexpr):
         largest = tl.reduce(tl.abs(blocks), AXIS, larger, keep_dims=True)
     else:  # as integers, the bits of magnitudes order like the numbers, with NaN above infinity
         largest = from_bits(tl.max(bits_of(blocks) & MAGNITUDE, AXIS, keep_dims=True))
-    return largest if BLOCKS == 1 else ARRANGE(tl.broadcast(largest, blocks)[0].reshape(inside.shape), frame)
+    return largest if BLOCKS == 1 else ARRANGE(tl.broadcast(largest, blocks)[0].reshape(inside.shape), coords)
 
 
 @triton.jit
-def compute(a, b, c, inputs, arguments, frame, S: tl.constexpr, P: tl.constexpr, ARRANGE: tl.constexpr):
+def compute(a, b, c, inputs, arguments, coords, S: tl.constexpr, P: tl.constexpr, ARRANGE: tl.constexpr):
     accumulators, fetched = inputs
     if S.op == "accumulator":
         return accumulators[S.detail]
@@ -166,64 +174,119 @@ def compute(a, b, c, inputs, arguments, frame, S: tl.constexpr, P: tl.constexpr,
     elif S.op == "literal":
         return tl.full((), S.literal, tl.float32)
     elif S.op == "store":
-        return encoded(a, arguments, frame, S.detail, P.native)
+        return as_stored(a, arguments, coords, S.detail, P.native)
     elif S.op == "block_max":
-        return block_max(a, frame, P, ARRANGE)
+        return block_max(a, coords, P, ARRANGE)
     elif S.op != "load":
         return elementwise(a, b, c, S, P.native)
-    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == frame[2].shape[1]:
-        even, odd = decode_pairs(fetched, S.detail.storage)
-        return tl.join(even, odd).reshape(fetched.shape[0], frame[2].shape[1])
+    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == coords[2].shape[1]:
+        even, odd = unpack_pairs(fetched, S.detail.storage)
+        return tl.join(even, odd).reshape(fetched.shape[0], coords[2].shape[1])
     elif S.detail.packed:
-        even, odd = decode_pairs(ARRANGE(fetched, frame), S.detail.storage)
-        return tl.where(frame[2] % 2 == 0, even, odd)
+        even, odd = unpack_pairs(ARRANGE(fetched, coords), S.detail.storage)
+        return tl.where(coords[2] % 2 == 0, even, odd)
     else:
-        return decode(ARRANGE(fetched, frame), S.detail.storage, P.native and fetched.numel > 1)
+        return from_storage(ARRANGE(fetched, coords), S.detail.storage, P.native and fetched.numel > 1)
 
 
 @triton.jit
-def as_it_is(tile, frame):
+def as_it_is(tile, coords):
     return tile
 
 
 @triton.jit
-def in_bytes(frame, WIDTH: tl.constexpr):
+def in_bytes(coords, WIDTH: tl.constexpr):
     """The same tile's frame for the bytes of 4-bit data."""
-    first = frame[3] // 2
-    return frame[0], frame[1], first + tl.arange(0, WIDTH)[None, :], first, frame[4], frame[5] - frame[5] // 2
+    first = coords[3] // 2
+    return coords[0], coords[1], first + tl.arange(0, WIDTH)[None, :], first, coords[4], coords[5] - coords[5] // 2
 
 
 @triton.jit
-def put_in_frame(stored, arguments, frame, T: tl.constexpr):
+def put_in_coords(stored, arguments, coords, T: tl.constexpr):
     if T.packed:
-        put(stored, arguments, in_bytes(frame, stored.shape[1]), T)
+        put(stored, arguments, in_bytes(coords, stored.shape[1]), T)
     else:
-        put(stored, arguments, frame, T)
+        put(stored, arguments, coords, T)
 
 
 @triton.jit
 def run_with(
-    accumulators, arguments, frame, P: tl.constexpr, FETCH: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr
+    accumulators, arguments, coords, P: tl.constexpr, FETCH: tl.constexpr, ARRANGE: tl.constexpr, PUT: tl.constexpr
 ):
-    """Runs a routine and returns its last value. All its loads start first, so that arithmetic hides them.
+    """Runs a program and returns its last value. All its loads start first, so that arithmetic hides them.
 
     Gluon moves no data by itself, so a Gluon kernel fetches in its own way, and gives its own `PUT`, and an `ARRANGE`
     that brings a tile into the frame's layout.
     """
-    fetched, values = (), (frame[0],)
+    fetched, values = (), (coords[0],)
     for i in tl.static_range(P.count):
-        fetched += (FETCH(arguments, frame, P.steps[i].detail) if P.steps[i].op == "load" else frame[0],)
+        fetched += (FETCH(arguments, coords, P.steps[i].detail) if P.steps[i].op == "load" else coords[0],)
     for i in tl.static_range(P.count):
         value = compute(
             values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
-            (accumulators, fetched[i]), arguments, frame, P.steps[i].itself, P, ARRANGE,
+            (accumulators, fetched[i]), arguments, coords, P.steps[i].itself, P, ARRANGE,
         )  # fmt: skip
         if P.steps[i].op == "store":
-            PUT(value, arguments, frame, P.steps[i].detail)
+            PUT(value, arguments, coords, P.steps[i].detail)
         values += (value,)
     return values[P.count]
 
 
 @triton.jit
-def run(accumulators, arguments, frame, P: tl.constexpr):
-    return run_with(accumulators, arguments, frame, P, fetch, as_it_is, put_in_frame)
+def run(accumulators, arguments, coords, P: tl.constexpr):
+    return run_with(accumulators, arguments, coords, P, fetch, as_it_is, put_in_coords)
+
+
+# An operand's values in one step along K, in Triton. K takes the columns of the coordinates. Every address is loaded
+# once, and what lies outside the tensor is 0.
+
+
+@triton.jit
+def repeated(tile, WIDTH: tl.constexpr):
+    """Each column several times over. A single one is left to broadcast."""
+    if tile.shape[1] == 1 or tile.shape[1] == WIDTH:
+        return tile
+    else:
+        copies = tl.broadcast_to(tile[:, :, None], (tile.shape[0], tile.shape[1], WIDTH // tile.shape[1]))
+        return copies.reshape(tile.shape[0], WIDTH)
+
+
+@triton.jit
+def fetch_blocks(arguments, coords, T: tl.constexpr, OUTSIDE: tl.constexpr = 0):
+    """A column for each of the blocks that a step holds."""
+    group, rows, columns, first, row_end, end = coords
+    COUNT: tl.constexpr = columns.shape[1] // T.column_block
+    ptrs, mask = row_ptrs(arguments, group, rows, T), rows < row_end if T.row_block != 0 else constant(1, tl.int1)
+    if T.in_words:  # a load of less than four bytes cannot be asynchronous
+        words = first // (4 * T.column_block) + tl.arange(0, (COUNT + 3) // 4)[None, :]
+        ptrs = ptrs.to(tl.pointer_type(tl.int32)) + words
+        stored = tl.load(ptrs, mask & (words * (4 * T.column_block) < end), other=OUTSIDE)
+        if COUNT == 2:
+            stored >>= first // T.column_block % 4 * 8
+            codes = tl.join(stored, stored >> 8)
+        else:
+            codes = tl.join(tl.join(stored, stored >> 16), tl.join(stored >> 8, stored >> 24))
+        return codes.reshape(stored.shape[0], COUNT).to(tl.uint8)
+    else:
+        blocks = first // T.column_block + tl.arange(0, COUNT)[None, :]
+        ptrs += column_offsets(arguments, blocks, T)
+        return tl.load(ptrs, mask & (blocks * T.column_block < end), other=OUTSIDE)
+
+
+@triton.jit
+def fetch_step(arguments, coords, T: tl.constexpr):
+    """A tile as it is stored, which for 4-bit data is half as wide."""
+    WIDTH: tl.constexpr = coords[2].shape[1]
+    if T.packed and T.column_block == 2:
+        ptrs, mask = locate(arguments, in_bytes(coords, WIDTH // 2), T, True)
+        return tl.load(ptrs, mask, other=0)
+    elif not T.packed and T.column_block > 1 and T.column_block < WIDTH and WIDTH % T.column_block == 0:
+        return repeated(fetch_blocks(arguments, coords, T), WIDTH)
+    else:
+        ptrs, mask = locate(arguments, coords, T)
+        return tl.load(ptrs, mask, other=0)
+
+
+@triton.jit
+def operand_values(arguments, coords, P: tl.constexpr):
+    return run_with((), arguments, coords, P, fetch_step, as_it_is, None)

@@ -69,5 +69,5 @@ def run_assembly(A: gl.constexpr, inputs):
 
 
 @jit
-def prefetch_to_l2(places, wanted):
-    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [places, gl.to_tensor(wanted).to(gl.int32)], gl.int32, False, 1)
+def prefetch_to_l2(ptrs, wanted):
+    gl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [ptrs, gl.to_tensor(wanted).to(gl.int32)], gl.int32, False, 1)

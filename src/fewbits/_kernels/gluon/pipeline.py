@@ -1,6 +1,7 @@
-"""A ring of stages, in which a `place` is a stage and a phase, the turns of two warpgroups, and a warp's end."""
+"""A ring of stages, in which a `state` is a stage and a phase, the turns of two warpgroups, and a warp's end."""
 
 from fewbits._kernels.gluon import gl, jit, mbarrier
+from fewbits._kernels.gluon.inline_ptx import assembly, run_assembly
 
 
 @jit
@@ -12,8 +13,8 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @jit
-def advance(place, C: gl.constexpr):
-    stage, phase = place
+def advance(state, C: gl.constexpr):
+    stage, phase = state
     wraps = stage == C.stages - 1
     return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
 
@@ -24,8 +25,8 @@ def execute(INSTRUCTION: gl.constexpr):
 
 
 @jit
-def await_turn(GROUP: gl.constexpr):
-    """Warpgroups that start their products by turns do not both scale, or both decode, at the same time.
+def pingpong_wait(GROUP: gl.constexpr):
+    """Warpgroups that start their products by turns do not both scale, or both dequantize, at the same time.
 
     Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free.
     """
@@ -33,7 +34,7 @@ def await_turn(GROUP: gl.constexpr):
 
 
 @jit
-def pass_turn(GROUP: gl.constexpr):
+def pingpong_pass(GROUP: gl.constexpr):
     execute("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
 
 
@@ -41,3 +42,36 @@ def pass_turn(GROUP: gl.constexpr):
 def end_warp():
     """After the last store Triton would have all warps meet and trade registers. Either all call this, or none."""
     execute("exit;")
+
+
+_POSITION = gl.constexpr("mov.u32 $0, %clusterid.x; mov.u32 $1, %cluster_ctarank; mov.u32 $2, %cluster_nctarank;")
+_ARRIVE = gl.constexpr(assembly("", ["barrier.cluster.arrive.relaxed.aligned;"]))
+_WAIT = gl.constexpr(assembly("", ["barrier.cluster.wait.aligned;"]))
+
+
+@jit
+def cluster_position():
+    """The cluster's number, this CTA's in it, and how many it has."""
+    return gl.inline_asm_elementwise(_POSITION, "=r,=r,=r", [], (gl.int32,) * 3, True, 1)
+
+
+@jit
+def cluster_arrive(C: gl.constexpr):
+    """Every warp either calls this, or exits."""
+    if C.splits:
+        run_assembly(_ARRIVE, ())
+
+
+@jit(noinline=True)
+def _await_cluster():
+    """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
+    run_assembly(_WAIT, ())
+
+
+@jit
+def cluster_wait(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
+    """After this the other CTAs have their barriers ready, and their rings free."""
+    if C.splits and WARPGROUPS == 2:
+        _await_cluster()
+    elif C.splits:
+        run_assembly(_WAIT, ())

@@ -50,11 +50,11 @@ def plan_copying(context: ExecContext, inputs: list[Any], outputs: list[Strided]
         for each in plans:
             each.run(*tensors, *arguments[given:])
 
-    main = next((each for each in plans if each.kernel == "copies"), plans[-1] if plans else NOTHING_TO_DO)
+    main = next((each for each in plans if each.kernel == "cast_transpose"), plans[-1] if plans else NOTHING_TO_DO)
     return replace(
         main,
         kernel=" + ".join(each.kernel for each in plans) or main.kernel,
-        reason=main.reason if main.kernel == "copies" or len(plans) < 2 else "each result takes a pass of its own",
+        reason=main.reason if main.kernel == "cast_transpose" or len(plans) < 2 else "each result takes a pass of its own",
         run=run,
         workspace=sum(4 * each.span for each in scratch) + max((each.workspace for each in plans), default=0),
         launches=tuple(launch for each in plans for launch in each.launches),

@@ -67,7 +67,7 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Reduce, "portable"): Planner("portable.reduce.plan", "plan_reduce"),
     (Reduce, "cpu"): Planner("cpu", "plan_reduce", only_stores=True),
     (Reduce, "reference"): Planner("reference.plan", "plan_reduce"),
-    (Softmax, "portable"): Planner("portable.reduce.softmax_plan", "plan_softmax"),
+    (Softmax, "portable"): Planner("portable.reduce.plan", "plan_softmax"),
     (Softmax, "cpu"): Planner("cpu", "plan_softmax", only_stores=True),
     (Softmax, "reference"): Planner("reference.plan", "plan_softmax", only_stores=True),
     (Dispatch, "portable"): Planner("portable.moe.plan", "plan_dispatch"),

@@ -6,6 +6,7 @@ from typing import Any
 import triton.language as tl
 from triton import cdiv, next_power_of_2
 
+from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.problems import Access
 from fewbits._kernels.problems.attention import Attention, Heads
 from fewbits._kernels.runtime.launch import ConstexprStruct, Number, Opaque, Pointer, stored_pointer
@@ -19,10 +20,10 @@ UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a 
 
 
 @dataclass(frozen=True)
-class View(ConstexprStruct):
-    """How a kernel reaches into a tensor of [batch, heads, tokens, columns]. A block of elements shares a place."""
+class HeadsView(ConstexprStruct):
+    """How a kernel reaches into a tensor of [batch, heads, tokens, columns]. A block of elements shares an address."""
 
-    place: int  # among the pointers
+    index: int  # among the pointers
     storage: str
     batch_block: int
     head_block: int
@@ -32,26 +33,26 @@ class View(ConstexprStruct):
 
 
 @dataclass(frozen=True)
-class Operand(ConstexprStruct):
-    data: View
-    scale: View | None
+class HeadsOperand(ConstexprStruct):
+    data: HeadsView
+    scale: HeadsView | None
     size: int
     width: int  # of a tile, which is filled with zeros
     dot: Any  # the type that it is multiplied in
-    decoded: bool  # whether that is not how it is stored
+    dequantized: bool  # whether that is not how it is stored
     token_scales: bool
 
 
 @dataclass(frozen=True)
-class Config(ConstexprStruct):
-    q: Operand
-    k: Operand
-    v: Operand
-    mask: View | None
-    lengths: View | None
-    sinks: View | None
-    result: View
-    group: int
+class AttentionConfig(ConstexprStruct):
+    q: HeadsOperand
+    k: HeadsOperand
+    v: HeadsOperand
+    mask: HeadsView | None
+    lengths: HeadsView | None
+    sinks: HeadsView | None
+    result: HeadsView
+    group: int  # the query heads that share a KV head, in GQA
     rows: int  # of a tile. A row is a query in one head of the group
     step: int  # the keys in a tile
     causal: bool
@@ -101,6 +102,7 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
     def view(slot: int, access: Access | None, first_axis: int = 0) -> Any:
         if access is None:
             return None
+        check_storage(access.storage)
         *outer, inner = ([0] * first_axis + [*access.strides, 0, 0, 0])[:4]
         blocks = [1] * first_axis + [*access.blocks, 1, 1]
         batch, head, token = (block if stride else 1 for block, stride in zip(blocks, outer, strict=False))
@@ -110,15 +112,15 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         run = 16 // access.layout.dtype.itemsize if axis > 0 and is_aligned(access, axis) else 1
         pointers.append(stored_pointer(slot, access))
         strides.extend([*(each // run for each in outer), inner])
-        return View(len(pointers) - 1, access.storage, batch, head, token, axis, run)
+        return HeadsView(len(pointers) - 1, access.storage, batch, head, token, axis, run)
 
-    def operand(slot: int, heads: Heads, dot: str) -> Operand:
+    def operand(slot: int, heads: Heads, dot: str) -> HeadsOperand:
         views = view(slot, heads.data), view(slot + 1, heads.scale)
-        decoded = dot != heads.data.storage
-        return Operand(*views, heads.shape[3], width_of(heads), TYPES[dot], decoded, heads.has_token_scales)
+        dequantized = dot != heads.data.storage
+        return HeadsOperand(*views, heads.shape[3], width_of(heads), TYPES[dot], dequantized, heads.has_token_scales)
 
     adds = problem.mask is not None and problem.mask.storage != "bool"
-    config = Config(
+    config = AttentionConfig(
         q=operand(0, problem.q, dots[0]),
         k=operand(K_SLOT, problem.k, dots[1]),
         v=operand(V_SLOT, problem.v, dots[2]),

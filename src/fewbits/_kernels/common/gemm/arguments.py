@@ -7,8 +7,9 @@ from triton import cdiv
 
 from fewbits._ir import PACKED, Program
 from fewbits._kernels.common import evaluator
+from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.native_casts import is_native
-from fewbits._kernels.common.tile_eval import Reach, Routine
+from fewbits._kernels.common.tile_eval import TensorView, TileProgram
 from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.target import Target
@@ -34,31 +35,32 @@ def most_tiles(problem: Gemm, rows: int, columns: int) -> int:
     return down * cdiv(N, columns)
 
 
-class Arguments:
-    """Gathers the tensors that a kernel reaches through `routines`, and then all the arguments that kernels share."""
+class GemmArguments:
+    """Gathers the tensors that a kernel reaches through `tile_eval`, and then all the arguments that kernels share."""
 
     def __init__(self, problem: Gemm, target: Target) -> None:
         self._problem, self._target = problem, target
         self._pointers: list[Pointer] = []
         self._strides: list[int] = []
-        self._reaches: dict[int, Reach] = {}
+        self._views: dict[int, TensorView] = {}
 
     def shape_of(self, operand: Operand) -> Shape:
         count, M, N = self._problem.shape
         return count, M if operand is self._problem.x else N, self._problem.depth
 
-    def reach(self, slot: int | None, shape: Shape, stored: bool = False) -> Reach:
+    def view(self, slot: int | None, shape: Shape, stored: bool = False) -> TensorView:
         assert slot is not None
-        if slot not in self._reaches:
+        if slot not in self._views:
             access = self._problem.access(slot)
-            self._reaches[slot] = self._describe(slot, shape, stored)
+            self._views[slot] = self._describe(slot, shape, stored)
             self._pointers.append(stored_pointer(slot, access))
             self._strides += [*access.strides, access.blocks[1]]
-        return self._reaches[slot]
+        return self._views[slot]
 
-    def _describe(self, slot: int, shape: Shape, stored: bool) -> Reach:
+    def _describe(self, slot: int, shape: Shape, stored: bool) -> TensorView:
         access, groups = self._problem.access(slot), self._problem.groups
         (count, rows, columns), (group_block, row_block, block) = shape, access.blocks
+        check_storage(access.storage)
         packed, run = access.storage in PACKED, 16 // access.layout.dtype.itemsize
         # An axis of 1 is a block of 1 like any other, except where the tensor never had it.
         if row_block >= rows and (rows > 1 or not (stored or len(access.layout.shape) > 1)):
@@ -74,8 +76,8 @@ class Arguments:
         aligned = dense_axis >= 0 and access.layout.aligned and not any(each % run for each in (*others, length))
         row_bytes = (*access.strides[:2], cdiv(columns, block or columns))
         in_words = run == 16 and access.strides[2] == 1 and not any(each % 4 for each in row_bytes)
-        return Reach(
-            place=len(self._pointers),
+        return TensorView(
+            index=len(self._pointers),
             storage=access.storage,
             group_block=0 if group_block >= count else group_block,
             row_block=-1 if row_block > 1 else row_block,
@@ -86,14 +88,15 @@ class Arguments:
             in_words=in_words and access.layout.aligned and block > 2,
         )
 
-    def routine(self, program: Program, shape: Shape) -> Routine:
+    def tile_program(self, program: Program, shape: Shape) -> TileProgram:
         steps = tuple(
-            evaluator.step(each, self.reach(each.constant, shape, each.op == "store"))
+            evaluator.step(each, self.view(each.constant, shape, each.op == "store"))
             if each.op in ("load", "store")
             else evaluator.step(each)
             for each in program
         )
-        return Routine(steps, len(steps), self._problem.block, is_native(program, self._problem.tensors, self._target))
+        native = is_native(program, self._problem.tensors, self._target)
+        return TileProgram(steps, len(steps), self._problem.block, native)
 
     def common(self, splits: int, scratch: Strided) -> dict[str, Any]:
         """Call this last. The launch takes the scratch memory after the numbers."""

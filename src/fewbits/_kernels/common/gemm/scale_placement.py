@@ -1,8 +1,8 @@
-"""Where a GPU product applies each scale.
+"""Where a GPU GEMM applies each scale.
 
-A quantized operand is never rounded. Its elements, less their zero point, are exact in 16 bits. A scale joins them
-only if the product is exact too. Any other multiplies the partial sum of a step along K, or, if it is the same all
-along K, the finished sum.
+A quantized operand is never rounded. Its elements, less their zero point, are exact in 16 bits. A scale is folded
+into them only if the product is exact too. Any other multiplies the partial sum of a step along K, or, if it is the
+same all along K, the finished sum.
 """
 
 import functools
@@ -10,7 +10,7 @@ import operator
 
 import torch
 
-from fewbits import _quant as _rules
+from fewbits import _quant
 from fewbits._formats import Format
 from fewbits._ir import Node, flatten, load, rebuild
 from fewbits._kernels.problems import Access, Gemm, Operand
@@ -20,7 +20,7 @@ def scaled_along_k(problem: Gemm, operand: Operand) -> bool:
     return operand.scale is not None and problem.access(operand.scale).blocks[2] < problem.depth
 
 
-def joins_elements(format: Format, dtype: torch.dtype | None) -> bool:
+def scale_folds(format: Format, dtype: torch.dtype | None) -> bool:
     """Whether `dtype` holds every element times every scale. f16 lacks the range of e8m0."""
     exact = {"e8m0": (torch.bfloat16, torch.float32), "e4m3": (torch.bfloat16, torch.float16, torch.float32)}
     return dtype in exact.get(format.scale, ())
@@ -51,15 +51,15 @@ def factored(problem: Gemm, dtype: torch.dtype | None) -> Gemm:
         format, data = operand.format, loaded(operand.data)
         if format is None or data is None or operand.scale is None:
             return operand, []
-        value, scale, outer = _rules.steps(data, loaded(operand.zero_point)), None, []
+        value, scale, outer = _quant.steps(data, loaded(operand.zero_point)), None, []
         if not scaled_along_k(problem, operand):
-            outer.append(_rules.block_factor(in_epilogue(operand.scale, operand), format))
-        elif joins_elements(format, dtype):
-            value *= _rules.block_factor(load(operand.scale, problem.access(operand.scale).storage), format)
+            outer.append(_quant.block_factor(in_epilogue(operand.scale, operand), format))
+        elif scale_folds(format, dtype):
+            value *= _quant.block_factor(load(operand.scale, problem.access(operand.scale).storage), format)
         else:
             scale = operand.scale
         if operand.global_scale is not None:
-            outer.append(_rules.global_factor(in_epilogue(operand.global_scale, operand), format))
+            outer.append(_quant.global_factor(in_epilogue(operand.global_scale, operand), format))
         return operand._replace(value=flatten([value]), scale=scale, global_scale=None), outer
 
     (x, x_outer), *w = map(split, (problem.x, *problem.w))

@@ -1,8 +1,8 @@
-"""Adding up the parts of a tile whose K is split among programs.
+"""Adding up the parts of a tile whose K is split among CTAs.
 
-The splits are a power of two, and the low bits of a work item's number say which one it is. Every program
+The splits are a power of two, and the low bits of a work item's number say which one it is. Every CTA
 stores its part and takes a ticket. The last to do so adds the parts in a fixed order, so the result does not
-depend on timing, and no program ever waits for another. A part is a tuple of accumulators.
+depend on timing, and no CTA ever waits for another. A part is a tuple of accumulators.
 """
 
 import torch
@@ -22,7 +22,7 @@ def scratch_layout(tiles: int, splits: int, part_size: int) -> Strided:
 
 @triton.jit
 def tile_counter(scratch, tile, parts, split_bits, PART_SIZE: tl.constexpr):
-    """Readies a tile's counter, if K is split. Call it before the main loop, which hides its latency."""
+    """Readies a tile's counter, if K is split. Call it before the mainloop, which hides its latency."""
     counter = (scratch + parts * PART_SIZE).to(tl.pointer_type(tl.int64)) + tile
     if split_bits > 0:
         open_counter(counter, 1 << split_bits)
@@ -30,8 +30,8 @@ def tile_counter(scratch, tile, parts, split_bits, PART_SIZE: tl.constexpr):
 
 
 @triton.jit
-def join_parts(own, first_part, counter, item, split_bits, PART_SIZE: tl.constexpr):
-    """Whether this program is the last of its tile, and if so the tile's accumulators."""
+def join_splits(own, first_part, counter, item, split_bits, PART_SIZE: tl.constexpr):
+    """Whether this CTA is the last of its tile, and if so the tile's accumulators."""
     SIZE: tl.constexpr = PART_SIZE // len(own)
     first_part = first_part.to(tl.pointer_type(own[0].dtype))
     top = (1 << split_bits) - 1

@@ -1,4 +1,4 @@
-"""Where a GEMM program finds its tile and its steps along K.
+"""Where a GEMM CTA finds its tile and its steps along K.
 
 A job is a tile's group, its first row, the end of its group's rows and its first column. One whose first row is not
 before that end is no job. One whose group is the count of groups is a tile of the rows that are in no group.
@@ -37,7 +37,7 @@ def quotient(number, reciprocal):
 def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND, reciprocals=None):
     """The row and column of a tile, counted in tiles.
 
-    `reciprocals` spare two divisions, each a chain of 25 instructions before a program's first load.
+    `reciprocals` spare two divisions, each a chain of 25 instructions before a CTA's first load.
     """
     band = tile // column_tiles // BAND if reciprocals is None else quotient(tile, reciprocals[0])
     height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)
@@ -75,11 +75,11 @@ def steps_through(group, groups, K, STEP: tl.constexpr):
 
 
 @triton.jit
-def find_job(
+def find_work(
     tile, cursor, groups, shape, lanes,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr, BAND: tl.constexpr = BAND,
 ):  # fmt: skip
-    """The job of a grouped product's tile, the cursor for any later one, and the tiles up to the end of its group.
+    """The job of a grouped GEMM's tile, the cursor for any later one, and the tiles up to the end of its group.
 
     Tiles are numbered group after group, and then through the rows that are in no group. The cursor is the first
     group of a window, the row tiles before it and the row where it starts. `lanes` is the range of `WINDOW`.
@@ -111,5 +111,5 @@ def find_job(
         start, end, skipped = floor, floor if MASKED else rows, before
     row_tiles = tile_count(end - start, ROWS)
     i, j = tile_position(tile - skipped * column_tiles, row_tiles, column_tiles, BAND)
-    job = (group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
-    return job, (first, before, floor), (skipped + row_tiles) * column_tiles
+    work = (group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
+    return work, (first, before, floor), (skipped + row_tiles) * column_tiles

@@ -12,7 +12,7 @@ from fewbits._kernels.common.attention.arguments import (
     width_of,
 )
 from fewbits._kernels.gluon import TensorDescriptor, gl
-from fewbits._kernels.hopper.attention.kernel import STAGES, attention_kernel
+from fewbits._kernels.hopper.attention.kernel import STAGES, prefill_attention_kernel
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.attention import Attention, Heads
 from fewbits._kernels.runtime.launch import Launch, Pointer, stored_pointer
@@ -30,7 +30,7 @@ def unsupported_reason(problem: Attention, target: Target) -> str | None:
     if target.batch_invariant:
         return "the Hopper kernel's tiles move with the number of keys"
     if problem.q.shape[2] * problem.group <= ROWS // 2:
-        return "few queries need their keys split"
+        return "few queries need flash-decoding, which splits their keys"
     if "f32" in dots:
         return "wgmma has no float32"
     if dots[0] in FP8 and width_of(problem.k) > 128:
@@ -39,7 +39,7 @@ def unsupported_reason(problem: Attention, target: Target) -> str | None:
         return "the mask differs between queries or heads"
     if not all(is_aligned(each.data) and not _is_expanded(each) for each in (problem.k, problem.v)):
         return "TMA needs each token of k and v dense, and on a 16-byte boundary of its own"
-    return None if _step(problem, target) else "the decoded tiles do not fit shared memory"
+    return None if _step(problem, target) else "the dequantized tiles do not fit shared memory"
 
 
 def _is_expanded(heads: Heads) -> bool:
@@ -71,7 +71,7 @@ def _descriptor(slot: int, heads: Heads, dot: str, step: int) -> TensorDescripto
 
 def plan_attention(problem: Attention, target: Target) -> Plan:
     step, (scores, keys, values) = _step(problem, target), dot_storages(problem, target)
-    if problem.v.has_token_scales:  # they join the values, which then need the range
+    if problem.v.has_token_scales:  # they are folded into the values, which then need the range
         values = "bf16"
     head_bytes = sum(each.shape[2] * each.shape[3] * each.data.layout.dtype.itemsize for each in (problem.k, problem.v))
     given = common_arguments(problem, target, (scores, keys, values), ROWS, step) | {
@@ -79,8 +79,8 @@ def plan_attention(problem: Attention, target: Target) -> Plan:
         "v": _descriptor(V_SLOT, problem.v, values, step),
         "section": min(max(CACHED_BYTES // head_bytes, 1), problem.k.shape[0] * problem.k.shape[1]),
     }
-    # Every warp starts with `maxnreg` registers. The feeder then gives its own to those that multiply.
+    # Every warp starts with `maxnreg` registers. The producer then gives its own to the consumers.
     options = evaluator.options(target) | {"num_warps": 4, "maxnreg": 168}
-    launch = Launch(attention_kernel, tiles_of(problem, ROWS), given, pdl_mode(target), **options)
+    launch = Launch(prefill_attention_kernel, tiles_of(problem, ROWS), given, pdl_mode(target), **options)
     reason = f"many queries, with scores in {scores} and values in {values}"
     return Plan("hopper", "attention", {"rows": ROWS, "keys": step}, reason, launch, 0, (launch,))

@@ -1,4 +1,4 @@
-"""What the two Hopper GEMMs are both compiled for: how they find their tiles, and what they do with the sums."""
+"""What `wgmma_ss` and `wgmma_rs` are both compiled for: how they find their tiles, and what their epilogues do."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 from triton import cdiv
 
 from fewbits._ir import PACKED, tensors_of
-from fewbits._kernels.common.gemm.arguments import Arguments
+from fewbits._kernels.common.gemm.arguments import GemmArguments
 from fewbits._kernels.common.gemm.tile_coords import tile_order
-from fewbits._kernels.common.tile_eval import Routine
+from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.gluon import gl
-from fewbits._kernels.hopper.gemm.tile_configs import Tile
+from fewbits._kernels.hopper.gemm.tile_configs import TileConfig
 from fewbits._kernels.problems import Gemm
 from fewbits._kernels.runtime.launch import ConstexprStruct, Opaque
 
-SLAB = gl.constexpr(64)  # the rows of wgmma's first operand
-SPAN = gl.constexpr(128)  # the elements along K that a decoded product takes at once
+WGMMA_M = gl.constexpr(64)  # the rows of wgmma's first operand
+SPAN = gl.constexpr(128)  # the elements along K that are dequantized at once
 BANDS = (8, 16)  # for narrow and for wide tiles, so that the tiles of a wave form a square
 SHORT_K, SHORT_BAND = 2048, 32  # up to this K, L2 keeps so many rows of x while all of w passes
 
 
 @dataclass(frozen=True)
-class Tiling(ConstexprStruct):
+class WgmmaConfig(ConstexprStruct):
     tile_rows: int
     tile_columns: int  # of the result
     weights: int
@@ -29,19 +29,19 @@ class Tiling(ConstexprStruct):
     grouped: bool
     masked: bool
     whole_boxes: bool  # whether N is a multiple of the columns that the epilogue takes at once, which are a box
-    regroups: bool  # whether the epilogue needs neighbouring columns, which swapped operands leave in other threads
-    epilogue: Routine
-    rest: Routine | None
-    step: int  # its elements along K
+    regroups: bool  # whether the epilogue needs neighbouring columns, which swap-AB leaves in other threads
+    epilogue: TileProgram
+    rest: TileProgram | None
+    step: int  # in elements along K
     stages: int
-    shifts_back: bool  # whether the last tile may start at any row
+    shifts_last_tile: bool  # whether the last tile may start at any row
     overhangs: bool  # whether a box can lie wholly past N
     pingpong: bool
-    scale_warp: bool  # whether it has anything to do
+    scale_warp: bool  # whether there are scales or zero points for a warp to fetch
     pdl: str
 
 
-def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[str, Any]:
+def shared_fields(problem: Gemm, arguments: GemmArguments, tile: TileConfig, box: int) -> dict[str, Any]:
     """The fields that both kernels fill in alike."""
     groups = problem.groups
     return {
@@ -52,28 +52,28 @@ def tiling(problem: Gemm, arguments: Arguments, tile: Tile, box: int) -> dict[st
         "grouped": groups is not None,
         "masked": bool(groups and groups.masked),
         "whole_boxes": problem.shape[2] % box == 0,
-        "regroups": tile.swapped and joins_columns(problem),
-        "epilogue": arguments.routine(problem.epilogue, problem.shape),
-        "rest": arguments.routine(problem.rest, problem.shape) if problem.rest else None,
+        "regroups": tile.swap_ab and mixes_columns(problem),
+        "epilogue": arguments.tile_program(problem.epilogue, problem.shape),
+        "rest": arguments.tile_program(problem.rest, problem.shape) if problem.rest else None,
     }
 
 
-def _band(problem: Gemm, tile: Tile) -> int:
+def _band(problem: Gemm, tile: TileConfig) -> int:
     return SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160]
 
 
-def dense_order(problem: Gemm, tile: Tile) -> Opaque:
+def dense_order(problem: Gemm, tile: TileConfig) -> Opaque:
     _, M, N = problem.shape
     return Opaque(tile_order(cdiv(M, tile.rows), cdiv(N, tile.columns), _band(problem, tile)))
 
 
-def joins_columns(problem: Gemm) -> bool:
+def mixes_columns(problem: Gemm) -> bool:
     """Whether the epilogue needs neighbouring columns together."""
     stored = tensors_of(problem.epilogue, ["store"])
     return bool(problem.block or any(problem.access(slot).storage in PACKED for slot in stored))
 
 
-def reserved_bytes(tile: Tile, joined: bool) -> int:
+def reserved_bytes(tile: TileConfig, adjacent_columns: bool) -> int:
     """The shared memory for Triton's barriers, and through which each warpgroup's results change their layout."""
-    size = 4 if joined else 2 * (tile.rows >= 64)
-    return 1024 + tile.warpgroups * (tile.rows * 64 * size if tile.swapped else 12288)
+    size = 4 if adjacent_columns else 2 * (tile.rows >= 64)
+    return 1024 + tile.warpgroups * (tile.rows * 64 * size if tile.swap_ab else 12288)

@@ -6,9 +6,9 @@ elements are loaded and stored in runs of 16 bytes instead, and change layout wi
 
 from fewbits._kernels.common.tile_eval import fetch, put, run_with
 from fewbits._kernels.gluon import constexpr_function, gl, jit
-from fewbits._kernels.hopper.gemm.config import SLAB
+from fewbits._kernels.hopper.gemm.config import WGMMA_M
 
-LONG = gl.constexpr(12)  # steps from which one copy of a routine serves all boxes, to spare the instruction cache
+LONG = gl.constexpr(12)  # steps from which one copy of a program serves all boxes, to spare the instruction cache
 LONG_BOX = gl.constexpr(64)  # its columns: with more it spills
 # A branch that is never taken. Within one basic block the assembler moves every load down to its use.
 END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
@@ -23,74 +23,74 @@ def runs_layout(columns: int, run: int):
 
 
 @constexpr_function
-def result_layout(columns: int, swapped: bool):
+def result_layout(columns: int, swap_ab: bool):
     """wgmma's, as [rows of x, rows of w]. Under its own name, a single column is copied into every register."""
     registers = [[0, 1], [8, 0]] + [[0, 1 << bit] for bit in range(3, columns.bit_length() - 1)]
     bases = registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
-    order = -1 if swapped else 1
+    order = -1 if swap_ab else 1
     return gl.DistributedLinearLayout(
         *[[each[::order] for each in level] for level in bases], [], [64, columns][::order]
     )
 
 
 @jit
-def make_frame(group, row, end, column, N, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
+def make_coords(group, row, end, column, N, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     return group, rows[:, None], columns[None, :], column, end, N, row
 
 
 @jit
-def in_runs(frame, COLUMNS: gl.constexpr, T: gl.constexpr):
+def in_runs(coords, COLUMNS: gl.constexpr, T: gl.constexpr):
     """The same tile's frame for wide accesses, or for the bytes of 4-bit data."""
-    group, _, _, column, end, N, row = frame
+    group, _, _, column, end, N, row = coords
     if T.packed:
         column, N = column // 2, N - N // 2
-    return make_frame(group, row, end, column, N, frame[1].shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
+    return make_coords(group, row, end, column, N, coords[1].shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
 
 
 @jit
-def fetch_tile(arguments, frame, T: gl.constexpr):
-    if T.wide and not T.packed and frame[1].shape[0] >= SLAB:
-        tile = fetch(arguments, in_runs(frame, frame[2].shape[1], T), T)
+def fetch_tile(arguments, coords, T: gl.constexpr):
+    if T.wide and not T.packed and coords[1].shape[0] >= WGMMA_M:
+        tile = fetch(arguments, in_runs(coords, coords[2].shape[1], T), T)
         gl.inline_asm_elementwise(END_BLOCK, "=r", [], gl.int32, False, 1)
         return tile
     else:
-        return fetch(arguments, frame, T)
+        return fetch(arguments, coords, T)
 
 
 @jit
-def arrange(tile, frame):
-    return gl.convert_layout(tile, frame[1].type.layout) if len(tile.shape) > 0 else tile
+def arrange(tile, coords):
+    return gl.convert_layout(tile, coords[1].type.layout) if len(tile.shape) > 0 else tile
 
 
 @jit
-def put_tile(stored, arguments, frame, T: gl.constexpr):
-    if T.packed or (T.wide and frame[1].shape[0] >= SLAB):
-        runs = in_runs(frame, frame[2].shape[1] // (2 if T.packed else 1), T)
+def put_tile(stored, arguments, coords, T: gl.constexpr):
+    if T.packed or (T.wide and coords[1].shape[0] >= WGMMA_M):
+        runs = in_runs(coords, coords[2].shape[1] // (2 if T.packed else 1), T)
         put(arrange(stored, runs), arguments, runs, T)
     else:
-        put(stored, arguments, frame, T)
+        put(stored, arguments, coords, T)
 
 
 @jit
-def finish(results, arguments, job, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
-    """Runs a routine on each box of a warpgroup's columns. `results` are those of one weight, and then the other's."""
+def finish(results, arguments, work, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
+    """Runs a program on each box of a warpgroup's columns. `results` are those of one weight, and then the other's."""
     WIDTH: gl.constexpr = results[0].shape[1]
     BOXES: gl.constexpr = len(results) // C.weights
-    first = job[3] // WIDTH
+    first = work[3] // WIDTH
     if BOXES == 1 or P.count < LONG:
         for i in gl.static_range(BOXES):
             if not C.overhangs or (first + i) * WIDTH < N:
-                finish_box(results[i::BOXES], arguments, job, first + i, N, P, C, PUT)
+                finish_box(results[i::BOXES], arguments, work, first + i, N, P, C, PUT)
     else:
         for box in range(first, gl.minimum(first + BOXES, gl.cdiv(N, WIDTH))):
-            finish_box(results[::BOXES], arguments, job, box, N, P, C, PUT)
+            finish_box(results[::BOXES], arguments, work, box, N, P, C, PUT)
             results = results[1:] + results[-1:]
 
 
 @jit
-def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
+def finish_box(results, arguments, work, box, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
     ROWS: gl.constexpr = results[0].shape[0]
     WIDTH: gl.constexpr = results[0].shape[1]
     LAYOUT: gl.constexpr = IN_ROWS if C.regroups else results[0].type.layout
@@ -101,7 +101,7 @@ def finish_box(results, arguments, job, box, N, P: gl.constexpr, C: gl.constexpr
     run_with(
         arranged,
         arguments,
-        make_frame(job[0], job[1], job[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT),
+        make_coords(work[0], work[1], work[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT),
         P,
         fetch_tile,
         arrange,

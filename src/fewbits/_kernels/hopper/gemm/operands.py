@@ -1,4 +1,4 @@
-"""Which operands the Hopper GEMM takes, and how TMA sees them."""
+"""Which operands the Hopper GEMMs take, and how TMA sees them."""
 
 from typing import NamedTuple
 
@@ -6,17 +6,19 @@ import torch
 from triton import cdiv
 
 from fewbits._formats import ELEMENTS
-from fewbits._kernels.common.gemm.scale_placement import joins_elements, scaled_along_k
+from fewbits._kernels.common.gemm.scale_placement import scale_folds, scaled_along_k
 from fewbits._kernels.gluon import TensorDescriptor, gl
 from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Strided
 from fewbits._kernels.runtime.launch import Pointer
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
 STEP_BYTES = 128
-_HALVES = (torch.bfloat16, torch.float16)
+# What `dequant` converts. A format with any other element takes the portable backend.
+DEQUANTIZED_ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8")
+HALVES = (torch.bfloat16, torch.float16)
 
 
-class Matrix(NamedTuple):
+class TmaMatrix(NamedTuple):
     """All of an operand's groups as one matrix, in stored elements."""
 
     slot: int
@@ -35,7 +37,7 @@ class Matrix(NamedTuple):
         return TensorDescriptor(base, [self.rows, self.depth], [self.stride, 1], [box_rows, step], layout)
 
 
-def as_matrix(problem: Gemm, operand: Operand) -> Matrix:
+def as_matrix(problem: Gemm, operand: Operand) -> TmaMatrix:
     assert operand.data is not None
     access, rows = problem.access(operand.data), problem.shape[1 if operand is problem.x else 2]
     group_stride, stride, _ = access.strides
@@ -43,7 +45,7 @@ def as_matrix(problem: Gemm, operand: Operand) -> Matrix:
     if rows == 1:  # a single row may have any stride, so it is given one that TMA accepts
         stride = group_stride or cdiv(depth, 16) * 16
     apart = group_stride // max(stride, 1)
-    return Matrix(operand.data, access.layout, (problem.shape[0] - 1) * apart + rows, depth, stride, apart)
+    return TmaMatrix(operand.data, access.layout, (problem.shape[0] - 1) * apart + rows, depth, stride, apart)
 
 
 def element_bits(problem: Gemm, operand: Operand) -> int:
@@ -52,8 +54,8 @@ def element_bits(problem: Gemm, operand: Operand) -> int:
     return 8 * problem.access(operand.data).layout.dtype.itemsize
 
 
-def decoded_dtype(problem: Gemm) -> torch.dtype | None:
-    """The type that the weights are decoded to, or None where wgmma takes both operands as they are stored."""
+def dequant_dtype(problem: Gemm) -> torch.dtype | None:
+    """The type that the weights are dequantized to, or None where wgmma takes both operands as they are stored."""
     x, w = problem.x, problem.w[0]
     if (
         w.format is None
@@ -76,33 +78,36 @@ def _is_int8(problem: Gemm, operand: Operand) -> bool:
     return bool(format and format.element == "int8" and not format.zero_point and not scaled_along_k(problem, operand))
 
 
-def operand_obstacle(problem: Gemm) -> str | None:
-    dtype, weights = decoded_dtype(problem), [("w", each) for each in problem.w]
+def unsupported_operand(problem: Gemm) -> str | None:
+    dtype, weights = dequant_dtype(problem), [("w", each) for each in problem.w]
     x = problem.x
+    for name, operand in [("x", x), *weights]:
+        if operand.format and operand.format.element not in DEQUANTIZED_ELEMENTS:
+            return f"the Hopper kernels do not dequantize {operand.format.element}, the element of {name}"
     if dtype is not None:
-        if dtype not in _HALVES or max(problem.shape[0] * problem.shape[1], problem.depth) > MAX_SIZE:
-            return "x cannot be staged in 16 bits"
-        if x.format and scaled_along_k(problem, x) and not joins_elements(x.format, dtype):
-            return "the scales of x cannot join its elements"
+        if dtype not in HALVES or max(problem.shape[0] * problem.shape[1], problem.depth) > MAX_SIZE:
+            return "x cannot be permuted in 16 bits"
+        if x.format and scaled_along_k(problem, x) and not scale_folds(x.format, dtype):
+            return "the scales of x cannot be folded into its elements"
     elif x.format and x.format.element == "int8" and problem.depth >= INT32_DEPTH:
         return "K is too long for sums in int32"
     for name, operand in weights if dtype else [("x", x), *weights]:
         if operand.data is None:
             return f"{name} is computed in registers"
-        if dtype is None and (x.dtype, operand.dtype) not in [(None, None), *zip(_HALVES, _HALVES, strict=True)]:
+        if dtype is None and (x.dtype, operand.dtype) not in [(None, None), *zip(HALVES, HALVES, strict=True)]:
             return f"wgmma cannot take {name} as it is stored"
-        if fault := _tma_obstacle(problem, name, operand):
-            return fault
+        if reason := _unsupported_by_tma(problem, name, operand):
+            return reason
         if scaled_along_k(problem, operand) and problem.access(operand.scale).strides[2] >= MAX_SIZE:
             return f"the scales of {name} are too far apart along K"
         if scaled_along_k(problem, operand) and problem.access(operand.scale).blocks[2] % STEP_BYTES:
             assert operand.format
-            if not joins_elements(operand.format, dtype):
+            if not scale_folds(operand.format, dtype):
                 return f"the blocks of {name} along K are not a multiple of {STEP_BYTES}"
     return None
 
 
-def _tma_obstacle(problem: Gemm, name: str, operand: Operand) -> str | None:
+def _unsupported_by_tma(problem: Gemm, name: str, operand: Operand) -> str | None:
     matrix, strides = as_matrix(problem, operand), problem.access(operand.data).strides
     if max(matrix.rows, problem.depth) > MAX_SIZE:
         return f"an axis of {name} is too long for TMA"

@@ -1,87 +1,87 @@
 """The tiles of the Hopper GEMMs, with what each costs.
 
-Times are nanoseconds, with every processor busy. A step is 128 bytes of K, which takes the tensor cores as long in FP8
-as in 16 bits, or 128 elements where the weights are decoded.
+Times are nanoseconds, with every SM busy. A step is 128 bytes of K, which takes the tensor cores as long in FP8
+as in 16 bits, or 128 elements where the weights are dequantized.
 """
 
 from typing import NamedTuple
 
 STEP = 128
-# The numbers of programs that can share a stored tile's K, with the part of an H100 that such clusters can occupy.
+# The numbers of CTAs that can split K in `wgmma_ss`, with the part of an H100 that such clusters can occupy.
 # A cluster lies in one GPC, and those come in several sizes.
 CLUSTERS = {2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 
 
-class Tile(NamedTuple):
+class TileConfig(NamedTuple):
     rows: int  # of x
     columns: int  # the rows of each weight
     weights: int
     stages: int  # at most: more loads in flight than hide the latency make memory slower
     step_ns: int
     finish_ns: int  # to write the result
-    steps: int = 1  # in a stage, unless it decodes
-    decodes: bool = False
-    staged: bool = False  # whether other warps write its result, from shared memory
+    steps: int = 1  # in a stage, unless it dequantizes
+    dequantizes: bool = False  # whether it is a tile of `wgmma_rs`
+    staged: bool = False  # whether store warps write its result, from shared memory
 
     @property
     def width(self) -> int:
         return self.columns * self.weights
 
     @property
-    def swapped(self) -> bool:
+    def swap_ab(self) -> bool:
         """Whether w takes the 64-row side of the matrix instruction."""
-        return self.decodes or self.rows < 64
+        return self.dequantizes or self.rows < 64
 
     @property
     def warpgroups(self) -> int:
-        return self.columns // 64 if self.decodes else max(self.rows // 64, 1)
+        return self.columns // 64 if self.dequantizes else max(self.rows // 64, 1)
 
 
-class Kernel(NamedTuple):
+class KernelVariant(NamedTuple):
     """What is compiled. The number of splits is not."""
 
-    tile: Tile
+    tile: TileConfig
     splits: bool
 
 
-class Choice(NamedTuple):
-    tile: Tile
+class TileChoice(NamedTuple):
+    tile: TileConfig
     splits: int  # of K
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel(self.tile, self.splits > 1)
+    def kernel(self) -> KernelVariant:
+        return KernelVariant(self.tile, self.splits > 1)
 
 
 # A tile of two weights was not timed. Its figures are estimated from the tiles of one.
-STORED_TILES = (
-    Tile(16, 64, 1, 3, 115, 0, steps=4),
-    Tile(16, 64, 2, 5, 219, 270, steps=2),
-    Tile(32, 64, 2, 5, 230, 480, steps=2),
-    Tile(64, 32, 1, 4, 86, 598, steps=4),
-    Tile(64, 64, 1, 6, 150, 440, steps=2),
-    Tile(64, 96, 1, 5, 188, 678, steps=2),
-    Tile(64, 128, 1, 4, 238, 695, steps=2),
-    Tile(64, 64, 2, 4, 238, 695, steps=2),
-    Tile(64, 160, 1, 7, 309, 760),
-    Tile(64, 128, 2, 5, 490, 1200),
-    Tile(128, 64, 1, 4, 241, 960, steps=2),
-    Tile(128, 128, 1, 6, 390, 1282),
-    Tile(128, 64, 2, 6, 390, 1282),
-    Tile(128, 160, 1, 5, 495, 678, staged=True),
-    Tile(128, 192, 1, 4, 562, 1464),
-    Tile(128, 192, 1, 4, 568, 666, staged=True),
-    Tile(128, 224, 1, 4, 679, 805, staged=True),
-    Tile(128, 256, 1, 4, 734, 1236, staged=True),
-    Tile(128, 256, 1, 4, 738, 1614),
-    Tile(128, 128, 2, 4, 738, 1614),
+SS_TILES = (
+    TileConfig(16, 64, 1, 3, 115, 0, steps=4),
+    TileConfig(16, 64, 2, 5, 219, 270, steps=2),
+    TileConfig(32, 64, 2, 5, 230, 480, steps=2),
+    TileConfig(64, 32, 1, 4, 86, 598, steps=4),
+    TileConfig(64, 64, 1, 6, 150, 440, steps=2),
+    TileConfig(64, 96, 1, 5, 188, 678, steps=2),
+    TileConfig(64, 128, 1, 4, 238, 695, steps=2),
+    TileConfig(64, 64, 2, 4, 238, 695, steps=2),
+    TileConfig(64, 160, 1, 7, 309, 760),
+    TileConfig(64, 128, 2, 5, 490, 1200),
+    TileConfig(128, 64, 1, 4, 241, 960, steps=2),
+    TileConfig(128, 128, 1, 6, 390, 1282),
+    TileConfig(128, 64, 2, 6, 390, 1282),
+    TileConfig(128, 160, 1, 5, 495, 678, staged=True),
+    TileConfig(128, 192, 1, 4, 562, 1464),
+    TileConfig(128, 192, 1, 4, 568, 666, staged=True),
+    TileConfig(128, 224, 1, 4, 679, 805, staged=True),
+    TileConfig(128, 256, 1, 4, 734, 1236, staged=True),
+    TileConfig(128, 256, 1, 4, 738, 1614),
+    TileConfig(128, 128, 2, 4, 738, 1614),
 )
-DECODING_TILES = (
-    Tile(16, 64, 1, 10, 300, 200, decodes=True),
-    Tile(16, 128, 1, 5, 380, 250, decodes=True),
-    Tile(16, 128, 2, 5, 720, 300, decodes=True),
-    Tile(32, 128, 1, 5, 420, 300, decodes=True),
-    Tile(64, 128, 1, 5, 520, 500, decodes=True),
-    Tile(64, 128, 2, 5, 950, 700, decodes=True),
-    Tile(128, 128, 1, 5, 780, 800, decodes=True),
+RS_TILES = (
+    TileConfig(16, 64, 1, 10, 300, 200, dequantizes=True),
+    TileConfig(16, 128, 1, 5, 380, 250, dequantizes=True),
+    TileConfig(16, 128, 2, 5, 720, 300, dequantizes=True),
+    TileConfig(32, 128, 1, 5, 420, 300, dequantizes=True),
+    TileConfig(64, 128, 1, 5, 520, 500, dequantizes=True),
+    TileConfig(64, 128, 2, 5, 950, 700, dequantizes=True),
+    TileConfig(128, 128, 1, 5, 780, 800, dequantizes=True),
 )

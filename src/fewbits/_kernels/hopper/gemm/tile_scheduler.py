@@ -1,11 +1,11 @@
 """Which tile comes next, for each warp of a Hopper GEMM.
 
-In a dense product every warp works that out alone. In a grouped one, tiles differ in cost, and programs that drifted
-apart would stop sharing weights in L2. So a program draws each tile after its first from a counter, as late as it
-can. One warp does that, and posts the job in a mailbox for the others. Only `find_jobs` spares a short K the draw.
+In a dense GEMM every warp works that out alone. In a grouped one, tiles differ in cost, and CTAs that drifted
+apart would stop sharing weights in L2. So a CTA draws each tile after its first from a counter, as late as it
+can. One warp does that, and posts the job in a mailbox for the others. Only `scheduler_warp` spares a short K the draw.
 
-`work` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
-memory, and a dense product's `tile_order`.
+`sched` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
+memory, and a dense GEMM's `tile_order`.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.gemm.tile_coords import WINDOW, find_job, tile_position
+from fewbits._kernels.common.gemm.tile_coords import WINDOW, find_work, tile_position
 from fewbits._kernels.gluon import gl, jit, mbarrier
 from fewbits._kernels.gluon.pipeline import barriers
 from fewbits._kernels.problems import Strided
@@ -37,12 +37,12 @@ def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
 
 
 @jit
-def dense_job(tile, live, M, order, C: gl.constexpr):
+def dense_work(tile, live, M, order, C: gl.constexpr):
     row, column = tile * 0, tile * C.tile_columns
     if C.tile_rows < M:
         i, j = tile_position(tile, order[0].to(gl.int32), order[1].to(gl.int32), C.band, order[2:])
         row, column = i * C.tile_rows, j * C.tile_columns
-        if C.shifts_back:
+        if C.shifts_last_tile:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
             # rows that it then shares with its neighbour are written twice, with the same bits.
             row = gl.minimum(row, M - C.tile_rows)
@@ -50,8 +50,8 @@ def dense_job(tile, live, M, order, C: gl.constexpr):
 
 
 @jit
-def counter_of(work):
-    return work[5].to(gl.pointer_type(gl.int64))
+def counter_of(sched):
+    return sched[5].to(gl.pointer_type(gl.int64))
 
 
 @jit
@@ -61,69 +61,71 @@ def open_mailbox(RECEIVERS: gl.constexpr):
 
 
 @jit
-def draw_ticket(turn, job, work):
-    """For the job after this one, if this is one. Only `drawn_job` waits for it."""
-    live = job[1] < job[2]
-    if live & (turn == 0):
-        open_counter(counter_of(work), work[4])
-    return gl.inline_asm_elementwise(_DRAW, "=r,l,r", [counter_of(work), live.to(gl.int32)], gl.int32, False, 1)
+def draw_ticket(wave, work, sched):
+    """For the job after this one, if this is one. Only `post_drawn_work` waits for it."""
+    live = work[1] < work[2]
+    if live & (wave == 0):
+        open_counter(counter_of(sched), sched[4])
+    return gl.inline_asm_elementwise(_DRAW, "=r,l,r", [counter_of(sched), live.to(gl.int32)], gl.int32, False, 1)
 
 
 @jit
-def drawn_job(turn, ticket, cursor, work, mailbox, C: gl.constexpr):
+def post_drawn_work(wave, ticket, cursor, sched, mailbox, C: gl.constexpr):
     """Finds the next job and posts it. Gives it, and the cursor."""
     drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - FIRST_TICKET
-    tile = gl.where(turn > 0, gl.num_programs(0) + drawn, gl.program_id(0))
+    tile = gl.where(wave > 0, gl.num_programs(0) + drawn, gl.program_id(0))
     lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
-    job, cursor, tiles = find_job(tile, cursor, work[0], work[1], lanes, C.tile_rows, C.tile_columns, C.masked, C.band)
+    work, cursor, tiles = find_work(
+        tile, cursor, sched[0], sched[1], lanes, C.tile_rows, C.tile_columns, C.masked, C.band
+    )
     letter, posted, collected = mailbox
-    mbarrier.wait(collected, turn & 1 ^ 1)
+    mbarrier.wait(collected, wave & 1 ^ 1)
     field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
-    letter.store(gl.where(field < 2, gl.where(field == 0, job[0], job[1]), gl.where(field == 2, job[2], job[3])))
+    letter.store(gl.where(field < 2, gl.where(field == 0, work[0], work[1]), gl.where(field == 2, work[2], work[3])))
     mbarrier.arrive(posted)
     # Every tile is followed by one ticket, so this is the last.
-    if (turn > 0) & (job[1] >= job[2]) & (tile == gl.num_programs(0) + tiles - 1):
-        close_counter(counter_of(work))
-    return job, cursor
+    if (wave > 0) & (work[1] >= work[2]) & (tile == gl.num_programs(0) + tiles - 1):
+        close_counter(counter_of(sched))
+    return work, cursor
 
 
 @jit
-def find_jobs(work, mailbox, C: gl.constexpr):
+def scheduler_warp(sched, mailbox, C: gl.constexpr):
     """The whole work of a warp, which draws a tile once the others have all collected the one before.
 
-    A job of few stages would not hide the draw, so then each program makes up its tickets, in a fixed order.
+    A job of few stages would not hide the draw, so then each CTA makes up its tickets, in a fixed order.
     """
-    turn = gl.to_tensor(0)
-    cursor, ticket, live = (turn, turn, turn), turn, turn == 0
+    wave = gl.to_tensor(0)
+    cursor, ticket, live = (wave, wave, wave), wave, wave == 0
     while live:
-        job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
-        if work[2] > C.draws_ahead:
-            mbarrier.wait(mailbox[2], turn & 1)
-            ticket = draw_ticket(turn, job, work)
+        work, cursor = post_drawn_work(wave, ticket, cursor, sched, mailbox, C)
+        if sched[2] > C.draws_ahead:
+            mbarrier.wait(mailbox[2], wave & 1)
+            ticket = draw_ticket(wave, work, sched)
         else:
-            ticket = FIRST_TICKET + gl.program_id(0) + turn * gl.num_programs(0)
-        live, turn = job[1] < job[2], turn + 1
+            ticket = FIRST_TICKET + gl.program_id(0) + wave * gl.num_programs(0)
+        live, wave = work[1] < work[2], wave + 1
 
 
 @jit
-def read_letter(turn, mailbox):
+def peek_mailbox(wave, mailbox):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     letter, posted, _ = mailbox
-    mbarrier.wait(posted, turn & 1)
+    mbarrier.wait(posted, wave & 1)
     fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
-    job = ()
+    work = ()
     for i in gl.static_range(4):
-        job += (gl.max(gl.where(field == i, fields, 0), 0),)
-    return job
+        work += (gl.max(gl.where(field == i, fields, 0), 0),)
+    return work
 
 
 @jit
-def collect_letter(mailbox):
+def release_mailbox(mailbox):
     mbarrier.arrive(mailbox[2])
 
 
 @jit
-def receive_job(turn, mailbox):
-    job = read_letter(turn, mailbox)
-    collect_letter(mailbox)
-    return job
+def receive_work(wave, mailbox):
+    work = peek_mailbox(wave, mailbox)
+    release_mailbox(mailbox)
+    return work

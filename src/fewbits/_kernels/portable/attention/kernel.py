@@ -1,9 +1,9 @@
 """Flash attention on any GPU.
 
-A program takes a tile of rows through its share of their keys. Where the keys are split, each program stores its part
+A CTA takes a tile of rows through its share of their keys. Where the keys are split, each CTA stores its part
 and takes a ticket, and the last joins the parts in a fixed order.
 
-Quantized tiles are decoded exactly. A key's scale then multiplies its score, and a value's scale its weight.
+Quantized tiles are dequantized exactly. A key's scale then multiplies its score, and a value's scale its weight.
 """
 
 import triton
@@ -14,22 +14,21 @@ from fewbits._kernels.common.attention.online_softmax import (
     LEAST,
     NO_SCORE,
     as_operand,
-    head_places,
+    head_ptrs,
+    heads_and_queries,
+    is_visible,
     key_tiles,
-    make_job,
-    owners,
+    query_block,
     query_tile,
-    raised,
+    raise_offset,
     scores_of,
-    sees,
     store_result,
-    tile_places,
-    token_places,
+    tile_ptrs,
+    token_ptrs,
     weight_of,
     weights_of,
 )
-from fewbits._kernels.common.codecs import decode_scale, narrow, widen
-from fewbits._kernels.common.to_f16 import byte_as_f16
+from fewbits._kernels.common.codecs import byte_as_f16, narrow, scale_value, widen
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
 from fewbits._kernels.runtime.pdl import pdl_wait
 
@@ -37,79 +36,79 @@ PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 
 
 @triton.jit
-def key_tile(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
+def key_tile(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
     """Of k or of v, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
     if PAIRS:
         columns, end = tl.arange(0, X.width // 2)[None, :], X.size // 2
-        starts = token_places(arguments, job[0], job[1], keys[:, None], X.data)
-        places = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
+        starts = token_ptrs(arguments, block[0], block[1], keys[:, None], X.data)
+        ptrs = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
     else:
         columns, end = tl.arange(0, X.width)[None, :], X.size
-        places = head_places(arguments, job[0], job[1], keys[:, None], columns, X.data)
+        ptrs = head_ptrs(arguments, block[0], block[1], keys[:, None], columns, X.data)
     if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
-        places = places.to(tl.pointer_type(X.dot))
-    return tl.load(places, (columns < end) & (keys[:, None] < job[4]) if EDGE else columns < end, other=0.0)
+        ptrs = ptrs.to(tl.pointer_type(X.dot))
+    return tl.load(ptrs, (columns < end) & (keys[:, None] < block[4]) if EDGE else columns < end, other=0.0)
 
 
 @triton.jit
-def key_scales(arguments, job, keys, X: tl.constexpr, EDGE: tl.constexpr):
-    places = token_places(arguments, job[0], job[1], keys, X.scale)
-    stored = tl.load(places, keys < job[4], other=0) if EDGE else tl.load(places)
-    return decode_scale(stored, X.scale.storage, False)[None, :]
+def key_scales(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr):
+    ptrs = token_ptrs(arguments, block[0], block[1], keys, X.scale)
+    stored = tl.load(ptrs, keys < block[4], other=0) if EDGE else tl.load(ptrs)
+    return scale_value(stored, X.scale.storage, False)[None, :]
 
 
 @triton.jit
-def mask_tile(arguments, job, rows, keys, C: tl.constexpr):
+def mask_tile(arguments, block, rows, keys, C: tl.constexpr):
     if C.mask is None:
         return 0
     else:
-        heads, queries = owners(job, rows, C)
-        places, inside = tl.broadcast(tile_places(arguments, job[0], heads, queries, keys, C.mask), keys < job[4])
-        stored = tl.load(places, inside, other=0)
+        heads, queries = heads_and_queries(block, rows, C)
+        ptrs, inside = tl.broadcast(tile_ptrs(arguments, block[0], heads, queries, keys, C.mask), keys < block[4])
+        stored = tl.load(ptrs, inside, other=0)
         return widen(stored) if C.adds else stored
 
 
 @triton.jit
-def attend(arguments, job, queries, tile, carried, EDGE: tl.constexpr, C: tl.constexpr):
+def attend(arguments, block, queries, tile, carried, EDGE: tl.constexpr, C: tl.constexpr):
     """`sums` has one accumulator, or those of the even and the odd columns: a warp cannot transpose single bytes."""
     q, factors = queries
     sums, state, unit = carried
     rows, keys = tl.arange(0, C.rows)[:, None], tile * C.step + tl.arange(0, C.step)
-    k = as_operand(key_tile(arguments, job, keys, C.k, EDGE), C.k, C.native)
+    k = as_operand(key_tile(arguments, block, keys, C.k, EDGE), C.k, C.native)
     scores = tl.dot(q, k.T, input_precision="ieee", max_num_imprecise_acc=128 if C.k.width > 128 else None)
     if C.k.token_scales:
-        scores *= key_scales(arguments, job, keys, C.k, EDGE)
-    scores = scores_of(arguments, scores, factors[:, None], mask_tile(arguments, job, rows, keys[None, :], C), C)
+        scores *= key_scales(arguments, block, keys, C.k, EDGE)
+    scores = scores_of(arguments, scores, factors[:, None], mask_tile(arguments, block, rows, keys[None, :], C), C)
     if EDGE:
-        scores = tl.where(sees(job, rows, keys[None, :], C), scores, NO_SCORE)
-    offset, fading = raised(state[0], tl.max(scores, 1), factors, C)
+        scores = tl.where(is_visible(block, rows, keys[None, :], C), scores, NO_SCORE)
+    offset, rescale = raise_offset(state[0], tl.max(scores, 1), factors, C)
     weights = weights_of(scores, factors, offset, C)
-    state = (offset, tl.fma(state[1], fading, tl.sum(weights, 1)))
+    state = (offset, tl.fma(state[1], rescale, tl.sum(weights, 1)))
     if C.v.token_scales:  # a row's sums are counted in a unit that keeps its scaled weights within f16
-        weights *= key_scales(arguments, job, keys, C.v, EDGE)
-        earlier, unit = unit * fading, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
+        weights *= key_scales(arguments, block, keys, C.v, EDGE)
+        earlier, unit = unit * rescale, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
         unit = tl.maximum(unit, earlier)
         # Division is approximate, and a tile that a row does not see must leave its bits alone.
-        weights, fading = weights * (1.0 / unit)[:, None], tl.where(earlier == unit, 1.0, earlier / unit)
-    weights, stored, added = narrow(weights, C.v.dot), key_tile(arguments, job, keys, C.v, EDGE, len(sums) == 2), ()
+        weights, rescale = weights * (1.0 / unit)[:, None], tl.where(earlier == unit, 1.0, earlier / unit)
+    weights, stored, added = narrow(weights, C.v.dot), key_tile(arguments, block, keys, C.v, EDGE, len(sums) == 2), ()
     for i in tl.static_range(len(sums)):
         v = byte_as_f16(stored, i, C.v.data.storage, C.native) if len(sums) == 2 else as_operand(stored, C.v, C.native)
-        added += (tl.dot(widen(weights) if v.dtype == tl.float32 else weights, v, sums[i] * fading[:, None], "ieee"),)
+        added += (tl.dot(widen(weights) if v.dtype == tl.float32 else weights, v, sums[i] * rescale[:, None], "ieee"),)
     return added, state, unit
 
 
 @triton.jit
-def join_parts(sums, state, parts, counter, split, splits, count, C: tl.constexpr):
-    """Whether this program is the last of its tile, and if so the tile's sums and state. `count` rows are in use."""
+def join_splits(sums, state, parts, counter, split, splits, count, C: tl.constexpr):
+    """Whether this CTA is the last of its tile, and if so the tile's sums and state. `count` rows are in use."""
     SIZE: tl.constexpr = C.rows * (C.v.width + 2)
     rows = tl.arange(0, C.rows)
-    sum_places, state_places = (
+    sum_ptrs, state_ptrs = (
         parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width),
         parts + C.rows * C.v.width + rows,
     )
-    tl.store(sum_places + split * SIZE, sums, rows[:, None] < count)
-    tl.store(state_places + split * SIZE, state[0])
-    tl.store(state_places + split * SIZE + C.rows, state[1])
+    tl.store(sum_ptrs + split * SIZE, sums, rows[:, None] < count)
+    tl.store(state_ptrs + split * SIZE, state[0])
+    tl.store(state_ptrs + split * SIZE + C.rows, state[1])
     tl.debug_barrier()  # one thread takes the ticket, and releases the stores of all
     last = take_ticket(counter, "acq_rel") == splits - 1
     offset, total = state
@@ -119,12 +118,12 @@ def join_parts(sums, state, parts, counter, split, splits, count, C: tl.constexp
         for first in range(0, splits, PARTS_AT_ONCE):
             for i in tl.static_range(PARTS_AT_ONCE):
                 at, live = (first + i) * SIZE, rows < tl.where(first + i < splits, count, 0)
-                own = tl.load(state_places + at, live, LEAST, cache_modifier=".cg")
+                own = tl.load(state_ptrs + at, live, LEAST, cache_modifier=".cg")
                 higher = tl.maximum(offset, own)
-                fading, share = weight_of(offset - higher, C), weight_of(own - higher, C)
-                total = total * fading + tl.load(state_places + at + C.rows, live, 0.0, cache_modifier=".cg") * share
-                part = tl.load(sum_places + at, live[:, None], 0.0, cache_modifier=".cg")
-                sums, offset = sums * fading[:, None] + part * share[:, None], higher
+                rescale, share = weight_of(offset - higher, C), weight_of(own - higher, C)
+                total = total * rescale + tl.load(state_ptrs + at + C.rows, live, 0.0, cache_modifier=".cg") * share
+                part = tl.load(sum_ptrs + at, live[:, None], 0.0, cache_modifier=".cg")
+                sums, offset = sums * rescale[:, None] + part * share[:, None], higher
     return last, sums, (offset, total)
 
 
@@ -138,8 +137,8 @@ def attention_kernel(
     arguments, down = (pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
     item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
     # Later rows see more keys, so they start first.
-    job = make_job(arguments, item // down, (down - 1 - item % down) * C.rows, (heads, queries, keys, window), C)
-    first, whole_first, whole_last, last = key_tiles(job, item * 0, C)
+    block = query_block(arguments, item // down, (down - 1 - item % down) * C.rows, (heads, queries, keys, window), C)
+    first, whole_first, whole_last, last = key_tiles(block, item * 0, C)
     if MAY_SPLIT:
         SIZE: tl.constexpr = C.rows * (C.v.width + 2)
         split, share = tl.program_id(0) % splits, tl.cdiv(last - first, splits)
@@ -150,24 +149,24 @@ def attention_kernel(
         if splits > 1:
             open_counter(counter, splits)
     rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
-    q = query_tile(arguments, job, rows, tl.arange(0, C.q.width)[None, :], C)
+    q = query_tile(arguments, block, rows, tl.arange(0, C.q.width)[None, :], C)
     state = (tl.full((C.rows,), LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
     carried = ((tl.zeros((C.rows, C.v.width // SUMS), tl.float32),) * SUMS, state, state[1])
     if TWO_LOOPS:
         for tile in range(whole_first, whole_last):
-            carried = attend(arguments, job, q, tile, carried, False, C)
+            carried = attend(arguments, block, q, tile, carried, False, C)
         wholes = whole_last - whole_first
         for i in tl.range(first, last - wholes, num_stages=1):
-            carried = attend(arguments, job, q, tl.where(i < whole_first, i, i + wholes), carried, True, C)
+            carried = attend(arguments, block, q, tl.where(i < whole_first, i, i + wholes), carried, True, C)
     else:
         for tile in range(first, last):
-            carried = attend(arguments, job, q, tile, carried, True, C)
+            carried = attend(arguments, block, q, tile, carried, True, C)
     sums, state = tl.interleave(carried[0][0], carried[0][1]) if SUMS == 2 else carried[0][0], carried[1]
     if C.v.token_scales:
         sums *= carried[2][:, None]
     finished = splits == 1
     if MAY_SPLIT and not finished:
         parts = scratch + item * splits * SIZE
-        finished, sums, state = join_parts(sums, state, parts, counter, split, splits, job[3] - job[2], C)
+        finished, sums, state = join_splits(sums, state, parts, counter, split, splits, block[3] - block[2], C)
     if finished:
-        store_result(arguments, job, rows, columns, sums, state, C)
+        store_result(arguments, block, rows, columns, sums, state, C)

@@ -24,18 +24,18 @@ from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 FEW_ROWS, SOME_ROWS = 16, 64
-MOST_SPLITS, LEAST_SHARE = 32, 128  # the keys that are worth a program
+MOST_SPLITS, LEAST_SHARE = 32, 128  # the keys that are worth a CTA
 
 
-class Tile(NamedTuple):
+class AttentionTile(NamedTuple):
     rows: int
     step: int
     warps: int
     stages: int
-    resident: int = 1  # the programs that are to share a processor, where keys are split
+    resident: int = 1  # the CTAs that are to share an SM, in flash-decoding, which splits the keys
 
 
-def choose_tile(problem: Attention, target: Target) -> Tile:
+def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     """The largest that fits. With `batch_invariant` it does not depend on the lengths."""
     rows, dots = problem.q.shape[2] * problem.group, dot_storages(problem, target)
     wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
@@ -45,18 +45,20 @@ def choose_tile(problem: Attention, target: Target) -> Tile:
     # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
     scattered = target.instruction_rows > FEW_ROWS and any(each.data.strides[3] != 1 for each in problem[:3])
     if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
-        tile = Tile(FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2)
+        tile = AttentionTile(
+            FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2
+        )
     elif rows <= SOME_ROWS or wide or target.batch_invariant:
-        tile = Tile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
+        tile = AttentionTile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
     else:
-        tile = Tile(128, step >> bool(crowded), 256 // target.warp_size, stages)
+        tile = AttentionTile(128, step >> bool(crowded), 256 // target.warp_size, stages)
     while _shared_bytes(problem, target, tile) > target.shared_memory and (tile.stages, tile.step) != (1, 16):
         smaller = tile.step > 32 or tile.stages == 1
         tile = tile._replace(step=tile.step // 2) if smaller else tile._replace(stages=tile.stages - 1)
     return tile
 
 
-def _shared_bytes(problem: Attention, target: Target, tile: Tile) -> int:
+def _shared_bytes(problem: Attention, target: Target, tile: AttentionTile) -> int:
     """An upper bound: the queries, the stages, and whatever changes its layout on the way to a product."""
     q, k, v = (TYPES[each].primitive_bitwidth // 8 for each in dot_storages(problem, target))
     from_shared = tile.rows >= target.instruction_rows > FEW_ROWS  # whether the instruction reads its operands there
@@ -68,7 +70,7 @@ def _shared_bytes(problem: Attention, target: Target, tile: Tile) -> int:
     return tile.rows * width_of(problem.q) * q + tile.step * key
 
 
-def plan_attention(problem: Attention, target: Target, tile: Tile | None = None) -> Plan:
+def plan_attention(problem: Attention, target: Target, tile: AttentionTile | None = None) -> Plan:
     tile = tile or choose_tile(problem, target)
     tiles, seen = tiles_of(problem, tile.rows), problem.window or problem.k.shape[2]
     # The hand-over of parts is tested on NVIDIA's memory model.
@@ -88,7 +90,5 @@ def plan_attention(problem: Attention, target: Target, tile: Tile | None = None)
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    reason = (
-        f"{problem.q.shape[2] * problem.group} rows to a head of keys, with scores in {scores} and values in {values}"
-    )
+    reason = f"{problem.q.shape[2] * problem.group} rows to a KV head, with scores in {scores} and values in {values}"
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import bits_of, decode
-from fewbits._kernels.portable.elementwise.kernel import Span, Steps, along, as_rows, locate, run
+from fewbits._kernels.common.codecs import bits_of, from_storage
+from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram, along_axis, as_rows, locate, run_step
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @dataclass(frozen=True)
-class Part(ConstexprStruct):
+class CastProgram(ConstexprStruct):
     """A program, and how it sees the tile."""
 
-    program: Steps
-    rows: Span
-    columns: Span
+    program: MapProgram
+    rows: AxisTile
+    columns: AxisTile
     result: int  # the place of the value to return, counted from 1
 
 
@@ -53,14 +53,14 @@ def along_rows(values, data, never):
     COPY: tl.constexpr = "xor.b32 $0, $1, $3;"
     if values.dtype == tl.bfloat16:
         operands = [values, unread.to(tl.int16), never.to(tl.int16)]
-        return decode(tl.inline_asm_elementwise(COPY, "=r,r,r,r", operands, tl.bfloat16, True, 2), "bf16", True)
+        return from_storage(tl.inline_asm_elementwise(COPY, "=r,r,r,r", operands, tl.bfloat16, True, 2), "bf16", True)
     else:
         operands = [values, unread.to(tl.int32), never.to(tl.int32)]
         return tl.inline_asm_elementwise(COPY, "=f,f,r,r", operands, tl.float32, True, 1)
 
 
 @triton.jit
-def run_part(
+def run_program(
     given, arguments, tile, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RESULT: tl.constexpr,
     NATIVE: tl.constexpr,
 ):  # fmt: skip
@@ -69,7 +69,7 @@ def run_part(
         if PROGRAM.steps[i].op == "accumulator":
             values += (given.reshape(given.shape[0], COLUMNS.blocks, COLUMNS.width),)
         else:
-            values += (run(
+            values += (run_step(
                 values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
                 arguments, tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
             ),)  # fmt: skip
@@ -77,7 +77,7 @@ def run_part(
 
 
 @triton.jit(do_not_specialize=["rows", "row_tiles"])
-def copies_kernel(
+def cast_transpose_kernel(
     pointers, numbers, fixed, loose, sums, amax, rows, columns, length, row_tiles, column_tiles,
     FIXED: tl.constexpr, SOURCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     PLAIN: tl.constexpr, ALIKE: tl.constexpr, DATA: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
@@ -89,7 +89,7 @@ def copies_kernel(
         row_tile, outer = band % row_tiles, (band // row_tiles,)
     tile = (row_tile, column_tile, rows, columns, outer)
     arguments = (pointers, numbers, with_strides(fixed, loose, FIXED))
-    _, places, real = along(column_tile, columns, SOURCE.columns)
+    _, column, real = along_axis(column_tile, columns, SOURCE.columns)
     pdl_wait(PDL)
     # Zeros outside change no sum and no maximum, so nothing below needs to know where the tensor ends.
     if PLAIN:
@@ -97,19 +97,19 @@ def copies_kernel(
             pointers, arguments[2], tile, SOURCE.program.steps[0].detail, SOURCE.rows, SOURCE.columns
         )
         stored = tl.load(pointer, mask, other=0.0)
-        values = decode(stored, "bf16", NATIVE)
+        values = from_storage(stored, "bf16", NATIVE)
     else:
-        stored = run_part(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
-        stored = tl.where(as_rows(along(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], stored, 0.0)
+        stored = run_program(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
+        stored = tl.where(as_rows(along_axis(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], stored, 0.0)
         values = stored
     if sums is not None:
-        tl.store(sums + band.to(tl.int64) * columns + places, tl.sum(values, 0), real)
+        tl.store(sums + band.to(tl.int64) * columns + column, tl.sum(values, 0), real)
     if amax is not None:
         finite = tl.abs(tl.fma(values, 0.0, values))  # infinity becomes NaN, which `tl.max` passes over
         largest = tl.max(tl.max(tl.max(finite, 2), 0), 0)
         tl.atomic_max(amax, bits_of(tl.where(largest > 0, largest, 0.0)), sem="relaxed")
     if ROWS is not None:
-        elements = run_part(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
+        elements = run_program(values, arguments, tile, ROWS.program, ROWS.rows, ROWS.columns, ROWS.result, NATIVE)
         if ALIKE:
             stored, values = elements, elements
     if COLUMNS is not None:
@@ -118,4 +118,4 @@ def copies_kernel(
         else:
             turned = tl.permute(values, 2, 1, 0)
         across = (column_tile, row_tile, columns, length, outer)
-        run_part(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)
+        run_program(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)

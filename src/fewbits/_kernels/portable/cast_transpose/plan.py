@@ -12,9 +12,9 @@ from fewbits._formats import WHOLE
 from fewbits._ir import PACKED, Node, accumulator, flatten, rebuild, store, tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.native_casts import is_native
-from fewbits._kernels.portable.cast_transpose.kernel import Part, copies_kernel
-from fewbits._kernels.portable.elementwise.kernel import Span, Steps
-from fewbits._kernels.portable.elementwise.plan import Extent, reach_of
+from fewbits._kernels.portable.cast_transpose.kernel import CastProgram, cast_transpose_kernel
+from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram
+from fewbits._kernels.portable.elementwise.plan import Extent, view_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
@@ -28,7 +28,7 @@ _MOST_STEPS = 48  # of a program whose values fit the registers when a thread ha
 _LONGER = 1 << 40  # added to each size that the kernel is compiled for, so that no block is a whole axis by chance
 
 
-class Tile(NamedTuple):
+class CastTile(NamedTuple):
     rows: int
     columns: int
     warps: int
@@ -42,15 +42,15 @@ def holds(copy: Copy) -> bool:
     return copy.has_one_scale or (set(outer) <= {1} and (rows, columns) in _BLOCKS)
 
 
-def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Tile:
+def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> CastTile:
     """A tile's sides are powers of two that hold whole blocks. One with blocks of several rows is a single block."""
     is_wide = (rows and _SIDE in rows.blocks[-2:]) or (columns and columns.blocks[-2] == _SIDE)
-    width = _SIDE if is_wide else _SIDE // 2  # more programs at once hide more of each other's loads
+    width = _SIDE if is_wide else _SIDE // 2  # more CTAs at once hide more of each other's loads
     is_long = any(each and len(each.stores.program) > _MOST_STEPS for each in (rows, columns))
-    return Tile(_SIDE, width, (256 if is_wide or is_long else 128) // target.warp_size)
+    return CastTile(_SIDE, width, (256 if is_wide or is_long else 128) // target.warp_size)
 
 
-def plan_copies(problem: CastTranspose, target: Target, tile: Tile) -> Plan:
+def plan_copies(problem: CastTranspose, target: Target, tile: CastTile) -> Plan:
     source, transposed = problem.source, problem.columns
     *outer, rows, columns = source.shape
     alike = transposed is not None and problem.alike and _is_fp8(transposed)
@@ -58,14 +58,14 @@ def plan_copies(problem: CastTranspose, target: Target, tile: Tile) -> Plan:
         transposed = _taking_elements(transposed)
     tensors = _Tensors()
     row_tiles, column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
-    parts = {
-        "SOURCE": tensors.part(source, {}, Extent(tile.rows, 1, 1), Extent(1, tile.columns, tile.columns)),
+    programs = {
+        "SOURCE": tensors.program_of(source, {}, Extent(tile.rows, 1, 1), Extent(1, tile.columns, tile.columns)),
         "ROWS": problem.rows and tensors.copy(_without_division(problem.rows), tile.rows, tile.columns),
         "COLUMNS": transposed and tensors.copy(_without_division(transposed), tile.columns, tile.rows),
     }
     partial_sums = Strided((math.prod(outer) * row_tiles * columns,), (1,), torch.float32, True)
     native = all(is_native(each.program, each.tensors, target) for each in problem.plain)
-    arguments = parts | {
+    arguments = programs | {
         "pointers": tuple(tensors.pointers),
         "numbers": tuple(Number(len(source.tensors) + i) for i in range(source.numbers)),
         "fixed": tuple(
@@ -85,14 +85,14 @@ def plan_copies(problem: CastTranspose, target: Target, tile: Tile) -> Plan:
         "DATA": transposed and max(i for i, each in enumerate(tensors.pointers) if each.slot == _data(transposed)),
         "NATIVE": native,
     }
-    programs = math.prod(outer) * row_tiles * column_tiles
-    if programs >= 1 << 31:
-        raise ValueError(f"x has shape {source.shape}, which is {programs} tiles; it must have fewer than 2^31")
+    num_ctas = math.prod(outer) * row_tiles * column_tiles
+    if num_ctas >= 1 << 31:
+        raise ValueError(f"x has shape {source.shape}, which is {num_ctas} tiles; it must have fewer than 2^31")
     options: dict[str, Any] = evaluator.options(target)
-    if target.vendor == "cuda":  # ptxas would take all the registers, and leave no second program to hide the loads
+    if target.vendor == "cuda":  # ptxas would take all the registers, and leave no second CTA to hide the loads
         options |= {"maxnreg": min(target.registers // (2 * tile.warps * target.warp_size), 128)}
-    launch = Launch(copies_kernel, programs, arguments, pdl_mode(target), num_warps=tile.warps, **options)
-    return Plan("portable", "copies", tile._asdict(), "one read for all the results", launch, 0, (launch,))
+    launch = Launch(cast_transpose_kernel, num_ctas, arguments, pdl_mode(target), num_warps=tile.warps, **options)
+    return Plan("portable", "cast_transpose", tile._asdict(), "one read for all the results", launch, 0, (launch,))
 
 
 def _taking_elements(copy: Copy) -> Copy:
@@ -158,34 +158,34 @@ class _Tensors:
         self.fixed: list[bool] = []  # whether the kernel is specialised on each stride
         self.loose: list[int] = []
 
-    def copy(self, copy: Copy, height: int, width: int) -> Part:
+    def copy(self, copy: Copy, height: int, width: int) -> CastProgram:
         rows, columns = (1, width) if copy.has_one_scale else copy.blocks[-2:]
         assert rows in (1, height) and columns <= width
         data, scale, *rest = tensors_of(copy.stores.program, ["store"])
         accesses: Any = copy.stores.tensors
         blocks = {data: (1, 1 + (accesses[data].storage in PACKED)), scale: copy.blocks[-2:]}
         blocks |= {slot: blocks[scale] for slot in rest if accesses[slot].storage == "int32"}  # zero points
-        return self.part(
+        return self.program_of(
             copy.stores, blocks, Extent(height // rows, rows, rows), Extent(width // columns, columns, columns)
         )
 
-    def part(self, problem: Map, blocks: dict[int, Any], down: Extent, across: Extent) -> Part:
+    def program_of(self, problem: Map, blocks: dict[int, Any], down: Extent, across: Extent) -> CastProgram:
         """`blocks` has those of the tensors whose blocks may be longer than an axis."""
         longer = problem._replace(shape=tuple(size + _LONGER for size in problem.shape[-2:]))
-        reaches = {}
+        views = {}
         for slot in tensors_of(problem.program):
             tensor: Any = problem.tensors[slot]
             ends = zip(tensor.blocks[-2:], tensor.strides[-2:], problem.shape[-2:], strict=True)
             own = blocks.get(slot) or [WHOLE if block == size and not stride else block for block, stride, size in ends]
             own = tuple(size if block == WHOLE else block for block, size in zip(own, longer.shape, strict=True))
-            reaches[slot] = reach_of(longer, tensor._replace(blocks=own), down, across, len(self.pointers))
+            views[slot] = view_of(longer, tensor._replace(blocks=own), down, across, len(self.pointers))
             self._add(slot, tensor, own == (1, 1) or tensor.storage in PACKED)
         steps = tuple(
-            evaluator.step(each, reaches[each.constant] if each.op in ("load", "store") else None)
+            evaluator.step(each, views[each.constant] if each.op in ("load", "store") else None)
             for each in problem.program
         )
         result = next((each.args[0] + 1 for each in problem.program if each.op == "store"), len(steps))
-        return Part(Steps(steps, len(steps)), Span(*down, False), Span(*across, False), result)
+        return CastProgram(MapProgram(steps, len(steps)), AxisTile(*down, False), AxisTile(*across, False), result)
 
     def _add(self, slot: int, tensor: Access, has_elements: bool) -> None:
         block, stride = (tensor.blocks[0], tensor.strides[0]) if len(tensor.blocks) > 2 else (1, 0)

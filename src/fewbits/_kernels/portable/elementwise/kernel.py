@@ -10,14 +10,22 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, decode, decode_pairs, encode, encode_pairs, from_bits
-from fewbits._kernels.common.evaluator import Step, elementwise, larger, run_time_number
+from fewbits._kernels.common.codecs import (
+    MAGNITUDE,
+    bits_of,
+    from_bits,
+    from_storage,
+    pack_pairs,
+    to_storage,
+    unpack_pairs,
+)
+from fewbits._kernels.common.evaluator import IrStep, elementwise, larger, run_time_number
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 
 @dataclass(frozen=True)
-class Span(ConstexprStruct):
+class AxisTile(ConstexprStruct):
     """A tile's extent along one axis."""
 
     blocks: int  # a power of two
@@ -27,10 +35,10 @@ class Span(ConstexprStruct):
 
 
 @dataclass(frozen=True)
-class Reach(ConstexprStruct):
+class MapView(ConstexprStruct):
     """How the kernel reaches into one tensor."""
 
-    place: int  # among the pointers and the strides
+    index: int  # among the pointers and the strides
     storage: str
     # The elements that share a place along each axis, or 0 for all of them.
     row_block: int
@@ -45,38 +53,38 @@ class Reach(ConstexprStruct):
 
 
 @dataclass(frozen=True)
-class Steps(ConstexprStruct):
-    steps: tuple[Step, ...]
+class MapProgram(ConstexprStruct):
+    steps: tuple[IrStep, ...]
     count: int
 
 
 @triton.jit
-def along(tile, size, SPAN: tl.constexpr, PAIRS: tl.constexpr = False):
+def along_axis(tile, size, AXIS: tl.constexpr, PAIRS: tl.constexpr = False):
     """A tile along one axis: each block's first index, and the index and mask of each element or pair of them."""
-    if SPAN.block == 0:
-        first, room = tile * SPAN.width + tl.zeros((1, 1), tl.int64), SPAN.width
-    elif SPAN.block <= SPAN.width:
-        first, room = (tile * SPAN.blocks + tl.arange(0, SPAN.blocks)[:, None]) * SPAN.block, SPAN.block
+    if AXIS.block == 0:
+        first, room = tile * AXIS.width + tl.zeros((1, 1), tl.int64), AXIS.width
+    elif AXIS.block <= AXIS.width:
+        first, room = (tile * AXIS.blocks + tl.arange(0, AXIS.blocks)[:, None]) * AXIS.block, AXIS.block
     else:
-        PARTS: tl.constexpr = (SPAN.block - 1) // SPAN.width + 1
-        first = tile // PARTS * SPAN.block + tile % PARTS * SPAN.width + tl.zeros((1, 1), tl.int64)
-        room = SPAN.block - tile % PARTS * SPAN.width
-    if PAIRS and SPAN.width == 1:
-        index = tile * (SPAN.blocks // 2) + tl.arange(0, SPAN.blocks // 2)[:, None]
+        PARTS: tl.constexpr = (AXIS.block - 1) // AXIS.width + 1
+        first = tile // PARTS * AXIS.block + tile % PARTS * AXIS.width + tl.zeros((1, 1), tl.int64)
+        room = AXIS.block - tile % PARTS * AXIS.width
+    if PAIRS and AXIS.width == 1:
+        index = tile * (AXIS.blocks // 2) + tl.arange(0, AXIS.blocks // 2)[:, None]
         return first, index, 2 * index < size
     elif PAIRS:
-        within = tl.arange(0, SPAN.width // 2)[None, :]
+        within = tl.arange(0, AXIS.width // 2)[None, :]
         index = first // 2 + within
         return first, index, (within < room // 2) & (index < tl.cast(size, tl.int64) - size // 2)
     else:
-        within = tl.arange(0, SPAN.width)[None, :]
+        within = tl.arange(0, AXIS.width)[None, :]
         return first, first + within, (within < room) & (first + within < size)
 
 
 @triton.jit
-def place_along(tile, size, SPAN: tl.constexpr, BLOCK: tl.constexpr, NESTS: tl.constexpr):
+def index_along(tile, size, AXIS: tl.constexpr, BLOCK: tl.constexpr, NESTS: tl.constexpr):
     """A tensor's index along one axis, its mask, and whether this tile is the one to write there."""
-    first, index, real = along(tile, size, SPAN)
+    first, index, real = along_axis(tile, size, AXIS)
     if BLOCK == 0:
         return tl.zeros((1, 1), tl.int64), tl.full((1, 1), True, tl.int1), tl.full((1, 1), True, tl.int1) & (tile == 0)
     elif BLOCK == 1:
@@ -110,58 +118,58 @@ def as_rows(values):
 def locate(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """A tensor's pointers for this tile, with their masks for loading and for storing."""
     row_tile, column_tile, rows, columns, outer = tile
-    own, base = strides[T.place], pointers[T.place]
+    own, base = strides[T.index], pointers[T.index]
     for axis in tl.static_range(len(outer)):
         base += (outer[axis] // own[2 * axis + 2]).to(tl.int64) * own[2 * axis + 3]
-    i, i_real, i_writes = place_along(row_tile, rows, ROWS, T.row_block, T.rows_nest)
+    i, i_real, i_writes = index_along(row_tile, rows, ROWS, T.row_block, T.rows_nest)
     if T.repeated:  # a load of another shape would get another layout, and cost a shuffle for every element
         i += tl.zeros((ROWS.blocks, ROWS.width), tl.int64)
     start = base + as_rows(i) * own[0]
     if T.in_pairs:
-        _, j, j_real = along(column_tile, columns, COLUMNS, True)
+        _, j, j_real = along_axis(column_tile, columns, COLUMNS, True)
         j_writes = j_real
         if not T.packed:
             start = start.to(tl.pointer_type(tl.int32))
     else:
-        j, j_real, j_writes = place_along(column_tile, columns, COLUMNS, T.column_block, T.columns_nest)
-    places = start + j[None, :, :] * own[1]
-    return places, as_rows(i_real) & j_real[None, :, :], as_rows(i_writes) & j_writes[None, :, :]
+        j, j_real, j_writes = index_along(column_tile, columns, COLUMNS, T.column_block, T.columns_nest)
+    ptrs = start + j[None, :, :] * own[1]
+    return ptrs, as_rows(i_real) & j_real[None, :, :], as_rows(i_writes) & j_writes[None, :, :]
 
 
 @triton.jit
 def load(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
-    places, mask, _ = locate(pointers, strides, tile, T, ROWS, COLUMNS)
-    stored = tl.load(places, mask)
+    ptrs, mask, _ = locate(pointers, strides, tile, T, ROWS, COLUMNS)
+    stored = tl.load(ptrs, mask)
     if T.in_pairs:
-        even, odd = decode_pairs(stored, T.storage)
+        even, odd = unpack_pairs(stored, T.storage)
         return tl.join(even, odd).reshape(stored.shape[0], COLUMNS.blocks, COLUMNS.width)
     elif T.packed:  # the tile's blocks are odd, so each element loads the byte that it is in
-        even, odd = decode_pairs(stored, T.storage)
-        return tl.where(along(tile[1], tile[3], COLUMNS)[1][None, :, :] % 2 == 0, even, odd)
+        even, odd = unpack_pairs(stored, T.storage)
+        return tl.where(along_axis(tile[1], tile[3], COLUMNS)[1][None, :, :] % 2 == 0, even, odd)
     else:
-        return decode(stored, T.storage, NATIVE)
+        return from_storage(stored, T.storage, NATIVE)
 
 
 @triton.jit
 def store(
     values, pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
 ):
-    places, _, mask = locate(pointers, strides, tile, T, ROWS, COLUMNS)
+    ptrs, _, mask = locate(pointers, strides, tile, T, ROWS, COLUMNS)
     if T.packed:
-        values = tl.broadcast_to(values, places.shape[0], COLUMNS.blocks, COLUMNS.width)
-        even, odd = tl.split(values.reshape(places.shape[0], places.shape[1], places.shape[2], 2))
+        values = tl.broadcast_to(values, ptrs.shape[0], COLUMNS.blocks, COLUMNS.width)
+        even, odd = tl.split(values.reshape(ptrs.shape[0], ptrs.shape[1], ptrs.shape[2], 2))
         if T.packed_odd:
-            odd = tl.where(2 * along(tile[1], tile[3], COLUMNS, True)[1][None, :, :] + 1 < tile[3], odd, 0)
-        tl.store(places, encode_pairs(even, odd, T.storage, NATIVE), mask)
+            odd = tl.where(2 * along_axis(tile[1], tile[3], COLUMNS, True)[1][None, :, :] + 1 < tile[3], odd, 0)
+        tl.store(ptrs, pack_pairs(even, odd, T.storage, NATIVE), mask)
     else:
-        tl.store(places, encode(values, T.storage, places.dtype.element_ty, NATIVE), mask)
+        tl.store(ptrs, to_storage(values, T.storage, ptrs.dtype.element_ty, NATIVE), mask)
 
 
 @triton.jit
 def inside(tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Which elements count in a reduction. A row past the end matters only if it shares a block."""
-    real = along(tile[1], tile[3], COLUMNS)[2][None, :, :]
-    return real & as_rows(along(tile[0], tile[2], ROWS)[2]) if ROWS.width > 1 else real
+    real = along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :]
+    return real & as_rows(along_axis(tile[0], tile[2], ROWS)[2]) if ROWS.width > 1 else real
 
 
 @triton.jit
@@ -176,7 +184,9 @@ def block_max(values, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: t
 
 
 @triton.jit
-def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr):
+def run_step(
+    a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
+):
     pointers, numbers, strides = arguments
     if S.op == "load":
         return load(pointers, strides, tile, S.detail, ROWS, COLUMNS, NATIVE)
@@ -186,18 +196,18 @@ def run(a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
         store(a, pointers, strides, tile, S.detail, ROWS, COLUMNS, NATIVE)
         return a
     elif S.op == "store_max":
-        places, mask, _ = locate(pointers, strides, tile, S.detail, ROWS, COLUMNS)
-        largest, places = tl.broadcast(block_max(a, tile, ROWS, COLUMNS, NATIVE), places.to(tl.pointer_type(tl.int32)))
-        tl.atomic_max(places, largest, mask, sem="relaxed")
+        ptrs, mask, _ = locate(pointers, strides, tile, S.detail, ROWS, COLUMNS)
+        largest, ptrs = tl.broadcast(block_max(a, tile, ROWS, COLUMNS, NATIVE), ptrs.to(tl.pointer_type(tl.int32)))
+        tl.atomic_max(ptrs, largest, mask, sem="relaxed")
         return a
     elif S.op == "block_max":
         return from_bits(block_max(a, tile, ROWS, COLUMNS, NATIVE))
     elif S.op == "row_sum":
-        terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
+        terms = tl.where(along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
         # One axis at a time. Triton 3.6 adds the wrong lanes when it reduces an axis that a reshape has merged.
         return pairwise_sum(terms) if S.detail else tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
     elif S.op == "row_max":
-        terms = tl.where(along(tile[1], tile[3], COLUMNS)[2][None, :, :], a, float("-inf"))
+        terms = tl.where(along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :], a, float("-inf"))
         return tl.max(tl.max(terms, 2, keep_dims=True), 1, keep_dims=True)
     else:
         return elementwise(a, b, c, S, NATIVE)
@@ -220,7 +230,7 @@ def map_kernel(
     pdl_wait(PDL)
     values = (rest,)
     for i in tl.static_range(PROGRAM.count):
-        value = run(
+        value = run_step(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
             (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip

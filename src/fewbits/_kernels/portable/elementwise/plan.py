@@ -7,8 +7,9 @@ from triton import cdiv, next_power_of_2
 
 from fewbits._ir import PACKED
 from fewbits._kernels.common import evaluator
+from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.native_casts import is_native
-from fewbits._kernels.portable.elementwise.kernel import Reach, Span, Steps, map_kernel
+from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram, MapView, map_kernel
 from fewbits._kernels.problems import Access, Map, Plan
 from fewbits._kernels.problems.passes import plan_in_passes
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
@@ -16,13 +17,13 @@ from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 TILE_SIZE = 4096  # elements
-MAX_BLOCK_SIZE = 32768  # the most that a program's registers hold
+MAX_BLOCK_SIZE = 32768  # the most that a CTA's registers hold
 WIDTH = 512  # columns of a tile with many small blocks, which leaves 8 rows to fill a sector of scales
 LEAST_WIDTH = 32  # so that a row of a tile is at least a sector
 
 
 class Extent(NamedTuple):
-    """A tile along one axis, as a `Span` describes it."""
+    """A tile along one axis, as an `AxisTile` describes it."""
 
     blocks: int
     width: int
@@ -87,18 +88,18 @@ def row_tile(problem: Map, width: int) -> tuple[Extent, Extent]:
 
 
 def program_arguments(problem: Map, down: Extent, across: Extent, target: Target) -> dict[str, Any]:
-    """What a kernel needs in order to `run` the program on a tile."""
+    """What a kernel needs in order to run the program on a tile."""
     pointers: list[Pointer] = []
-    strides, reaches = [], {}
+    strides, views = [], {}
     for slot, tensor in enumerate(problem.tensors):
         if tensor is not None:
-            reaches[slot] = reach_of(problem, tensor, down, across, len(pointers))
+            views[slot] = view_of(problem, tensor, down, across, len(pointers))
             pointers.append(stored_pointer(slot, tensor))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
             strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
     order = {"row_sum": target.batch_invariant}  # whether it is fixed
     steps = tuple(
-        evaluator.step(each, reaches[each.constant])
+        evaluator.step(each, views[each.constant])
         if each.op in ("load", "store", "store_max")
         else evaluator.step(each, order.get(each.op))
         for each in problem.program
@@ -107,9 +108,9 @@ def program_arguments(problem: Map, down: Extent, across: Extent, target: Target
         "pointers": tuple(pointers),
         "numbers": tuple(Number(len(problem.tensors) + i) for i in range(problem.numbers)),
         "strides": tuple(strides),
-        "PROGRAM": Steps(steps, len(steps)),
-        "ROWS": Span(*down, down.is_ragged(problem.shape[-2])),
-        "COLUMNS": Span(*across, across.is_ragged(problem.shape[-1])),
+        "PROGRAM": MapProgram(steps, len(steps)),
+        "ROWS": AxisTile(*down, down.is_ragged(problem.shape[-2])),
+        "COLUMNS": AxisTile(*across, across.is_ragged(problem.shape[-1])),
         "NATIVE": is_native(problem.program, problem.tensors, target),
     }
 
@@ -138,22 +139,23 @@ def plan_map(problem: Map, target: Target, followed_by_ours: bool = False) -> Pl
     # A large tile is one reduction, which is cheaper among fewer threads.
     size = down.size * across.size
     warps = min(max(size // ((64 if size > TILE_SIZE else 32) * target.warp_size), 1), 1024 // target.warp_size)
-    programs, pdl = math.prod(outer) * row_tiles * column_tiles, pdl_mode(target, followed_by_ours)
-    if programs >= 1 << 31:
-        raise ValueError(f"this layout needs {programs} tiles; it must need fewer than 2^31, so make it contiguous")
-    launch = Launch(map_kernel, programs, arguments, pdl, num_warps=warps, **evaluator.options(target))
+    num_ctas, pdl = math.prod(outer) * row_tiles * column_tiles, pdl_mode(target, followed_by_ours)
+    if num_ctas >= 1 << 31:
+        raise ValueError(f"this layout needs {num_ctas} tiles; it must need fewer than 2^31, so make it contiguous")
+    launch = Launch(map_kernel, num_ctas, arguments, pdl, num_warps=warps, **evaluator.options(target))
     kernel = "maximum" if problem.uses("store_max") else "map"
     tiles = {"rows": down.size, "columns": across.size, "warps": warps}
     return Plan("portable", kernel, tiles, "one pass", launch, 0, (launch,))
 
 
-def reach_of(problem: Map, tensor: Access, down: Extent, across: Extent, place: int) -> Reach:
+def view_of(problem: Map, tensor: Access, down: Extent, across: Extent, index: int) -> MapView:
     (rows, columns), (row_block, block) = problem.shape[-2:], tensor.blocks[-2:]
     packed = _is_packed(tensor)
+    check_storage(tensor.storage)
     # An axis of 1 is a block of 1 like any other.
     row_block, block = 0 if row_block == rows > 1 else row_block, 0 if block == columns > 1 and not packed else block
-    return Reach(
-        place=place,
+    return MapView(
+        index=index,
         storage=tensor.storage,
         row_block=row_block,
         column_block=block,

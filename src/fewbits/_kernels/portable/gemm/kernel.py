@@ -1,30 +1,138 @@
 """The product, dense or grouped, for any operands and strides.
 
-A target with no instruction for a format decodes its tiles in registers. A `fuse` is evaluated there too. Where a
+A target with no instruction for a format dequantizes its tiles in registers. A `fuse` is evaluated there too. Where a
 scale is left to multiply partial sums (see `factors`), each step along K lies inside one of its blocks, and the step's
 product starts from zero and is scaled into the accumulator. So does that of any FP8 instruction, since those
 accumulate more narrowly than fp32.
 
-A dense product has a program for each split of each tile. A grouped one has persistent programs, unless its
+A dense GEMM has a program for each split of each tile. A grouped one has persistent programs, unless its
 groups are along K: then each tile of each group has a program.
 """
+
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
 
+from fewbits._kernels.common.codecs import INTERPRETED, narrow, scale_value, widen
 from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
-from fewbits._kernels.common.gemm.split_k import join_parts, tile_counter
+from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
 from fewbits._kernels.common.gemm.tile_coords import (
     WINDOW,
-    find_job,
+    find_work,
     split_steps,
     steps_through,
     tile_count,
     tile_position,
 )
-from fewbits._kernels.common.tile_eval import run
-from fewbits._kernels.portable.gemm.operands import block_scales, operand_tile, step_scale
+from fewbits._kernels.common.tile_eval import (
+    STRIDES,
+    TensorView,
+    TileProgram,
+    column_offsets,
+    fetch_blocks,
+    in_bytes,
+    locate,
+    operand_values,
+    row_ptrs,
+    run,
+)
+from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
+
+
+@dataclass(frozen=True)
+class GemmOperand(ConstexprStruct):
+    """An operand's part in one product of tiles."""
+
+    rows: int
+    data: TensorView | None  # if the instruction takes it as it is stored
+    tile_program: TileProgram | None  # if it does not
+    clamps: bool  # whether rows past the end read the last one again, which takes fewer registers than masks
+    trims: bool  # whether what lies past K has to be cleared, since loading zeros there is not enough
+    scale: TensorView | None  # if the instruction applies it, or it multiplies each step's product
+    shares_scale: bool
+
+
+@dataclass(frozen=True)
+class GemmConfig(ConstexprStruct):
+    x: GemmOperand
+    w: GemmOperand
+    second_w: GemmOperand | None
+    boxes: int  # how many times a tile holds the rows of `x`
+    step: int
+    stages: int
+    dot: Any  # the type that operands are dequantized to, if any is
+    sums: Any  # the type of the accumulators
+    block_scaled: bool
+    promotes: bool  # whether each step's product starts from zero
+    swap_ab: bool  # whether w is the instruction's first operand, so that the accumulators are transposed
+    native: bool  # see `codecs`
+    may_split: bool
+    masked: bool
+    along_k: bool
+    epilogue: TileProgram
+    rest: TileProgram | None
+
+
+@triton.jit
+def stored_tile(arguments, coords, first, X: tl.constexpr):
+    T: tl.constexpr = X.data
+    inner = in_bytes(coords, coords[2].shape[1] // 2) if T.packed else coords
+    if X.clamps and T.wide:
+        top = tl.minimum(first, coords[4] - 1)
+        below = tl.minimum(tl.arange(0, X.rows)[:, None], tl.minimum(coords[4] - 1 - top, X.rows).to(tl.int32))
+        offsets = below * tl.cast(arguments[1][STRIDES * T.index + 1], tl.int32) + tl.arange(0, inner[2].shape[1])
+        ptrs = row_ptrs(arguments, coords[0], top, T) + inner[3] + offsets.to(tl.uint32)
+        ptrs, mask = tl.multiple_of(ptrs, [1, 16]), inner[2] < inner[5] // T.run * T.run
+    else:
+        ptrs, mask = locate(arguments, inner, T, T.packed)
+        mask &= (coords[1] < coords[4]) & (inner[2] >= 0)
+    ptrs, mask = tl.broadcast(ptrs, mask)
+    if T.storage == "e4m3" or T.storage == "e5m2":  # a cast of the loaded tile would take it through registers
+        ptrs = ptrs.to(tl.pointer_type(tl.float8e4nv if T.storage == "e4m3" else tl.float8e5))
+    tile = tl.load(ptrs, mask, other=0.0)
+    if X.trims:
+        tile = tl.where(inner[2] < coords[5] // 2, tile, tile & 0xF)
+    return tile
+
+
+@triton.jit
+def operand_tile(arguments, coords, first, X: tl.constexpr, C: tl.constexpr):
+    """A step's rows from `first` on, as the instruction takes them."""
+    if X.data is None:
+        values = operand_values(arguments, coords, X.tile_program)
+        inside = (coords[1] < coords[4]) & (coords[2] < coords[5])
+        tile = narrow(tl.where(inside, values, 0.0) if X.trims else tl.broadcast(values, inside)[0], C.dot)
+    else:
+        tile = stored_tile(arguments, coords, first, X)
+    return widen(tile) if INTERPRETED and tile.dtype == tl.bfloat16 else tile  # the interpreter cannot multiply those
+
+
+@triton.jit
+def block_scales(arguments, coords, USE: tl.constexpr, X: tl.constexpr):
+    """What a block-scaled instruction takes.
+
+    Triton 3.6 cannot give one tile of scales to two instructions of sm100. Each `USE` therefore has a load of its own,
+    told apart by the tiny scale that it gives to the zeros outside the tensor.
+    """
+    scales = fetch_blocks(arguments, coords, X.scale, USE)
+    scales = tl.broadcast_to(scales, (X.rows, scales.shape[1]))
+    return scales.to(tl.float8e4nv, bitcast=True) if X.scale.storage == "e4m3" else scales
+
+
+@triton.jit
+def step_scale(arguments, coords, first, AXIS: tl.constexpr, X: tl.constexpr):
+    """What multiplies the step's product, with `AXIS` added. Rows past the end borrow the last row's."""
+    if X.scale is None:
+        return tl.full((), 1.0, tl.float32)
+    else:
+        rows = tl.minimum(first if X.shares_scale else first + tl.arange(0, X.rows), coords[4] - 1)
+        ptrs = row_ptrs(arguments, coords[0], rows, X.scale)
+        scale = tl.load(ptrs + column_offsets(arguments, coords[3] // X.scale.column_block, X.scale))
+        scale = scale_value(scale, X.scale.storage, False)
+        return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)
 
 
 @triton.jit
@@ -54,24 +162,24 @@ def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C:
 
 @triton.jit
 def load_step(
-    arguments, group, first, end, k, K, AXIS: tl.constexpr, SIDE: tl.constexpr, C: tl.constexpr, USE: tl.constexpr = 0
+    arguments, group, first, end, k, K, AXIS: tl.constexpr, X: tl.constexpr, C: tl.constexpr, USE: tl.constexpr = 0
 ):
     """An operand's tile and its scales."""
-    frame = (group, first + tl.arange(0, SIDE.rows)[:, None], k + tl.arange(0, C.step)[None, :], k, end, K)
-    tile = operand_tile(arguments, frame, first, SIDE, C)
+    coords = (group, first + tl.arange(0, X.rows)[:, None], k + tl.arange(0, C.step)[None, :], k, end, K)
+    tile = operand_tile(arguments, coords, first, X, C)
     if C.block_scaled:
-        return tile, block_scales(arguments, frame, USE, SIDE)
+        return tile, block_scales(arguments, coords, USE, X)
     else:
-        return tile, step_scale(arguments, frame, first, AXIS, SIDE)
+        return tile, step_scale(arguments, coords, first, AXIS, X)
 
 
 @triton.jit
-def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
+def multiply(arguments, work, first, last, N, K, C: tl.constexpr):
     """A tile's accumulators: for each box of rows, one for each w."""
     WEIGHTS: tl.constexpr = 1 if C.second_w is None else 2
-    X_AXIS: tl.constexpr = 0 if C.swapped else 1
-    group, row, end, column = job[0], job[1].to(tl.int64), job[2], job[3].to(tl.int64)
-    zeros = tl.zeros((C.w.rows, C.x.rows) if C.swapped else (C.x.rows, C.w.rows), C.sums)
+    X_AXIS: tl.constexpr = 0 if C.swap_ab else 1
+    group, row, end, column = work[0], work[1].to(tl.int64), work[2], work[3].to(tl.int64)
+    zeros = tl.zeros((C.w.rows, C.x.rows) if C.swap_ab else (C.x.rows, C.w.rows), C.sums)
     accumulators = ()
     for _ in tl.static_range(C.boxes * WEIGHTS):
         accumulators += (zeros,)
@@ -86,7 +194,7 @@ def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
             for i in tl.static_range(WEIGHTS):
                 if C.block_scaled and i > 0:
                     x = x[0], load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C, i)[1]
-                if C.swapped:
+                if C.swap_ab:
                     sums += (accumulate(accumulators[box * WEIGHTS + i], weights[i], x, C.w, C.x, C),)
                 else:
                     sums += (accumulate(accumulators[box * WEIGHTS + i], x, weights[i], C.x, C.w, C),)
@@ -95,17 +203,17 @@ def multiply(arguments, job, first, last, N, K, C: tl.constexpr):
 
 
 @triton.jit
-def finish(accumulators, arguments, job, N, P: tl.constexpr, C: tl.constexpr):
-    """Runs a routine on each box of a tile."""
-    group, row, end, column = job
+def finish(accumulators, arguments, work, N, P: tl.constexpr, C: tl.constexpr):
+    """Runs a program on each box of a tile."""
+    group, row, end, column = work
     results = ()
     for i in tl.static_range(len(accumulators)):
-        results += ((accumulators[i].T if C.swapped else accumulators[i]).to(tl.float32),)
+        results += ((accumulators[i].T if C.swap_ab else accumulators[i]).to(tl.float32),)
     columns = column.to(tl.int64) + tl.arange(0, C.w.rows)
     for box in tl.static_range(C.boxes):
         rows = row.to(tl.int64) + box * C.x.rows + tl.arange(0, C.x.rows)
-        frame = (group, rows[:, None], columns[None, :], column, end, N)
-        run(results[box * len(results) // C.boxes :], arguments, frame, P)
+        coords = (group, rows[:, None], columns[None, :], column, end, N)
+        run(results[box * len(results) // C.boxes :], arguments, coords, P)
 
 
 @triton.jit
@@ -115,18 +223,18 @@ def dense(arguments, scratch, M, N, K, split_bits, C: tl.constexpr):
     item = tl.program_id(0)
     tile = item >> split_bits
     i, j = tile_position(tile, tile_count(M, ROWS), tile_count(N, C.w.rows))
-    job = (tile * 0, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
+    work = (tile * 0, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
     first, last = split_steps(item, split_bits, tile_count(K, C.step))
     if C.may_split:
         counter = tile_counter(scratch, tile, tl.num_programs(0), split_bits, PART_SIZE)
-    accumulators, finished = multiply(arguments, job, first, last, N, K, C), tile >= 0
+    accumulators, finished = multiply(arguments, work, first, last, N, K, C), tile >= 0
     if C.may_split and split_bits > 0:
         SHAPE: tl.constexpr = accumulators[0].shape
         within = tl.arange(0, SHAPE[0])[:, None] * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :]
         parts = scratch + (tile << split_bits) * PART_SIZE + within
-        finished, accumulators = join_parts(accumulators, parts, counter, item, split_bits, PART_SIZE)
+        finished, accumulators = join_splits(accumulators, parts, counter, item, split_bits, PART_SIZE)
     if finished:
-        finish(accumulators, arguments, job, N, C.epilogue, C)
+        finish(accumulators, arguments, work, N, C.epilogue, C)
 
 
 @triton.jit
@@ -135,12 +243,12 @@ def grouped(arguments, groups, M, N, K, C: tl.constexpr):
     tile = tl.program_id(0)
     cursor, live = (tile * 0, tile * 0, tile * 0), tile >= 0
     while live:
-        job, cursor, _ = find_job(tile, cursor, groups, (M, N), tl.arange(0, WINDOW), ROWS, C.w.rows, C.masked)
-        live = job[1] < job[2]
-        if job[0] < groups[2]:
-            finish(multiply(arguments, job, 0, tile_count(K, C.step), N, K, C), arguments, job, N, C.epilogue, C)
+        work, cursor, _ = find_work(tile, cursor, groups, (M, N), tl.arange(0, WINDOW), ROWS, C.w.rows, C.masked)
+        live = work[1] < work[2]
+        if work[0] < groups[2]:
+            finish(multiply(arguments, work, 0, tile_count(K, C.step), N, K, C), arguments, work, N, C.epilogue, C)
         elif C.rest is not None and live:
-            finish((), arguments, (groups[2] - 1, job[1], job[2], job[3]), N, C.rest, C)
+            finish((), arguments, (groups[2] - 1, work[1], work[2], work[3]), N, C.rest, C)
         tile += tl.num_programs(0)
 
 
@@ -150,12 +258,12 @@ def along_k(arguments, groups, M, N, K, C: tl.constexpr):
     row_tiles, column_tiles = tile_count(M, ROWS), tile_count(N, C.w.rows)
     group = tl.program_id(0) // (row_tiles * column_tiles)
     i, j = tile_position(tl.program_id(0) - group * (row_tiles * column_tiles), row_tiles, column_tiles)
-    job = (group, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
+    work = (group, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
     first, last = steps_through(group - 1, groups, K, C.step), steps_through(group, groups, K, C.step)
     if first < last:
-        finish(multiply(arguments, job, first, last, N, K, C), arguments, job, N, C.epilogue, C)
+        finish(multiply(arguments, work, first, last, N, K, C), arguments, work, N, C.epilogue, C)
     else:
-        finish((), arguments, job, N, C.rest, C)
+        finish((), arguments, work, N, C.rest, C)
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "N", "K"])

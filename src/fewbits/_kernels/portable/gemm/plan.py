@@ -1,37 +1,199 @@
-"""From a problem to a launch of the portable GEMM."""
+"""Planning the portable GEMM: its matrix instruction, its tile, its split-K and its launch."""
+
+import math
+from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
-from fewbits._formats import ELEMENTS, Format
+from fewbits._formats import ELEMENTS, WHOLE, Format, as_format
+from fewbits._ir import tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm import split_k
-from fewbits._kernels.common.gemm.arguments import Arguments, gemm_plan, most_tiles, shares_scale
+from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles, shares_scale
 from fewbits._kernels.common.gemm.scale_placement import factored
 from fewbits._kernels.common.tile_eval import with_literals
-from fewbits._kernels.portable.gemm.config import Config, Side
-from fewbits._kernels.portable.gemm.instructions import BLOCK_SCALED, FP8, INT8, MatrixInstruction, instruction
-from fewbits._kernels.portable.gemm.kernel import gemm_kernel
-from fewbits._kernels.portable.gemm.tile_configs import (
-    LONGEST_STEP,
-    SOME_ROWS,
-    Tile,
-    choose_tile,
-    is_stored,
-    occupancy,
-    step_of,
-    sums_of,
-    swaps,
-)
-from fewbits._kernels.problems import Gemm, Operand, Plan
+from fewbits._kernels.portable.gemm.kernel import GemmConfig, GemmOperand, gemm_kernel
+from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Plan
 from fewbits._kernels.runtime.launch import Launch
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
+# Which matrix instruction multiplies two formats on a target.
+
+BLOCK_SCALED, FP8, INT8 = "block-scaled", "FP8", "int8"
+_SCALED_BLOCKS = {"e8m0": 32, "e4m3": 16}  # what a block-scaled instruction takes
+_LEAST_DEPTH = 32  # of an instruction for 8-bit elements
+
+Kind = Format | torch.dtype
+
+
+class MatrixInstruction(NamedTuple):
+    name: str  # one of the three above, or that of a floating dtype
+    native: bool  # whether the hardware knows both formats. Otherwise the kernel dequantizes, or applies MX scales
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What quantized operands are dequantized to, or None if it takes their elements as they are stored."""
+        return None if self.name in (BLOCK_SCALED, FP8, INT8) else getattr(torch, self.name)
+
+    def __str__(self) -> str:
+        return f"{self.name} instructions ({'native' if self.native else 'emulated'})"
+
+
+def instruction(x: Kind | str, w: Kind | str, target: Target, depth: int | None = None) -> MatrixInstruction:
+    """The best instruction that takes both operands exactly. Each is a format, or the dtype of a plain tensor."""
+    kinds = [each if isinstance(each, torch.dtype) else as_format(each) for each in (x, w)]
+    formats = [each for each in kinds if isinstance(each, Format)]
+    if plain := [each for each in kinds if isinstance(each, torch.dtype)]:
+        return _floating(plain[0], target, native=not formats)
+    elements, scales = {each.element for each in formats}, {each.scale for each in formats}
+    blocks = [_k_block(each, depth) for each in formats]
+    mixed = len(elements) > 1
+    if (
+        len(scales) == 1
+        and formats[0].scale in target.block_scales
+        and set(blocks) == {_SCALED_BLOCKS[formats[0].scale]}
+        and (target.mixes_block_scaled_widths or len({ELEMENTS[each].bits for each in elements}) == 1)
+    ):
+        return MatrixInstruction(BLOCK_SCALED, True)
+    if math.gcd(*blocks) % _LEAST_DEPTH == 0:
+        if elements <= {"e4m3", "e5m2"} and (target.mixes_fp8 if mixed else target.multiplies_fp8):
+            return MatrixInstruction(FP8, "e8m0" not in scales)
+        if all(map(is_symmetric_int8, formats)) and target.multiplies_int8:
+            return MatrixInstruction(INT8, True)
+    return _floating(torch.bfloat16 if "e8m0" in scales else torch.float16, target, native=False)
+
+
+def is_symmetric_int8(format: Format | None) -> bool:
+    return format is not None and format.element == "int8" and not format.zero_point
+
+
+def _floating(dtype: torch.dtype, target: Target, native: bool) -> MatrixInstruction:
+    if dtype == torch.bfloat16 and not target.multiplies_bf16:
+        return MatrixInstruction("float32", False)
+    return MatrixInstruction(str(dtype).removeprefix("torch."), native)
+
+
+def _k_block(format: Format, depth: int | None) -> int:
+    """0 if one scale covers all of K."""
+    block = WHOLE if format.block is None else (1, *format.block)[-1]
+    return 0 if block == WHOLE or (depth is not None and block >= depth) else block
+
+
+# The tile of the portable GEMM, from a target's limits. Problems here are `factored`.
+
+FEW_ROWS, SOME_ROWS = 16, 256  # the most that the two smaller tiles are chosen for
+LONGEST_STEP = 128
+LARGE_TILE_REGISTERS = 1 << 16
+RESIDENT_THREADS = 512  # as many as have 128 registers each
+
+
+class GemmTile(NamedTuple):
+    """What one CTA multiplies, and with what."""
+
+    x_rows: int
+    w_rows: int  # of each w
+    warps: int
+    stages: int  # the most
+    boxes: int = 1  # the rows of x are multiplied in this many parts, whose products share their registers
+    resident: int = 1  # the CTAs that must fit on an SM at once
+
+
+def is_stored(operand: Operand, chosen: MatrixInstruction) -> bool:
+    """Whether the instruction takes an operand as it lies in memory."""
+    return operand.data is not None and operand.dtype == chosen.dtype
+
+
+def sums_of(problem: Gemm) -> tl.dtype:
+    """The type of the accumulators. Without an instruction for int8, the product of one step is exact in fp32."""
+    if not all(is_symmetric_int8(each.format) and each.scale is None for each in (problem.x, *problem.w)):
+        return tl.float32
+    return tl.int32 if problem.depth < INT32_DEPTH else tl.int64
+
+
+def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int) -> GemmTile:
+    """With `batch_invariant` no tile is so small that it changes the instruction, its operands' order or the step."""
+    least, w = _least_rows(target, chosen), problem.w[0]
+    columns, stages = max(64, problem.block, least), 4 if target.copies_asynchronously else 2
+    if rows <= FEW_ROWS and not target.batch_invariant:
+        return GemmTile(FEW_ROWS, columns, 4, 6 if target.copies_asynchronously else 2)
+    wide = chosen.dtype == torch.float32 or sums_of(problem) == tl.int64
+    small = rows <= SOME_ROWS or wide or target.registers < LARGE_TILE_REGISTERS
+    if len(problem.w) > 1 and columns > 64 and _is_cramped(target):
+        return GemmTile(64, columns, 16, stages)
+    if small and not (target.batch_invariant and least > 64):
+        return GemmTile(64, columns, columns // 16, stages)
+    warps = 16 if chosen.name == FP8 and _is_cramped(target) else 8  # a step's product doubles the accumulators
+    if len(problem.w) > 1:
+        return GemmTile(max(8192 // columns, least), columns, warps, stages)
+    # A warpgroup's FP8 instruction is awaited at every step, so it takes a second CTA to keep it busy. On an H100
+    # that is 1.2 to 1.3 times as fast. Two boxes leave no registers for a scale in every column.
+    awaited = chosen.name == FP8 and least > FEW_ROWS and not target.has_tensor_memory
+    if awaited and (w.scale is None or shares_scale(problem, w, 128)):
+        return GemmTile(128, 128, 4, 3, boxes=2, resident=2)
+    return GemmTile(128, 128, warps, stages)
+
+
+def swaps_ab(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int) -> bool:
+    """Whether w is to be the instruction's first operand, beside a box of `rows` of x.
+
+    A dequantized tile stays in registers only as the first. The second goes through shared memory, which suits it
+    better where several warps would each have to dequantize it: with many rows, and an instruction of one warp.
+    """
+    once = rows <= FEW_ROWS or (target.instruction_rows > FEW_ROWS and is_stored(problem.x, chosen))
+    return rows < _least_rows(target, chosen) or (once and not is_stored(problem.w[0], chosen))
+
+
+def step_of(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: GemmTile) -> int:
+    """128 bytes of the instruction's type, or more for few rows, whose time goes on reading a narrower w."""
+    if chosen.name == BLOCK_SCALED:
+        return LONGEST_STEP
+    step = LONGEST_STEP // (chosen.dtype or torch.int8).itemsize
+    if chosen.dtype and tile.x_rows <= FEW_ROWS and problem.w[0].format:
+        step *= 2
+    if _is_cramped(target) and tile.x_rows > FEW_ROWS:
+        step //= 2
+    scales = [each.scale for each in (problem.x, *problem.w) if each.scale is not None]
+    return math.gcd(step, *(problem.access(each).blocks[2] for each in scales))
+
+
+def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: GemmTile, step: int) -> tuple[int, int]:
+    """The stages that shared memory holds, and how many CTAs then fit on an SM."""
+    stage, dequantized = 1, 0  # an operand may have no tensors
+    for i, operand in enumerate((problem.x, *problem.w)):
+        rows = tile.w_rows if i else tile.x_rows
+        for slot in tensors_of(operand.value) + ([] if operand.scale is None else [operand.scale]):
+            access = problem.access(slot)
+            block = access.blocks[2]
+            if slot != operand.data and (block >= problem.depth or block % step == 0):
+                values = 1
+            else:  # each element loads its own copy of a block that straddles steps
+                values = step // block if step % block == 0 else step
+            stage += rows * max(values * access.layout.dtype.itemsize, 4)
+        if chosen.dtype and not is_stored(operand, chosen):  # it may change its layout through shared memory
+            dequantized += rows * step * chosen.dtype.itemsize
+    stages = max(min((target.shared_memory // tile.resident - dequantized) // stage, tile.stages), 1)
+    threads = tile.warps * target.warp_size
+    return stages, max(min(target.shared_memory // (stages * stage + dequantized), RESIDENT_THREADS // threads), 1)
+
+
+def _is_cramped(target: Target) -> bool:
+    """Whether the next step waits in registers, and warps are narrow, so that each thread has more of it."""
+    return not target.copies_asynchronously and target.warp_size == 32
+
+
+def _least_rows(target: Target, chosen: MatrixInstruction) -> int:
+    """Of the instruction's first operand."""
+    return 128 if chosen.name == BLOCK_SCALED and target.has_tensor_memory else target.instruction_rows
+
+
+# The launch.
+
 _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, None: None}
 
 
-def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
+def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Plan:
     chosen = instruction(_kind(problem.x), _kind(problem.w[0]), target, problem.depth)
     problem = factored(problem, chosen.dtype)
     operands, groups = (problem.x, *problem.w), problem.groups
@@ -47,9 +209,9 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
     may_split &= sums != tl.int64
     splits = _splits(tiles, problem.depth, target) if may_split else 1
     scratch = split_k.scratch_layout(tiles, splits, tile.x_rows * tile.w_rows * len(problem.w))
-    arguments = Arguments(problem, target)
-    x, *w = [_side(problem, arguments, chosen, each, tile) for each in operands]
-    config = Config(
+    arguments = GemmArguments(problem, target)
+    x, *w = [_operand(problem, arguments, chosen, each, tile) for each in operands]
+    config = GemmConfig(
         x=x,
         w=w[0],
         second_w=w[1] if w[1:] else None,
@@ -60,20 +222,20 @@ def plan_gemm(problem: Gemm, target: Target, tile: Tile | None = None) -> Plan:
         sums=sums,
         block_scaled=chosen.name == BLOCK_SCALED,
         promotes=chosen.name == FP8 or sums != own_sums or any(each.scale is not None for each in operands),
-        swapped=swaps(problem, target, chosen, tile.x_rows // tile.boxes),
+        swap_ab=swaps_ab(problem, target, chosen, tile.x_rows // tile.boxes),
         native=target.converts_fp8,
         may_split=may_split,
         masked=bool(groups and groups.masked),
         along_k=bool(groups and groups.along_k),
-        epilogue=arguments.routine(problem.epilogue, problem.shape),
-        rest=arguments.routine(problem.rest, problem.shape) if problem.rest else None,
+        epilogue=arguments.tile_program(problem.epilogue, problem.shape),
+        rest=arguments.tile_program(problem.rest, problem.shape) if problem.rest else None,
     )
-    programs = min(tiles, target.num_sms * resident) if groups and not groups.along_k else tiles * splits
+    num_ctas = min(tiles, target.num_sms * resident) if groups and not groups.along_k else tiles * splits
     given = arguments.common(splits, scratch) | {"K": problem.depth, "C": config}
     options: dict[str, int] = {**evaluator.options(target), "num_warps": tile.warps, "num_stages": stages}
     if tile.resident > 1 and target.vendor == "cuda":
         options["maxnreg"] = min(target.registers // (tile.resident * tile.warps * target.warp_size) // 8 * 8, 255)
-    launch = Launch(gemm_kernel, programs, given, pdl_mode(target), **options)
+    launch = Launch(gemm_kernel, num_ctas, given, pdl_mode(target), **options)
     sizes = {"m": tile.x_rows, "n": tile.w_rows, "k": step, "splits": splits, "stages": stages}
     return gemm_plan("portable", "gemm", sizes, f"{rows} rows, multiplied by {chosen}", launch, scratch)
 
@@ -84,24 +246,26 @@ def _kind(operand: Operand) -> Format | torch.dtype:
     return kind
 
 
-def _side(problem: Gemm, arguments: Arguments, chosen: MatrixInstruction, operand: Operand, tile: Tile) -> Side:
+def _operand(
+    problem: Gemm, arguments: GemmArguments, chosen: MatrixInstruction, operand: Operand, tile: GemmTile
+) -> GemmOperand:
     rows = tile.x_rows // tile.boxes if operand is problem.x else tile.w_rows
     shape, stored, format = arguments.shape_of(operand), is_stored(operand, chosen), operand.format
     half_byte = format is not None and ELEMENTS[format.element].packed and problem.depth % 2 == 1
     shifted = operand.zero_point is not None and problem.depth % LONGEST_STEP != 0
     near = stored and problem.access(operand.data).strides[1] * rows < 1 << 30  # so that int32 spans the tile
-    routine = None if stored else arguments.routine(operand.value, shape)
-    return Side(
+    tile_program = None if stored else arguments.tile_program(operand.value, shape)
+    return GemmOperand(
         rows=rows,
-        data=arguments.reach(operand.data, shape) if stored else None,
-        routine=with_literals(routine) if routine and format else routine,
+        data=arguments.view(operand.data, shape) if stored else None,
+        tile_program=with_literals(tile_program) if tile_program and format else tile_program,
         clamps=near and tile.x_rows * tile.w_rows > 64 * 64,
         trims=operand.data is None or half_byte or shifted,
-        scale=None if operand.scale is None else arguments.reach(operand.scale, shape),
+        scale=None if operand.scale is None else arguments.view(operand.scale, shape),
         shares_scale=operand.scale is not None and shares_scale(problem, operand, rows),
     )
 
 
 def _splits(tiles: int, depth: int, target: Target) -> int:
-    """Enough to give every processor a program, while each still has 1024 of K."""
+    """Enough to give every SM a CTA, while each still has 1024 of K."""
     return 1 << max(1, min(target.num_sms // tiles, depth // 1024, split_k.MAX_SPLITS)).bit_length() - 1

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.common.codecs import widen
-from fewbits._kernels.portable.elementwise.kernel import along, run
+from fewbits._kernels.portable.elementwise.kernel import along_axis, run_step
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 
@@ -68,7 +68,7 @@ def scan_kernel(table, offs, chunks, WIDTH: tl.constexpr, PDL: tl.constexpr):
 
 
 @triton.jit
-def find_places(table, offs, chunks, routing, token, choice, CHOICES: tl.constexpr, CHUNK: tl.constexpr):
+def find_destinations(table, offs, chunks, routing, token, choice, CHOICES: tl.constexpr, CHUNK: tl.constexpr):
     chunk, position = token // (CHUNK // CHOICES), token % (CHUNK // CHOICES) * CHOICES + choice
     keys = keys_at(routing, chunk, position, choice < CHOICES, CHOICES, CHUNK)
     expert, elsewhere = keys // CHUNK, 0
@@ -87,17 +87,17 @@ def tile_at(row, column_tile, rows, columns):
 
 @triton.jit
 def run_or_scatter(
-    a, b, c, arguments, tile, places,
+    a, b, c, arguments, tile, destinations,
     S: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
     if S.op == "store":
         for choice in tl.static_range(CHOICES):
-            run(
+            run_step(
                 a,
                 b,
                 c,
                 arguments,
-                tile_at(places[choice], tile[1], tile[2] * CHOICES, tile[3]),
+                tile_at(destinations[choice], tile[1], tile[2] * CHOICES, tile[3]),
                 S,
                 ROWS,
                 COLUMNS,
@@ -105,12 +105,12 @@ def run_or_scatter(
             )
         return a
     else:
-        return run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
+        return run_step(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunks"])
 def dispatch_kernel(
-    pointers, numbers, strides, places, offs, table, index, token_stride, choice_stride, tokens, experts, chunks,
+    pointers, numbers, strides, destinations, offs, table, index, token_stride, choice_stride, tokens, experts, chunks,
     columns, CHOICES: tl.constexpr, PADDED: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr,
     COLUMN_TILES: tl.constexpr, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     NATIVE: tl.constexpr, PDL: tl.constexpr,
@@ -127,7 +127,7 @@ def dispatch_kernel(
         for i in tl.static_range(PROGRAM.count):
             # A program starts with a load as a rule, and that is on its way while the places are found.
             if i == 1:
-                found = find_places(table, offs, chunks, routing, token, choice, CHOICES, CHUNK)
+                found = find_destinations(table, offs, chunks, routing, token, choice, CHOICES, CHUNK)
                 for j in tl.static_range(CHOICES):
                     own += (tl.sum(tl.sum(tl.where(choice == j, found, 0), 0), 0),)
             value = run_or_scatter(
@@ -136,31 +136,31 @@ def dispatch_kernel(
             )  # fmt: skip
             values += (value,)
         for j in tl.static_range(CHOICES):
-            tl.store(places + token * CHOICES + j, own[j], column_tile == 0)
+            tl.store(destinations + token * CHOICES + j, own[j], column_tile == 0)
 
 
 @triton.jit
 def run_or_sum(
     a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
 ):
-    return a if S.op == "accumulator" else run(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
+    return a if S.op == "accumulator" else run_step(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def combine_kernel(
-    pointers, numbers, strides, rows, places, weights, token_stride, choice_stride, tokens, columns, padded_rows,
+    pointers, numbers, strides, rows, destinations, weights, token_stride, choice_stride, tokens, columns, padded_rows,
     CHOICES: tl.constexpr, COLUMN_TILES: tl.constexpr,
     PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tile = tile_at(tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES, tokens, columns)
-    column = along(tile[1], columns, COLUMNS)[1][None, :, :]
+    column = along_axis(tile[1], columns, COLUMNS)[1][None, :, :]
     pdl_wait(PDL)
     total = tl.zeros((1, COLUMNS.blocks, COLUMNS.width), tl.float32)
     for choice in tl.static_range(CHOICES):
-        place = tl.load(places + tile[0] * CHOICES + choice)
+        destination = tl.load(destinations + tile[0] * CHOICES + choice)
         weight = widen(tl.load(weights + tile[0] * token_stride + choice * tl.cast(choice_stride, tl.int64)))
-        real = place < (tokens * CHOICES if padded_rows is None else padded_rows)
-        row = tl.load(rows + place.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
+        real = destination < (tokens * CHOICES if padded_rows is None else padded_rows)
+        row = tl.load(rows + destination.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
         total += tl.where(real, weight, 0.0) * widen(row)
     values = (total,)  # an instruction without operands is given this one
     for i in tl.static_range(PROGRAM.count):

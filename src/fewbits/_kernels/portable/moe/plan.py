@@ -17,7 +17,7 @@ from fewbits._kernels.runtime.target import Target
 
 CHUNK = 256  # pairs
 LONE_CHUNK = 1024  # up to this many are one chunk all the same, which saves two launches
-EXPERTS_AT_ONCE = 8  # of a program that counts
+EXPERTS_AT_ONCE = 8  # of a CTA that counts
 SCAN_WIDTH = 128  # chunks
 THREADS = 128
 # The columns of a tile. With `THREADS`, each has 16 bytes of FP8 to store, or of every bf16 row to load.
@@ -37,7 +37,7 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
     arguments, tiles, options = _tiled(problem.rows._replace(tensors=tuple(tensors)), DISPATCH_WIDTH, target)
     arguments |= {
         "index": Pointer(0, problem.choices),
-        "places": _integers(slots - 2, pairs),
+        "destinations": _integers(slots - 2, pairs),
         "offs": _integers(slots - 1, experts),
         "table": _integers(slots + problem.rows.numbers, experts * chunks) if chunks > 1 else None,
         "token_stride": problem.choices.strides[0],
@@ -50,10 +50,10 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
         "TILE": EXPERTS_AT_ONCE,
         "WIDTH": SCAN_WIDTH,
     }
-    programs = tokens * arguments["COLUMN_TILES"] + (counters if chunks == 1 else 0)
-    move = Launch(dispatch_kernel, programs, arguments, pdl_mode(target), **options)
+    num_ctas = tokens * arguments["COLUMN_TILES"] + (counters if chunks == 1 else 0)
+    move = Launch(dispatch_kernel, num_ctas, arguments, pdl_mode(target), **options)
     if chunks == 1:
-        return Plan("portable", "dispatch", tiles, "each token finds its own places", move, 0, (move,))
+        return Plan("portable", "dispatch", tiles, "each token finds its own rows", move, 0, (move,))
     pdl = pdl_mode(target, followed_by_ours=True)
     count = Launch(count_kernel, chunks * counters, arguments, pdl, num_warps=1)
     launches = count, Launch(scan_kernel, experts, arguments, pdl, num_warps=1), move
@@ -73,22 +73,22 @@ def plan_combine(problem: Combine, target: Target) -> Plan:
     arguments, tiles, options = _tiled(result, COMBINE_WIDTH, target)
     arguments |= {
         "rows": Pointer(0, problem.rows),
-        "places": Pointer(1, problem.places),
+        "destinations": Pointer(1, problem.places),
         "weights": Pointer(2, problem.weights),
         "token_stride": problem.weights.strides[0],
         "choice_stride": problem.weights.strides[1],
         "padded_rows": None if problem.rows.shape[0] == problem.places.span else problem.rows.shape[0],
         "CHOICES": problem.places.shape[1],
     }
-    programs = result.shape[0] * arguments["COLUMN_TILES"]
+    num_ctas = result.shape[0] * arguments["COLUMN_TILES"]
     if target.vendor == "cuda" and tiles["columns"] <= COMBINE_WIDTH:
         options["maxnreg"] = 64  # left to itself, ptxas saves registers by asking for half of the rows at a time
-    launch = Launch(combine_kernel, programs, arguments, pdl_mode(target), **options)
+    launch = Launch(combine_kernel, num_ctas, arguments, pdl_mode(target), **options)
     return Plan("portable", "combine", tiles, "one pass", launch, 0, (launch,))
 
 
 def _tiled(problem: Map, width: int, target: Target) -> tuple[dict[str, Any], dict[str, int], dict[str, Any]]:
-    """The arguments, the tile and the compile options of a kernel whose programs each take part of one row."""
+    """The arguments, the tile and the compile options of a kernel whose CTAs each take part of one row."""
     (tokens, columns), (down, across) = problem.shape, row_tile(problem, width)
     arguments = program_arguments(problem, down, across, target)
     arguments |= {"tokens": tokens, "columns": columns, "COLUMN_TILES": across.tiles(columns)}

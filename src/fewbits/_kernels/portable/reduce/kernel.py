@@ -7,7 +7,6 @@ takes a ticket. The last to do so combines the parts in a fixed order, and no pr
 A state is a tuple of tiles: one for a reduction, and for softmax the largest logit m and the sum of exp(x - m).
 """
 
-# mypy: disable-error-code="assignment, misc"
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +14,128 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.common.evaluator import LOG2_E, constant, exp2
-from fewbits._kernels.portable.reduce.memory import frame_at, positions, run
+from fewbits._kernels.common.tile_eval import as_it_is, run_with
 from fewbits._kernels.portable.reduce.warp_reduce import fold, fold_in_order, fold_packed, larger_number
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
+
+@dataclass(frozen=True)
+class Grain(ConstexprStruct):
+    """Neighbours along a tile's last axis that share a place in a tensor, and so one load."""
+
+    size: int
+    count: int  # in a tile
+    reduced: bool  # whether that axis is
+    unit: int  # that its extent in grains is counted in
+
+
+@dataclass(frozen=True)
+class ReduceView(ConstexprStruct):
+    """How the kernel reaches into one tensor. Axes are numbered from the innermost, the kept ones first."""
+
+    index: int  # among the pointers and the strides
+    storage: str
+    packed: bool
+    blocks: tuple[int, ...]  # the elements that share a place along each axis, or 0 for all of them
+    varies: tuple[bool, bool]  # along any kept axis, and along any reduced one
+    dense_axis: int  # one whose stride is 1, or -1
+    unit: int  # that the other strides are counted in. Triton itself sees no factor but 16
+    grain: Grain | None  # with one, the block along its axis is in grains
+    column_block: int  # 2 tells a program that 4-bit data comes as one byte for each pair
+    eviction: str = ""
+
+
+@dataclass(frozen=True)
+class ReduceTile(ConstexprStruct):
+    kept: int
+    reduced: int
+    axis: int  # which of the tile's two axes is the reduced one
+    unroll: int  # the tiles in one step of the loop
+    units: tuple[int, int]  # that each of the `extents` is counted in
+    last_axis: int  # the one along which 4-bit data is packed
+    index: tl.dtype  # holds the number of any element among the kept or the reduced ones
+
+
+@triton.jit
+def positions(first, SIZE: tl.constexpr, AXIS: tl.constexpr):
+    return first + tl.expand_dims(tl.arange(0, SIZE), 1 - AXIS)
+
+
+@triton.jit
+def coordinates(index, extent, UNIT: tl.constexpr):
+    """The position along each axis, and which elements exist."""
+    real, found = index < tl.cast(extent[0], index.dtype) * UNIT, ()
+    for axis in tl.static_range(1, len(extent)):
+        size = tl.cast(extent[axis], index.dtype) * (UNIT if axis == 1 else 1)
+        found += (index % size,)
+        index //= size
+    found += (index,)
+    return found, real
+
+
+@triton.jit
+def coords_at(kept, reduced, extents, TILE: tl.constexpr, LENGTH: tl.constexpr):
+    """For the tile that starts at these places. Item 2 tells a program which half of a byte an element is in."""
+    along_kept, kept_real = coordinates(positions(kept, TILE.kept, 1 - TILE.axis), extents[0], TILE.units[0])
+    along_reduced, reduced_real = coordinates(positions(reduced, LENGTH, TILE.axis), extents[1], TILE.units[1])
+    along = along_kept + along_reduced
+    return reduced if TILE.axis == 1 else kept, along, along[TILE.last_axis], kept_real, reduced_real
+
+
+@triton.jit
+def in_grains(arguments, coords, T: tl.constexpr):
+    """The same frame with one column for each grain."""
+    G: tl.constexpr = T.grain
+    own, real = coordinates(positions(coords[0] // G.size, G.count, 1), arguments[3][T.index], G.unit)
+    if G.reduced:
+        return coords[0], coords[1][: len(coords[1]) - len(own)] + own, coords[2], coords[3], real
+    else:
+        return coords[0], own + coords[1][len(own) :], coords[2], real, coords[4]
+
+
+@triton.jit
+def locate(arguments, coords, T: tl.constexpr):
+    ptrs, strides, along = arguments[0][T.index] + tl.zeros((1, 1), tl.int32), arguments[1][T.index], coords[1]
+    for axis in tl.static_range(len(along)):
+        if T.blocks[axis] > 0:
+            index = (along[axis] if T.blocks[axis] == 1 else along[axis] // T.blocks[axis]).to(tl.int64)
+            ptrs += index if axis == T.dense_axis else index * strides[axis] * T.unit
+    return ptrs
+
+
+@triton.jit
+def fetch(arguments, coords, T: tl.constexpr):
+    """A program takes 4-bit data as bytes, one for each grain or for each element."""
+    own, mask = coords if T.grain is None else in_grains(arguments, coords, T), tl.full((1, 1), True, tl.int1)
+    for i in tl.static_range(2):
+        if T.varies[i]:
+            mask &= own[3 + i]
+    stored = tl.load(locate(arguments, own, T), mask, eviction_policy=T.eviction)
+    if T.grain is None or T.packed:
+        return stored
+    else:
+        repeated = tl.broadcast_to(stored[:, :, None], stored.shape[0], T.grain.count, T.grain.size)
+        return repeated.reshape(stored.shape[0], T.grain.count * T.grain.size)
+
+
+@triton.jit
+def put(stored, arguments, coords, T: tl.constexpr):
+    ptrs, mask = tl.broadcast(locate(arguments, coords, T), coords[3] & coords[4])
+    tl.store(ptrs, stored, mask, eviction_policy=T.eviction)
+
+
+@triton.jit
+def run(accumulators, arguments, coords, P: tl.constexpr):
+    return run_with(accumulators, arguments, coords, P, fetch, as_it_is, put)
+
+
 LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)  # m starts here, since -infinity less -infinity is NaN
 
 
 @dataclass(frozen=True)
-class Method(ConstexprStruct):
+class ReduceMethod(ConstexprStruct):
     softmax: bool
     dtype: Any
     padding: int  # the bits of a term that changes nothing
@@ -108,10 +218,10 @@ def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr,
             terms, counts = (), ()
             for _ in tl.static_range((TILE.unroll + 1) // 2):
                 index = positions(first, TILE.reduced, TILE.axis)
-                places, real = parts + index * SIZE, index < splits
-                terms += (tl.load(places, real, constant(M.padding, M.dtype), cache_modifier=".cg"),)
+                ptrs, real = parts + index * SIZE, index < splits
+                terms += (tl.load(ptrs, real, constant(M.padding, M.dtype), cache_modifier=".cg"),)
                 if M.softmax:
-                    counts += (tl.load(places + TILE.kept, real, 0, cache_modifier=".cg"),)
+                    counts += (tl.load(ptrs + TILE.kept, real, 0, cache_modifier=".cg"),)
                 first += TILE.reduced
             state = absorb(state, terms, counts, COMBINE, M, True)
         own = settle(state, TILE.axis, COMBINE, None, None, M)
@@ -119,19 +229,21 @@ def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr,
 
 
 @triton.jit
-def frames_at(kept, step, extents, TILE: tl.constexpr):
-    frames = ()
+def step_coords(kept, step, extents, TILE: tl.constexpr):
+    tiles_coords = ()
     for i in tl.static_range(TILE.unroll):
         first = (tl.cast(step, TILE.index) * TILE.unroll + i) * TILE.reduced
-        frames += (frame_at(kept, first, extents, TILE, TILE.reduced),)
-    return frames
+        tiles_coords += (coords_at(kept, first, extents, TILE, TILE.reduced),)
+    return tiles_coords
 
 
 @triton.jit
-def terms_at(arguments, frames, TERMS: tl.constexpr, M: tl.constexpr):
+def terms_at(arguments, tiles_coords, TERMS: tl.constexpr, M: tl.constexpr):
     terms = ()
-    for i in tl.static_range(len(frames)):
-        terms += (tl.where(frames[i][4], run((), arguments, frames[i], TERMS), constant(M.padding, M.dtype)),)
+    for i in tl.static_range(len(tiles_coords)):
+        terms += (
+            tl.where(tiles_coords[i][4], run((), arguments, tiles_coords[i], TERMS), constant(M.padding, M.dtype)),
+        )
     return terms
 
 
@@ -150,12 +262,12 @@ def reduce_kernel(
     pdl_wait(PDL)
     state = empty_state(TILE, M)
     if steps is None:
-        state = absorb(state, terms_at(arguments, frames_at(kept, 0, extents, TILE), TERMS, M), (), COMBINE, M)
+        state = absorb(state, terms_at(arguments, step_coords(kept, 0, extents, TILE), TERMS, M), (), COMBINE, M)
         step = 1
     else:
         step = split * steps
         while step < (split + 1) * steps:
-            state = absorb(state, terms_at(arguments, frames_at(kept, step, extents, TILE), TERMS, M), (), COMBINE, M)
+            state = absorb(state, terms_at(arguments, step_coords(kept, step, extents, TILE), TERMS, M), (), COMBINE, M)
             step += 1
     state, last = settle(state, TILE.axis, COMBINE, COMBINE_WORDS, PACKING, M), True
     if scratch is not None:
@@ -165,9 +277,9 @@ def reduce_kernel(
     if M.sweeps:
         while step > 0:  # backwards, since what was read last is the likeliest to be in the cache
             step -= 1
-            frames = frames_at(kept, step, extents, TILE)
-            logits = terms_at(arguments, frames, AGAIN, M)  # all before the first store, which no load may pass
+            tiles_coords = step_coords(kept, step, extents, TILE)
+            logits = terms_at(arguments, tiles_coords, AGAIN, M)  # all before the first store, which no load may pass
             for i in tl.static_range(TILE.unroll):
-                run((weight(logits[i], state[0], M) * state[1],), arguments, frames[i], FINISH)
+                run((weight(logits[i], state[0], M) * state[1],), arguments, tiles_coords[i], FINISH)
     elif last:
-        run(state, arguments, frame_at(kept, tl.cast(0, TILE.index), extents, TILE, 1), FINISH)
+        run(state, arguments, coords_at(kept, tl.cast(0, TILE.index), extents, TILE, 1), FINISH)

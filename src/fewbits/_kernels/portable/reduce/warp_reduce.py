@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import INTERPRETED, decode_pairs, narrow
+from fewbits._kernels.common.codecs import INTERPRETED, narrow, unpack_pairs
 from fewbits._kernels.common.evaluator import larger, negate
 from fewbits._kernels.runtime.launch import ConstexprStruct
 
@@ -100,8 +100,8 @@ def half_bits(values, STORAGE: tl.constexpr):
 
 @triton.jit
 def add_halves(a, b, STORAGE: tl.constexpr):
-    a_low, a_high = decode_pairs(a.to(tl.int32), STORAGE)
-    b_low, b_high = decode_pairs(b.to(tl.int32), STORAGE)
+    a_low, a_high = unpack_pairs(a.to(tl.int32), STORAGE)
+    b_low, b_high = unpack_pairs(b.to(tl.int32), STORAGE)
     return half_bits(a_low + b_low, STORAGE) | half_bits(a_high + b_high, STORAGE) << 16
 
 
@@ -188,9 +188,9 @@ def from_lane(lanes, DTYPE: tl.constexpr, P: tl.constexpr):
     SIGN: tl.constexpr = (1 << P.bits - 1) * P.signed
     keys = (lanes & FULL).to(tl.int32)
     if P.kind == "sum":
-        return decode_pairs(keys, P.storage)[0]
+        return unpack_pairs(keys, P.storage)[0]
     elif tl.float32 == DTYPE:
-        values = decode_pairs(keys ^ tl.where(keys >= SIGN, SIGN, FULL), P.storage)[0]
+        values = unpack_pairs(keys ^ tl.where(keys >= SIGN, SIGN, FULL), P.storage)[0]
         return negate(values) if P.kind == "min" or P.kind == "nanmin" else values
     elif P.kind == "min" or P.kind == "max":
         return (FULL - keys if P.kind == "min" else keys) - SIGN

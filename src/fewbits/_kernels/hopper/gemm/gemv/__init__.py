@@ -1,7 +1,5 @@
-"""The product of a few rows of 16-bit floats and 4-bit weights, in one launch."""
+"""The W4A16 GEMV: up to 16 rows of 16-bit floats by 4-bit weights, in one launch."""
 
-from fewbits._kernels.hopper.gemm.gemv.config import Shares
-from fewbits._kernels.hopper.gemm.gemv.constraints import usable
-from fewbits._kernels.hopper.gemm.gemv.plan import choices, chosen, plan_gemm
+from fewbits._kernels.hopper.gemm.gemv.plan import GemvPartition, choices, chosen, plan_gemm, usable
 
-__all__ = ["Shares", "choices", "chosen", "plan_gemm", "usable"]
+__all__ = ["GemvPartition", "choices", "chosen", "plan_gemm", "usable"]

@@ -1,62 +1,247 @@
-"""When the kernel is worth taking, and from a problem and its shares to a launch."""
+"""Planning the GEMV: how its warps and CTAs share a problem, where things lie in shared memory, and its launch."""
 
+import itertools
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from triton import cdiv
 
+from fewbits._ir import PACKED, tensors_of
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.gemm.arguments import Arguments
-from fewbits._kernels.hopper.gemm.gemv.config import ROWS, STAGES, WARPS, Shares, configure, for_scattered_columns
-from fewbits._kernels.hopper.gemm.gemv.constraints import usable
-from fewbits._kernels.hopper.gemm.gemv.kernel import streamed_gemm
+from fewbits._kernels.common.gemm.arguments import GemmArguments
+from fewbits._kernels.common.gemm.scale_placement import factored, scale_folds, scaled_along_k
+from fewbits._kernels.common.tile_eval import TileProgram
+from fewbits._kernels.gluon.inline_ptx import Assembly
+from fewbits._kernels.hopper.gemm.config import SPAN
+from fewbits._kernels.hopper.gemm.dequant import DequantConfig, dequant_config
+from fewbits._kernels.hopper.gemm.gemv import ptx
+from fewbits._kernels.hopper.gemm.gemv.kernel import MAX_ROWS, STAGES, SUMS_BYTES, TILE, WARPS, gemv_kernel
+from fewbits._kernels.hopper.gemm.operands import HALVES, MAX_SIZE, element_bits, unsupported_operand
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER
-from fewbits._kernels.problems import Gemm, Plan
-from fewbits._kernels.runtime.launch import Launch, Opaque, stored_pointer
+from fewbits._kernels.problems import Gemm, Operand, Plan
+from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Opaque, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
+
+class GemvPartition(NamedTuple):
+    """How a problem is shared out among warps, teams of warps and CTAs."""
+
+    tiles: int  # of each weight, that a warp multiplies by one span of K at a time
+    across: int  # the warps of a team that cover the CTA's columns
+    width: int  # the spans in a team's stage, each with its own warps
+    cluster: int  # the CTAs that split K
+
+    @property
+    def columns(self) -> int:
+        return TILE * self.tiles * self.across
+
+    @property
+    def step(self) -> int:
+        return self.width * SPAN.value
+
+    @property
+    def teams(self) -> int:
+        return WARPS.value // (self.across * self.width)
+
+
+@dataclass(frozen=True)
+class GemvSmem:
+    """In bytes. Each team has its stages and then a table for each. After them all come an inbox and its barrier."""
+
+    weight: int  # a stage holds each weight, and then x
+    stage: int
+    entry: int  # of a table: the scales of one row in one span
+    span: int
+    zero_points: int  # from the scales
+    parameters: int  # of one weight
+    table: int
+    team: int
+    inbox: int
+    barrier: int
+    total: int
+
+
+@dataclass(frozen=True)
+class GemvConfig(ConstexprStruct):
+    tiles: int
+    across: int
+    width: int
+    teams: int
+    cluster: int
+    splits: bool  # whether the cluster has several CTAs
+    columns: int
+    weights: int
+    smem: GemvSmem
+    dequant: DequantConfig
+    quick: DequantConfig | None  # for steps in which every e8m0 scale is below 2, so that it can lift the elements too
+    scale_words: int
+    table_rows: int  # whose entries a team's threads take at once
+    copy_w: Assembly
+    copy_x: Assembly
+    mma: Assembly
+    epilogue: TileProgram
+
+
+def folds_scale(problem: Gemm) -> bool:
+    """Whether the scales are folded into the elements."""
+    w = problem.w[0]
+    return bool(w.format and scaled_along_k(problem, w) and scale_folds(w.format, problem.x.dtype))
+
+
+def scale_words(problem: Gemm) -> int:
+    """The words of four scales that a row has in a span, where they are folded into the elements."""
+    return SPAN.value // problem.access(problem.w[0].scale).blocks[2] // 4 if folds_scale(problem) else 0
+
+
+def smem_layout(problem: Gemm, partition: GemvPartition) -> GemvSmem:
+    (tiles, across, width, cluster), weights = partition, len(problem.w)
+    weight = partition.columns * partition.step // 2
+    stage = weights * weight + MAX_ROWS * partition.step * 2
+    entry = 8 * scale_words(problem) or 4
+    # Every thread writes its entries, even past the last row. The excess puts the spans in different banks.
+    span = 32 * across * cdiv(tiles, 4) * entry + 128 // width
+    parameters = width * span * (1 if problem.w[0].zero_point is None else 2)
+    table = weights * parameters
+    team = cdiv(STAGES.value * (stage + table), 1024) * 1024
+    inbox = partition.teams * team
+    barrier = inbox + (cluster - 1) * weights * tiles * across * SUMS_BYTES.value
+    return GemvSmem(weight, stage, entry, span, width * span, parameters, table, team, inbox, barrier, barrier + 8)
+
+
+def for_scattered_columns(problem: Gemm) -> Gemm:
+    """The factored problem. A thread's columns are not neighbours, so no tensor may be read or written in runs."""
+    problem = factored(problem, problem.x.dtype)
+    tensors = (each and each._replace(layout=each.layout._replace(aligned=False)) for each in problem.tensors)
+    return problem._replace(tensors=tuple(tensors))
+
+
+def configure(given: Gemm, problem: Gemm, arguments: GemmArguments, partition: GemvPartition) -> GemvConfig:
+    """Takes the problem before and after `for_scattered_columns`."""
+    (tiles, across, width, cluster), dtype = partition, given.x.dtype
+    assert dtype
+    dequant, words = dequant_config(given, arguments, dtype), scale_words(given)
+    is_mx = words == 1 and given.access(given.w[0].scale).storage == "uint8"
+    return GemvConfig(
+        tiles=tiles,
+        across=across,
+        width=width,
+        teams=partition.teams,
+        cluster=cluster,
+        splits=cluster > 1,
+        columns=partition.columns,
+        weights=len(given.w),
+        smem=smem_layout(given, partition),
+        dequant=dequant,
+        quick=replace(dequant, lifts_scales=True) if is_mx else None,
+        scale_words=words,
+        table_rows=32 * across // max(words, 1),
+        copy_w=ptx.copying_w(tiles, TILE * across),
+        copy_x=ptx.copying_x(MAX_ROWS // (2 * across), 2 * across),
+        mma=ptx.multiplying(dtype),
+        epilogue=arguments.tile_program(problem.epilogue, problem.shape),
+    )
+
+
+# Which problems the kernel can take, and with which partitions.
+
+# The tiles of all the weights that a warp has registers for, by `scale_words`. A spilled address would be reloaded
+# behind the loads of the scales, and hold up the next copies.
+MOST_TILES = (8, 8, 7)
+ACROSS, WIDTHS, CLUSTERS = (2, 4), (2, 4), (1, 2)
+
+
+def usable(problem: Gemm, target: Target) -> list[GemvPartition]:
+    """The partitions that give the right result, however slowly. There may be none.
+
+    Up to `MAX_ROWS` they do not depend on the row count. Beyond it another kernel sums in another order.
+    """
+    if target.batch_invariant or not _takes(problem):
+        return []
+    tiles = range(1, MOST_TILES[scale_words(problem)] // len(problem.w) + 1)
+    return [
+        partition
+        for partition in itertools.starmap(GemvPartition, itertools.product(tiles, ACROSS, WIDTHS, CLUSTERS))
+        if partition.columns <= problem.shape[2]
+        and problem.depth % partition.step == 0
+        and smem_layout(problem, partition).total <= target.shared_memory
+    ]
+
+
+def _takes(problem: Gemm) -> bool:
+    x, w = problem.x, problem.w[0]
+    if problem.shape[1] > MAX_ROWS or problem.groups or x.data is None or x.dtype not in HALVES:
+        return False
+    if w.format is None or element_bits(problem, w) != 4 or unsupported_operand(problem):
+        return False
+    return _takes_x(problem) and _takes_epilogue(problem) and all(_takes_weight(problem, each) for each in problem.w)
+
+
+def _takes_x(problem: Gemm) -> bool:
+    x = problem.access(problem.x.data)
+    return x.layout.aligned and x.strides[2] == 1 and x.strides[1] % 8 == 0 and x.strides[1] < MAX_SIZE
+
+
+def _takes_epilogue(problem: Gemm) -> bool:
+    """A CTA's columns start anywhere and a thread's are not neighbours, so none may share a byte or a block."""
+    tensors = map(problem.access, tensors_of(problem.epilogue))
+    return not problem.block and not any(t.storage in PACKED or 1 < t.blocks[2] < problem.shape[2] for t in tensors)
+
+
+def _takes_weight(problem: Gemm, w: Operand) -> bool:
+    parameters = [problem.access(slot) for slot in (w.scale, w.zero_point, w.global_scale) if slot is not None]
+    if problem.access(w.data).strides[1] >= MAX_SIZE or any(1 < p.blocks[1] < problem.shape[2] for p in parameters):
+        return False
+    scale = problem.access(w.scale)
+    in_words = scale.layout.aligned and scale.strides[2] == 1 and scale.strides[1] % 4 == 0
+    return not folds_scale(problem) or (in_words and scale.blocks[2] in (16, 32))
+
+
+# When the kernel is worth taking, and its launch.
+
 # Estimates, in the time that a warp takes for one tile and one span.
-JOINING = 1.5  # of each further program in a cluster
-TURN, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
+SPLIT_K_COST = 1.5  # of each further CTA in a cluster
+ROUND, FILLING_X = 0.9, 1.4  # of a step, where the warps across a team share the second
 
 
-def programs(problem: Gemm, shares: Shares) -> int:
-    return cdiv(problem.shape[2], shares.columns) * shares.cluster
+def count_ctas(problem: Gemm, partition: GemvPartition) -> int:
+    return cdiv(problem.shape[2], partition.columns) * partition.cluster
 
 
-def estimate(problem: Gemm, shares: Shares) -> float:
-    turns = cdiv(problem.depth // shares.step, shares.teams * shares.cluster)
-    turn = len(problem.w) * shares.tiles + TURN + FILLING_X / shares.across
-    return JOINING * (shares.cluster - 1) + turns * turn
+def estimate(problem: Gemm, partition: GemvPartition) -> float:
+    rounds = cdiv(problem.depth // partition.step, partition.teams * partition.cluster)
+    each = len(problem.w) * partition.tiles + ROUND + FILLING_X / partition.across
+    return SPLIT_K_COST * (partition.cluster - 1) + rounds * each
 
 
-def choices(problem: Gemm, target: Target) -> list[Shares]:
-    """The usable shares that have a processor for every program, the fastest by the estimate first."""
-    fitting = (shares for shares in usable(problem, target) if programs(problem, shares) <= target.num_sms)
+def choices(problem: Gemm, target: Target) -> list[GemvPartition]:
+    """The usable partitions that have an SM for every CTA, the fastest by the estimate first."""
+    fitting = (partition for partition in usable(problem, target) if count_ctas(problem, partition) <= target.num_sms)
     return sorted(fitting, key=partial(estimate, problem))
 
 
-def chosen(problem: Gemm, target: Target) -> Shares | None:
+def chosen(problem: Gemm, target: Target) -> GemvPartition | None:
     return next(iter(choices(problem, target)), None)
 
 
-def plan_gemm(given: Gemm, target: Target, shares: Shares) -> Plan:
-    """`shares` must be among the usable ones."""
-    problem, x, count = for_scattered_columns(given), given.x.data, programs(given, shares)
+def plan_gemm(given: Gemm, target: Target, partition: GemvPartition) -> Plan:
+    """`partition` must be among the usable ones."""
+    problem, x, num_ctas = for_scattered_columns(given), given.x.data, count_ctas(given, partition)
     assert x is not None
-    arguments, weights = Arguments(problem, target), [each.data for each in given.w if each.data is not None]
-    config = configure(given, problem, arguments, shares)
+    arguments, weights = GemmArguments(problem, target), [each.data for each in given.w if each.data is not None]
+    config = configure(given, problem, arguments, partition)
     values = arguments.common(1, COUNTER._replace(shape=(0,))) | {
         "x": stored_pointer(x, given.access(x)),
         "x_stride": given.access(x).strides[1],
         "weights": tuple(stored_pointer(slot, given.access(slot)) for slot in weights),
         "w_strides": Opaque(given.access(slot).strides[1] for slot in weights),
-        "steps": given.depth // shares.step,
+        "steps": given.depth // partition.step,
         "C": config,
     }
     options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": target.registers // (32 * WARPS.value)}
-    launch = Launch(streamed_gemm, count, values, pdl_mode(target), shares.cluster, **options)
-    sizes = {"m": ROWS, "n": shares.columns * len(weights), "k": shares.step, "splits": shares.cluster}
-    sizes |= {"stages": STAGES.value * shares.teams, "programs": count}
-    reason = f"with {ROWS} rows or fewer, 4-bit weights stream through {count} processors in one launch"
-    return Plan("hopper", "streamed", sizes, reason, launch, launches=(launch,))
+    launch = Launch(gemv_kernel, num_ctas, values, pdl_mode(target), partition.cluster, **options)
+    sizes = {"m": MAX_ROWS, "n": partition.columns * len(weights), "k": partition.step, "splits": partition.cluster}
+    sizes |= {"stages": STAGES.value * partition.teams, "ctas": num_ctas}
+    reason = f"with {MAX_ROWS} rows or fewer, 4-bit weights stream through {num_ctas} SMs in one launch"
+    return Plan("hopper", "gemv", sizes, reason, launch, launches=(launch,))

@@ -1,6 +1,6 @@
 """The kernel's instructions.
 
-Its teams of warps each go at their own pace, whereas Gluon orders shared memory with barriers of the whole program.
+Its teams of warps each go at their own pace, whereas Gluon orders shared memory with barriers of the whole CTA.
 So it is written for one thread, in scalars, and addresses that memory itself.
 """
 
@@ -34,8 +34,8 @@ _STORE_1 = _block("at a", "st.volatile.shared.b32 [at], a;")
 _STORE_2 = _block("at a b", "st.volatile.shared.v2.b32 [at], {a, b};")
 _STORE_4 = _block("at a b c d", "st.volatile.shared.v4.b32 [at], {a, b, c, d};")
 _END_COPIES, _AWAIT_COPIES = _block("", "cp.async.commit_group;"), _block("", "cp.async.wait_group 0;")
-_MEET = _block("number threads", "bar.sync number, threads;")
-_ASK = _block(
+_SYNC = _block("number threads", "bar.sync number, threads;")
+_SYNC_ANY = _block(
     "number threads bits",
     ".reg .pred p; setp.ne.b32 p, bits, 0; bar.red.or.pred p, number, threads, p; selp.b32 $0, 1, 0, p;",
 )
@@ -153,15 +153,15 @@ def await_copies():
 
 
 @jit
-def meet(team, THREADS: gl.constexpr):
-    """Barrier 0 is the whole program's."""
-    run_assembly(_MEET, (team + 1, gl.to_tensor(THREADS)))
+def team_sync(team, THREADS: gl.constexpr):
+    """Barrier 0 is the whole CTA's."""
+    run_assembly(_SYNC, (team + 1, gl.to_tensor(THREADS)))
 
 
 @jit
-def meet_and_ask(team, THREADS: gl.constexpr, bits):
+def team_sync_any(team, THREADS: gl.constexpr, bits):
     """Whether any of the team's threads has a bit set."""
-    return run_assembly(_ASK, (team + 1, gl.to_tensor(THREADS), bits))[0] != 0
+    return run_assembly(_SYNC_ANY, (team + 1, gl.to_tensor(THREADS), bits))[0] != 0
 
 
 @jit
@@ -177,7 +177,7 @@ def open_inbox(signal, BYTES: gl.constexpr):
 
 @jit
 def send(address, signal, words):
-    """Puts four words in the inbox of the cluster's first program."""
+    """Puts four words in the inbox of the cluster's first CTA."""
     run_assembly(_SEND, (address, signal) + words)  # noqa: RUF005
 
 

@@ -1,4 +1,4 @@
-"""The product of 16-bit activations and weights that are decoded in registers."""
+"""The GEMM whose weights are dequantized in registers, where wgmma takes them: W4A16, W8A16, MX and NVFP4."""
 
 from fewbits._kernels.hopper.gemm.wgmma_rs.plan import plan_gemm
 

@@ -8,145 +8,316 @@ TMA sees the groups of an operand as one matrix, and reads zeros past its edges,
 takes from the next group reaches only results that are not stored.
 """
 
+from fewbits._kernels.common.codecs import scale_value
 from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
-from fewbits._kernels.common.gemm.split_k import join_parts, tile_counter
+from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
 from fewbits._kernels.common.gemm.tile_coords import split_steps
-from fewbits._kernels.gluon import fence_async_shared, gl, jit, mbarrier, tma_load
-from fewbits._kernels.gluon.pipeline import advance, barriers, pass_turn
-from fewbits._kernels.hopper.gemm.config import SLAB, SPAN
+from fewbits._kernels.common.tile_eval import column_offsets, row_ptrs
+from fewbits._kernels.gluon import (
+    constexpr_function,
+    fence_async_shared,
+    gl,
+    jit,
+    mbarrier,
+    reinterpret,
+    tma_load,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from fewbits._kernels.gluon.inline_ptx import prefetch_to_l2
+from fewbits._kernels.gluon.pipeline import advance, barriers, pingpong_pass, pingpong_wait
+from fewbits._kernels.hopper.gemm.config import SPAN, WGMMA_M
+from fewbits._kernels.hopper.gemm.dequant import LIFT, dequantize_words
 from fewbits._kernels.hopper.gemm.epilogue import finish, put_tile, result_layout
-from fewbits._kernels.hopper.gemm.tile_scheduler import dense_job, draw_ticket, drawn_job, open_mailbox, receive_job
-from fewbits._kernels.hopper.gemm.wgmma_rs.mainloop import decoded, prefetch_parameters, zero_accumulators
+from fewbits._kernels.hopper.gemm.tile_scheduler import (
+    dense_work,
+    draw_ticket,
+    open_mailbox,
+    post_drawn_work,
+    receive_work,
+)
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 
-@jit
-def own_item(turn):
-    """In a dense product. Its low bits number its split."""
-    return gl.program_id(0) + turn * gl.num_programs(0)
+@constexpr_function
+def words_layout(words: int):
+    """For the words of one span: the rows are those of wgmma's operand, and a thread has a quarter of each."""
+    quarter = words // 4
+    registers = [[0, 1 << bit] for bit in range(quarter.bit_length() - 1)] + [[8, 0]]
+    lanes = [[0, quarter], [0, 2 * quarter], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, words])
 
 
 @jit
-def own_job(turn, work, mailbox, C: gl.constexpr):
-    if C.grouped:
-        return receive_job(turn, mailbox)
+def in_pieces(words, D: gl.constexpr):
+    return words.reshape(WGMMA_M, D.pieces, words.shape[1] // D.pieces)
+
+
+@jit
+def parameter_ptrs(arguments, where, k, T: gl.constexpr):
+    """Rows and blocks past the end borrow the last one's parameters."""
+    group, rows, K = where
+    ptrs = row_ptrs(arguments, group, rows, T) + rows * 0
+    return (
+        ptrs + column_offsets(arguments, gl.minimum(gl.cast(k, gl.uint32), K - 1) // T.column_block, T)
+        if T.column_block > 0
+        else ptrs
+    )
+
+
+@jit
+def load_parameter(arguments, where, k, T: gl.constexpr):
+    if T is None:
+        return gl.to_tensor(0)
     else:
-        return dense_job(own_item(turn) >> work[3], own_item(turn) < work[4], work[1][0], work[6], C)
+        return gl.load(parameter_ptrs(arguments, where, k, T))
 
 
 @jit
-def steps_of(turn, job, work, C: gl.constexpr):
+def prefetch_parameter(arguments, where, step, fresh, T: gl.constexpr, C: gl.constexpr):
+    if T is not None:
+        for span in gl.static_range(C.spans):
+            k = step * C.step + span * SPAN
+            ptrs, earlier = parameter_ptrs(arguments, where, k, T), parameter_ptrs(arguments, where, k - SPAN, T)
+            wanted = fresh | (ptrs.to(gl.int64) >> 5 != earlier.to(gl.int64) >> 5)
+            prefetch_to_l2(ptrs, wanted)
+
+
+@jit
+def prefetch_parameters(arguments, group, column, shape, step, fresh, C: gl.constexpr):
+    """A warp brings each new sector of these to L2, as the weights are loaded."""
+    rows = column + gl.arange(0, C.tile_columns, gl.BlockedLayout([1], [32], [1], [0]))
+    where = (group, gl.minimum(rows, shape[0] - 1), shape[1])
+    for box in gl.static_range(C.weights):
+        prefetch_parameter(arguments, where, step, fresh, C.dequant.weights[box].scale, C)
+        prefetch_parameter(arguments, where, step, fresh, C.dequant.weights[box].zero_point, C)
+
+
+@jit
+def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C: gl.constexpr):
+    """A step's scale and zero point for each span and weight."""
+    D: gl.constexpr = C.dequant
+    WORDS: gl.constexpr = SPAN * D.bits // 32
+    PIECES: gl.constexpr = in_pieces(gl.zeros((WGMMA_M, WORDS), gl.uint32, words_layout(WORDS)), D).type.layout
+    N, K = shape
+    rows = gl.arange(0, WGMMA_M, gl.SliceLayout(1, gl.SliceLayout(2, PIECES)))[:, None][:, :, None]
+    piece = gl.arange(0, D.pieces, gl.SliceLayout(0, gl.SliceLayout(2, PIECES)))[None, :][:, :, None]
+    by_piece = (group, gl.minimum(column + rows, N - 1), K)
+    by_row = (group, gl.minimum(column + gl.arange(0, WGMMA_M, gl.SliceLayout(1, MMA)), N - 1), K)
+    loaded = ()
+    for i in gl.static_range(C.spans * C.weights):
+        k = step * C.step + i // C.weights * SPAN
+        if D.folds_scale:
+            scale = load_parameter(arguments, by_piece, k + piece * (SPAN // D.pieces), D.weights[i % C.weights].scale)
+        else:
+            scale = load_parameter(arguments, by_row, k, D.weights[i % C.weights].scale)
+        loaded += ((scale, load_parameter(arguments, by_piece, k, D.weights[i % C.weights].zero_point)),)
+    return loaded
+
+
+@jit
+def dequantize_span(
+    pipe, index, parameters, SPAN_NUMBER: gl.constexpr, GROUP: gl.constexpr, MMA: gl.constexpr, C: gl.constexpr
+):
+    D: gl.constexpr = C.dequant
+    WORDS: gl.constexpr = SPAN * D.bits // 32
+    SHARED: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=C.row_bytes, element_bitwidth=32, rank=2)
+    slabs = reinterpret(pipe[1], gl.uint32, [pipe[1].shape[0] * C.warpgroups, WGMMA_M, C.row_bytes // 4], SHARED)
+    words = slabs.index(index * C.warpgroups + GROUP).slice(SPAN_NUMBER * WORDS, WORDS, 1).load(words_layout(WORDS))
+    floats = dequantize_words(in_pieces(words, D), parameters[0], parameters[1], D.scale_storage, D)
+    arranged = floats.reshape(WGMMA_M, 4, SPAN // 8, 2).permute(0, 2, 1, 3).reshape(WGMMA_M, SPAN)
+    return gl.convert_layout(arranged, gl.DotOperandLayout(0, MMA, 2), True)
+
+
+@jit
+def zero_accumulators(C: gl.constexpr):
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.tile_rows, 16])
+    return (gl.zeros((WGMMA_M, C.tile_rows), gl.float32, MMA),) * C.weights
+
+
+@jit
+def await_products(pending):
+    awaited = warpgroup_mma_wait(0, deps=pending)
+    return (awaited,) if len(pending) == 1 else awaited
+
+
+@jit
+def promote(partial, scale, acc):
+    # As plain arithmetic this is moved past the next wgmma and spills. Impure assembly stays where it is.
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
+    )
+
+
+@jit
+def mainloop(arguments, pipe, work, shape, steps, state, GROUP: gl.constexpr, C: gl.constexpr):
+    first, last = steps
+    BOXES: gl.constexpr = C.weights
+    accumulators = zero_accumulators(C)
+    MMA: gl.constexpr = accumulators[0].type.layout
+    following = load_parameters(arguments, work[0], work[3], shape, first, MMA, C)
+    for step in range(first, last):
+        parameters, following = following, load_parameters(arguments, work[0], work[3], shape, step + 1, MMA, C)
+        mbarrier.wait(pipe[2].index(state[0]), state[1])
+        started = ()
+        for i in gl.static_range(C.spans * BOXES):
+            w = dequantize_span(pipe, state[0] * BOXES + i % BOXES, parameters[i], i // BOXES, GROUP, MMA, C)
+            x = pipe[0].index(state[0] * C.spans + i // BOXES).permute((1, 0))
+            if C.pingpong and i == 0:
+                pingpong_wait(GROUP)
+            if C.dequant.promotes:
+                product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
+            else:
+                product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
+            started += (product,)
+        if C.pingpong:
+            pingpong_pass(GROUP)
+        finished = await_products(started if C.dequant.promotes else started[len(started) - BOXES :])
+        mbarrier.arrive(pipe[3].index(state[0]))
+        if C.dequant.promotes:
+            for i in gl.static_range(len(finished)):
+                scale = scale_value(parameters[i][0], C.dequant.scale_storage, True)[:, None]
+                accumulators += (promote(finished[i], scale, accumulators[i]),)
+            finished = accumulators[len(finished) :]
+        accumulators, state = finished, advance(state, C)
+    if C.dequant.lifts_scales:
+        for _ in gl.static_range(BOXES):
+            accumulators = accumulators[1:] + (accumulators[0] * (2.0**126 / LIFT),)  # noqa: RUF005
+    return accumulators, state
+
+
+# The warps, and the kernel.
+
+
+@jit
+def own_item(wave):
+    """In a dense GEMM. Its low bits number its split."""
+    return gl.program_id(0) + wave * gl.num_programs(0)
+
+
+@jit
+def next_work(wave, sched, mailbox, C: gl.constexpr):
+    if C.grouped:
+        return receive_work(wave, mailbox)
+    else:
+        return dense_work(own_item(wave) >> sched[3], own_item(wave) < sched[4], sched[1][0], sched[6], C)
+
+
+@jit
+def step_range(wave, work, sched, C: gl.constexpr):
     """The range of a job's steps, which is empty if it has no product."""
-    steps = gl.cdiv(work[2], C.step)
-    first, last = (0, steps) if C.grouped else split_steps(own_item(turn), work[3], steps)
-    return first, gl.where((job[1] < job[2]) & (job[0] < work[0][2]), last, first)
+    steps = gl.cdiv(sched[2], C.step)
+    first, last = (0, steps) if C.grouped else split_steps(own_item(wave), sched[3], steps)
+    return first, gl.where((work[1] < work[2]) & (work[0] < sched[0][2]), last, first)
 
 
 @jit
-def load_tiles(descriptors, group_rows, ring, work, mailbox, C: gl.constexpr):
-    x_tiles, w_tiles, full, empty = ring
-    turn = gl.to_tensor(0)
-    place, cursor, ticket, live = (turn, turn + 1), (turn, turn, turn), turn, turn == 0
+def tma_producer(descriptors, group_rows, pipe, sched, mailbox, C: gl.constexpr):
+    x_tiles, w_tiles, full, empty = pipe
+    wave = gl.to_tensor(0)
+    state, cursor, ticket, live = (wave, wave + 1), (wave, wave, wave), wave, wave == 0
     pdl_wait(C.pdl)
     while live:
         if C.grouped:
-            job, cursor = drawn_job(turn, ticket, cursor, work, mailbox, C)
+            work, cursor = post_drawn_work(wave, ticket, cursor, sched, mailbox, C)
         else:
-            job = own_job(turn, work, mailbox, C)
-        group, row, end, column = job
-        first, last = steps_of(turn, job, work, C)
+            work = next_work(wave, sched, mailbox, C)
+        group, row, end, column = work
+        first, last = step_range(wave, work, sched, C)
         for step in range(first, last):
-            mbarrier.wait(empty.index(place[0]), place[1])
-            done = full.index(place[0])
+            mbarrier.wait(empty.index(state[0]), state[1])
+            done = full.index(state[0])
             mbarrier.expect(done, C.stage_bytes)
             for i in gl.static_range(C.weights):
                 corner = [group * group_rows[1 + i] + column, step * C.row_bytes]
-                tma_load(descriptors[1 + i], corner, done, w_tiles.index(place[0] * C.weights + i))
+                tma_load(descriptors[1 + i], corner, done, w_tiles.index(state[0] * C.weights + i))
             for i in gl.static_range(C.spans):
                 corner = [group * group_rows[0] + row, step * C.step + i * SPAN]
-                tma_load(descriptors[0], corner, done, x_tiles.index(place[0] * C.spans + i))
-            place = advance(place, C)
+                tma_load(descriptors[0], corner, done, x_tiles.index(state[0] * C.spans + i))
+            state = advance(state, C)
         if C.grouped:
-            ticket = draw_ticket(turn, job, work)
-        live, turn = row < end, turn + 1
+            ticket = draw_ticket(wave, work, sched)
+        live, wave = row < end, wave + 1
 
 
 @jit
-def prefetch(arguments, ring, work, mailbox, C: gl.constexpr):
+def prefetch_warp(arguments, pipe, sched, mailbox, C: gl.constexpr):
     if C.scale_warp:
-        turn = gl.to_tensor(0)
-        place, live = (turn, turn + 1), turn == 0
+        wave = gl.to_tensor(0)
+        state, live = (wave, wave + 1), wave == 0
         pdl_wait(C.pdl)
         while live:
-            job = own_job(turn, work, mailbox, C)
-            first, last = steps_of(turn, job, work, C)
+            work = next_work(wave, sched, mailbox, C)
+            first, last = step_range(wave, work, sched, C)
             for step in range(first, last):
-                mbarrier.wait(ring[3].index(place[0]), place[1])
-                prefetch_parameters(arguments, job[0], job[3], (work[1][1], work[2]), step, step == first, C)
-                mbarrier.arrive(ring[2].index(place[0]))
-                place = advance(place, C)
-            live, turn = job[1] < job[2], turn + 1
+                mbarrier.wait(pipe[3].index(state[0]), state[1])
+                prefetch_parameters(arguments, work[0], work[3], (sched[1][1], sched[2]), step, step == first, C)
+                mbarrier.arrive(pipe[2].index(state[0]))
+                state = advance(state, C)
+            live, wave = work[1] < work[2], wave + 1
 
 
 @jit
-def put_results(accumulators, arguments, job, N, P: gl.constexpr, C: gl.constexpr):
+def put_results(accumulators, arguments, work, N, P: gl.constexpr, C: gl.constexpr):
     results = ()
     for i in gl.static_range(C.weights):
         results += (gl.convert_layout(accumulators[i].T, result_layout(C.tile_rows, True), True),)
-    finish(results, arguments, job, N, P, C, put_tile)
+    finish(results, arguments, work, N, P, C, put_tile)
 
 
 @jit
-def split_tile(arguments, ring, steps, place, turn, job, work, GROUP: gl.constexpr, C: gl.constexpr):
+def split_tile(arguments, pipe, steps, state, wave, work, sched, GROUP: gl.constexpr, C: gl.constexpr):
     """A warpgroup's share of a tile whose K may be split among programs."""
-    PART_SIZE: gl.constexpr = SLAB * C.tile_rows * C.weights
-    split_bits, items, scratch = work[3:6]
-    slab = (own_item(turn) >> split_bits) * C.warpgroups + GROUP
+    PART_SIZE: gl.constexpr = WGMMA_M * C.tile_rows * C.weights
+    split_bits, items, scratch = sched[3:6]
+    slab = (own_item(wave) >> split_bits) * C.warpgroups + GROUP
     counter = tile_counter(scratch, slab, items * C.warpgroups, split_bits, PART_SIZE)
-    accumulators, place = decoded(arguments, ring, job, (work[1][1], work[2]), steps, place, GROUP, C)
+    accumulators, state = mainloop(arguments, pipe, work, (sched[1][1], sched[2]), steps, state, GROUP, C)
     finished = split_bits == 0
     if not finished:
         # Parts are laid out as the registers are, so that each warp's accesses are contiguous.
         MMA: gl.constexpr = accumulators[0].type.layout
-        i = gl.arange(0, SLAB, gl.SliceLayout(1, MMA))[:, None]
+        i = gl.arange(0, WGMMA_M, gl.SliceLayout(1, MMA))[:, None]
         j = gl.arange(0, C.tile_rows, gl.SliceLayout(0, MMA))[None, :]
-        parts = gl.multiple_of(scratch + (slab << split_bits) * PART_SIZE + (j // 8 * 8 * SLAB + j % 8 + i * 8), [8, 8])
-        finished, accumulators = join_parts(accumulators, parts, counter, own_item(turn), split_bits, PART_SIZE)
+        parts = gl.multiple_of(
+            scratch + (slab << split_bits) * PART_SIZE + (j // 8 * 8 * WGMMA_M + j % 8 + i * 8), [8, 8]
+        )
+        finished, accumulators = join_splits(accumulators, parts, counter, own_item(wave), split_bits, PART_SIZE)
     if finished:
-        put_results(accumulators, arguments, job, work[1][1], C.epilogue, C)
-    return place
+        put_results(accumulators, arguments, work, sched[1][1], C.epilogue, C)
+    return state
 
 
 @jit
-def multiply(arguments, ring, work, mailbox, GROUP: gl.constexpr, C: gl.constexpr):
-    count, N = work[0][2], work[1][1]
-    turn = gl.to_tensor(0)
-    place, live = (turn, turn), turn == 0
+def consumer(arguments, pipe, sched, mailbox, GROUP: gl.constexpr, C: gl.constexpr):
+    count, N = sched[0][2], sched[1][1]
+    wave = gl.to_tensor(0)
+    state, live = (wave, wave), wave == 0
     pdl_wait(C.pdl)
     if C.pingpong and GROUP == 1:
-        pass_turn(GROUP)
+        pingpong_pass(GROUP)
     while live:
-        group, row, end, column = own_job(turn, work, mailbox, C)
-        job = (group, row, end, column + GROUP * SLAB)
-        live, steps = row < end, steps_of(turn, job, work, C)
+        group, row, end, column = next_work(wave, sched, mailbox, C)
+        work = (group, row, end, column + GROUP * WGMMA_M)
+        live, steps = row < end, step_range(wave, work, sched, C)
         if live:
             if not C.grouped:
-                place = split_tile(arguments, ring, steps, place, turn, job, work, GROUP, C)
+                state = split_tile(arguments, pipe, steps, state, wave, work, sched, GROUP, C)
             elif C.rest is not None and group == count:
-                put_results(zero_accumulators(C), arguments, (count - 1, row, end, job[3]), N, C.rest, C)
+                put_results(zero_accumulators(C), arguments, (count - 1, row, end, work[3]), N, C.rest, C)
             else:
-                accumulators, place = decoded(arguments, ring, job, (N, work[2]), steps, place, GROUP, C)
-                put_results(accumulators, arguments, job, N, C.epilogue, C)
-        turn += 1
+                accumulators, state = mainloop(arguments, pipe, work, (N, sched[2]), steps, state, GROUP, C)
+                put_results(accumulators, arguments, work, N, C.epilogue, C)
+        wave += 1
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "N", "K", "items", "x_group", "w_group", "second_group"])
-def decoded_gemm(
+def wgmma_rs_kernel(
     x, w, second_w, x_group, w_group, second_group, pointers, strides, numbers, scratch, sizes, sizes_stride,
     count, M, N, K, items, split_bits, order, C: gl.constexpr,
 ):  # fmt: skip
     PREFETCHES: gl.constexpr = 1 if C.scale_warp else 0
-    ring = (
+    pipe = (
         gl.allocate_shared_memory(x.dtype, [C.stages * C.spans, C.tile_rows, SPAN], x.layout),
         gl.allocate_shared_memory(w.dtype, [C.stages * C.weights, C.tile_columns, C.row_bytes], w.layout),
         barriers(C.stages, 1 + PREFETCHES),
@@ -156,14 +327,14 @@ def decoded_gemm(
     fence_async_shared()  # TMA must see the barriers initialised
 
     arguments = (pointers, strides, numbers)
-    work = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch, order)
+    sched = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch, order)
     tiles = ((x, w, second_w if C.weights == 2 else w), (x_group, w_group, second_group))
     if C.warpgroups == 1:
         gl.warp_specialize(
             [
-                (multiply, (arguments, ring, work, mailbox, 0, C)),
-                (load_tiles, (tiles[0], tiles[1], ring, work, mailbox, C)),
-                (prefetch, (arguments, ring, work, mailbox, C)),
+                (consumer, (arguments, pipe, sched, mailbox, 0, C)),
+                (tma_producer, (tiles[0], tiles[1], pipe, sched, mailbox, C)),
+                (prefetch_warp, (arguments, pipe, sched, mailbox, C)),
             ],
             [1, 1],
             [40, 40],
@@ -171,10 +342,10 @@ def decoded_gemm(
     else:
         gl.warp_specialize(
             [
-                (multiply, (arguments, ring, work, mailbox, 0, C)),
-                (multiply, (arguments, ring, work, mailbox, 1, C)),
-                (load_tiles, (tiles[0], tiles[1], ring, work, mailbox, C)),
-                (prefetch, (arguments, ring, work, mailbox, C)),
+                (consumer, (arguments, pipe, sched, mailbox, 0, C)),
+                (consumer, (arguments, pipe, sched, mailbox, 1, C)),
+                (tma_producer, (tiles[0], tiles[1], pipe, sched, mailbox, C)),
+                (prefetch_warp, (arguments, pipe, sched, mailbox, C)),
             ],
             [4, 1, 1],
             [232, 40, 40],

@@ -1,4 +1,4 @@
-"""Writing x as the 16-bit floats that `decoded` multiplies: each span in its order, and zeros past K."""
+"""Writing x as the 16-bit floats that `wgmma_rs` multiplies: each span in the order of `dequant`, and zeros past K."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,10 +9,10 @@ import triton.language as tl
 
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import narrow
-from fewbits._kernels.common.gemm.arguments import Arguments
-from fewbits._kernels.common.gemm.operands import operand_values
+from fewbits._kernels.common.gemm.arguments import GemmArguments
+from fewbits._kernels.common.tile_eval import operand_values
 from fewbits._kernels.hopper.gemm.config import SPAN
-from fewbits._kernels.hopper.gemm.operands import Matrix, element_bits
+from fewbits._kernels.hopper.gemm.operands import TmaMatrix, element_bits
 from fewbits._kernels.problems import Gemm, Plan, Strided
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode, pdl_wait
@@ -22,8 +22,8 @@ ROWS, COLUMNS = tl.constexpr(8), tl.constexpr(512)
 
 
 @triton.jit(do_not_specialize=["M", "K"])
-def stage_kernel(
-    pointers, strides, numbers, staged, M, K, width, X: tl.constexpr, BITS: tl.constexpr, PDL: tl.constexpr
+def permute_activations_kernel(
+    pointers, strides, numbers, permuted, M, K, width, X: tl.constexpr, BITS: tl.constexpr, PDL: tl.constexpr
 ):
     across, down = tl.cdiv(width, COLUMNS), tl.cdiv(M, ROWS)
     first, tile = tl.program_id(0) % across * COLUMNS, tl.program_id(0) // across
@@ -31,46 +31,47 @@ def stage_kernel(
     columns = first + tl.arange(0, COLUMNS)[None, :]
     pdl_wait(PDL)
     values = operand_values((pointers, strides, numbers), (group, rows, columns, first, M, K), X)
-    values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), staged.dtype.element_ty)
+    values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), permuted.dtype.element_ty)
     SPANS: tl.constexpr = ROWS * COLUMNS // SPAN
     if BITS == 4:  # [thread, word, half, pair] to [word, pair, thread, half]
         values = values.reshape(SPANS, 4, 4, 2, 4).permute(0, 2, 4, 1, 3)
     else:
         values = values.reshape(SPANS, 4, 16, 2).permute(0, 2, 1, 3)
-    places = staged + (group.to(tl.int64) * M + rows) * width + columns
-    tl.store(places, values.reshape(ROWS, COLUMNS), (rows < M) & (columns < width))
+    ptrs = permuted + (group.to(tl.int64) * M + rows) * width + columns
+    tl.store(ptrs, values.reshape(ROWS, COLUMNS), (rows < M) & (columns < width))
 
 
-def matrix(problem: Gemm, dtype: torch.dtype, tile_rows: int, step: int) -> Matrix:
-    """Where x is staged. Rows past the last, which no result needs, are there because TMA is slow to make them up."""
+def permuted_matrix(problem: Gemm, dtype: torch.dtype, tile_rows: int, step: int) -> TmaMatrix:
+    """Where x is written. Rows past the last, which no result needs, are there because TMA is slow to make them up."""
     (count, M, _), masked = problem.shape, bool(problem.groups and problem.groups.masked)
     rows, width = (count if masked else 1) * M + tile_rows - 1, triton.cdiv(problem.depth, step) * step
     slot = len(problem.tensors) + problem.numbers + 1
-    return Matrix(slot, Strided((rows, width), (width, 1), dtype, True), rows, width, width, M * masked)
+    return TmaMatrix(slot, Strided((rows, width), (width, 1), dtype, True), rows, width, width, M * masked)
 
 
-def before(plan: Plan, problem: Gemm, target: Target, staged: Matrix, scratch: Strided) -> Plan:
-    """The plan that stages x and then runs `plan`."""
-    arguments, M = Arguments(problem, target), problem.shape[1]
-    routine = arguments.routine(problem.x.value, arguments.shape_of(problem.x))
-    values = arguments.common(1, scratch) | {"staged": Pointer(staged.slot, staged.layout), "width": staged.depth}
-    values |= {"K": problem.depth, "X": routine, "BITS": element_bits(problem, problem.w[0])}
-    programs = (problem.shape[0] if staged.group_rows else 1) * triton.cdiv(M, ROWS.value)
-    programs *= triton.cdiv(staged.depth, COLUMNS.value)
-    stage = Launch(stage_kernel, programs, values, pdl_mode(target, True), num_warps=4, **evaluator.options(target))
-    (multiply,), (shape, _, dtype, _) = plan.launches, staged.layout
+def with_permute(plan: Plan, problem: Gemm, target: Target, permuted: TmaMatrix, scratch: Strided) -> Plan:
+    """The plan that permutes x and then runs `plan`."""
+    arguments, M = GemmArguments(problem, target), problem.shape[1]
+    program = arguments.tile_program(problem.x.value, arguments.shape_of(problem.x))
+    values = arguments.common(1, scratch) | {"permuted": Pointer(permuted.slot, permuted.layout)}
+    values |= {"width": permuted.depth, "K": problem.depth, "X": program, "BITS": element_bits(problem, problem.w[0])}
+    num_ctas = (problem.shape[0] if permuted.group_rows else 1) * triton.cdiv(M, ROWS.value)
+    num_ctas *= triton.cdiv(permuted.depth, COLUMNS.value)
+    options = evaluator.options(target) | {"num_warps": 4}
+    permute = Launch(permute_activations_kernel, num_ctas, values, pdl_mode(target, True), **options)
+    (multiply,), (shape, _, dtype, _) = plan.launches, permuted.layout
 
     def run(*given: Any) -> None:
         device = given[0].device
         parts = torch.empty(scratch.shape, dtype=scratch.dtype, device=device) if plan.workspace else None
         given = (*given, parts, torch.empty(shape, dtype=dtype, device=device))
-        stage(*given)
+        permute(*given)
         multiply(*given)
 
     return replace(
-        plan.because(f"w is decoded to {str(dtype).removeprefix('torch.')} in registers"),
-        kernel=f"stage + {plan.kernel}",
+        plan.because(f"w is dequantized to {str(dtype).removeprefix('torch.')} in registers"),
+        kernel=f"permute + {plan.kernel}",
         run=run,
-        workspace=plan.workspace + staged.layout.span * dtype.itemsize,
-        launches=(stage, multiply),
+        workspace=plan.workspace + permuted.layout.span * dtype.itemsize,
+        launches=(permute, multiply),
     )

@@ -1,30 +1,87 @@
-"""From a problem and a tile to the launches that stage x and multiply."""
+"""Planning `wgmma_rs`: what the kernel is compiled for, and the launches that permute x and multiply."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fewbits._ir import tensors_of
 from fewbits._kernels.common.gemm import split_k
-from fewbits._kernels.common.gemm.arguments import Arguments, gemm_plan, most_tiles
+from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles
 from fewbits._kernels.common.gemm.scale_placement import factored
-from fewbits._kernels.hopper.gemm.config import dense_order, joins_columns, reserved_bytes
-from fewbits._kernels.hopper.gemm.operands import as_matrix, decoded_dtype
-from fewbits._kernels.hopper.gemm.tile_configs import STEP, Choice
+from fewbits._kernels.hopper.gemm.config import WgmmaConfig, dense_order, mixes_columns, reserved_bytes, shared_fields
+from fewbits._kernels.hopper.gemm.dequant import DequantConfig, dequant_config
+from fewbits._kernels.hopper.gemm.operands import as_matrix, dequant_dtype, element_bits
+from fewbits._kernels.hopper.gemm.tile_configs import STEP, TileChoice, TileConfig
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER, launch_options
-from fewbits._kernels.hopper.gemm.wgmma_rs import permute_activations as staging
-from fewbits._kernels.hopper.gemm.wgmma_rs.config import configure, decoding, stage_of
-from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import decoded_gemm
+from fewbits._kernels.hopper.gemm.wgmma_rs import permute_activations
+from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import wgmma_rs_kernel
 from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.runtime.launch import Launch
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
+PINGPONG_ROWS = 64  # from which a wgmma takes long enough for the other warpgroup to dequantize meanwhile
 
-def plan_gemm(given: Gemm, target: Target, choice: Choice, name: str, reason: str) -> Plan:
-    (tile, splits), dtype = choice, decoded_dtype(given)
+
+class StageSize(NamedTuple):
+    """It holds a box of x for each span, and one of each weight."""
+
+    spans: int
+    row_bytes: int  # of a weight
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class RsConfig(WgmmaConfig):
+    spans: int
+    row_bytes: int
+    stage_bytes: int
+    warpgroups: int
+    dequant: DequantConfig
+
+
+def stage_size(problem: Gemm, tile: TileConfig) -> StageSize:
+    """With few rows it is two spans of 4-bit weights, so that its barriers and its wait cost half as much.
+
+    A pair with zero points has no registers for that.
+    """
+    bits = element_bits(problem, problem.w[0])
+    crowded = tile.rows * tile.weights > 32 or (tile.weights == 2 and problem.w[0].zero_point is not None)
+    spans = 2 if bits == 4 and not crowded else 1
+    row_bytes = spans * STEP * bits // 8
+    return StageSize(spans, row_bytes, spans * tile.rows * STEP * 2 + tile.width * row_bytes)
+
+
+def configure(
+    problem: Gemm, arguments: GemmArguments, tile: TileConfig, stages: int, dequant: DequantConfig, pdl: str
+) -> RsConfig:
+    """Takes the problem once it is factored."""
+    stage = stage_size(problem, tile)
+    return RsConfig(
+        **shared_fields(problem, arguments, tile, 64),
+        step=stage.spans * STEP,
+        stages=stages,
+        shifts_last_tile=False,
+        overhangs=True,
+        pingpong=tile.warpgroups == 2 and tile.rows >= PINGPONG_ROWS,
+        scale_warp=problem.w[0].scale is not None or len(tensors_of(problem.w[0].value)) > 1,
+        pdl=pdl,
+        spans=stage.spans,
+        row_bytes=stage.row_bytes,
+        stage_bytes=stage.nbytes,
+        warpgroups=tile.warpgroups,
+        dequant=dequant,
+    )
+
+
+def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str) -> Plan:
+    (tile, splits), dtype = choice, dequant_dtype(given)
     assert dtype
     problem = factored(given, dtype)
-    arguments, weights = Arguments(problem, target), [as_matrix(problem, each) for each in problem.w]
-    stage = stage_of(problem, tile)
-    stages = min((target.shared_memory - reserved_bytes(tile, joins_columns(problem))) // stage.nbytes, tile.stages)
-    inputs = staging.matrix(problem, dtype, tile.rows, stage.spans * STEP)
-    config = configure(problem, arguments, tile, stages, decoding(given, arguments, dtype), pdl_mode(target))
+    arguments, weights = GemmArguments(problem, target), [as_matrix(problem, each) for each in problem.w]
+    stage = stage_size(problem, tile)
+    stages = min((target.shared_memory - reserved_bytes(tile, mixes_columns(problem))) // stage.nbytes, tile.stages)
+    inputs = permute_activations.permuted_matrix(problem, dtype, tile.rows, stage.spans * STEP)
+    config = configure(problem, arguments, tile, stages, dequant_config(given, arguments, dtype), pdl_mode(target))
     tiles, part = most_tiles(problem, tile.rows, tile.columns), tile.rows * tile.width // tile.warpgroups
     scratch = COUNTER if problem.groups else split_k.scratch_layout(tiles * tile.warpgroups, splits, part)
     values = arguments.common(splits, scratch) | {
@@ -39,8 +96,8 @@ def plan_gemm(given: Gemm, target: Target, choice: Choice, name: str, reason: st
         "order": dense_order(problem, tile),
         "C": config,
     }
-    programs = min(tiles * splits, target.num_sms)
-    launch = Launch(decoded_gemm, programs, values, pdl_mode(target), **launch_options(target, tile.warpgroups))
+    num_ctas = min(tiles * splits, target.num_sms)
+    launch = Launch(wgmma_rs_kernel, num_ctas, values, pdl_mode(target), **launch_options(target, tile.warpgroups))
     sizes = {"m": tile.rows, "n": tile.width, "k": stage.spans * STEP, "splits": splits, "stages": stages}
-    plan = gemm_plan("hopper", name, sizes | {"programs": programs}, reason, launch, scratch)
-    return staging.before(plan, problem, target, inputs, scratch)
+    plan = gemm_plan("hopper", "wgmma_rs", sizes | {"ctas": num_ctas}, reason, launch, scratch)
+    return permute_activations.with_permute(plan, problem, target, inputs, scratch)

@@ -1,18 +1,14 @@
-"""Adding up a tile whose K is split among the programs of a cluster.
+"""Adding up a tile whose K is split among the CTAs of a cluster.
 
-The programs take the tile's boxes in turn. Each sends its part of a box into the ring of that box's owner, which adds
+The CTAs take the tile's boxes in turn. Each sends its part of a box into the ring of that box's owner, which adds
 the parts in the order of K and runs the epilogue. So the result does not depend on timing.
 """
 
 from functools import cache
 
-from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
-from fewbits._kernels.hopper.gemm.wgmma_ss.smem_layout import Geometry
+from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, vector
+from fewbits._kernels.hopper.gemm.wgmma_ss.smem import SmemLayout
 
-_PLACE = gl.constexpr("mov.u32 $0, %clusterid.x; mov.u32 $1, %cluster_ctarank; mov.u32 $2, %cluster_nctarank;")
-_MEET = gl.constexpr(assembly("", ["barrier.cluster.arrive.relaxed.aligned;"]))
-_LEAVE = gl.constexpr(assembly("", ["barrier.cluster.wait.aligned;"]))
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 _VECTORS = 128 * 16  # the bytes of four registers in each thread of a warpgroup
 _PREAMBLE = [
@@ -22,23 +18,23 @@ _PREAMBLE = [
 ]
 
 
-def part_bytes(g: Geometry) -> int:
-    """Of one program's share of a box, in one warpgroup."""
-    return g.weights * g.box_registers // 4 * _VECTORS
+def part_bytes(smem: SmemLayout) -> int:
+    """Of one CTA's share of a box, in one warpgroup."""
+    return smem.weights * smem.box_registers // 4 * _VECTORS
 
 
-def has_room(g: Geometry, splits: int) -> bool:
-    return -(-g.boxes // splits) * splits * part_bytes(g) <= g.staging // g.warpgroups
+def has_room(smem: SmemLayout, splits: int) -> bool:
+    return -(-smem.boxes // splits) * splits * part_bytes(smem) <= smem.staging // smem.warpgroups
 
 
 @cache
-def sending(g: Geometry) -> Assembly:
-    """A program's own part needs no barrier, since each thread reads back what it wrote."""
-    nbytes, count = part_bytes(g), g.box_registers
+def send_partials_ptx(smem: SmemLayout) -> Assembly:
+    """A CTA's own part needs no barrier, since each thread reads back what it wrote."""
+    nbytes, count = part_bytes(smem), smem.box_registers
     lines = [*_PREAMBLE, ".reg .b32 owner, far, signal, expected;", f"mad.lo.u32 at, rank, {nbytes}, at;"]
     lines.append("mov.u32 owner, 0; mov.u32 expected, 0;")
-    for box in range(g.boxes):
-        mine = [each for i in range(g.weights) for each in operands(count * (1 + i * g.boxes + box), count)]
+    for box in range(smem.boxes):
+        mine = [each for i in range(smem.weights) for each in operands(count * (1 + i * smem.boxes + box), count)]
         lines.append("mapa.shared::cluster.u32 far, at, owner; mapa.shared::cluster.u32 signal, joined, owner;")
         lines.append(f"setp.eq.u32 p, owner, rank; @p add.u32 expected, expected, {nbytes};")
         for i in range(len(mine) // 4):
@@ -49,45 +45,17 @@ def sending(g: Geometry) -> Assembly:
         lines.append("@p mov.u32 owner, 0;")
     lines.append("sub.u32 size, size, 1; mul.lo.u32 expected, expected, size; setp.eq.u32 p, t, 0;")
     lines.append("@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [joined], expected;")
-    return assembly("room joined", lines, pack=count, tensors=g.weights * g.boxes)
+    return assembly("room joined", lines, pack=count, tensors=smem.weights * smem.boxes)
 
 
 @cache
-def adding(g: Geometry) -> Assembly:
+def add_partials_ptx(smem: SmemLayout) -> Assembly:
     """The sum of the parts that start at `room`."""
-    totals = operands(0, g.weights * g.box_registers)
-    add = "add.s32" if g.x.element == "s8" else "add.rn.f32"
+    totals = operands(0, smem.weights * smem.box_registers)
+    add = "add.s32" if smem.x.element == "s8" else "add.rn.f32"
     lines = [*_PREAMBLE, f".reg .b32 part<{len(totals)}>;", *[f"mov.b32 {each}, 0;" for each in totals], "PART:"]
     for i in range(0, len(totals), 4):
         lines.append(f"ld.shared.v4.b32 {vector([f'part{i + j}' for j in range(4)])}, [at+{i // 4 * _VECTORS}];")
     lines += [f"{add} {each}, {each}, part{i};" for i, each in enumerate(totals)]
-    lines.append(f"add.u32 at, at, {part_bytes(g)}; sub.u32 size, size, 1; setp.ne.u32 p, size, 0; @p bra.uni PART;")
-    return assembly("room", lines, results=g.weights, pack=g.box_registers)
-
-
-@jit
-def cluster_place():
-    """The cluster's number, this program's in it, and how many it has."""
-    return gl.inline_asm_elementwise(_PLACE, "=r,=r,=r", [], (gl.int32,) * 3, True, 1)
-
-
-@jit
-def meet_cluster(C: gl.constexpr):
-    """Every warp either calls this, or exits."""
-    if C.splits:
-        run_assembly(_MEET, ())
-
-
-@jit(noinline=True)
-def _await_cluster():
-    """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
-    run_assembly(_LEAVE, ())
-
-
-@jit
-def leave_cluster(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
-    """After this the other programs have their barriers ready, and their rings free."""
-    if C.splits and WARPGROUPS == 2:
-        _await_cluster()
-    elif C.splits:
-        run_assembly(_LEAVE, ())
+    lines.append(f"add.u32 at, at, {part_bytes(smem)}; sub.u32 size, size, 1; setp.ne.u32 p, size, 0; @p bra.uni PART;")
+    return assembly("room", lines, results=smem.weights, pack=smem.box_registers)

@@ -6,14 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gemm_check import assert_product
+from gemv_cases import BF16, F32, FOR_A_PAIR, INT4, MXFP4, NVFP4, OTHERS, PRESETS, UNUSUAL, USUAL, ZERO_POINTS
 from planning import afresh, planned_by
 from product_cases import EPILOGUES, Case, Rows
-from streamed_cases import BF16, F32, FOR_A_PAIR, INT4, MXFP4, NVFP4, OTHERS, PRESETS, UNUSUAL, USUAL, ZERO_POINTS
 from tensors import assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.hopper.gemm import gemv as streamed
+from fewbits._kernels.hopper.gemm import gemv
 from fewbits._kernels.problems import Gemm
 from fewbits._ops.core import backends
 
@@ -21,15 +21,15 @@ pytestmark = [pytest.mark.triton, pytest.mark.hopper]
 
 
 @contextmanager
-def forced(shares):
-    """Makes every product take the streamed kernel with these shares."""
+def forced(partition):
+    """Makes every product take the GEMV with these shares."""
     planned = []
 
     def plan(problem, site):
         target = backends.configured(site)
-        assert shares in streamed.usable(problem, target)
+        assert partition in gemv.usable(problem, target)
         planned.append(problem)
-        return streamed.plan_gemm(problem, target, shares)
+        return gemv.plan_gemm(problem, target, partition)
 
     with planned_by(Gemm, plan), afresh():
         yield
@@ -57,13 +57,13 @@ def check(x, w):
     return out
 
 
-@pytest.mark.parametrize("shares", [USUAL, *UNUSUAL], ids=str)
+@pytest.mark.parametrize("partition", [USUAL, *UNUSUAL], ids=str)
 @pytest.mark.parametrize("kinds", PRESETS, ids=str)
-def test_any_size(kinds, shares):
+def test_any_size(kinds, partition):
     """From teams with no step to teams that go round their rings, and a last program with one column of its own."""
-    columns = shares.columns
+    columns = partition.columns
     sizes = [(1, columns, 512), (7, columns + 1, 1536), (9, 3 * columns - 1, 2048), (16, 2 * columns + 24, 8704)]
-    with forced(shares):
+    with forced(partition):
         for m, n, k in sizes:
             check(*operands(m, n, k, kinds))
 
@@ -73,7 +73,7 @@ def test_it_is_chosen_where_it_fills_the_processors(kinds):
     x, w = operands(16, 224, 16384, kinds)
     with fb.options(processors=4):
         plan = fb.explain(fb.gemm, x, w)
-        assert (plan.kernel, plan.tiles["programs"]) == ("streamed", 4)
+        assert (plan.kernel, plan.tiles["ctas"]) == ("gemv", 4)
         check(x, w)
 
 
@@ -104,7 +104,7 @@ def test_float_scales_in_any_layout(layout):
 
 
 @pytest.mark.parametrize(
-    ("epilogue", "shares"),
+    ("epilogue", "partition"),
     [
         (EPILOGUES["gelu and residual"], UNUSUAL[0]),
         (EPILOGUES["broadcasts"], USUAL),
@@ -113,9 +113,9 @@ def test_float_scales_in_any_layout(layout):
     ],
     ids=["residual", "broadcasts", "pair", "one scale"],
 )
-def test_epilogues(epilogue, shares):
+def test_epilogues(epilogue, partition):
     case = Case(Rows("dense", [13]), 347, 1024, epilogue, "cuda", (BF16, "e2m1[1,128]"))
-    with forced(shares):
+    with forced(partition):
         results = case.run()
     case.check(results)
 

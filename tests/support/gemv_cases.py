@@ -1,8 +1,8 @@
-"""Formats that the streamed kernel takes, and ways of sharing out a product that between them take every path."""
+"""Formats that the GEMV takes, and ways of sharing out a product that between them take every path."""
 
 import torch
 
-from fewbits._kernels.hopper.gemm.gemv import Shares
+from fewbits._kernels.hopper.gemm.gemv import GemvPartition
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT4, MXFP4, NVFP4 = PRESETS = [(BF16, "int4_1x128"), (BF16, "mxfp4"), (BF16, "nvfp4")]
@@ -18,7 +18,7 @@ OTHERS = [
     (BF16, "e2m1[1,16]:scale=e8m0"),
     (BF16, "e2m1[1,32]:scale=e4m3"),
 ]
-USUAL = Shares(tiles=7, across=2, width=2, cluster=2)
+USUAL = GemvPartition(tiles=7, across=2, width=2, cluster=2)
 # The first has more tiles than warps, in one team. The second has fewer rows than its threads have parameters.
-UNUSUAL = [Shares(tiles=5, across=4, width=4, cluster=2), Shares(tiles=1, across=2, width=4, cluster=1)]
-FOR_A_PAIR = Shares(tiles=3, across=4, width=2, cluster=2)
+UNUSUAL = [GemvPartition(tiles=5, across=4, width=4, cluster=2), GemvPartition(tiles=1, across=2, width=4, cluster=1)]
+FOR_A_PAIR = GemvPartition(tiles=3, across=4, width=2, cluster=2)

@@ -12,34 +12,36 @@ from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
 from fewbits._kernels import hopper
-from fewbits._kernels.hopper.gemm.tile_configs import DECODING_TILES, STORED_TILES, Choice
+from fewbits._kernels.hopper.gemm.tile_configs import RS_TILES, SS_TILES, TileChoice
 
 pytestmark = pytest.mark.triton
 NATIVE = {"QGMMA": [FP8, FAMILIES["fp8 rows"]], "HGMMA": [BF16], "IGMMA": [FAMILIES["int8"]]}
 # The weights decide the kernel, and each list is decoded in much the same way, so its pairings take turns.
-DECODED = [
+DEQUANTIZED = [
     ["fp8 weights", "int8 weights", "mxfp8"],
     ["int4 weights"],
     ["mxfp4", "nvfp4 weights", "mxfp4 weights", "nvfp4"],
 ]
-WIDEST, WIDEST_PAIR = STORED_TILES[-2:]
+WIDEST, WIDEST_PAIR = SS_TILES[-2:]
 
 
 def dense_cases():
-    for i, tile in enumerate(STORED_TILES):
+    for i, tile in enumerate(SS_TILES):
         for j, (name, kin) in enumerate(NATIVE.items()):
             splits = 1 + ((i + j) % 3 == 0 and not tile.staged)
-            yield Choice(tile, splits), kin[i % len(kin)], name, "dense", torch.bfloat16
-    for i, tile in enumerate(DECODING_TILES):
-        yield from ((Choice(tile, 1), FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DECODED)
+            yield TileChoice(tile, splits), kin[i % len(kin)], name, "dense", torch.bfloat16
+    for i, tile in enumerate(RS_TILES):
+        yield from (
+            (TileChoice(tile, 1), FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DEQUANTIZED
+        )
 
 
 CASES = [
     *dense_cases(),
-    (Choice(WIDEST, 1), FP8, "QGMMA", "offs", torch.bfloat16),
-    (Choice(WIDEST_PAIR, 1), FP8, "QGMMA", "offs", "fp8_1x128"),
-    (Choice(WIDEST, 1), BF16, "HGMMA", "counts", "mxfp4"),
-    (Choice(DECODING_TILES[-2], 1), FAMILIES["mxfp4"], "HGMMA", "offs", "mxfp4"),
+    (TileChoice(WIDEST, 1), FP8, "QGMMA", "offs", torch.bfloat16),
+    (TileChoice(WIDEST_PAIR, 1), FP8, "QGMMA", "offs", "fp8_1x128"),
+    (TileChoice(WIDEST, 1), BF16, "HGMMA", "counts", "mxfp4"),
+    (TileChoice(RS_TILES[-2], 1), FAMILIES["mxfp4"], "HGMMA", "offs", "mxfp4"),
 ]
 
 
@@ -58,10 +60,10 @@ def test_hopper_gemm(compiler, case):
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # Where the assembler cannot keep products in flight, it waits after each instruction.
     assert all(4 * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
-    if not choice.tile.decodes:
+    if not choice.tile.dequantizes:
         # Descriptors that are not in uniform registers are moved there before each instruction.
         assert all(loop.count("R2UR") < 4 for loop in main_loops(code))
-    if choice.tile.decodes:
+    if choice.tile.dequantizes:
         # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
         events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
         after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]

@@ -1,20 +1,20 @@
-"""Which products the streamed kernel takes, and its machine code, checked without a GPU."""
+"""Which products the GEMV takes, and its machine code, checked without a GPU."""
 
 import re
 from dataclasses import replace
 
 import pytest
 import torch
+from gemv_cases import BF16, F32, FOR_A_PAIR, INT4, OTHERS, PRESETS, UNUSUAL, USUAL
 from offline import TARGETS, checked_kernels, compile_for, machine_code, main_loops, spills_in_main_loops
 from planning import gemm_problem, operand, problem_of, product_problem
-from streamed_cases import BF16, F32, FOR_A_PAIR, INT4, OTHERS, PRESETS, UNUSUAL, USUAL
 
 import fewbits as fb
-from fewbits._kernels.hopper.gemm import gemv as streamed
+from fewbits._kernels.hopper.gemm import gemv
 from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
-SM90, DECODED = TARGETS["sm90"], "stage + few_rows"
+SM90, DEQUANTIZED = TARGETS["sm90"], "permute + wgmma_rs"
 
 
 def plan_for(m, n, k, kinds=INT4, target=SM90):
@@ -23,29 +23,29 @@ def plan_for(m, n, k, kinds=INT4, target=SM90):
 
 @pytest.mark.parametrize("kinds", PRESETS + OTHERS, ids=str)
 def test_it_takes_up_to_16_rows(kinds):
-    one, most, more = (streamed.chosen(gemm_problem(m, 7168, 16384, *kinds), SM90) for m in (1, 16, 17))
+    one, most, more = (gemv.chosen(gemm_problem(m, 7168, 16384, *kinds), SM90) for m in (1, 16, 17))
     assert one == most and one in (USUAL, USUAL._replace(width=4)) and more is None
-    assert [plan_for(m, 7168, 16384, kinds).kernel for m in (16, 17)] == ["streamed", DECODED]
+    assert [plan_for(m, 7168, 16384, kinds).kernel for m in (16, 17)] == ["gemv", DEQUANTIZED]
 
 
 def test_it_leaves_weights_that_need_more_than_one_wave():
-    assert [plan_for(16, n, 4096).kernel for n in (1024, 24576, 1 << 17)] == ["streamed", "streamed", DECODED]
+    assert [plan_for(16, n, 4096).kernel for n in (1024, 24576, 1 << 17)] == ["gemv", "gemv", DEQUANTIZED]
 
 
 def test_batch_invariance_keeps_it_out():
     plan = plan_for(16, 7168, 16384, target=replace(SM90, batch_invariant=True))
-    assert (plan.kernel, plan.tiles["splits"]) == (DECODED, 1)
+    assert (plan.kernel, plan.tiles["splits"]) == (DEQUANTIZED, 1)
 
 
-def test_processors_limits_the_programs():
+def test_processors_limits_the_ctas():
     plans = {count: plan_for(16, 7168, 16384, target=SM90.limited_to(count)) for count in range(1, 133)}
-    assert all(plan.tiles["programs"] <= count for count, plan in plans.items())
-    assert plans[64].kernel == "streamed"
+    assert all(plan.tiles["ctas"] <= count for count, plan in plans.items())
+    assert plans[64].kernel == "gemv"
 
 
 def test_other_kernels_have_the_rest():
     x, w, mx = operand((4, 1024), BF16), operand((512, 1024), "int4_1x128"), operand((512, 1024), "mxfp4")
-    assert streamed.usable(problem_of(fb.gemm, x, w), SM90) and streamed.usable(problem_of(fb.gemm, x, mx), SM90)
+    assert gemv.usable(problem_of(fb.gemm, x, w), SM90) and gemv.usable(problem_of(fb.gemm, x, mx), SM90)
     residual, nv = operand((4, 512), "fp8_1x128"), operand((512, 1024), "nvfp4")
     loose_scales = fb.QTensor(mx.data, operand((512, 33), mx.scale.dtype)[:, :32], "mxfp4")
     two_global_scales = fb.QTensor(nv.data, nv.scale[:2], "e2m1[256,16]:scale=e4m3", global_scale=operand((2, 1), F32))
@@ -61,15 +61,15 @@ def test_other_kernels_have_the_rest():
         problem_of(fb.gemm, x, w, epilogue=fb.fuse(lambda acc, other: acc + other, residual)),
         product_problem(INT4, 2, "offs"),
     ]
-    assert [i for i, problem in enumerate(problems) if streamed.usable(problem, SM90)] == []
+    assert [i for i, problem in enumerate(problems) if gemv.usable(problem, SM90)] == []
 
 
-def built(kinds, shares, pdl="safe"):
-    problem, target = product_problem(kinds, 16, pair=shares == FOR_A_PAIR), replace(SM90, pdl=pdl)
-    assert shares in streamed.usable(problem, target)
-    plan = streamed.plan_gemm(problem, target, shares)
+def built(kinds, partition, pdl="safe"):
+    problem, target = product_problem(kinds, 16, pair=partition == FOR_A_PAIR), replace(SM90, pdl=pdl)
+    assert partition in gemv.usable(problem, target)
+    plan = gemv.plan_gemm(problem, target, partition)
     (kernel,) = checked_kernels(target, plan)
-    own = plan.launches[0].arguments[-2].memory.value.total
+    own = plan.launches[0].arguments[-2].smem.value.total
     assert kernel.metadata.shared == own, "the kernel takes all of the shared memory for its own"
     meetings = re.findall(r"\bbar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?\s+0\b", kernel.asm["ptx"])
     assert len(meetings) == 1, "the epilogue must not wait for warps that have no tile"
@@ -79,7 +79,7 @@ def built(kinds, shares, pdl="safe"):
 @pytest.mark.parametrize(
     "case",
     [
-        *((kinds, shares) for kinds in PRESETS for shares in (USUAL, FOR_A_PAIR)),
+        *((kinds, partition) for kinds in PRESETS for partition in (USUAL, FOR_A_PAIR)),
         *zip(OTHERS, [USUAL, *UNUSUAL] * 3, strict=True),
         (INT4, USUAL._replace(tiles=8, cluster=1), "eager"),
     ],
@@ -97,7 +97,7 @@ def test_it_compiles(compiler, case):
 
 def distinct_kernels(kinds):
     plans = [plan_on(gemm_problem(m, 7168, 16384, *kinds, bias=True), SM90, "hopper") for m in range(1, 17)]
-    assert {plan.kernel for plan in plans} == {"streamed"}
+    assert {plan.kernel for plan in plans} == {"gemv"}
     return len({compile_for(SM90, plan.launches[0]).hash for plan in plans})
 
 
