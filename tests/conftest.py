@@ -12,6 +12,7 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+os.environ["FEWBITS_CACHE_DIR"] = os.path.abspath(f"{__file__}/../../build/test-kernels")  # and not the user's own
 
 pytest.register_assert_rewrite("digests")
 import digests  # noqa: E402

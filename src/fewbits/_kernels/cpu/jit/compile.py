@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 
-from fewbits._kernels.cpu.jit import host
+from fewbits._kernels.cpu.jit import disk_cache, host
 from fewbits._kernels.cpu.jit.simd import SIGNATURE, Value
 
 _lock = threading.RLock()
@@ -29,25 +29,25 @@ class Native(NamedTuple):
 
 
 def deferred(emit: Callable[..., None], *constants: Hashable) -> Callable[[], Native]:
-    """What compiles `emit(*constants, address)` when it is first wanted, once for the process."""
+    """What compiles or loads `emit(*constants, address)` when it is first wanted. It must depend on nothing else."""
     return partial(_native, emit, *constants)
 
 
 @cache
 def _native(emit: Callable[..., None], *constants: Hashable) -> Native:
     with _lock:
-        return _link(_compile(emit, *constants))
+        return _link(disk_cache.cached(_compile, emit, *constants))
 
 
 def _machine() -> Any:
-    target = binding.Target.from_triple(binding.get_process_triple())
+    target = binding.Target.from_triple(host.TRIPLE)
     return target.create_target_machine(cpu=host.NAME, features=host.FEATURES, opt=2, jit=True)
 
 
 def _compile(emit: Callable[..., None], *constants: Hashable) -> bytes:
     """An object file. It holds no address of this process: those reach a kernel in its records."""
     source, machine = ir.Module(), _machine()
-    source.triple, source.data_layout = machine.triple, str(machine.target_data)
+    source.triple, source.data_layout = host.TRIPLE, str(machine.target_data)
     function = ir.Function(source, SIGNATURE, "kernel")
     function.attributes.add("nounwind")
     builder = ir.IRBuilder(function.append_basic_block())

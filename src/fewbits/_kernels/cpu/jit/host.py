@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from llvmlite import binding
 
-NAME, FEATURES = "generic", ""
+TRIPLE, NAME, FEATURES = binding.get_process_triple(), "generic", ""
 if not os.environ.get("FEWBITS_TEST_GENERIC_CPU"):
     NAME = binding.get_host_cpu_name()
     with suppress(RuntimeError):  # LLVM cannot list them on every system
