@@ -123,7 +123,7 @@ def test_set_num_threads_is_obeyed_at_each_call(many_processors):
         with provided(launch.count("joined", address) < read(launch.Job, address).workers):
             (address + launch.JOB_SIZE).load(I64).atomic("add", address.like(1))
 
-    run = launch.Launch(deferred(count_workers), [], useful_workers=8)
+    run = launch.Launch(deferred(count_workers), [], workers=8)
     for wanted in (3, 1, 5, 2):
         torch.set_num_threads(wanted)
         workers = torch.zeros(1, dtype=torch.int64)

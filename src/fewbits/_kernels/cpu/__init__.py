@@ -1,14 +1,13 @@
 """The CPU backend: vector code compiled by LLVM, run on PyTorch's own threads."""
 
-from fewbits._kernels.cpu import moe
 from fewbits._kernels.cpu.attention.kernel import plan_attention
 from fewbits._kernels.cpu.elementwise.kernel import plan_map
-from fewbits._kernels.cpu.elementwise.tiling import holds_blocks
 from fewbits._kernels.cpu.gemm.plan import plan_gemm
 from fewbits._kernels.cpu.jit import disk_cache
+from fewbits._kernels.cpu.moe import plan_combine, plan_dispatch
 from fewbits._kernels.cpu.reduce.kernel import plan_reduce
 from fewbits._kernels.cpu.reduce.softmax import plan_softmax
 
 disk_cache.is_usable()  # settled now, when every file that emits code has just been read
 
-__all__ = ["holds_blocks", "moe", "plan_attention", "plan_gemm", "plan_map", "plan_reduce", "plan_softmax"]
+__all__ = ["plan_attention", "plan_combine", "plan_dispatch", "plan_gemm", "plan_map", "plan_reduce", "plan_softmax"]

@@ -8,11 +8,23 @@ import torch
 from llvmlite import ir
 
 from fewbits._ir import STORAGES
+from fewbits._kernels.cpu.elementwise.kernel import plan_map
 from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import JOB_SIZE, run_here
 from fewbits._kernels.cpu.jit.memory import Run, packed, steps
 from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, when
+from fewbits._kernels.problems import Plan
+from fewbits._kernels.problems.routing import Combine, Dispatch
+from fewbits._kernels.problems.routing_steps import combine_in_steps, dispatch_in_steps
+
+
+def plan_dispatch(problem: Dispatch, batch_invariant: bool) -> Plan:
+    return dispatch_in_steps(problem, plan_map(problem.rows), sort_pairs, scatter_rows)
+
+
+def plan_combine(problem: Combine, batch_invariant: bool) -> Plan:
+    return combine_in_steps(problem, plan_map(problem.result), combine_rows)
 
 
 def _arguments(job: Value, count: int) -> list[Value]:

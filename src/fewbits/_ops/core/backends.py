@@ -54,7 +54,7 @@ BACKENDS = {
 }
 PLANNERS: dict[tuple[type, str], Planner] = {
     (Map, "portable"): Planner("portable.elementwise.plan", "plan_passes"),
-    (Map, "cpu"): Planner("cpu.steps", "plan_passes"),
+    (Map, "cpu"): Planner("cpu", "plan_map"),
     (Map, "reference"): Planner("reference.plan", "plan_map"),
     (Gemm, "hopper"): Planner("hopper.gemm.plan", "plan_gemm", refuses=True),
     (Gemm, "portable"): Planner("portable.gemm.plan", "plan_gemm"),
@@ -71,10 +71,10 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Softmax, "cpu"): Planner("cpu", "plan_softmax", only_stores=True),
     (Softmax, "reference"): Planner("reference.plan", "plan_softmax", only_stores=True),
     (Dispatch, "portable"): Planner("portable.moe.plan", "plan_dispatch"),
-    (Dispatch, "cpu"): Planner("cpu.steps", "plan_dispatch"),
+    (Dispatch, "cpu"): Planner("cpu", "plan_dispatch"),
     (Dispatch, "reference"): Planner("reference.plan", "plan_dispatch"),
     (Combine, "portable"): Planner("portable.moe.plan", "plan_combine"),
-    (Combine, "cpu"): Planner("cpu.steps", "plan_combine"),
+    (Combine, "cpu"): Planner("cpu", "plan_combine"),
     (Combine, "reference"): Planner("reference.plan", "plan_combine"),
     (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_copies"),  # elsewhere it is `Map`s
 }

@@ -8,6 +8,7 @@ In decode there are few rows, and the KV cache is dequantized in registers.
 import itertools
 import math
 import os
+from collections import namedtuple
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.attention import microkernels
@@ -28,33 +29,9 @@ TASK_ROWS = 192  # whose queries and sums stay in the L2 cache, beside a tile
 ACCUMULATORS = 6 if host.LANES == 8 else 24  # steps that fit in the registers
 WORKER_PRODUCTS = 1 << 18  # the least that repays a thread
 
-
-class Arguments(NamedTuple):
-    q: int
-    q_scale: int
-    k: int
-    k_scale: int
-    v: int
-    v_scale: int
-    mask: int
-    lengths: int
-    sinks: int
-    result: int
-
-
-class Scratch(NamedTuple):
-    """The parts of a worker's scratch memory."""
-
-    queries: int
-    sums: int
-    states: int
-    scores: int
-    kept: int
-    staged: int
-    keys: int
-    values: int
-    key_scales: int
-    value_scales: int
+# A call's tensors, and the parts of a worker's scratch memory.
+Arguments = namedtuple("Arguments", "q q_scale k k_scale v v_scale mask lengths sinks result")
+Scratch = namedtuple("Scratch", "queries sums states scores kept staged keys values key_scales value_scales")
 
 
 class HeadTensor(NamedTuple):
@@ -230,7 +207,7 @@ def kernel(address: Value) -> None:
 class _Task:
     def __init__(self, params: Any, arguments: Value, scratch: Value, number: Value) -> None:
         self.params, self.given, self.numbers = params, read(Arguments, arguments), arguments + size_of(Arguments)
-        self.buffers: Any = Scratch(*[scratch + offset for offset in read(Scratch, params.buffers)])
+        self.buffers = Scratch(*[scratch + offset for offset in read(Scratch, params.buffers)])
         self.q, self.k, self.v = (read(HeadTensor, each) for each in (params.q, params.k, params.v))
         self.batch, self.head = number // params.blocks // params.kv_heads, number // params.blocks % params.kv_heads
         self.top = (params.blocks - 1 - number % params.blocks) * params.task_rows  # the last rows see the most keys

@@ -18,12 +18,18 @@ from fewbits._kernels.cpu.jit.launch import JOB_SIZE, Job, Launch, claims, count
 from fewbits._kernels.cpu.jit.memory import WIDTH, Run, Step, packed, partial_steps, steps
 from fewbits._kernels.cpu.jit.simd import F32, I32, I64, Value, Variable, loop, only_if, read, stack
 from fewbits._kernels.problems import Map, Plan
+from fewbits._kernels.problems.passes import plan_in_passes
 
 STACK = 40 << 10  # bytes of buffers that need no allocation
 _SUM_STEPS = 4
+Values = dict[int, Value]  # by the number of an instruction, or of a tensor
 
 
-def plan_map(problem: Map) -> Plan:
+def plan_map(problem: Map, batch_invariant: bool = False) -> Plan:
+    return plan_in_passes(problem, tiling.holds_blocks, lambda each, _: _plan_pass(each))
+
+
+def _plan_pass(problem: Map) -> Plan:
     variant, walk, records, rows, columns = tiling.choose(problem)
     scratch = walk.scratch if walk.scratch > STACK else 0
     launch = Launch(deferred(_kernel, variant), records, walk.tiles // walk.tiles_per_task, scratch, problem.numbers)
@@ -47,7 +53,7 @@ def _kernel(variant: Variant, address: Value) -> None:
     once = evaluate_once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
     with claims(address, worker, walk.tiles, walk.tiles_per_task) as number:
         tile = memory.find_tile(number, walk.axes, offsets + 8 * len(buffers), len(variant.tensors), moving)
-        evaluate_tile(variant, walk, tile, buffers, scratch, once)
+        evaluate_tile(variant, walk, tile, buffers, scratch, once, in_squares=False)
 
 
 def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value]:
@@ -57,13 +63,7 @@ def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value
 
 
 def evaluate_tile(
-    variant: Variant,
-    walk: Any,
-    tile: Tile,
-    buffers: list[Value],
-    scratch: Value,
-    once: dict[int, Value],
-    in_squares: bool = False,
+    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: Values, in_squares: bool
 ) -> None:
     places = len(buffers) - len(variant.tensors)
     with _made_contiguous(variant, tile, buffers[places:], scratch, in_squares) as contiguous:
@@ -95,9 +95,9 @@ def _made_contiguous(
     copy(stores, corners, tile.corners)
 
 
-def evaluate_once(variant: Variant, tensors: dict[int, Value], numbers: Value) -> dict[int, Value]:
+def evaluate_once(variant: Variant, tensors: Values, numbers: Value) -> Values:
     """The values that are the same everywhere."""
-    values: dict[int, Value] = {}
+    values: Values = {}
     for place in schedule(variant).once:
         step = variant.program[place]
         operands = [values[arg] for arg in step.args]
@@ -119,7 +119,7 @@ def evaluate_once(variant: Variant, tensors: dict[int, Value], numbers: Value) -
 class Evaluator:
     """Emits the stages of one tile."""
 
-    def __init__(self, variant: Variant, walk: Any, tile: Tile, buffers: list[Value], once: dict[int, Value]) -> None:
+    def __init__(self, variant: Variant, walk: Any, tile: Tile, buffers: list[Value], once: Values) -> None:
         self.variant, self.program, self.plan = variant, variant.program, schedule(variant)
         self.walk, self.tile, self.once = walk, tile, once
         self.buffers = dict(zip(self.plan.buffers, buffers, strict=False))
@@ -214,13 +214,7 @@ class Evaluator:
                 self.join_segments(place)
 
     def step(
-        self,
-        stage: Stage,
-        step: Step,
-        row: Value,
-        runs: dict[int, Any],
-        values: dict[int, Value],
-        largest: dict[int, Variable],
+        self, stage: Stage, step: Step, row: Value, runs: dict[int, Any], values: Values, largest: dict[int, Variable]
     ) -> None:
         """One vector of elements. In a buffer it is always whole: later steps overwrite what lies past its end."""
         whole, levels, codes = Step(step.start), self.plan.levels, {}

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Node, constant, load, rebuild
 from fewbits._kernels.cpu.elementwise.tiling import axis_stride
-from fewbits._kernels.cpu.gemm import microkernels
+from fewbits._kernels.cpu.gemm import microkernels, tasks
 from fewbits._kernels.cpu.gemm.microkernels import NIBBLE_STEP, Dot, interleaved
-from fewbits._kernels.cpu.gemm.routines import TILE_COLUMNS, Routine, column_unit, dequant_routine, element, run
-from fewbits._kernels.cpu.gemm.tasks import Kernel, Task
+from fewbits._kernels.cpu.gemm.tasks import TILE_COLUMNS, Kernel, Routine, Task, dequant_routine, run
 from fewbits._kernels.cpu.jit.codecs import STORED, is_finite
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import size_of
@@ -107,7 +106,7 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     size = 2 if how.exact else 4
     rows = min(rows + -rows % tallest, TASK_ROWS, max(INPUT_BYTES // (size * depth * tallest), 2) * tallest)
     columns = TASK_COLUMNS if depth < problem.depth else min(max(TASK_WEIGHTS // (weights * depth), 1), TASK_COLUMNS)
-    columns += -columns % column_unit(problem)
+    columns += -columns % tasks.column_unit(problem)
     buffers, scratch = _buffers(how, rows, columns, depth, weights)
 
     sizes = problem.depth, how.slice, how.step, how.piece, how.period or problem.depth
@@ -139,7 +138,7 @@ def _dequantizer(problem: Gemm, how: _Summation, operand: Operand, integer: str)
     unit = math.gcd(how.slice, TILE_COLUMNS)
     if how.exact and operand.data is not None:
         return dequant_routine(problem, [load(operand.data, "int8")], integer, unit)
-    return dequant_routine(problem, [element(operand.value)], "f32", unit)
+    return dequant_routine(problem, [tasks.element(operand.value)], "f32", unit)
 
 
 def _weight(problem: Gemm, how: _Summation, w: Operand) -> Weight:

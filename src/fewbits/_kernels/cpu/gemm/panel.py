@@ -8,8 +8,7 @@ The order of each sum depends on K alone.
 
 from typing import Any, NamedTuple
 
-from fewbits._kernels.cpu.gemm.routines import Routine, dequant_routine, element, epilogue_routine, run
-from fewbits._kernels.cpu.gemm.tasks import Kernel, Task
+from fewbits._kernels.cpu.gemm.tasks import Kernel, Routine, Task, dequant_routine, element, epilogue_routine, run
 from fewbits._kernels.cpu.jit.codecs import FLOAT32
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.host import LANES

@@ -1,8 +1,7 @@
 """Which kernels multiply, in what tiles and on how many threads."""
 
-from fewbits._kernels.cpu.gemm import gemv, microkernels, panel
-from fewbits._kernels.cpu.gemm.routines import column_unit, epilogue_routine
-from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, rest_kernel, schedule_tasks
+from fewbits._kernels.cpu.gemm import gemv, microkernels, panel, tasks
+from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, epilogue_routine, rest_kernel
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import Launch
 from fewbits._kernels.problems import Gemm, Plan
@@ -39,7 +38,7 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
 
 
 def _launch(problem: Gemm, kernels: list[Kernel], gemv_rows: int) -> Launch:
-    (groups, rows, columns), unit = problem.shape, column_unit(problem)
+    (groups, rows, columns), unit = problem.shape, tasks.column_unit(problem)
     masked = problem.groups is not None and problem.groups.masked
     of_rows = None if problem.groups is None or problem.groups.along_k else problem.groups
     bounds = of_rows and problem.access(of_rows.tensor)
@@ -66,6 +65,6 @@ def _launch(problem: Gemm, kernels: list[Kernel], gemv_rows: int) -> Launch:
     )
     all_rows = groups * problem.groups.expected_rows if problem.groups and masked else rows
     work = (all_rows + 3 * params.busy_groups) * columns * problem.depth * len(problem.w)
-    tasks = (params.busy_groups + all_rows // kernels[-1].rows) * -(-columns // unit)
-    workers = min(work // WORKER_PRODUCTS, tasks)
-    return Launch(deferred(schedule_tasks), [params], workers, params.scratch, problem.numbers)
+    count = (params.busy_groups + all_rows // kernels[-1].rows) * -(-columns // unit)
+    workers = min(work // WORKER_PRODUCTS, count)
+    return Launch(deferred(tasks.schedule_tasks), [params], workers, params.scratch, problem.numbers)

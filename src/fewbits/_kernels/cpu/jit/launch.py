@@ -108,18 +108,14 @@ class Launch:
     """A kernel, which is compiled when it first runs, and the records that describe one problem to it."""
 
     def __init__(
-        self,
-        build: Callable[[], Native],
-        records: Iterable[Iterable[Any]],
-        useful_workers: int,
-        scratch: int = 0,
-        numbers: int = 0,
+        self, build: Callable[[], Native], records: Iterable[Any], workers: int, scratch: int = 0, numbers: int = 0
     ) -> None:
+        """`workers` is the most that the problem has use for, and `scratch` the bytes that each needs."""
         self._parts = tuple(field for record in records for field in record), build
         self._addresses: list[int] = []
         self._owners: list[Any] = []
         self._scratch, self._numbers = scratch, numbers
-        self._most_workers = max(1, min(useful_workers, os.cpu_count() or 1, WORKSPACE_LIMIT // max(scratch, 1)))
+        self._most_workers = max(1, min(workers, os.cpu_count() or 1, WORKSPACE_LIMIT // max(scratch, 1)))
 
     @property
     def workspace(self) -> int:
