@@ -15,7 +15,7 @@ from fewbits._kernels.cpu.attention import microkernels
 from fewbits._kernels.cpu.attention.microkernels import KEYS, LINE, SCORES_PITCH, STATE, Matmul, Tokens
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, axis_stride
 from fewbits._kernels.cpu.jit import arithmetic, host
-from fewbits._kernels.cpu.jit.codecs import FLOAT32, STORED
+from fewbits._kernels.cpu.jit.codecs import FLOAT32, STORED, require
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import JOB_SIZE, Job, Launch, claims, count, size_of
 from fewbits._kernels.cpu.jit.memory import WIDTH, clear, lane_numbers, transpose
@@ -164,6 +164,8 @@ def _strides(tensor: Access | None) -> tuple[int, ...]:
 
 def _head_tensor(heads: Heads, in_registers: bool) -> HeadTensor:
     data, scale, size = heads.data, heads.scale, heads.shape[3]
+    require(data.storage, ("f32", "f16", "bf16", "e4m3", "e5m2", "int8"), "attention")
+    require(scale.storage if scale else "f32", ("f32", "uint8"), "attention")  # the latter is e8m0
     load = deferred(microkernels.load_rows, data.storage)
     gather = deferred(microkernels.gather, scale and scale.storage, STORED[data.storage].gain)
     in_place = in_registers and data.strides[3] == 1 and size % WIDTH == 0

@@ -2,6 +2,7 @@
 
 from fewbits._kernels.cpu.gemm import gemv, microkernels, panel, tasks
 from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, epilogue_routine, rest_kernel
+from fewbits._kernels.cpu.jit.codecs import require
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import Launch
 from fewbits._kernels.problems import Gemm, Plan
@@ -11,6 +12,8 @@ WORKER_PRODUCTS = 1 << 19  # the least that repays a thread; dequantizing a weig
 
 
 def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
+    for format in filter(None, (operand.format for operand in (problem.x, *problem.w))):
+        require(format.element, microkernels.ELEMENTS, "GEMMs")
     rows = problem.shape[1]
     if problem.groups and problem.groups.along_k:
         gemv_rows, reason = 0, "only the panel GEMM takes groups along K"

@@ -1,6 +1,7 @@
 """Each type in memory, to and from the type of its values."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -166,18 +167,22 @@ def is_finite(values: Value) -> Value:
     return (values.view(I32) & MAGNITUDE) < _INFINITY
 
 
+def require(element: str, known: Collection[str], kernels: str) -> None:
+    """Planners call this, so that no kernel takes a new type for one that it knows."""
+    if element not in known:
+        raise NotImplementedError(f"the CPU's {kernels} cannot convert {element}, but only {', '.join(known)}")
+
+
+class _Codecs(dict[str, Codec]):
+    def __missing__(self, storage: str) -> None:
+        require(storage, self, "kernels")
+
+
 FLOAT32, FLOAT16, FLOAT4 = _Plain(F32, 4), _Float16(), _Float4()
-STORED: dict[str, Codec] = {
-    "f64": _Plain(F64, 8),
-    "f32": FLOAT32,
-    "f16": FLOAT16,
-    "bf16": _BFloat16(),
-    "e4m3": _Float8(ELEMENTS["e4m3"]),
-    "e5m2": _Float8(ELEMENTS["e5m2"]),
-    "e2m1": FLOAT4,
-    **{f"int{bits}": _Integer(bits, signed=True) for bits in (4, 8, 16)},
-    **{f"uint{bits}": _Integer(bits, signed=False) for bits in (4, 8, 16)},
-    "int32": _Plain(I32, 4),
-    "int64": _Plain(I64, 8),
-    "bool": _Bool(),
-}
+STORED = _Codecs(
+    {"f64": _Plain(F64, 8), "f32": FLOAT32, "f16": FLOAT16, "bf16": _BFloat16(), "e2m1": FLOAT4}
+    | {name: _Float8(ELEMENTS[name]) for name in ("e4m3", "e5m2")}
+    | {f"int{bits}": _Integer(bits, signed=True) for bits in (4, 8, 16)}
+    | {f"uint{bits}": _Integer(bits, signed=False) for bits in (4, 8, 16)}
+    | {"int32": _Plain(I32, 4), "int64": _Plain(I64, 8), "bool": _Bool()}
+)
