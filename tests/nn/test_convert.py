@@ -104,15 +104,6 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
-class SquareReader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = transformers.pytorch_utils.Conv1D(32, 32)
-
-    def forward(self, x):
-        return x @ self.inner.weight
-
-
 def patched():
     linear = nn.Linear(32, 32)
     linear.forward = lambda x: -F.linear(x, linear.weight)
@@ -123,7 +114,6 @@ def patched():
     ("make", "reason"),
     [
         (lambda: Doubled(32, 32), "Doubled is a subclass"),
-        (SquareReader, "SquareReader may read the weight of this square Conv1D"),
         (patched, "forward has been replaced"),
         (lambda: parametrizations.weight_norm(nn.Linear(32, 32)), "is computed"),
         (lambda: prune.l1_unstructured(nn.Linear(32, 32), "weight", 0.5), "is computed"),
@@ -162,6 +152,8 @@ def test_gpt2s_transposed_layers_are_converted(real_device):
     expected, weight = model(tokens).logits, square.weight.T
     assert len(converted_names(fb.convert(model))) == 4
     assert_same_bits(square.weight, _reference.quantize(weight, square.weight.format))
+    assert_tracks(square.weight, weight.T)
+    assert_tracks(torch.addmm(square.bias, x := torch.randn_like(weight), square.weight), x @ weight.T)
     assert_tracks(model(tokens).logits, expected)
 
 
@@ -183,6 +175,15 @@ def test_layers_whose_weights_are_read_are_converted(real_device, kind, sizes, r
     assert model.num_parameters() == count
     with mode():
         assert_tracks(model(tokens).last_hidden_state, expected)
+
+
+def test_a_model_that_was_converted_or_cast_under_inference_mode_still_trains_and_loads():
+    model, other, x = mlp(), fb.convert(mlp()), torch.randn(3, 160, requires_grad=True)
+    with torch.inference_mode():
+        fb.convert(model), other[2].bfloat16()
+    other[2].float()(torch.randn(3, 144, requires_grad=True)).sum().backward()
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(*[torch.autograd.grad(each(x).sum(), x)[0] for each in (model, other)])
 
 
 def test_converting_again_never_requantizes():

@@ -56,6 +56,7 @@ CASES = {
     "a linear layer's parameter": ("llama", {"targets": [], "target_parameters": ["v_proj.weight"]}),
     "dora": ("llama", {"use_dora": True}),
     "conv1d": ("gpt2", {}),
+    "a square conv1d's parameter": ("gpt2", {"targets": [], "target_parameters": ["attn.c_proj.weight"]}),
     "dora on conv1d": ("gpt2", {"use_dora": True}),
     "modules_to_save": ("llama", {"targets": ["q_proj"], "modules_to_save": ["o_proj", "mlp"]}),
     "experts to save": ("gpt_oss", {"targets": ["q_proj"], "modules_to_save": ["experts"]}),
@@ -93,6 +94,10 @@ def test_an_adapter_trains_saves_and_merges_as_on_the_float_model(case, order, t
         model.save_pretrained(tmp_path)
         for each in (fb.convert(copy.deepcopy(base), "int8_weights"), base):
             assert_close(peft.PeftModel.from_pretrained(each, tmp_path)(TOKENS).logits, logits)
+        before = copy.deepcopy(model.state_dict())
+        model.merge_adapter(), model.unmerge_adapter()
+        for key in (key for key in before if key.endswith((".data", ".scale"))):
+            assert_same_bits(model.state_dict()[key], before[key])
         merged = model.merge_and_unload(safe_merge=order == "adapt first")
         assert any(isinstance(each, fb.nn.Linear | fb.nn.TrainableLinear) for each in merged.modules())
         assert_roughly(merged(TOKENS).logits, logits)
@@ -112,6 +117,12 @@ def test_a_new_adapter_on_experts_keeps_their_inputs_quantized():
     given = torch.randn(9, 256), torch.randint(4, (9, 2)), torch.rand(9, 2)
     expected, found, unquantized = (each(*given) for each in experts)
     assert (found - expected).norm() < 0.1 * (unquantized - expected).norm()
+
+
+def test_reverting_leaves_the_base_frozen():
+    model = adapted(fb.convert(small_model("mixtral", F32)), **EXPERTS)
+    count = model.get_nb_trainable_parameters()
+    assert fb.revert(model).get_nb_trainable_parameters() == count
 
 
 def test_a_second_adapter_loads_its_modules_to_save(tmp_path):
@@ -190,7 +201,7 @@ def test_merging_quantizes_the_sum_and_unmerging_takes_it_away(safe_merge):
     model.merge_adapter(safe_merge=safe_merge)
     assert_same_bits(layer.weight, fb.quantize(total, "int8_row"))
     model.unmerge_adapter()
-    assert_roughly(model(x), expected)
+    assert_same_bits(model(x), expected)
 
 
 @pytest.mark.hub

@@ -49,6 +49,16 @@ def test_it_is_the_model_that_it_was(kind, steps, tmp_path):
         torch.testing.assert_close(each(TOKENS).logits, expected, rtol=0, atol=2.0**-16 * expected.abs().max())
 
 
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+@torch.no_grad()
+def test_loaded_weights_are_not_initialised_again(kind, tmp_path):
+    small_model(kind, F32).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for change in (fb.convert, fb.revert):
+        expected = change(model)(TOKENS).logits
+        assert torch.equal(model.apply(model._init_weights)(TOKENS).logits, expected)
+
+
 def test_ties_and_hooks_hold_and_the_dtype_may_be_chosen():
     model, calls = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), []
     model[1].weight = model[0].weight

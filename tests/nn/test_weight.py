@@ -51,10 +51,10 @@ READS = {
     "embedding": lambda w: F.embedding(torch.tensor([7, 0], device=w.device), w),
     "on the left": lambda w: w @ torch.ones(96, 3, dtype=w.dtype, device=w.device),
     "list": lambda w: torch.tensor(w.tolist()),
-    "array": lambda w: torch.tensor(numpy.asarray(w.cpu() if w.dtype == torch.float32 else w.data.float().cpu())),
+    "array": lambda w: torch.tensor(numpy.asarray(w.float().cpu())),
     "like": lambda w: torch.zeros_like(w).add_(0.001) + w.new_zeros(96).add_(0.001),
     "a clone is exact": lambda w: w.clone().add_(0.001),
-    "a cast is exact": lambda w: w.detach().double().add_(0.001),
+    "a cast is exact": lambda w: w.double().add_(0.001),
 }
 
 
@@ -120,6 +120,23 @@ def test_values_that_come_back_keep_their_codes(format):
     assert weight.dtype == torch.float32
     assert_same_bits(weight, before)
     assert_same_bits(new(format)[0].copy_(weight), before)
+
+
+def test_a_write_before_the_backward_pass_is_an_error():
+    stacks = (fb.quantize(torch.randn(2, *shape), "fp8_row") for shape in ((64, 32), (32, 32)))
+    layer, experts, x = fb.convert(nn.Linear(32, 8)), fb.nn.Experts(*stacks), torch.randn(3, 32, requires_grad=True)
+    results = layer(x), experts(x, torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))
+    for weight, result in zip((layer.weight, experts.down_proj), results, strict=True):
+        weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            result.sum().backward()
+
+
+def test_a_write_inside_a_compiled_function_takes_effect():
+    torch.compiler.reset()
+    layer, x = fb.convert(nn.Linear(32, 8, bias=False)), torch.randn(3, 32)
+    expected = 2 * layer(x)
+    assert torch.equal(torch.compile(lambda: (layer.weight.mul_(2), layer(x))[1], backend="aot_eager")(), expected)
 
 
 def test_new_data_leaves_the_old_as_it_was():

@@ -92,6 +92,10 @@ def test_fsdp_shards_frozen_weights(ranks, recipe, rows, tmp_path):
     ranks("fsdp_shards_frozen_weights", recipe, rows, tmp_path)
 
 
+def test_fsdp_takes_a_transposed_weight(ranks):
+    ranks("fsdp_takes_a_transposed_weight")
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_fsdp_shards_an_adapted_mixture(ranks, count):
     ranks("fsdp_shards_an_adapted_mixture", count)

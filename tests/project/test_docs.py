@@ -104,9 +104,13 @@ def test_the_links_lead_somewhere(page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_files_that_are_named_exist(page):
-    files = [f"/{path.relative_to(ROOT)}" for top in ("src", "tests", "benchmarks", "examples") for path in (ROOT / top).rglob("*")]
+    files = [
+        f"/{path.relative_to(ROOT)}"
+        for top in ("src", "tests", "benchmarks", "examples")
+        for path in (ROOT / top).rglob("*")
+    ]
     for name in re.findall(r"`([\w/]+(?:\.py|/))`", PAGES[page].read_text()):
-        assert any(f"/{name}" in f"{each}/" for each in files + ["/src/", "/tests/"]), name
+        assert any(f"/{name}" in f"{each}/" for each in (*files, "/src/", "/tests/")), name
 
 
 def test_the_tables_are_current():

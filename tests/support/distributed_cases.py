@@ -254,6 +254,17 @@ def fsdp_shards_frozen_weights(recipe, rows, folder):
         fb.revert(model)
 
 
+def fsdp_takes_a_transposed_weight():
+    from transformers.pytorch_utils import Conv1D
+
+    model, x = fb.convert(Conv1D(48, 33)), torch.randn(5, 33)
+    single = copy.deepcopy(model)
+    assert_same(fully_shard(model, mesh=mesh())(x), single(x))
+    model.reshard()
+    assert_same(model.weight, single.weight.clone())
+    assert_same_state(model, single)
+
+
 def fsdp_shards_an_adapted_mixture(ranks):
     import peft
     from written_cases import TOKENS, small_model

@@ -58,8 +58,14 @@ class Wrapper(torch.Tensor):
     @classmethod
     def _of(cls, pieces: Sequence[QTensor], arrangement: Arrangement, dtype: torch.dtype) -> Self:
         names = part_names(pieces[0].format)
-        bits = {f"_{name}{i}": as_bits(getattr(q, name).detach()) for i, q in enumerate(pieces) for name in names}
-        return cls._from_bits(bits, (description(pieces[0]), len(pieces), *arrangement), dtype)
+        bits = {f"_{name}{i}": getattr(q, name).detach() for i, q in enumerate(pieces) for name in names}
+        return cls._from_parts(bits, (description(pieces[0]), len(pieces), *arrangement), dtype)
+
+    @classmethod
+    def _from_parts(cls, parts: dict[str, torch.Tensor], *args: Any) -> Self:
+        """These views may be saved and written to later, even if the parts were made under `inference_mode`."""
+        with torch.inference_mode(False):
+            return cls._from_bits({name: as_bits(part) for name, part in parts.items()}, *args)
 
     @classmethod
     def _from_bits(cls, bits: dict[str, torch.Tensor], kind: tuple[Any, ...], dtype: torch.dtype, *view: Any) -> Self:
@@ -83,7 +89,7 @@ class Wrapper(torch.Tensor):
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None) -> Self:
         """With a change to the integers of each part."""
         bits = {name: change(part) for name, part in self._bits().items()}
-        return self._from_bits(bits, self._kind, dtype or self.dtype, *self._view)
+        return self._from_parts(bits, self._kind, dtype or self.dtype, *self._view)
 
     def _become(self, other: "Wrapper") -> None:
         """Takes the memory, the dtype and the device of another, as assigning to `data` does."""
@@ -111,19 +117,23 @@ class Wrapper(torch.Tensor):
         return self.shape, self.stride(), self.storage_offset()
 
     def _rows(self) -> slice | None:
-        """Which indices of the pieces' first axis it is, if it is nothing else."""
+        """Which indices of the first axis it is, if it is nothing else."""
         whole = self._arrangement.shape(self._pieces)
         if not (self.ndim and self.is_contiguous() and self.shape[1:] == whole[1:] and self.ndim == len(whole)):
             return None
         start, rest = divmod(int(self.storage_offset()), max(whole[1:].numel(), 1))
-        arranges_them = self.ndim == 2 and (self._count > 1 or self._transposed)
-        return None if rest or arranges_them else slice(start, start + len(self))
+        return None if rest else slice(start, start + len(self))
+
+    @property
+    def _has_rows_of_pieces(self) -> bool:
+        """Whether its first axis is theirs."""
+        return self._pieces[0].ndim > 2 or (self._count == 1 and not self._transposed)
 
     def _own_pieces(self) -> tuple[QTensor, ...] | None:
         """Those that hold just this view, if it cuts no block."""
         if self._is_whole:
             return pieces_of(self)
-        if torch.compiler.is_compiling() or (rows := self._rows()) is None:
+        if torch.compiler.is_compiling() or not self._has_rows_of_pieces or (rows := self._rows()) is None:
             return None
         try:
             return tuple(q[rows] for q in self._pieces)

@@ -1,13 +1,15 @@
 """peft's adapters round converted layers.
 
-peft notes in `fan_in_fan_out` whether a layer's weight is [in_features, out_features], and decides that once, by the
-layer's class. GPT-2's Conv1D has such a weight, and so has the `TrainableLinear` that it becomes, but not the `Linear`.
+peft asks a layer nothing as it takes it, so a hook on the registration of modules notices that, in the whole process.
 """
 
 from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
+
+from fewbits.nn._weight import Weight
+from fewbits.nn._weight_ops import copy_codes
 
 
 def adapter_prefixes(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
@@ -16,30 +18,53 @@ def adapter_prefixes(modules: dict[str, torch.nn.Module]) -> tuple[str, ...]:
     return tuple(f"{name}.{part}.".lstrip(".") for name, parts in own for part in parts)
 
 
-def orient_adapter(module: Any) -> None:
-    """For one whose layer is or was a Conv1D."""
-    if "base_layer" in module._modules and hasattr(layer := module.get_base_layer(), "nf"):
-        transposed = getattr(layer, "_transposed", not isinstance(layer, torch.nn.Linear))
-        for each in module.modules():
-            if "fan_in_fan_out" in vars(each):
-                each.fan_in_fan_out = transposed
-
-
 @cache
 def watch_adapters() -> None:
-    """From now on, in this process. peft asks a layer nothing as it takes it."""
-    torch.nn.modules.module.register_module_module_registration_hook(_notice)
+    torch.nn.modules.module.register_module_module_registration_hook(notice)
 
 
-def _notice(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    if name == "base_layer" and getattr(child, "_transposed", False) is True and hasattr(parent, "update_layer"):
-        vars(parent)["update_layer"] = partial(_update_layer, parent)
+def notice(parent: Any, name: str, child: Any) -> None:
+    """It may be called again, and is for the adapters that were there before their layers were converted."""
+    if name == "modules_to_save" and isinstance(child, torch.nn.ModuleDict):
+        vars(child)["_trains_copies"] = True
+    elif "_trains_copies" in vars(parent):  # peft trains them whole, and saves them as floats
+        for layer in child.modules():
+            if hasattr(type(layer), "_to_float"):
+                layer._to_float(layer._decoded())
+    elif name == "base_layer" and hasattr(parent, "get_base_layer") and hasattr(parent, "unmerge"):
+        layer = child.get_base_layer() if hasattr(child, "get_base_layer") else child
+        if hasattr(type(layer), "_to_float") and "unmerge" not in vars(parent):
+            vars(parent).update(merge=partial(_merge, parent), unmerge=partial(_unmerge, parent))
+        is_new = "base_layer" not in parent._modules and "parameter_name" not in vars(parent)
+        if getattr(layer, "_transposed", False) is True and is_new:
+            vars(parent)["update_layer"] = partial(_update_transposed, parent)
 
 
-def _update_layer(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+def _weight_of(adapter: Any) -> Any:
+    return getattr(adapter.get_base_layer(), getattr(adapter, "parameter_name", "weight"), None)
+
+
+def _merge(adapter: Any, *args: Any, **kwargs: Any) -> None:
+    """The codes are kept, since taking the update away would round the weight again, and further each time."""
+    if not adapter.merged and isinstance(weight := _weight_of(adapter), Weight):
+        vars(adapter)["_unmerged"] = weight.to("cpu", copy=True)
+    type(adapter).merge(adapter, *args, **kwargs)
+
+
+def _unmerge(adapter: Any) -> None:
+    was_merged = adapter.merged
+    type(adapter).unmerge(adapter)
+    codes, weight = vars(adapter).pop("_unmerged", None), _weight_of(adapter)
+    if was_merged and codes is not None and isinstance(weight, Weight):
+        copy_codes(weight, codes)
+
+
+def _update_transposed(adapter: Any, *args: Any, **kwargs: Any) -> Any:
+    """peft has taken GPT-2's Conv1D, whose weight is [in_features, out_features], for the `Linear` that it now is."""
     del adapter.update_layer
-    orient_adapter(adapter)
-    if "fan_in_fan_out" not in vars(adapter):
+    if "fan_in_fan_out" in vars(adapter):
+        adapter.fan_in_fan_out = True
+    else:
         adapter.merge = _refuse
     return adapter.update_layer(*args, **kwargs)
 

@@ -5,7 +5,7 @@ import sys
 import torch
 
 from fewbits.nn import _pretrained
-from fewbits.nn._adapters import orient_adapter
+from fewbits.nn._adapters import notice
 from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._trainable import TrainableLayer
 
@@ -25,7 +25,8 @@ def arrange(model: torch.nn.Module) -> None:
         for kind, switch in _FUSED_PATHS.items():
             if isinstance(module, kind):
                 _set_fused_path(module, switch)
-        orient_adapter(module)
+        for name in {"base_layer", "modules_to_save"} & module._modules.keys():
+            notice(module, name, module._modules[name])
 
 
 def _set_fused_path(module: torch.nn.Module, switch: str) -> None:

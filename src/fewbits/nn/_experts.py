@@ -31,7 +31,7 @@ from fewbits.nn._recipes import Recipe, as_recipe
 from fewbits.nn._state import whole_weight
 from fewbits.nn._trainable import Quantizer, TrainableLayer
 from fewbits.nn._trainable_linear import linear
-from fewbits.nn._weight import Weight
+from fewbits.nn._weight import Weight, in_place_of
 
 
 class Experts(QuantizedLayer):
@@ -293,7 +293,7 @@ def experts_like(
         activation=found.activation,
     )
     for name, held in ((found.first, gate_up), ("down_proj", down)):
-        setattr(layer, name, Weight(held, False, getattr(found.module, name).dtype, *found.arrangement(name)))
+        setattr(layer, name, in_place_of(getattr(found.module, name), held, found.arrangement(name)))
     layer.is_transposed, layer._interleaved = found.arrangement(found.first)
     original = copy.copy(found.module)
     if isinstance(original, TrainableLayer):

@@ -32,7 +32,8 @@ class ThroughExperts(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weights: Any, first_bias: Any, down_bias: Any, index: Any, result: Any, frozen: Any
     ) -> torch.Tensor:
-        ctx.save_for_backward(x, weights, first_bias, down_bias, index)
+        codes = [q.data for q in (*frozen.first, frozen.down)]  # so that a write to them is noticed
+        ctx.save_for_backward(x, weights, first_bias, down_bias, index, *codes)
         ctx.frozen, ctx.settings = frozen, state.text
         return result.clone()  # an input that is returned could not be changed in place
 
@@ -40,7 +41,7 @@ class ThroughExperts(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         with as_in_forward(ctx.settings):
-            return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors), None, None, None)
+            return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors[:5]), None, None, None)
 
 
 def _gradients(

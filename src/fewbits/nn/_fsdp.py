@@ -1,7 +1,8 @@
 """One rank's share of a `Weight` under FSDP2, which cuts the first axis wherever the count of ranks says.
 
 A part with an entry for each index of that axis is cut, and gathered as it is. Any other, such as the scales of blocks
-of 128 rows, is small, and every rank keeps all of it. So no block need lie within a shard.
+of 128 rows, is small, and every rank keeps all of it. So no block need lie within a shard. The codes of a
+transposed matrix lack that axis, and are not cut.
 """
 
 import math
@@ -70,11 +71,12 @@ class Shard(torch.Tensor):
     @classmethod
     def blank(cls, weight: Wrapper, shape: Sequence[int]) -> "Shard":
         """`copy_` gives it its rows."""
-        if tuple(shape[1:]) != weight.shape[1:] or weight._rows() is None or not weight._is_whole:
-            raise ValueError("fully_shard can cut a quantized weight only along the first axis of its codes")
-        whole = {name: part.clone() for name, part in weight._bits().items() if part.shape[:1] != weight.shape[:1]}
+        if tuple(shape[1:]) != weight.shape[1:] or not weight._is_whole:
+            raise ValueError("fully_shard can cut a quantized weight only along the first axis")
+        cut = weight.shape[:1] if weight._has_rows_of_pieces else None
+        whole = {name: part.clone() for name, part in weight._bits().items() if part.shape[:1] != cut}
         width = sum(part[0].nbytes for name, part in weight._bits().items() if name not in whole)
-        packed = torch.zeros(shape[0], width, dtype=torch.uint8, device=weight.device)
+        packed = torch.zeros(shape[0], max(width, 1), dtype=torch.uint8, device=weight.device)
         return cls(_Memory(weight._mapped(lambda part: part.to("meta")), packed, whole), shape, weight.dtype)
 
     @property

@@ -1,5 +1,6 @@
 """What a layer with quantized weights does besides computing: holding, moving, saving and loading them."""
 
+import re
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -10,10 +11,11 @@ from fewbits._checks import FLOATS, check_device, check_shape
 from fewbits._formats import Format, as_bits
 from fewbits._ops.cast.quantize import dequantize, quantize
 from fewbits._qtensor import Calibrated, format_of, part_names
+from fewbits.nn._adapters import watch_adapters
 from fewbits.nn._callers import called_from
 from fewbits.nn._offloading import ByParameter, offloaders
 from fewbits.nn._state import load_weight, read_weight, saved_names, weight_state, whole_weight
-from fewbits.nn._weight import Weight
+from fewbits.nn._weight import Weight, as_float
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
 
@@ -33,7 +35,7 @@ class QuantizedLayer(torch.nn.Module):
 
     def _decoded(self, dtype: torch.dtype | None = None) -> dict[str, torch.nn.Parameter]:
         """What `_to_float` takes."""
-        return {name: torch.nn.Parameter(each.to(dtype).clone()) for name, each in self._weights().items()}
+        return {name: as_float(each, dtype) for name, each in self._weights().items()}
 
     def _weights(self) -> dict[str, Any]:
         """The parameters that are quantized, also where FSDP2 has sharded them."""
@@ -52,11 +54,13 @@ class QuantizedLayer(torch.nn.Module):
         else:
             torch.nn.Module.register_parameter(self, name, param)
 
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+        watch_adapters()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """peft copies the `modules_to_save` in order to train them whole, and saves them as floats."""
         super().__setstate__(state)
-        if called_from("peft.utils.other", function="update"):
-            self._to_float(self._decoded())
+        watch_adapters()
 
     @property
     def _hf_hook(self) -> Any:
@@ -107,7 +111,7 @@ class QuantizedLayer(torch.nn.Module):
                 check_device(f"{name}.{part}", value.device, "the weight", device)
                 value = value.detach().view(()) if value.numel() == 1 else value.detach()
             held = torch.as_tensor(value, dtype=_given_dtype(to.format, part), device=device)
-            self.register_buffer(f"_{name}_{part}", _as_bits(held.clone()), persistent=False)
+            self.register_buffer(f"_{name}_{part}", as_bits(held.clone()), persistent=False)
 
     def _given_state(self) -> dict[str, torch.Tensor]:
         given = {name: _given(self._input(name)) for name in self._inputs}
@@ -158,7 +162,11 @@ class QuantizedLayer(torch.nn.Module):
         assign = local_metadata.get("assign_to_params_buffers", False)
         for name, weight in self._weights().items():
             stems = [prefix + saved for saved in saved_names(name, weight)]
-            found = [key for key in unclaimed if key.startswith(tuple(stems)) or key == prefix + name]
+            found = [
+                key
+                for key in unclaimed
+                if re.match(rf"({'|'.join(map(re.escape, stems))})(\.|_scale|$)", key) or key == prefix + name
+            ]
             unclaimed = [key for key in unclaimed if key not in found]
             parts = (*part_names(whole_weight(weight).format), "format")
             expected = [f"{stem}.{part}" for stem in stems for part in parts]
@@ -189,7 +197,7 @@ class QuantizedLayer(torch.nn.Module):
             raise TypeError(f"it has dtype {saved.dtype}; it must have {held[key].dtype}")
         check_shape("it", saved.shape, held[key].shape)
         if assign:
-            setattr(self, "_" + key.replace(".", "_"), _as_bits(saved.to(held[key].dtype)))
+            setattr(self, "_" + key.replace(".", "_"), as_bits(saved.detach().to(held[key].dtype)))
         else:
             held[key].copy_(saved)
 
@@ -252,10 +260,6 @@ def _given(to: Input) -> dict[str, Any]:
 
 def _given_dtype(format: Format, part: str) -> torch.dtype:
     return torch.int32 if part == "zero_point" else torch.float64 if format.scale == "f64" else torch.float32
-
-
-def _as_bits(part: torch.Tensor) -> torch.Tensor:
-    return as_bits(part.detach())
 
 
 def _check_keys(found: list[str], expected: list[str], whole: str) -> None:

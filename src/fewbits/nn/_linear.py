@@ -12,7 +12,8 @@ from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.dgrad import times_weight
 from fewbits._options import state
-from fewbits._qtensor import Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
+from fewbits._qtensor import Arrangement, Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
+from fewbits.nn._adapters import watch_adapters
 from fewbits.nn._joined import check_quantizable, quantize_weight
 from fewbits.nn._layer import (
     Input,
@@ -27,7 +28,7 @@ from fewbits.nn._offloading import change_class
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
 from fewbits.nn._state import whole_weight
 from fewbits.nn._trainable import TrainableLayer, save_operands, saved_operands
-from fewbits.nn._weight import Weight
+from fewbits.nn._weight import Weight, in_place_of
 
 
 class Linear(QuantizedLayer, torch.nn.Linear):
@@ -49,6 +50,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     weight: Weight  # type: ignore[assignment]
     bias: torch.nn.Parameter | None  # type: ignore[assignment]
     _float_class: type = torch.nn.Linear
+    _transposed = False  # whether the weight is [in_features, out_features], as in GPT-2
 
     def __init__(
         self,
@@ -57,19 +59,23 @@ class Linear(QuantizedLayer, torch.nn.Linear):
         *,
         activation: Format | str | Calibrated | None = None,
     ) -> None:
-        torch.nn.Module.__init__(self)
+        QuantizedLayer.__init__(self)
         if not isinstance(weight, QTensor | Weight):
             raise TypeError(
                 f"weight is a {type(weight).__name__}; it must be a QTensor. "
                 "To quantize a torch.nn.Linear, use Linear.from_float"
             )
+        if isinstance(weight, Weight) and (weight._transposed or weight._count > 1):
+            raise ValueError("weight is transposed or a pair; it must be one QTensor, such as its qtensor")
         if weight.ndim != 2:
             raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be [out_features, in_features]")
         if bias is not None:
             check_floats("bias", bias)
             check_shape("bias", bias.shape, weight.shape[:1])
             check_device("bias", bias.device, "weight", weight.device)
-        self.weight = _as_weight(weight, None if bias is None else bias.dtype)
+        is_parameter = isinstance(weight, Weight) and isinstance(weight, torch.nn.Parameter)
+        dtype = None if bias is None or isinstance(weight, Weight) else bias.dtype
+        self.weight = weight if is_parameter else Weight(weight, dtype=dtype)  # type: ignore[assignment]
         self.register_parameter("bias", as_parameter(bias))
         activation = as_input(activation, "activation")
         check_formats(weight.format, format_of(activation))
@@ -97,24 +103,14 @@ class Linear(QuantizedLayer, torch.nn.Linear):
         return cls(quantized, copied, activation=recipe.activation).train(linear.training)
 
     def _configure(self, activation: Input) -> None:
-        self.out_features, self.in_features = self.weight.shape
+        self.out_features, self.in_features = self.weight.qtensor.shape
         self._hold_input("activation", activation, self.weight.device)
-
-    def _decoded(self, dtype: torch.dtype | None = None) -> dict[str, torch.nn.Parameter]:
-        found = super()._decoded(dtype)
-        if issubclass(self._float_class, torch.nn.Linear):
-            return found
-        return {name: torch.nn.Parameter(each.detach().mT.contiguous()) for name, each in found.items()}  # GPT-2's
 
     def _to_float(self, weights: dict[str, torch.nn.Parameter]) -> None:
         self._forget_inputs()
         self._parameters.update(weights)
+        vars(self).pop("_transposed", None)
         change_class(self, vars(self).pop("_float_class", torch.nn.Linear))
-
-    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
-        if name == "weight" and type(param) is torch.nn.Parameter:
-            vars(self).pop("_float_class", None)  # it is [out_features, in_features], whatever the layer was before
-        super().register_parameter(name, param)
 
     @property
     def activation(self) -> Input:
@@ -130,10 +126,17 @@ class Linear(QuantizedLayer, torch.nn.Linear):
     def _product(self, x: torch.Tensor, bias: Any, dtype: torch.dtype, to: torch.dtype) -> torch.Tensor:
         """Unquantized operands have `dtype`, and the result has `to`."""
         weight, activation = self.weight, self._input("activation")
-        if not (isinstance(weight, Weight) and weight._is_whole and weight._count == 1 and not weight._transposed):
+        if not (
+            isinstance(weight, Weight)
+            and weight._is_whole
+            and weight._count == 1
+            and weight._transposed == self._transposed
+        ):
             check_local(weight)  # otherwise it is computed, as by a parametrization or an adapter
             x = through_quantizing(x, activation).to(dtype)
-            return F.linear(x, weight.to(dtype), None if bias is None else bias.to(dtype)).to(to)
+            return F.linear(
+                x, (weight.mT if self._transposed else weight).to(dtype), None if bias is None else bias.to(dtype)
+            ).to(to)
         (q,) = pieces_of(weight)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             return _Frozen.apply(x, bias, q, activation, (dtype, to))
@@ -178,13 +181,6 @@ def _check_for_any_rows(name: str, given: torch.Tensor, format: Format, columns:
         fit_parameter(name, given, format, (1, columns))
 
 
-def _as_weight(weight: QTensor | Weight, dtype: torch.dtype | None) -> Weight:
-    """A parameter stays itself, so that layers can share it."""
-    if isinstance(weight, Weight):
-        return weight if isinstance(weight, torch.nn.Parameter) else Weight(weight)
-    return Weight(weight, dtype=dtype)
-
-
 def adopt(module: Any, weight: QTensor | Weight, activation: Input) -> None:
     """Turns a module with `weight` and `bias` parameters into a `Linear`.
 
@@ -192,8 +188,9 @@ def adopt(module: Any, weight: QTensor | Weight, activation: Input) -> None:
     """
     if isinstance(module, TrainableLayer):
         module._leave_training()
-    module._parameters["weight"] = _as_weight(weight, module.weight.dtype)
-    if type(module) is not torch.nn.Linear:
-        module._float_class = type(module)
+    transposed = not isinstance(module, torch.nn.Linear)
+    own = weight if isinstance(weight, Weight) else in_place_of(module.weight, weight, Arrangement(transposed))
+    module._parameters["weight"], module._float_class, module._transposed = own, type(module), transposed
+    watch_adapters()
     change_class(module, Linear)
     module._configure(activation)

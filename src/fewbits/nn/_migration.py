@@ -3,6 +3,7 @@
 Releases differ in which they take: 0.1.0 took vision towers, and left layers whose weight another module reads.
 """
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -45,9 +46,8 @@ def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, An
 
 def _leave_if_float(layer: Linear, saved: Any) -> None:
     is_float = type(saved) in (torch.Tensor, torch.nn.Parameter) and saved.is_floating_point() and saved.itemsize > 1
-    if is_float and isinstance(layer.weight, Weight) and saved.numel() == layer.weight.numel():
+    if is_float and isinstance(layer.weight, Weight) and saved.shape == layer.weight.shape:
         layer._to_float(layer._decoded())
-        layer.weight.requires_grad_(False)
 
 
 def _freeze(layer: Any, state: dict[str, Any], prefix: str, recipe: Recipe) -> None:
@@ -56,5 +56,4 @@ def _freeze(layer: Any, state: dict[str, Any], prefix: str, recipe: Recipe) -> N
     except (KeyError, TypeError, ValueError):
         return
     if (q.format, q.shape) == (recipe.weight, (layer.weight.mT if is_transposed(layer) else layer.weight).shape):
-        own = Weight(q, dtype=layer.weight.dtype)._mapped(lambda part: part.to(layer.weight.device, copy=True))
-        adopt(layer, own, recipe.activation)
+        adopt(layer, copy.deepcopy(q).to(layer.weight.device), recipe.activation)

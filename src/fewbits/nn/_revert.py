@@ -18,8 +18,8 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def revert(model: Model, dtype: torch.dtype | None = None) -> Model:
     """Turns every converted layer back into the float layer that it was.
 
-    It works in place and returns the model. A frozen layer gets its dequantized weights, as parameters that can be
-    trained. A trainable one keeps its master weights. Every check comes before the first change.
+    It works in place and returns the model. A frozen layer gets its dequantized weights, which need a gradient unless
+    they were frozen besides. A trainable one keeps its master weights. Every check comes before the first change.
 
     Args:
         model: A module. One without converted layers stays as it is.

@@ -47,7 +47,7 @@ def weight_state(name: str, parameter: Any) -> dict[str, torch.Tensor]:
 def load_weight(parameter: Any, state: Mapping[str, Any], stems: Sequence[str], assign: bool) -> Any:
     """Gives the parameter, which with `assign` is a new one. Nothing changes unless all its pieces fit."""
     held = whole_weight(parameter)
-    own = {key: gathered(value) for key, value in state.items() if key.startswith(tuple(stems))}
+    own = {key: gathered(value) for key, value in state.items() if key.rpartition(".")[0] in stems}
     pieces: Any = [read_weight(own, f"{stem}.", held.format) for stem in stems]
     for q in pieces:
         if q.format != held.format:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -48,7 +48,7 @@ def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool) -> Sur
         if isinstance(module, QuantizedLayer):
             found.converted[name] = module
         elif isinstance(module, torch.nn.Linear) or is_transposed(module):
-            if reason := _not_plain(module) or (None if trainable else _turned_unseen(aliases, modules)):
+            if reason := _not_plain(module):
                 found.left[name] = reason
             else:
                 found.linear[name] = module
@@ -85,8 +85,8 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
 
 def is_transposed(module: torch.nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer whose weight is [in_features, out_features]."""
-    if isinstance(module, TrainableLinear):
-        return module._transposed
+    if isinstance(module, TrainableLinear | QuantizedLayer):
+        return getattr(module, "_transposed", False)
     return (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
 
 
@@ -101,16 +101,6 @@ def list_reasons(left: dict[str, str]) -> str:
 def _listed(names: list[str]) -> str:
     rest = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def _turned_unseen(aliases: list[str], modules: dict[str, Any]) -> str | None:
-    """A frozen Conv1D has the weight of a `Linear`. Code that reads it meets another shape, unless it is square."""
-    layer, known = modules[aliases[0]], ("torch.", "transformers.", "peft.")
-    if is_transposed(layer) and layer.weight.shape[0] == layer.weight.shape[1]:
-        for parent in (type(modules[alias.rpartition(".")[0]]) for alias in aliases if alias):
-            if not parent.forward.__module__.startswith(known):
-                return f"{parent.__name__} may read the weight of this square Conv1D, which would be transposed"
-    return None
 
 
 def _not_plain(module: torch.nn.Module) -> str | None:

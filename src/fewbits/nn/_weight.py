@@ -1,6 +1,8 @@
 """`Weight`."""
 
 import copy
+import sys
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +16,12 @@ from fewbits.nn._fsdp import Shard
 from fewbits.nn._weight_ops import DTYPES, are_alike, dispatch
 
 _UNMAPPED = 1 << 62  # no processor has an address with this bit
+
+
+@cache
+def _untraced() -> Any:
+    """After a graph break Dynamo would follow an operator in here. Asking it not to imports it, which is slow."""
+    return torch.compiler.disable(dispatch)
 
 
 class Weight(Wrapper):
@@ -30,6 +38,8 @@ class Weight(Wrapper):
     """
 
     __module__ = "fewbits.nn"  # pickles name the public path
+
+    _stays_frozen = False  # whether it was frozen before it was quantized, or has been since
 
     def __new__(
         cls,
@@ -59,13 +69,13 @@ class Weight(Wrapper):
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float32, float16, bfloat16 or float64")
         self = cls._of(pieces, arrangement, dtype or torch.get_default_dtype())
         self._is_param = True  # type: ignore[attr-defined]
-        return self.requires_grad_(requires_grad)
+        return self.requires_grad_() if requires_grad else self
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if not all(issubclass(cls, each) or is_traced_tensor(each) for each in types):
             return NotImplemented  # such as a DTensor, which takes its own apart first
-        return dispatch(operator, args, kwargs or {})
+        return (_untraced() if "torch._dynamo" in sys.modules else dispatch)(operator, args, kwargs or {})
 
     @property
     def qtensor(self) -> Any:
@@ -124,11 +134,12 @@ class Weight(Wrapper):
         self.requires_grad_(wanted)
 
     def requires_grad_(self, requires_grad: bool = True) -> "Weight":  # type: ignore[override]
-        if requires_grad:
+        if requires_grad and not called_from("peft", function="transpose"):  # which makes a parameter only to read it
             raise RuntimeError(
                 "a quantized weight is frozen, since an optimizer's steps would be rounded away. To train it, skip its "
                 "layer, or use fewbits.revert or convert(..., trainable=True). clone() gives its values as a tensor"
             )
+        self._stays_frozen = True
         return self
 
     def dequantize(self) -> torch.Tensor:
@@ -184,6 +195,25 @@ class Weight(Wrapper):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Weight(shape={tuple(self.shape)}, format={self.format}, dtype={self.dtype}, device={self.device})"
+
+
+def in_place_of(old: torch.Tensor, held: Any, arrangement: Arrangement) -> Weight:
+    """A `Weight` that takes over from a float parameter."""
+    weight = Weight(held, False, old.dtype, *arrangement)
+    vars(weight).update(_notes(old), _stays_frozen=not old.requires_grad)
+    return weight
+
+
+def as_float(weight: Weight, dtype: torch.dtype | None) -> torch.nn.Parameter:
+    """The inverse of `in_place_of`."""
+    parameter = torch.nn.Parameter(weight._mapped(lambda part: part, dtype).clone(), not weight._stays_frozen)
+    vars(parameter).update(_notes(weight))
+    return parameter
+
+
+def _notes(parameter: torch.Tensor) -> dict[str, Any]:
+    """transformers initialises whatever lacks this mark."""
+    return {name: value for name, value in vars(parameter).items() if name == "_is_hf_initialized"}
 
 
 torch.serialization.add_safe_globals([Weight])

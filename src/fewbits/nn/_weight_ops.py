@@ -15,6 +15,7 @@ from fewbits._ops.cast.quantize import dequantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Wrapper
+from fewbits.nn._callers import called_from
 from fewbits.nn._joined import check_quantizable, quantize_experts, quantize_group
 
 aten = torch.ops.aten
@@ -109,6 +110,7 @@ def copy_codes(target: Wrapper, source: Wrapper) -> None:
         else:  # the format leaves open how many global scales there are
             held.resize_(bits.shape).copy_(bits)
             getattr(target._pieces[int(name[-1])], name[1:-1]).set_(held.view(torch.float32))
+    torch.autograd.graph.increment_version([q.data for q in target._pieces])  # which a backward pass may have saved
 
 
 def are_alike(first: Any, second: Any) -> bool:
@@ -125,26 +127,33 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
 
 
 def _to_copy(weight: Wrapper, *, dtype: Any = None, device: Any = None, non_blocking: bool = False, **_: Any) -> Any:
-    """A module changes its dtype by casting its parameters, so that stays quantized. Any other cast is a read."""
+    """A cast is a read, unless a module is changing its dtype."""
     is_cast = dtype not in (None, weight.dtype)
-    if not weight._is_whole or (is_cast and not (dtype in DTYPES and isinstance(weight, torch.nn.Parameter))):
+    if not weight._is_whole or (is_cast and not (dtype in DTYPES and _is_a_module_changing())):
         return NotImplemented
     return weight._mapped(lambda part: part.to(device, non_blocking=non_blocking, copy=not is_cast), dtype)
 
 
-def _empty_like(weight: Wrapper, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+def _empty_like(weight: Wrapper, *, device: Any = None, **_: Any) -> Any:
     """As `Module.to_empty` asks."""
-    if device is None or dtype not in (None, weight.dtype) or not isinstance(weight, torch.nn.Parameter):
+    if not _is_a_module_changing():
         return NotImplemented
     return weight._mapped(lambda part: torch.empty_like(part, device=device))
 
 
+def _is_a_module_changing() -> bool:
+    return called_from("torch.nn.modules.module", "fewbits.nn._layer", function="_apply")
+
+
 def _product(x: Any, transposed: Any, bias: Any = None) -> Any:
     """`F.linear` arrives as the product with a transposed view."""
-    if not isinstance(transposed, Wrapper) or x.dtype not in FLOATS or transposed._count > 1 or transposed._transposed:
+    if not isinstance(transposed, Wrapper) or x.dtype not in FLOATS or transposed._count > 1:
         return NotImplemented
     size, strides, offset = transposed._view
-    pieces = transposed._alias(size[::-1], strides[::-1], offset)._own_pieces()
+    pieces = (
+        transposed if transposed._transposed else transposed._alias(size[::-1], strides[::-1], offset)
+    )._own_pieces()
+    pieces = pieces if pieces and pieces[0].ndim == 2 else None
     if pieces is None or (bias is not None and bias.shape != size[1:]):
         return NotImplemented
     try:

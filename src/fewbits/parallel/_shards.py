@@ -70,10 +70,10 @@ def _shard_frozen(layer: Linear, axis: int, mesh: DeviceMesh, source: int | None
 
     weight = layer.weight
     bits = {name: own_part(f"weight.{name[1:-1]}", whole) for name, whole in weight._bits().items()}
-    layer.weight = Weight(Weight._from_bits(bits, weight._kind, weight.dtype))
+    layer.weight = Weight(Weight._from_parts(bits, weight._kind, weight.dtype))
     for name, whole in list(layer.named_buffers(recurse=False)):
         setattr(layer, name, own_part(name.removeprefix("_").replace("_", ".", 1), whole))
-    layer.out_features, layer.in_features = layer.weight.shape
+    layer.out_features, layer.in_features = layer.weight.qtensor.shape
     state = _State(mesh, placements)
     layer.register_state_dict_post_hook(state)
     layer.register_load_state_dict_pre_hook(state.load)

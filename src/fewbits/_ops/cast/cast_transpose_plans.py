@@ -54,7 +54,9 @@ def plan_copying(context: ExecContext, inputs: list[Any], outputs: list[Strided]
     return replace(
         main,
         kernel=" + ".join(each.kernel for each in plans) or main.kernel,
-        reason=main.reason if main.kernel == "cast_transpose" or len(plans) < 2 else "each result takes a pass of its own",
+        reason=main.reason
+        if main.kernel == "cast_transpose" or len(plans) < 2
+        else "each result takes a pass of its own",
         run=run,
         workspace=sum(4 * each.span for each in scratch) + max((each.workspace for each in plans), default=0),
         launches=tuple(launch for each in plans for launch in each.launches),
