@@ -4,7 +4,8 @@ from fewbits import nn, testing
 from fewbits._formats import Format
 from fewbits._fusion import fuse
 from fewbits._ops.attention import attention
-from fewbits._ops.cast.quantize import dequantize, quantize
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core.explain import Explanation, explain
 from fewbits._ops.gemm.api import gemm, grouped_gemm
 from fewbits._ops.glu import glu

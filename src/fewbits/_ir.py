@@ -47,11 +47,15 @@ Effects, on the tensor whose number is `constant`:
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
 Scalar = bool | int | float
+# For the steps of planning that no row count or length changes. A `Node` is a key by its identity, so a step that takes
+# one finds its result again only if the node came from such a step too.
+kept = lru_cache(2048, typed=True)
 
 STORAGES = {
     torch.float64: "f64",
@@ -79,8 +83,7 @@ VALUE_TYPES = (
 )
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(NamedTuple):
     op: str
     type: str
     args: tuple[int, ...]  # the places of earlier instructions

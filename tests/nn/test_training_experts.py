@@ -21,7 +21,7 @@ from fewbits import _reference
 from fewbits._kernels.problems import NOTHING_TO_DO, Gemm
 from fewbits._ops.core import backends
 from fewbits._ops.gemm import dgrad as transposed
-from fewbits._ops.gemm.wgrad import gemm_along_k
+from fewbits._ops.gemm.wgrad import grouped_wgrad
 from fewbits._ops.moe.backward import activation_gradient, route_of, sum_by_expert
 from fewbits._ops.moe.routing import combine
 from fewbits.nn._recipes import TRAINING, as_recipe
@@ -45,7 +45,7 @@ def assert_along_k(kinds, device, rows, columns, ends):
     if kinds[0] != "nvfp4":  # whose elements have no NaN
         (x if isinstance(x, torch.Tensor) else x.data).view(torch.uint8)[:, -128:] = 0xFF
     torch.full((len(ends), rows, columns), torch.nan, device=device)  # freed at once
-    result = gemm_along_k(x, w, torch.tensor(ends, dtype=torch.int32, device=device), torch.float32)
+    result = grouped_wgrad(x, w, torch.tensor(ends, dtype=torch.int32, device=device), torch.float32)
     for matrix, (first, end) in zip(result, itertools.pairwise([0, *ends]), strict=True):
         assert_product(matrix, left[:, first:end], right[:, first:end], narrow=multiplies_in_fp8(x, w))
         assert first < end or not matrix.any()
@@ -65,7 +65,7 @@ def test_the_reference_sums_ranges_of_k_too():
 def test_empty_groups_are_zero_whatever_the_scales(device):
     x, w = (operand(20, 128, kind=kind, device=device) for kind in KINDS["tensor"])
     x.scale.fill_(torch.nan)
-    assert not gemm_along_k(x, w, torch.zeros(3, dtype=torch.int32, device=device), torch.float32).any()
+    assert not grouped_wgrad(x, w, torch.zeros(3, dtype=torch.int32, device=device), torch.float32).any()
 
 
 def test_each_experts_rows_are_summed(device):
@@ -88,7 +88,7 @@ def along_k_problem(kinds):
         (planning.operand((rows, 8192), kind) for rows, kind in zip((1536, 2048), kinds, strict=True)),
     )
     with planning.afresh(), planned_by(Gemm, lambda p, _: problems.append(p) or NOTHING_TO_DO):
-        gemm_along_k(x, w, planning.operand((2,), torch.int32), torch.bfloat16)
+        grouped_wgrad(x, w, planning.operand((2,), torch.int32), torch.bfloat16)
     return problems[0]
 
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from undefined import undefined_stores
 
 import fewbits as fb
-from fewbits._ops.cast.copies import copies
+from fewbits._ops.cast.cast_transpose import cast_transpose
 from fewbits._ops.cast.hadamard import rotated
 from fewbits._ops.core import backends
 from fewbits._ops.core.explain import recorder
@@ -54,7 +54,7 @@ def check_sums(sums, x):
 def test_copies_have_the_bits_of_quantize(device, name):
     shape = (40, 48) if name in ("square", "fp8_row") else (150, 272)  # those take ordinary maps
     x, format = varied(*shape, device=device, dtype=torch.bfloat16), FORMATS[name]
-    made = copies(x, format, format, sums=True, amax=True)
+    made = cast_transpose(x, format, format, sums=True, amax=True)
     check(made, x, format, format)
     check_sums(made.sums, x)
     assert made.amax == x.abs().max()
@@ -68,7 +68,7 @@ def test_delayed_scales_keep_nan_out_of_the_amax(device, element):
     x[x.abs() < 0.01] = math.inf
     x[3, 5] = math.nan
     to = fb.Calibrated(fb.Format(element, None), scale=torch.tensor(0.0037, device=device))
-    made = copies(fb.fuse(lambda x: x * 0.0 + x, x), to, to, amax=True)
+    made = cast_transpose(fb.fuse(lambda x: x * 0.0 + x, x), to, to, amax=True)
     check(made, x * 0.0 + x, to, to)
     assert made.amax == largest
 
@@ -88,7 +88,7 @@ def test_every_maximum_gives_the_scale_and_the_codes_of_quantize(element):
     bits = torch.arange(1 << 23, device="cuda") | torch.randint(256, (1 << 23,), device="cuda") << 23
     shares = torch.rand(1 << 23, 16, device="cuda").index_fill(1, torch.tensor(3, device="cuda"), -1)
     x, to = (bits.int().view(torch.float32)[:, None] * shares).view(-1, 4096), fb.Format(element, (1, 16))
-    assert_same_bits(copies(x, to, None, amax=True).rows, fb.quantize(x, to))
+    assert_same_bits(cast_transpose(x, to, None, amax=True).rows, fb.quantize(x, to))
 
 
 def test_each_copy_may_be_given_its_own_scale(device):
@@ -100,7 +100,7 @@ def test_each_copy_may_be_given_its_own_scale(device):
 @pytest.mark.parametrize("name", ["wide", "fp8_128x128"])
 def test_a_source_that_is_transposed_already(device, name):
     x = varied(144, 160, device=device, dtype=torch.bfloat16).mT
-    check(copies(x, FORMATS[name], FORMATS[name]), x, FORMATS[name], FORMATS[name])
+    check(cast_transpose(x, FORMATS[name], FORMATS[name]), x, FORMATS[name], FORMATS[name])
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_a_source_that_is_transposed_already(device, name):
 )
 def test_small_and_empty_shapes(device, shape, name):
     x = varied(*shape, device=device)
-    made = copies(x, WIDE, FORMATS[name], sums=True, amax=True)
+    made = cast_transpose(x, WIDE, FORMATS[name], sums=True, amax=True)
     check(made, x, WIDE, FORMATS[name])
     check_sums(made.sums, x)
     assert made.amax == (x.abs().max() if x.numel() else 0)
@@ -122,24 +122,24 @@ def test_stacked_matrices_are_each_alone(device, name):
         * torch.tensor([1.0, 30.0, 0.1], device=device)[:, None, None]
     )
     format = by_expert(FORMATS[name])
-    made = copies(x, format, format, sums=True)
+    made = cast_transpose(x, format, format, sums=True)
     with fb.options(backend="reference"):
         for found, stack in ((made.rows, x), (made.columns, x.mT)):
             assert_same_bits(found, fb.QTensor.cat([fb.quantize(each, by_expert(format)) for each in stack.split(1)]))
     check_sums(made.sums, x)
     if name == "fp8_tensor":
-        assert_same_bits(copies(x, None, fb.Calibrated(format, scale=made.rows.scale)).columns, made.columns)
+        assert_same_bits(cast_transpose(x, None, fb.Calibrated(format, scale=made.rows.scale)).columns, made.columns)
 
 
 def test_a_weight_s_column_wise_copy_alone(device):
     x, format = varied(150, 272, device=device), FORMATS["fp8_128x128"]
-    check(copies(x, None, format), x, None, format)
+    check(cast_transpose(x, None, format), x, None, format)
 
 
 def test_a_non_finite_element_spoils_only_its_blocks(device):
     x, format = varied(150, 272, device=device, dtype=torch.bfloat16), FORMATS["fp8_1x128"]
     x[3, 5], x[140, 200] = math.nan, -math.inf
-    check(copies(x, format, format, sums=True, amax=True), x, format, format)
+    check(cast_transpose(x, format, format, sums=True, amax=True), x, format, format)
 
 
 @pytest.mark.parametrize("source", ["transposed", "mxfp4"])
@@ -154,7 +154,7 @@ def test_any_source(device, source):
 def test_the_reference():
     x = varied(40, 48, device="cpu")
     with fb.options(backend="reference"):
-        made = copies(x, WIDE, FORMATS["nvfp4"], sums=True, amax=True)
+        made = cast_transpose(x, WIDE, FORMATS["nvfp4"], sums=True, amax=True)
     check(made, x, WIDE, "nvfp4")
     check_sums(made.sums, x)
     assert made.amax == x.abs().max()
@@ -184,10 +184,10 @@ def test_the_hadamard_transform(device):
     groups = torch.cat([x.cpu(), torch.zeros(12, 32)]).double().view(2, 16, 32)
     bound = 4 * 2.0**-24 * matrix.abs().double() @ groups.abs()  # a rounding at each of four levels
     assert ((rotated(x).cpu().view(2, 16, 32) - matrix.double() @ groups).abs() <= bound).all()
-    made = copies(x, format, format, hadamard=True)
+    made = cast_transpose(x, format, format, hadamard=True)
     assert_same_bits(made.rows, expected(x, format))
     assert_same_bits(made.columns, expected(rotated(x).mT, format))
-    assert copies(x[:0], format, format, hadamard=True).columns.shape == (32, 0)
+    assert cast_transpose(x[:0], format, format, hadamard=True).columns.shape == (32, 0)
 
 
 def test_random_copies_are_those_of_two_calls(device):
@@ -235,7 +235,7 @@ def test_one_graph_serves_a_backward_pass_of_any_length():
 
         @staticmethod
         def backward(ctx, gradient):
-            made = copies(gradient, format, format, sums=True, hadamard=True, stochastic=True)
+            made = cast_transpose(gradient, format, format, sums=True, hadamard=True, stochastic=True)
             return fb.dequantize(made.rows) + made.sums + fb.reduce(made.columns, "sum", to=torch.float32)
 
     torch._dynamo.reset()
@@ -259,7 +259,7 @@ def planned(target, name, rows, columns=4096, turned=False):
         mock.patch.multiple(recorder, plans=[], alone=True),
         afresh(),
     ):
-        copies(x, to, to, amax=name == "delayed")
+        cast_transpose(x, to, to, amax=name == "delayed")
         return recorder.plans[0]
 
 

@@ -22,7 +22,8 @@ from fewbits._checkpoints.shards import Shards, local_folder, read_json
 from fewbits._checkpoints.sites import Keys, Site
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
-from fewbits._ops.cast.quantize import dequantize, quantize
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits._quant.two_levels import SPAN
 from fewbits.nn._joined import check_quantizable, quantize_weight

@@ -1,32 +1,49 @@
 """`attention`."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits._checks import FLOATS, broadcasts, check_flag, check_floats, check_number, check_shape, check_tensor
-from fewbits._formats import Format, as_format, block_sizes, canonical
-from fewbits._ir import constant, load
-from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided, strided
-from fewbits._kernels.problems.attention import LARGEST_HEAD, LONGEST, Attention, Heads
-from fewbits._ops.core import backends
-from fewbits._ops.core import outputs as results
-from fewbits._ops.core.backends import ExecContext
-from fewbits._ops.core.binding import Wiring
+from fewbits._formats import Format, block_sizes
+from fewbits._kernels.problems import Plan
+from fewbits._kernels.problems.attention import (
+    LARGEST_HEAD,
+    LONGEST,
+    RESULT_SLOT,
+    SCRATCH_SLOT,
+    SLOTS,
+    Attention,
+    AttentionInputs,
+    Heads,
+)
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.binding import ZERO, Binding, loaded
+from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import StaticArgs
-from fewbits._ops.core.operands import PLAIN, natural_dtype
-from fewbits._ops.core.operation import Operation
-from fewbits._ops.core.outputs import To
-from fewbits._ops.core.sequence import in_sequence
+from fewbits._ops.core.library import Inputs
+from fewbits._ops.core.operands import natural_dtype
+from fewbits._ops.core.operation import Allocated, Operation
+from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._qtensor import QTensor, check_parts
 
 Tensor = torch.Tensor
-_INPUTS = ("q", "q.scale", "k", "k.scale", "v", "v.scale", "mask", "lengths", "sinks")
 _ELEMENTS = ("e4m3", "e5m2", "int8")
+
+
+@static
+class AttentionCall(NamedTuple):
+    """Its first inputs are the `AttentionInputs`, and its first numbers the factor of the scores and their cap."""
+
+    q: Format | None
+    k: Format | None
+    v: Format | None
+    causal: bool
+    window: int  # or 0
+    capped: bool
+    result: Output
 
 
 def attention(
@@ -50,8 +67,8 @@ def attention(
     which all of a token's elements in one head share a scale. A query that may attend to nothing gives zeros.
 
     Args:
-        q: The queries. Their heads are a multiple of the keys', and neighbours share a head of keys.
-        k: The keys.
+        q: The queries. Their heads are a multiple of the keys', and neighbours share a KV head, which is GQA.
+        k: The keys, which may be a KV cache.
         v: The values, whose size may differ.
         mask: Broadcasts to [batch, heads, queries, keys]. Either true where attention is allowed, or added to scores.
         causal: Whether a query sees no later key. The last query is aligned with the last key in use.
@@ -63,39 +80,40 @@ def attention(
         to: A dtype, a format or a `Calibrated`. By default it is the dtype of `q`, and bfloat16 for a `QTensor`.
         out: Where to write the result. Without it, `result.transpose(1, 2)` of a plain result is contiguous.
     """
-    tensors: list[Any] = []
-    words = [_flatten(name, each, tensors) for name, each in (("q", q), ("k", k), ("v", v))]
+    q_data, q_scale, q_format = _parts("q", q)
+    k_data, k_scale, k_format = _parts("k", k)
+    v_data, v_scale, v_format = _parts("v", v)
     for name, tensor in (("mask", mask), ("lengths", lengths), ("sinks", sinks)):
         if tensor is not None:
             check_tensor(name, tensor)
-        tensors.append(tensor)
     check_flag("causal", causal)
     if window is not None and (isinstance(window, bool) or not isinstance(window, int) or window < 1 or not causal):
         raise ValueError(f"window is {window!r}; it must be a positive integer, and come with causal=True")
     span = min(operator.index(window or 0), LONGEST)  # `index` makes Dynamo fix a symbolic number
-    factor = max(q.shape[3], 1) ** -0.5 if scale is None else _finite("scale", scale, 0)
-    numbers = [factor, 1.0 if softcap is None else _finite("softcap", softcap, 2**-64)]
-    shape, to = (*q.shape[:3], v.shape[3]), results.resolve("to", to, out, natural_dtype(q))
-    words += [results.flatten_sink(to, shape, out, tensors, numbers), "causal" if causal else "all", str(span)]
-    words.append("free" if softcap is None else "capped")
-    written = _operation(tensors, tuple(words), numbers, results.written(out, shape))
-    return results.result(to, shape, written) if out is None else out
+    batch, heads, queries, size = q_data.shape
+    factor = max(size, 1) ** -0.5 if scale is None else _finite("scale", scale, 0)
+    arguments = Arguments((factor, 1.0 if softcap is None else _finite("softcap", softcap, 2**-64)))
+    arguments.inputs += AttentionInputs(q_data, q_scale, k_data, k_scale, v_data, v_scale, mask, lengths, sinks)
+    shape = (batch, heads, queries, v_data.shape[3])
+    result = arguments.output("out", resolve("to", to, out, natural_dtype(q)), shape, out)
+    call = AttentionCall(q_format, k_format, v_format, causal, span, softcap is not None, result)
+    outputs = _operation(call, arguments)
+    return result_of(result, shape, outputs) if out is None else out
 
 
-def _flatten(name: str, operand: Any, tensors: list[Any]) -> str:
-    if isinstance(operand, QTensor):
-        format = operand.format
+def _parts(name: str, operand: Any) -> tuple[Tensor, Tensor | None, Format | None]:
+    if isinstance(operand, Tensor):
+        check_floats(name, operand)
+        data, scale, format = operand, None, None
+    elif isinstance(operand, QTensor):
+        data, scale, format = operand.data, operand.scale, operand.format
         if format.element not in _ELEMENTS or format.zero_point or format.scale == "f64":
             raise ValueError(f"{name} is {format}; it must be FP8 or int8, with no zero point or f64 scale")
-        tensors += [operand.data, operand.scale]
-    elif isinstance(operand, Tensor):
-        check_floats(name, operand)
-        tensors += [operand, None]
     else:
         raise TypeError(f"{name} is a {type(operand).__name__}; it must be a tensor or a QTensor")
-    if len(operand.shape) != 4:
-        raise ValueError(f"{name} has shape {tuple(operand.shape)}; it must be [batch, heads, length, size]")
-    return canonical(operand.format) if isinstance(operand, QTensor) else PLAIN
+    if data.ndim != 4:
+        raise ValueError(f"{name} has shape {tuple(data.shape)}; it must be [batch, heads, length, size]")
+    return data, scale, format
 
 
 def _finite(name: str, value: Any, least: float) -> float:
@@ -104,42 +122,37 @@ def _finite(name: str, value: Any, least: float) -> float:
     return float(value)
 
 
-def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
-    given, outputs = results.sink_names(constants[3])
-    return [*_INPUTS, *given], outputs
+def _sides(call: AttentionCall, given: AttentionInputs) -> list[tuple[Any, Any, Format | None]]:
+    return [(given.q, given.q_scale, call.q), (given.k, given.k_scale, call.k), (given.v, given.v_scale, call.v)]
 
 
-def _formats(constants: StaticArgs) -> list[Format | None]:
-    return [None if word == PLAIN else as_format(word) for word in constants[:3]]
+def _allocate(call: AttentionCall, inputs: Inputs) -> Allocated:
+    given = AttentionInputs(*inputs[: len(SLOTS)])
+    _check_operands(call, given)
+    (batch, heads, queries, _), (_, _, keys, size) = given.q.shape, given.v.shape
+    if given.mask is not None:
+        _check_mask(given.mask, (batch, heads, queries, keys))
+    if given.lengths is not None:
+        check_shape("lengths", given.lengths.shape, (batch,))
+        if given.lengths.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"lengths has dtype {given.lengths.dtype}; it must have torch.int32 or torch.int64")
+    if given.sinks is not None:
+        check_floats("sinks", given.sinks)
+        check_shape("sinks", given.sinks.shape, (heads,))
+    if call.result.format:
+        return {call.result: call.result.allocate((batch, heads, queries, size), inputs)}
+    (by_token,) = call.result.allocate((batch, queries, heads, size), inputs)
+    return {call.result: [by_token.transpose(1, 2)]}
 
 
-def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[Tensor]:
-    (q, k, v), (mask, lengths, sinks) = inputs[0:6:2], inputs[6:9]
-    _check_operands(inputs, _formats(constants))
-    batch, heads, queries, _ = q.shape
-    if mask is not None:
-        _check_mask(mask, (batch, heads, queries, k.shape[2]))
-    if lengths is not None:
-        check_shape("lengths", lengths.shape, (batch,))
-        if lengths.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"lengths has dtype {lengths.dtype}; it must have torch.int32 or torch.int64")
-    if sinks is not None:
-        check_floats("sinks", sinks)
-        check_shape("sinks", sinks.shape, (heads,))
-    if "|" in constants[3]:
-        return results.allocate_sink(constants[3], (batch, heads, queries, v.shape[3]), inputs[9:], q.device)
-    by_token = results.allocate_sink(constants[3], (batch, queries, heads, v.shape[3]), (), q.device)[0]
-    return [by_token.transpose(1, 2)]
-
-
-def _check_operands(inputs: Sequence[Any], formats: list[Format | None]) -> None:
-    q, k, v = inputs[0:6:2]
+def _check_operands(call: AttentionCall, given: AttentionInputs) -> None:
+    q, k, v = given.q, given.k, given.v
     check_shape("k", k.shape, (q.shape[0], k.shape[1], k.shape[2], q.shape[3]))
     check_shape("v", v.shape, (*k.shape[:3], v.shape[3]))
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise ValueError(f"q has {q.shape[1]} heads; it must have a multiple of the {k.shape[1]} heads of k")
     plain = None
-    for name, data, scale, format in zip("qkv", inputs[0:6:2], inputs[1:6:2], formats, strict=True):
+    for name, (data, scale, format) in zip("qkv", _sides(call, given), strict=True):
         if not 0 < data.shape[3] <= LARGEST_HEAD:
             raise ValueError(f"{name} has heads of size {data.shape[3]}; they must have from 1 to {LARGEST_HEAD}")
         if data.shape[2] > LONGEST:
@@ -161,45 +174,30 @@ def _check_mask(mask: Tensor, shape: tuple[int, ...]) -> None:
         raise ValueError(f"mask has shape {tuple(mask.shape)}; it must broadcast to {shape}")
 
 
-def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
-    sink, shape = constants[3], (*inputs[0].shape[:3], inputs[4].shape[3])
-    results.check_invariant(sink, shape, context.settings)
-    wiring = Wiring(inputs, outputs)
+def _plan(call: AttentionCall, binding: Binding) -> Plan:
+    given = AttentionInputs(*binding.layouts[: len(SLOTS)])
+    keys, shape = given.k.shape[2], (*given.q.shape[:3], given.v.shape[3])
+    if 0 in shape or not keys:
+        return binding.plan(binding.map(binding.over(shape).write(call.result, ZERO)))
 
-    def access(over: Sequence[int], format: Format | None = None) -> Any:
-        wiring.over(over).tensor(block_sizes(format, over) if format else ())
-        return wiring.accesses[wiring.next_input - 1]
+    def heads(data: int, scale: int, format: Format | None) -> Heads:
+        binding.over(own := binding.layouts[data].shape)
+        return Heads(binding.place(data), binding.place(scale, block_sizes(format, own)) if format else None)
 
-    q, k, v = (
-        Heads(access(data.shape), access(data.shape, format))
-        for data, format in zip(inputs[0:6:2], _formats(constants), strict=True)
-    )
-    extras = access((*shape[:3], k.shape[2])), access(shape[:1]), access(shape[1:2])
-    wiring.over(shape).numbers = 2
-    given = len(wiring.layouts)
-    if 0 in shape or not k.shape[2]:
-        zeros = wiring.map(results.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan(zeros, context) if zeros.program else NOTHING_TO_DO
-    quantizes = "|" in sink
-    slot = (
-        wiring.scratch(strided(torch.empty(shape, dtype=torch.float32, device="meta")))
-        if quantizes
-        else wiring.store(constant(0, "f32")).constant
-    )
-    result: Any = wiring.accesses[slot]
-    window = int(constants[5]) if int(constants[5]) < k.shape[2] else 0
-    problem = Attention(q, k, v, *extras, result, constants[4] == "causal", window, constants[6] == "capped")
-    plan = backends.plan(problem, context)
-    if not quantizes:
-        return plan
-    later = backends.plan(wiring.map(results.wire_sink(wiring, sink, shape, load(slot, "f32"))), context)
-    return in_sequence([_writing_to(plan, slot), later], wiring, given)
+    q, k, v = [heads(*side) for side in _sides(call, SLOTS)]
+    mask = given.mask and binding.over((*shape[:3], keys)).place(SLOTS.mask)
+    lengths = given.lengths and binding.over(shape[:1]).place(SLOTS.lengths)
+    sinks = given.sinks and binding.over(shape[1:2]).place(SLOTS.sinks)
+    binding.over(shape)
+    slot, window = binding.scratch() if call.result.format else RESULT_SLOT, call.window if call.window < keys else 0
+    problem = Attention(q, k, v, mask, lengths, sinks, binding.place(slot), call.causal, window, call.capped)
+    if not call.result.format:
+        return binding.plan(problem)
+    later, plan = binding.plan(binding.map(binding.write(call.result, loaded(slot, "f32")))), binding.plan(problem)
+    # The kernel passes over the format's tensors to the scratch tensor, which the numbers follow.
+    taken = operator.itemgetter(*SLOTS, *range(slot, slot + SCRATCH_SLOT - RESULT_SLOT))
+    return binding.in_sequence([replace(plan, run=lambda *arguments: plan.run(*taken(arguments))), later])
 
 
-def _writing_to(plan: Plan, slot: int) -> Plan:
-    """The plan, passed over the tensors of a format to the scratch memory and the two numbers that follow them."""
-    return replace(plan, run=lambda *given: plan.run(*given[: len(_INPUTS)], *given[slot : slot + 3]))
-
-
-_operation = Operation("attention", _names, _allocate, _plan)
+_operation = Operation("attention", _allocate, _plan, None, [name.replace("_", ".") for name in SLOTS._fields])
 explainable(attention)

@@ -1,8 +1,7 @@
 """`glu`."""
 
 import itertools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,13 +12,41 @@ from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.autodiff import is_clamped
 from fewbits._fusion.text import as_text
 from fewbits._ir import Node, apply, load, number, where
-from fewbits._ops.core.elementwise_backward import Backward, are_plain
-from fewbits._ops.core.elementwise_op import Producer
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
+from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import DERIVATIVES, Derivative, Numbers, StaticArgs
-from fewbits._ops.core.operands import Source
-from fewbits._ops.core.outputs import To
+from fewbits._ops.core.library import Inputs, Numbers
+from fewbits._ops.core.operands import OperandSpec, Source, Stored, natural_dtype
+from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._qtensor import QTensor
+
+
+@static
+class Gating(NamedTuple):
+    activation: str
+    # The slots of those numbers that are not at their defaults.
+    limit: int | None
+    alpha: int | None
+    up_offset: int | None
+
+
+@static
+class GluCall(NamedTuple):
+    gate: OperandSpec
+    up: OperandSpec
+    gating: Gating
+    result: Output
+
+
+@static
+class GluBackwardCall(NamedTuple):
+    gate: Stored
+    up: Stored
+    gradient: Stored
+    gating: Gating
+    of_gate: Output | None
+    of_up: Output | None
 
 
 def glu(
@@ -47,78 +74,84 @@ def glu(
     """
     if up is None:
         raise TypeError("up is None; it must be a tensor, a QTensor or a fuse")
-    variant, numbers = _variant(activation, limit, alpha, up_offset)
-    return _glu((gate, up), to, out, variant=variant, numbers=numbers)[0]
+    arguments = Arguments()
+    operands = arguments.operand("gate", gate), arguments.operand("up", up)
+    gating, shape = _gating(arguments, activation, limit, alpha, up_offset), gate.shape
+    result = arguments.output("out", resolve("to", to, out, natural_dtype(gate)), shape, out)
+    outputs = _glu(GluCall(*operands, gating, result), arguments)
+    return result_of(result, shape, outputs) if out is None else out
 
 
 def glu_epilogue(activation: str, limit: float | None, alpha: float, up_offset: float) -> Fused:
-    """`glu` of the two accumulators of a product."""
-    variant, numbers = _variant(activation, limit, alpha, up_offset)
-    return Fused(_TEXTS[variant], (), tuple(numbers), torch.Size(), (torch.float32,), False, 2)
+    """`glu` of the two accumulators of a GEMM."""
+    arguments = Arguments()
+    text = _TEXTS[tuple(_gating(arguments, activation, limit, alpha, up_offset))]
+    return Fused(text, (), tuple(arguments.numbers), torch.Size(), (torch.float32,), False, 2)
 
 
-def _variant(activation: str, limit: float | None, alpha: float, up_offset: float) -> tuple[str, list[float]]:
+def _gating(arguments: Arguments, activation: str, limit: float | None, alpha: float, up_offset: float) -> Gating:
     check_choice("activation", activation, ACTIVATIONS)
-    variant, numbers = activation, []
-    if limit is not None:
-        variant += ",limit"
-        numbers.append(check_number("limit", limit, least=0))
-    if alpha != 1:
-        if activation != "silu":
-            raise ValueError(f"alpha is {alpha}; it must be 1 for {activation}, since only silu has an alpha")
-        variant += ",alpha"
-        numbers.append(check_number("alpha", alpha))
-    if up_offset != 0:
-        variant += ",up_offset"
-        numbers.append(check_number("up_offset", up_offset))
-    return variant, numbers
+    limit_slot = None if limit is None else arguments.number(check_number("limit", limit, least=0))
+    if alpha != 1 and activation != "silu":
+        raise ValueError(f"alpha is {alpha}; it must be 1 for {activation}, since only silu has an alpha")
+    alpha_slot = arguments.number(check_number("alpha", alpha)) if alpha != 1 else None
+    offset_slot = arguments.number(check_number("up_offset", up_offset)) if up_offset != 0 else None
+    return Gating(activation, limit_slot, alpha_slot, offset_slot)
 
 
-def _formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
-    _, activated, up = _factors(values, *_read(variant, number))
-    return [activated * up]
+def _numbers(gating: Gating) -> list[Node | None]:
+    return [None if slot is None else number(slot).to("f32") for slot in (gating.limit, gating.alpha, gating.up_offset)]
 
 
-def _read(variant: str, number: Callable[[], Node]) -> tuple[str, dict[str, Node]]:
-    activation, *names = variant.split(",")
-    return activation, {name: number().to("f32") for name in names}
-
-
-def _factors(values: list[Node], activation: str, given: dict[str, Node]) -> tuple[Node, Node, Node]:
+def _factors(gate: Node, up: Node, gating: Gating) -> tuple[Node, Node, Node]:
     """The clamped gate, and the two factors of the result."""
-    gate, up = values
-    if "limit" in given:
-        gate, up = apply("min", gate, given["limit"]), up.clamp(-given["limit"], given["limit"])
-    activated = gate * apply("sigmoid", given["alpha"] * gate) if "alpha" in given else ACTIVATIONS[activation](gate)
-    return gate, activated, up + given["up_offset"] if "up_offset" in given else up
+    limit, alpha, up_offset = _numbers(gating)
+    if limit is not None:
+        gate, up = apply("min", gate, limit), up.clamp(-limit, limit)
+    activated = ACTIVATIONS[gating.activation](gate) if alpha is None else gate * apply("sigmoid", alpha * gate)
+    return gate, activated, up if up_offset is None else up + up_offset
 
 
-def _backward_formula(values: list[Node], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
-    (gate, up, gradient), (activation, given) = values, _read(variant, number)
-    clamped, activated, factor = _factors([gate, up], activation, given)
+def _gated(gate: Node, up: Node, gating: Gating) -> Node:
+    _, activated, factor = _factors(gate, up, gating)
+    return activated * factor
+
+
+def _formula(call: GluCall, value: Values) -> Results:
+    return {call.result: _gated(value(call.gate), value(call.up), call.gating)}
+
+
+def _check(call: GluCall, inputs: Inputs) -> None:
+    check_shape("up", call.up.shape(inputs), call.gate.shape(inputs))
+
+
+def _backward_formula(call: GluBackwardCall, value: Values) -> Results:
+    gate, up, gradient = value(call.gate), value(call.up), value(call.gradient)
+    (clamped, activated, factor), (limit, alpha, _) = _factors(gate, up, call.gating), _numbers(call.gating)
     # The slope of x * sigmoid(alpha * x) is that of silu at alpha * x.
-    slope = SLOPES[activation](given["alpha"] * clamped if "alpha" in given else clamped)
+    slope = SLOPES[call.gating.activation](clamped if alpha is None else alpha * clamped)
     of_gate, of_up = gradient * factor * slope, gradient * activated
-    if (limit := given.get("limit")) is not None:
-        return [where(is_clamped(gate, limit), 0, of_gate), where(is_clamped(abs(up), limit), 0, of_up)]
-    return [of_gate, of_up]
+    if limit is not None:
+        of_gate, of_up = where(is_clamped(gate, limit), 0, of_gate), where(is_clamped(abs(up), limit), 0, of_up)
+    return {call.of_gate: of_gate, call.of_up: of_up}
 
 
-def _gradients(
-    inputs: list[Any], constants: StaticArgs, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
-) -> list[Any]:
-    return _backward([*inputs, *gradients], dtypes, constants[3], numbers)
-
-
-def _text(variant: str) -> str:
-    numbers = map(number, itertools.count())
-    return as_text(2, _formula([load(0, "f32"), load(1, "f32")], numbers.__next__, 0, variant))
+def _gradients(call: Any, inputs: Inputs, numbers: Numbers, gradients: Inputs, dtypes: list[Any]) -> dict[int, Any]:
+    arguments, sides = Arguments(numbers), (call.gate, call.up)
+    gate, up = [arguments.tensor(each.name, inputs[each.slot]) for each in sides]
+    gradient = arguments.tensor("the gradient", gradients[call.result.slot])
+    wanted = [dtypes[each.slot] and arguments.plain_output("out", dtypes[each.slot]) for each in sides]
+    outputs = _backward(GluBackwardCall(gate, up, gradient, call.gating, *wanted), arguments)
+    return {each.slot: output and outputs[output.slot] for each, output in zip(sides, wanted, strict=True)}
 
 
 # Made ahead, since Dynamo cannot follow the building of a program.
-_VARIANTS = itertools.product(ACTIVATIONS, ("", ",limit"), ("", ",alpha"), ("", ",up_offset"))
-_TEXTS = {variant: _text(variant) for variant in map("".join, _VARIANTS) if "alpha" not in variant or "silu" in variant}
-_glu = Producer("glu", ("gate", "up"), _formula, lambda gate, up: check_shape("up", up, gate))
-_backward = Backward("glu", ("gate", "up", "the gradient"), _backward_formula)
-DERIVATIVES["glu"] = Derivative(lambda constants: are_plain(constants, 2), _gradients)
+_GATINGS = [
+    _gating(Arguments(), activation, limit, alpha, up_offset)
+    for activation, limit, alpha, up_offset in itertools.product(ACTIVATIONS, (None, 1), (1, 2), (0, 1))
+    if alpha == 1 or activation == "silu"
+]
+_TEXTS = {tuple(gating): as_text(2, [_gated(load(0, "f32"), load(1, "f32"), gating)]) for gating in _GATINGS}
+_glu = ElementwiseOp("glu", _formula, _check, _gradients)
+_backward = ElementwiseOp("glu_backward", _backward_formula)
 explainable(glu)

@@ -9,7 +9,8 @@ import torch
 
 from fewbits._checks import FLOATS, check_device, check_shape
 from fewbits._formats import Format, as_bits
-from fewbits._ops.cast.quantize import dequantize, quantize
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import Calibrated, format_of, part_names
 from fewbits.nn._adapters import watch_adapters
 from fewbits.nn._callers import called_from

@@ -8,7 +8,7 @@ import torch
 
 from fewbits._formats import ELEMENTS, MIN_SCALE, WHOLE, Format
 from fewbits._fusion import fuse
-from fewbits._ops.cast.copies import copies
+from fewbits._ops.cast.cast_transpose import cast_transpose
 from fewbits._ops.reduce.api import reduce
 from fewbits._options import options, restored
 from fewbits._qtensor import Calibrated, QTensor, assemble
@@ -76,7 +76,7 @@ class Quantizer:
         source = x if known is None else fuse(_nan_unless_finite, x)
         # The rows of a weight are no batch, so a scale may span them.
         with options(batch_invariant=False) if role == WEIGHT and not torch.compiler.is_compiling() else nullcontext():
-            made = copies(
+            made = cast_transpose(
                 source,
                 to if rows else None,
                 to if columns else None,

@@ -7,7 +7,7 @@ import torch
 from fewbits._checks import check_floats
 from fewbits._compat import unsafe_view
 from fewbits._ops.gemm.api import gemm, grouped_gemm
-from fewbits._ops.gemm.wgrad import gemm_along_k
+from fewbits._ops.gemm.wgrad import grouped_wgrad
 from fewbits._ops.moe.backward import sum_by_expert
 from fewbits._options import state
 from fewbits.nn._adapters import watch_adapters
@@ -124,7 +124,7 @@ def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         results[0] = _product(rows, weights.columns, offs, to=ctx.dtypes[0])
     if of_weight:
         to = weight.dtype
-        results[1] = gemm(columns, inputs, to=to) if is_dense else gemm_along_k(columns, inputs, offs, to)
+        results[1] = gemm(columns, inputs, to=to) if is_dense else grouped_wgrad(columns, inputs, offs, to)
     if of_bias:
         results[2] = (sums if is_dense else sum_by_expert(gradient, offs)).to(ctx.dtypes[1])
     quantize.record(*maxima, amax)

@@ -11,7 +11,7 @@ import torch
 
 from fewbits._checks import FLOATS
 from fewbits._compat import pytree, return_and_correct_aliasing, schema_of
-from fewbits._ops.cast.quantize import dequantize
+from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Wrapper

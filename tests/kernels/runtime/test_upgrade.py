@@ -32,12 +32,11 @@ torch.compile(lambda x: fb.softmax(x, -1), fullgraph=True)(x)[0].backward()
 print(x.grad[0].item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 APPLIED_TWICE = """
-from fewbits._ops.core.library import DERIVATIVES
+def _twice(call, inputs, numbers, gradients, dtypes):
+    once = list(_gradients(call, inputs, numbers, gradients, dtypes).values())
+    return _gradients(call, inputs, numbers, once, dtypes)
 
-def _twice(*args, once=DERIVATIVES["softmax"].gradients):
-    return once(*args[:3], once(*args), args[4])
-
-DERIVATIVES["softmax"] = DERIVATIVES["softmax"]._replace(gradients=_twice)
+_operation.operator.derivative = _twice
 """
 
 

@@ -1,11 +1,30 @@
 """What a backend is asked for attention."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._kernels.problems import Access
 
 LARGEST_HEAD = 256
 LONGEST = 1 << 24  # tokens
+
+
+class AttentionInputs(NamedTuple):
+    """Something for each input of a plan, in their order: the tensors, their layouts, or their slots."""
+
+    q: Any
+    q_scale: Any
+    k: Any
+    k_scale: Any
+    v: Any
+    v_scale: Any
+    mask: Any
+    lengths: Any
+    sinks: Any
+
+
+SLOTS = AttentionInputs(*range(len(AttentionInputs._fields)))
+# What follows the inputs: the result, the factor of the scores and their cap. A plan may put its own memory last.
+RESULT_SLOT, FACTOR_SLOT, CAP_SLOT, SCRATCH_SLOT = range(len(SLOTS), len(SLOTS) + 4)
 
 
 class Heads(NamedTuple):
@@ -26,8 +45,8 @@ class Heads(NamedTuple):
 class Attention(NamedTuple):
     """Softmax of the scores along the keys, times the values. No size is 0.
 
-    The plan runs on q's data and scale, k's, v's, the mask, the lengths, the sinks and the result, with None for what
-    is absent, and then on two numbers: the factor of the scores and their cap. It may take only addresses from tensors.
+    The plan runs on the `AttentionInputs`, with None for what is absent, then the result and the two numbers. It may
+    take only addresses from tensors.
 
     k and v may be a KV cache. With GQA, query head h reads KV head `h // group`. With n keys in use, query i is at
     position `n - queries + i`.

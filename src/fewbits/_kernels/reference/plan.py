@@ -12,7 +12,7 @@ import torch
 from fewbits._formats import Format
 from fewbits._ir import Program
 from fewbits._kernels.problems import K_GROUP_UNIT, Gemm, Map, Operand, Plan
-from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.problems.attention import RESULT_SLOT, Attention, AttentionInputs, Heads
 from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._kernels.problems.routing_steps import combine_in_steps, dispatch_in_steps
@@ -68,10 +68,14 @@ def plan_attention(problem: Attention, _: bool = False) -> Plan:
         return data.float().double() * spread(scale.float().double(), Format("int8", heads.scale.blocks), heads.shape)
 
     def run(*given: Any) -> None:
-        operands = (values(heads, *given[2 * i : 2 * i + 2]) for i, heads in enumerate(problem[:3]))
-        mask, lengths, sinks, result, scale, cap = given[6:]
+        t, (result, factor, cap) = AttentionInputs(*given[:RESULT_SLOT]), given[RESULT_SLOT:]
+        q, k, v = (
+            values(problem.q, t.q, t.q_scale),
+            values(problem.k, t.k, t.k_scale),
+            values(problem.v, t.v, t.v_scale),
+        )
         options = {"causal": problem.causal, "window": problem.window, "softcap": cap * problem.capped}
-        result.copy_(attention(*operands, mask=mask, scale=scale, lengths=lengths, sinks=sinks, **options))
+        result.copy_(attention(q, k, v, mask=t.mask, scale=factor, lengths=t.lengths, sinks=t.sinks, **options))
 
     return _plan("attention", run)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._fusion import fuse
-from fewbits._ops.cast.quantize import dequantize
+from fewbits._ops.cast.dequantize import dequantize
 
 SIZE = 16
 SIGNS = "+++-+------+-+--"

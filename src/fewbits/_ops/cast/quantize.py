@@ -1,18 +1,20 @@
-"""`quantize` and `dequantize`."""
+"""`quantize`."""
 
 from typing import Any
 
 import torch
 
-from fewbits._checks import check_flag, check_floats, check_shape, check_tensor, output_dtype
+from fewbits._checks import check_flag, check_floats, check_shape, check_tensor
 from fewbits._formats import Format, as_format
 from fewbits._fusion import Fused, check_operand, fuse
 from fewbits._fusion.autodiff import through
-from fewbits._ops.cast.cast_transpose import copy_matrices
-from fewbits._ops.core.elementwise_op import Producer
+from fewbits._ops.cast.cast_transpose import cast_transpose
+from fewbits._ops.cast.dequantize import CastCall, cast_formula, itself
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.elementwise_op import ElementwiseOp
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.operands import Source, flatten_source
-from fewbits._ops.core.outputs import check_qtensor, resolve
+from fewbits._ops.core.operands import Source
+from fewbits._ops.core.outputs import check_qtensor, resolve, result_of
 from fewbits._qtensor import Calibrated, QTensor, Wrapper, as_input, unwrapped
 
 One = Format | str | Calibrated | None
@@ -71,11 +73,17 @@ def quantize(
         if isinstance(to, Calibrated):
             raise ValueError("format is a Calibrated, which holds the parameters; they must not be given again")
         to = Calibrated(to, scale=scale, zero_point=zero_point, global_scale=global_scale)
-    return _quantize((x,), to, target, to_name="format", stochastic=generator is not None, generator=generator)[0]
+    arguments = Arguments()
+    source, shape = arguments.operand("x", x), x.shape
+    if target is not None:
+        resolve("format", to, target, torch.float32)  # for its checks
+    result = arguments.output("out", to, shape, target, () if generator is None else arguments.noise(shape, generator))
+    outputs = _operation(CastCall(source, result), arguments)
+    return result_of(result, shape, outputs) if target is None else target
 
 
 def _times_derivative(x: Source, derivative: Any) -> Fused:
-    flatten_source("x", x, [], [])  # for its checks
+    Arguments().operand("x", x)  # for its checks
     if not isinstance(derivative, Fused):
         raise TypeError(
             f"derivative is a {type(derivative).__name__}; it must be a fuse of the function and its arguments"
@@ -86,11 +94,7 @@ def _times_derivative(x: Source, derivative: Any) -> Fused:
     check_shape("derivative.tensors[0]", variable.shape, tuple(x.shape))
     if isinstance(variable, torch.Tensor):
         check_floats("derivative.tensors[0]", variable)
-    return through(x if isinstance(x, Fused) else fuse(_itself, x), derivative)
-
-
-def _itself(x: torch.Tensor) -> torch.Tensor:
-    return x
+    return through(x if isinstance(x, Fused) else fuse(itself, x), derivative)
 
 
 def _quantize_pair(
@@ -117,27 +121,9 @@ def _quantize_pair(
         check_tensor("out[2]", out[2])
     if isinstance(x, (torch.Tensor, QTensor, Fused)) and len(x.shape) != 2:
         raise ValueError(f"x has shape {tuple(x.shape)}; for a pair of formats it must be a matrix, so flatten it")
-    made = copy_matrices(x, *to, sums=sums, stochastic=generator is not None, generator=generator, out=out or ())
+    made = cast_transpose(x, *to, sums=sums, stochastic=generator is not None, generator=generator, out=out or ())
     return (made.rows, made.columns, made.sums) if sums else (made.rows, made.columns)
 
 
-def dequantize(
-    q: QTensor | Wrapper | Fused, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
-) -> torch.Tensor:
-    """The values of `q`, computed in float32 and rounded to `dtype`.
-
-    Args:
-        q: A `QTensor`, a layer's `Weight`, or a `fuse` to evaluate.
-        dtype: float32 (the default), float16 or bfloat16. `out` implies it.
-        out: Where to write the result. It keeps its strides.
-    """
-    if isinstance(q, Wrapper):
-        q = held if isinstance(held := unwrapped(q), QTensor) else fuse(_itself, held)
-    if not isinstance(q, Fused):
-        check_qtensor("q", q)
-    return _dequantize((q,), output_dtype("dtype", dtype, out, torch.float32), out)[0]
-
-
-_quantize = Producer("quantize", ("x",), lambda values, *_: values)
-_dequantize = Producer("dequantize", ("q",), lambda values, *_: values)
-explainable(quantize, dequantize)
+_operation = ElementwiseOp("quantize", cast_formula)
+explainable(quantize)

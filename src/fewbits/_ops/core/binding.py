@@ -1,95 +1,158 @@
-"""Giving a call's tensors and numbers their places in programs, in the order in which they were flattened."""
+"""Binding a call to its tensors' layouts, on the way to a problem.
+
+Only the `Access`es depend on sizes. The programs are `kept`, so a new row count builds none.
+"""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from fewbits import _quant as _rules
-from fewbits._formats import ELEMENTS, Format, block_sizes
-from fewbits._fusion import inline
-from fewbits._ir import PACKED, STORAGES, Node, flatten, load, number, store
-from fewbits._kernels.problems import Access, Map, Strided
-from fewbits._ops.core.operands import PARTS, take_part
+import torch
+
+from fewbits._formats import ELEMENTS, block_sizes
+from fewbits._ir import PACKED, STORAGES, Node, Program, accumulator, constant, flatten, kept, load
+from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan, Strided, strided
+from fewbits._ops.core import backends
+from fewbits._ops.core.backends import ExecContext
+from fewbits._ops.core.operands import Dtypes, OperandSpec, values_of
+from fewbits._ops.core.outputs import Output, stores_of
+
+ZERO, ACCUMULATOR = constant(0, "f32"), accumulator(0)
+loaded = kept(load)
 
 
-class Wiring:
-    """Hands out the inputs, the outputs and the numbers one after another."""
+@kept
+def program_of(*roots: Node) -> Program:
+    return flatten(roots)
 
-    def __init__(self, inputs: Sequence[Strided | None], outputs: Sequence[Strided]) -> None:
-        self.layouts = [*inputs, *outputs]
+
+class Binding:
+    """A plan runs on the inputs, the outputs, any scratch tensors, and then the numbers."""
+
+    def __init__(
+        self, context: ExecContext, inputs: Sequence[Strided | None], outputs: Sequence[Strided], numbers: int
+    ) -> None:
+        self.context, self.numbers = context, numbers
+        self.layouts: list[Any] = [*inputs, *outputs]
         self.accesses: list[Access | None] = [None] * len(self.layouts)
-        self.next_input, self._next_output, self.numbers = 0, len(inputs), 0
-        self.over(())
+        self.dtypes: Dtypes = tuple([each and each.dtype for each in inputs])
+        self.first_scratch = len(self.layouts)
 
-    def over(self, shape: Sequence[int]) -> "Wiring":
+    def slot_of(self, output: Output) -> int:
+        return len(self.dtypes) + output.slot
+
+    def over(self, shape: Sequence[int]) -> "Binding":
         """Sets the shape against which the next tensors broadcast."""
-        self.shape = tuple(max(size, 1) for size in shape) or (1,)
+        self._sizes = tuple(shape)
+        self.shape = tuple([size or 1 for size in shape]) or (1,)
         self.blocks = (1,) * len(self.shape)  # of the last grid of scales
         return self
 
-    def number(self) -> Node:
-        self.numbers += 1
-        return number(self.numbers - 1)
+    def place(self, slot: int, blocks: Sequence[int] = (), storage: str | None = None) -> Any:
+        """The `Access` of a tensor, or None if it is absent. Axes of size 1 and missing axes broadcast."""
+        if (layout := self.layouts[slot]) is None:
+            return None
+        missing, storage = len(self.shape) - len(layout.shape), storage or STORAGES[layout.dtype]
+        sizes, strides = list(self._along_axes(blocks)), [0] * missing + list(layout.strides)
+        for axis, count in enumerate((1,) * missing + tuple(layout.shape)):
+            if count <= 1:
+                sizes[axis], strides[axis] = self.shape[axis], 0
+        if storage in PACKED:
+            sizes[-1], strides[-1] = 2, layout.strides[-1]
+        assert missing >= 0 and len(sizes) == len(strides)
+        self.accesses[slot] = Access(layout, storage, tuple(sizes), tuple(strides))
+        return self.accesses[slot]
 
-    def tensor(self, blocks: Sequence[int] = (), storage: str | None = None) -> Node | None:
-        """The load of the next input, if there is one. Axes of size 1 and missing axes broadcast."""
-        self.next_input += 1
-        access = self._place(self.next_input - 1, blocks, storage)
-        return access and load(self.next_input - 1, access.storage)
+    def load(self, slot: int, blocks: Sequence[int] = (), storage: str | None = None) -> Node:
+        return loaded(slot, self.place(slot, blocks, storage).storage)
 
-    def store(self, value: Node, blocks: Sequence[int] = (), storage: str | None = None) -> Node:
-        """The store to the next output."""
-        self._next_output += 1
-        self._place(self._next_output - 1, blocks, storage)
-        return store(self._next_output - 1, value)
+    def scratch(self, access: Access | None = None) -> int:
+        """The slot of a further tensor, by default contiguous f32 of the present shape."""
+        slot = len(self.layouts)
+        self.layouts.append(
+            access.layout if access else strided(torch.empty(self.shape, dtype=torch.float32, device="meta"))
+        )
+        self.accesses.append(access)
+        if access is None:
+            self.place(slot)
+        return slot
 
-    def scratch(self, layout: Strided) -> int:
-        """The number of a further tensor, which the plan must supply after the outputs."""
-        self.layouts.append(layout)
-        self.accesses.append(None)
-        self._place(len(self.layouts) - 1, (), None)
-        return len(self.layouts) - 1
-
-    def quantized(self, format: Format, shape: Sequence[int]) -> list[Any]:
-        """The loads of the next four tensors, which are a QTensor's."""
-        data = self.tensor(storage=ELEMENTS[format.element].storage)
-        blocks = block_sizes(format, shape)
-        self.blocks = self._along_axes(blocks) if len(shape) and tuple(shape) == self.shape else self.blocks
-        return [data, *(self.tensor(blocks) for _ in PARTS[1:])]
-
-    def source(self, name: str, word: str, accumulators: Sequence[Node] = ()) -> list[Node]:
-        """The results of the next operand or epilogue, as f32."""
-        function, count, *parts = word.split("|")
-        values: list[Any] = list(accumulators)
-        for part in parts:
-            format, shape, _ = take_part(part, iter(self.layouts[self.next_input :]))
-            if format is None:
-                values.append(self.tensor())
-            elif ELEMENTS[format.element].packed and shape[-1] == 1 < self.shape[-1]:
+    def read(self, operand: OperandSpec, accumulators: tuple[Node, ...] = ()) -> tuple[Node, ...]:
+        """The value of an operand, or the results of an epilogue."""
+        for part in operand.parts:
+            if part.format is None:
+                self.place(part.slot)
+                continue
+            element, shape = ELEMENTS[part.format.element], part.shape(self.layouts)
+            if element.packed and shape[-1] == 1 < self.shape[-1]:
                 raise ValueError(
-                    f"{name} broadcasts {format} along its last axis, where 4-bit data is packed; dequantize it first"
+                    f"{operand.name} broadcasts {part.format} along its last axis, where 4-bit data is packed; "
+                    "dequantize it first"
                 )
-            else:
-                values.append(_rules.dequantized(_rules.Parts(*self.quantized(format, shape)), format))
-        return inline(function, values, [self.number() for _ in range(int(count))]) if function else values
+            blocks = block_sizes(part.format, shape)
+            self.blocks = self._along_axes(blocks) if shape == self.shape else self.blocks
+            self.place(part.slot, storage=element.storage)
+            for slot in part.slots[1:]:
+                self.place(slot, blocks)
+        return values_of(operand, self.dtypes, accumulators)
+
+    def write(self, output: Output, value: Node, has_rows: bool = True) -> tuple[Node, ...]:
+        """The stores of a result. Unless it `has_rows` of the batch, `batch_invariant` asks nothing of it."""
+        if has_rows and self.context.settings.batch_invariant and output.block_in_row(self._sizes) is None:
+            raise ValueError(
+                f"{output.format} computes a scale from several rows; with batch_invariant=True the format "
+                "must have scales for each row, or a Calibrated must give those that span rows"
+            )
+        # A block that spans an empty axis still has a scale: that of zeros.
+        stores = stores_of(output, self.dtypes, ZERO if 0 in self._sizes else value)
+        if output.format is None:
+            self.place(self.slot_of(output))
+            return stores
+        blocks = block_sizes(output.format, self._sizes)
+        self.blocks = blocks or (1,)
+        for part in output.parts:
+            self.place(part.slot, () if part in output.noise else blocks)
+        data, *parameters = stores
+        self.place(data.constant, storage=ELEMENTS[output.format.element].storage)
+        for parameter in parameters:
+            self.place(parameter.constant, blocks)
+        return stores
 
     def map(self, stores: Iterable[Node]) -> Map:
         """The problem that makes these stores, less those to empty tensors."""
-        program = flatten(each for each in stores if (layout := self.layouts[each.constant]) and layout.span)
+        program = program_of(*[each for each in stores if 0 not in self.layouts[each.constant].shape])
         return Map(self.shape, self.blocks, tuple(self.accesses), self.numbers, program).without_unused()
+
+    def plan(self, problem: Any) -> Plan:
+        is_empty = isinstance(problem, Map) and not problem.program
+        return NOTHING_TO_DO if is_empty else backends.plan(problem, self.context)
+
+    def in_sequence(self, plans: Sequence[Plan], zeroed: Sequence[int] = ()) -> Plan:
+        """One plan that supplies the scratch tensors, clears those in the slots `zeroed`, and runs all the plans.
+
+        It is described as the first, which is taken for a kernel that cannot quantize its own results.
+        """
+        plans, given = [each for each in plans if each is not NOTHING_TO_DO], self.first_scratch
+        scratch = self.layouts[given:]
+        if len(plans) < 2 and not scratch and not zeroed:
+            return plans[0] if plans else NOTHING_TO_DO
+
+        def run(*arguments: Any) -> None:
+            device = arguments[0].device
+            tensors = [*arguments[:given], *[torch.empty(t.shape, dtype=t.dtype, device=device) for t in scratch]]
+            for slot in zeroed:
+                tensors[slot].zero_()
+            for each in plans:
+                each.run(*tensors, *arguments[given:])
+
+        first = plans[0] if plans else NOTHING_TO_DO
+        return replace(
+            first.because("a scale covers more than a tile, so the result is quantized by a pass of its own"),
+            kernel=" + ".join(each.kernel for each in plans) or first.kernel,
+            run=run,
+            workspace=sum(t.span * t.dtype.itemsize for t in scratch) + max((p.workspace for p in plans), default=0),
+            launches=tuple(launch for each in plans for launch in each.launches),
+        )
 
     def _along_axes(self, blocks: Sequence[int]) -> tuple[int, ...]:
         return (1,) * (len(self.shape) - len(blocks)) + tuple(blocks)
-
-    def _place(self, tensor: int, blocks: Sequence[int], storage: str | None) -> Access | None:
-        if (layout := self.layouts[tensor]) is None:
-            return None
-        missing, storage = len(self.shape) - len(layout.shape), storage or STORAGES[layout.dtype]
-        counts, strides = (1,) * missing + tuple(layout.shape), (0,) * missing + tuple(layout.strides)
-        axes = [
-            (size, 0) if count <= 1 else (block, stride)
-            for size, count, block, stride in zip(self.shape, counts, self._along_axes(blocks), strides, strict=True)
-        ]
-        if storage in PACKED:
-            axes[-1] = (2, strides[-1])
-        self.accesses[tensor] = Access(layout, storage, *map(tuple, zip(*axes, strict=True)))
-        return self.accesses[tensor]

@@ -1,10 +1,14 @@
-"""Registration with `torch.library`."""
+"""Registration with `torch.library`, which takes only tensors, numbers and strings."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from fewbits._ir import kept
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.calls import members_of
+from fewbits._ops.core.encoding import decode, encode
 from fewbits._options import restored
 from fewbits._source import IMPORTED
 
@@ -19,91 +23,79 @@ _RARE = {
     torch.bits16: ("bits16", torch.int16),
 }
 
-Inputs = Sequence[torch.Tensor | None]
-StaticArgs = tuple[str, ...]
+_INTO_OUT = " out"  # follows the inputs' kinds where the results are to be copied to `out`
+_encode_once = kept(encode)
+
+Inputs = Sequence[Any]  # tensors, and None for absent ones
 Numbers = Sequence[float]
-_INTO_OUT = " out"  # follows the inputs' words where the results are to be copied to `out`
+# The backward pass of a call whose operands and outputs are plain tensors. It takes the call, the inputs, the numbers,
+# the outputs' gradients, and for each input its dtype, or None if it needs no gradient. It gives gradients by slot.
+Derivative = Callable[[Any, Inputs, Numbers, list[torch.Tensor], list[Any]], dict[int, Any]]
+Implementation = Callable[[Any, Inputs, Numbers, str], list[torch.Tensor]]  # of the call, inputs, numbers and options
 
 
-class Derivative(NamedTuple):
-    """An operator's backward pass.
+class Operator:
+    """`torch.ops.fewbits.<name>`, whose backward pass raises unless a `derivative` serves the call.
 
-    Attributes:
-        covers: Takes the constants, and says whether it serves such a call.
-        gradients: Takes the inputs, the constants, the numbers, the outputs' gradients, and for each input the dtype
-            of its gradient, or None if it needs none. It gives the inputs' gradients.
+    Nothing reads its argument `source`, the package's digest. That keeps torch.compile's cache from replaying the
+    backward pass or the strides that another version gave the same call.
     """
 
-    covers: Callable[[StaticArgs], bool]
-    gradients: Callable[[list[Any], StaticArgs, Numbers, list[torch.Tensor], list[Any]], Sequence[Any]]
+    def __init__(
+        self, name: str, run: Implementation, fake: Implementation, derivative: Derivative | None = None
+    ) -> None:
+        self._name, self.derivative = name, derivative
+        schema = f"{name}(Tensor[] inputs, str kinds, str call, str source, float[] numbers, str options) -> Tensor[]"
+        self._operator = _define(schema, _decoding(run), _decoding(fake))
+        torch.library.register_autograd(self._operator, self._backward, setup_context=self._remember, lib=_library)
 
+    def __call__(self, call: Any, arguments: Arguments, options: str) -> list[torch.Tensor]:
+        tensors, kinds = [], []
+        for tensor in arguments.inputs:
+            if tensor is None:  # autograd overlooks a list that may hold None
+                kinds.append("absent")
+            elif tensor.dtype in _RARE and not tensor.requires_grad:  # a view as integers would drop the gradient
+                kind, carrier = _RARE[tensor.dtype]
+                tensors.append(tensor.view(carrier))
+                kinds.append(kind)
+            else:
+                tensors.append(tensor)
+                kinds.append("tensor")
+        text = encode(call) if torch.compiler.is_dynamo_compiling() else _encode_once(call)
+        listed = " ".join(kinds) + (_INTO_OUT if arguments.out else "")
+        return self._operator(tensors, listed, text, IMPORTED, arguments.numbers, options)
 
-DERIVATIVES: dict[str, Derivative] = {}  # by the operator's name
-
-
-def packed(inputs: Inputs, constants: StaticArgs, into_out: bool = False) -> tuple[list[torch.Tensor], str, str, str]:
-    """An operator's first arguments: the tensors, a word for each input, the constants, and the package's digest.
-
-    Autograd overlooks a list that may hold None, so absent inputs are left out. Nothing reads the digest: it keeps
-    torch.compile's cache from replaying the backward pass or the strides that another version gave the same call.
-    """
-    tensors, kinds = [], []
-    for tensor in inputs:
-        if tensor is None:
-            kinds.append("absent")
-        elif tensor.dtype in _RARE and not tensor.requires_grad:  # a view as integers would drop the gradient
-            kind, carrier = _RARE[tensor.dtype]
-            tensors.append(tensor.view(carrier))
-            kinds.append(kind)
-        else:
-            tensors.append(tensor)
-            kinds.append("tensor")
-    return tensors, " ".join(kinds) + (_INTO_OUT if into_out else ""), " ".join(constants), IMPORTED
-
-
-def _unpacked(tensors: Sequence[torch.Tensor], kinds: str) -> list[Any]:
-    rest = iter(tensors)
-    return [
-        None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
-        for kind in kinds.removesuffix(_INTO_OUT).split()
-    ]
-
-
-def _unpacking(function: Callable[[Inputs, StaticArgs, Numbers, str], Any]) -> Callable[..., Any]:
-    def call(tensors: list[torch.Tensor], kinds: str, constants: str, _: str, numbers: Numbers, options: str) -> Any:
-        return function(_unpacked(tensors, kinds), tuple(constants.split()), numbers, options)
-
-    return call
-
-
-def register(name: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
-    """Defines `torch.ops.fewbits.<name>`, whose backward pass raises unless one of `DERIVATIVES` covers the call."""
-
-    def remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        tensors, kinds, constants, _, numbers, options = inputs
+    def _remember(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        tensors, kinds, text, _, numbers, options = inputs
         ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
         ctx.numbers = None if numbers else []  # autograd takes an empty list for a list of tensors
-        ctx.call, constants = None, tuple(constants.split())
-        if name in DERIVATIVES and not kinds.endswith(_INTO_OUT) and DERIVATIVES[name].covers(constants):
-            ctx.call = kinds, constants, numbers, options
+        ctx.call = None
+        if self.derivative and not kinds.endswith(_INTO_OUT) and members_of(decode(text)).are_plain:
+            ctx.call = text, numbers, options
             ctx.save_for_backward(*tensors)
 
-    def backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
-        if ctx.call is None:
-            results = [like and _missing_gradient(gradients, name, *like) for like in ctx.inputs]
+    def _backward(self, ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
+        if ctx.call is None or self.derivative is None:
+            name, partly = self._name, self.derivative is not None
+            results = [like and _missing_gradient(gradients, name, partly, *like) for like in ctx.inputs]
         else:
-            kinds, constants, numbers, options = ctx.call
-            inputs, wanted = _unpacked(ctx.saved_tensors, kinds), iter(ctx.inputs)
-            dtypes = [x.dtype if x is not None and next(wanted) else None for x in inputs]
+            (text, numbers, options), dtypes = ctx.call, [like and like[1] for like in ctx.inputs]
             with restored(options):
-                found = DERIVATIVES[name].gradients(inputs, constants, numbers, gradients, dtypes)
-            results = [each for each, x in zip(found, inputs, strict=True) if x is not None]
+                found = self.derivative(decode(text), ctx.saved_tensors, numbers, gradients, dtypes)
+            results = [found[slot] for slot in range(len(dtypes))]
         return results, None, None, None, ctx.numbers, None
 
-    schema = f"{name}(Tensor[] inputs, str kinds, str constants, str source, float[] numbers, str options) -> Tensor[]"
-    operator = _define(schema, _unpacking(run), _unpacking(fake))
-    torch.library.register_autograd(operator, backward, setup_context=remember_inputs, lib=_library)
-    return operator
+
+def _decoding(function: Implementation) -> Callable[..., Any]:
+    def call(tensors: list[torch.Tensor], kinds: str, text: str, _: str, numbers: Numbers, options: str) -> Any:
+        rest = iter(tensors)
+        inputs = [
+            None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
+            for kind in kinds.removesuffix(_INTO_OUT).split()
+        ]
+        return function(decode(text), inputs, numbers, options)
+
+    return call
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -113,17 +105,17 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     return getattr(torch.ops.fewbits, name).default
 
 
-def _refuse(gradients: list[torch.Tensor], operation: str, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+def _refuse(_: list[torch.Tensor], operation: str, partly: bool, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     if operation.endswith("_backward"):
         raise NotImplementedError(f"fewbits' {operation} has no backward pass, so there are no second derivatives")
-    unless = " unless its operands and its result are plain tensors, without out" if operation in DERIVATIVES else ""
+    unless = " unless its operands and its result are plain tensors, without out" if partly else ""
     raise NotImplementedError(f"fewbits.{operation} has no backward pass{unless}, so no gradient can flow through it")
 
 
 # torch.compile traces the backward pass along with the forward one. Raising from an operator puts the
 # error where the gradient is really asked for.
 _missing_gradient = _define(
-    "missing_gradient(Tensor[] gradients, str operation, SymInt[] shape, ScalarType dtype) -> Tensor",
+    "missing_gradient(Tensor[] gradients, str operation, bool partly, SymInt[] shape, ScalarType dtype) -> Tensor",
     _refuse,
-    lambda gradients, operation, shape, dtype: gradients[0].new_empty(shape, dtype=dtype),
+    lambda gradients, operation, partly, shape, dtype: gradients[0].new_empty(shape, dtype=dtype),
 )

@@ -1,61 +1,82 @@
-"""An elementwise operand (a tensor, a QTensor or a `fuse`) on its way through an operator.
+"""What a call says of an operand (a tensor, a QTensor or a `fuse`), and the operand's value in a program.
 
-It is flattened into tensors, numbers and one word, from which its shape and its part of a program are read back.
-The word is `function|count of numbers|part|part...`, and a part is "plain" or a format.
+A *slot* is the position of a tensor among a call's inputs, or of a run-time number among its numbers.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checks import FLOATS, check_floats
-from fewbits._formats import Format, canonical
-from fewbits._fusion import Fused, broadcast_shapes, check_operand
-from fewbits._qtensor import ODD, QTensor, assemble, check_parts, logical_shape, read_description
+from fewbits import _quant
+from fewbits._checks import FLOATS
+from fewbits._formats import ELEMENTS, Format
+from fewbits._fusion import Fused, broadcast_shapes, inline
+from fewbits._ir import STORAGES, Node, kept, load, number
+from fewbits._ops.core.encoding import static
+from fewbits._qtensor import QTensor, assemble, logical_shape
 
 Source = torch.Tensor | QTensor | Fused
-ABSENT, PLAIN = "-", "plain"
-LONE = "|0|"  # how the word of a tensor or a QTensor starts
-TENSOR_WORD = LONE + PLAIN
+Shape = tuple[int, ...]
+Dtypes = tuple[Any, ...]  # of each input, or None for an absent one
 PARTS = ("data", "scale", "zero_point", "global_scale")
 
 
-def flatten_source(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> str:
-    """Appends an operand's tensors and numbers, and returns its word."""
-    if isinstance(source, torch.Tensor):
-        check_floats(name, source)
-        tensors.append(source)
-        return TENSOR_WORD
-    if isinstance(source, QTensor):
-        return flatten_quantized(source, tensors, LONE)
-    if not isinstance(source, Fused):
-        raise TypeError(f"{name} is a {type(source).__name__}; it must be a tensor, a QTensor or a fuse")
-    check_operand(name, source)
-    return flatten_fused(source, tensors, numbers)
+@static
+class Stored(NamedTuple):
+    """A tensor, or with a format the `PARTS` of a QTensor."""
+
+    name: str  # in errors
+    slot: int
+    format: Format | None = None
+    odd: bool = False  # whether the last byte of a row of 4-bit data holds one element
+
+    @property
+    def parts(self) -> tuple["Stored", ...]:
+        return (self,)
+
+    @property
+    def slots(self) -> range:
+        return range(self.slot, self.slot + (1 if self.format is None else len(PARTS)))
+
+    def names(self) -> dict[int, str]:
+        suffixes = [""] if self.format is None else [f".{part}" for part in PARTS]
+        return {slot: self.name + suffix for slot, suffix in zip(self.slots, suffixes, strict=True)}
+
+    def shape(self, inputs: Sequence[Any]) -> Shape:
+        """`inputs` are tensors or their layouts."""
+        data = inputs[self.slot]
+        return tuple(data.shape if self.format is None else logical_shape(data, self.format, self.odd))
+
+    def qtensor(self, inputs: Sequence[Any]) -> QTensor:
+        assert self.format
+        data, scale, zero_point, global_scale = [inputs[slot] for slot in self.slots]
+        return assemble(data, scale, self.format, zero_point, global_scale, self.odd)
 
 
-def flatten_fused(fused: Fused, tensors: list[Any], numbers: list[float]) -> str:
-    numbers.extend(fused.numbers)
-    return "|".join([fused.text, str(len(fused.numbers)), *[_flatten_part(t, tensors) for t in fused.tensors]])
+@static
+class Computed(NamedTuple):
+    """A `fuse`."""
+
+    name: str
+    function: str  # its `text`
+    parts: tuple[Stored, ...]
+    numbers: tuple[int, ...]
+    dtype: torch.dtype  # its `natural_dtype`
+
+    @property
+    def format(self) -> None:
+        return None
+
+    def names(self) -> dict[int, str]:
+        named = [part._replace(name=f"{self.name}.tensors[{i}]") for i, part in enumerate(self.parts)]
+        return {slot: name for part in named for slot, name in part.names().items()}
+
+    def shape(self, inputs: Sequence[Any]) -> Shape:
+        return tuple(broadcast_shapes([part.shape(inputs) for part in self.parts]))
 
 
-def _flatten_part(part: torch.Tensor | QTensor, tensors: list[Any]) -> str:
-    if isinstance(part, torch.Tensor):
-        tensors.append(part)
-        return PLAIN
-    return flatten_quantized(part, tensors, "")
-
-
-def flatten_quantized(q: QTensor, tensors: list[Any], start: str) -> str:
-    tensors.extend((q.data, q.scale, q.zero_point, q.global_scale))
-    return start + canonical(q.format) + ODD if q._odd else start + canonical(q.format)
-
-
-def unflatten_quantized(word: str, parts: Sequence[Any]) -> QTensor:
-    """The inverse of `flatten_quantized` with an empty start."""
-    (format, odd), (data, scale, zero_point, global_scale) = read_description(word), parts
-    return assemble(data, scale, format, zero_point, global_scale, odd)
+OperandSpec = Stored | Computed
 
 
 def natural_dtype(source: Source) -> torch.dtype:
@@ -65,36 +86,14 @@ def natural_dtype(source: Source) -> torch.dtype:
     return dtype if (dtype := getattr(source, "dtype", torch.float32)) in FLOATS else torch.float32
 
 
-def tensor_names(name: str, word: str) -> list[str]:
-    if word == ABSENT:
-        return []
-    function, _, *parts = word.split("|")
-    labels = [f"{name}.tensors[{i}]" if function else name for i in range(len(parts))]
-    suffixes = [[""] if part == PLAIN else [f".{field}" for field in PARTS] for part in parts]
-    return [label + suffix for label, each in zip(labels, suffixes, strict=True) for suffix in each]
-
-
-def source_shape(word: str, tensors: Iterator[Any]) -> tuple[int, ...]:
-    """Takes an operand's tensors, or their layouts, and gives its shape."""
-    return tuple(broadcast_shapes(part_shapes(word, tensors)))
-
-
-def part_shapes(word: str, tensors: Iterator[Any]) -> list[tuple[int, ...]]:
-    return [take_part(part, tensors)[1] for part in word.split("|")[2:]]
-
-
-def lone_format(word: str) -> Format | None:
-    """The format of an operand that is a QTensor and nothing more."""
-    function, _, *parts = word.split("|")
-    return None if function or parts[0] == PLAIN else read_description(parts[0])[0]
-
-
-def take_part(part: str, tensors: Iterator[Any]) -> tuple[Format | None, tuple[int, ...], list[Any]]:
-    if part == PLAIN:
-        tensor = next(tensors)
-        return None, tuple(tensor.shape), [tensor]
-    (format, odd), taken = read_description(part), [next(tensors) for _ in PARTS]
-    shape = tuple(logical_shape(taken[0], format, odd))
-    if isinstance(taken[0], torch.Tensor):
-        check_parts(format, shape, *taken)
-    return format, shape, taken
+@kept
+def values_of(operand: OperandSpec, dtypes: Dtypes, accumulators: tuple[Node, ...] = ()) -> tuple[Node, ...]:
+    """Its value, or an epilogue's results."""
+    if isinstance(operand, Computed):
+        inputs = [*accumulators, *(values_of(part, dtypes)[0] for part in operand.parts)]
+        return tuple(inline(operand.function, inputs, [number(slot) for slot in operand.numbers]))
+    if operand.format is None:
+        return (load(operand.slot, STORAGES[dtypes[operand.slot]]),)
+    parameters: list[Any] = [dtypes[slot] and load(slot, STORAGES[dtypes[slot]]) for slot in operand.slots[1:]]
+    data = load(operand.slot, ELEMENTS[operand.format.element].storage)
+    return (_quant.dequantized(_quant.Parts(data, *parameters), operand.format),)

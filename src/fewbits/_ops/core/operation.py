@@ -1,34 +1,33 @@
-"""The path that every operation takes from tensors to a kernel."""
+"""The path that every operation takes from a call to a kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from fewbits._checks import check_device, check_shape
 from fewbits._compat import count_dispatch_modes, in_forward_ad, in_functorch_transform, in_jit_trace
-from fewbits._kernels.problems import Plan, Strided, strided
-from fewbits._ops.core import library
+from fewbits._kernels.problems import Plan, strided
+from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import ExecContext
+from fewbits._ops.core.binding import Binding
+from fewbits._ops.core.calls import members_of, outputs_in
 from fewbits._ops.core.explain import recorder
-from fewbits._ops.core.library import Inputs, Numbers, StaticArgs
+from fewbits._ops.core.library import Derivative, Inputs, Numbers, Operator
+from fewbits._ops.core.outputs import Output
 from fewbits._ops.core.overlap import Overlaps
+from fewbits._ops.core.plan_cache import PlanCache, Prepared
 from fewbits._options import Settings, state
+from fewbits._qtensor import check_parts
 
-CALLS_KEPT = 4096  # for each operation; a forgotten one is planned again, without compiling
+Allocated = dict[Output, list[torch.Tensor]]
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class _Prepared(NamedTuple):
-    plan: Plan
-    device: torch.device
-    outputs: list[Strided]
-    overlaps: Overlaps | None
-
-
 class Operation:
-    """An operation on flat lists of tensors, run-time numbers, and constants: strings that hold no spaces.
+    """Runs a *call*, a `static` NamedTuple that holds all but tensors and run-time numbers, on its `Arguments`.
 
     It is registered as `torch.ops.fewbits.<name>`. A Python operator with an autograd rule costs more host time
     than all the rest of a call, so a plain eager call goes round the dispatcher. It is checked and planned when
@@ -36,93 +35,107 @@ class Operation:
 
     Args:
         name: The public function's name.
-        names: Takes the constants, and returns what errors call the inputs and the outputs.
-        allocate: Takes the inputs and the constants, checks them, and returns empty outputs. It must work on
-            fake tensors, and look at nothing but shapes and dtypes.
-        plan: Takes a `ExecContext`, the layouts of the inputs and the outputs, and the constants. Its plan runs on
-            the inputs, the outputs and then the numbers.
+        allocate: Takes the call and the inputs, checks them, and returns empty tensors for each output. It must work
+            on fake tensors, and look at nothing but shapes and dtypes.
+        plan: Takes the call and its `Binding`.
+        derivative: Its backward pass, if it has one.
+        fixed_inputs: What errors call the first inputs, where those have the same slots in every call.
     """
 
     def __init__(
         self,
         name: str,
-        names: Callable[[StaticArgs], tuple[Sequence[str], Sequence[str]]],
-        allocate: Callable[[Inputs, StaticArgs], list[torch.Tensor]],
-        plan: Callable[[ExecContext, list[Any], list[Strided], StaticArgs], Plan],
+        allocate: Callable[[Any, Inputs], Allocated],
+        plan: Callable[[Any, Binding], Plan],
+        derivative: Derivative | None = None,
+        fixed_inputs: Sequence[str] = (),
     ) -> None:
-        self._names, self._allocate, self._plan = names, allocate, plan
-        self._prepared: dict[tuple[Any, ...], _Prepared] = {}
-        self._operator = library.register(name, self._run, self._fake)
+        self._allocate, self._plan, self._fixed_names = allocate, plan, dict(enumerate(fixed_inputs))
+        self._cache = PlanCache()
+        self.operator = Operator(name, self._run, self._fake, derivative)
 
-    def __call__(
-        self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, out: Sequence[torch.Tensor]
-    ) -> Sequence[torch.Tensor]:
-        if not torch.compiler.is_compiling() and not _needs_dispatcher((*inputs, *out)):
-            return self._run(inputs, constants, numbers, state.text, out)
-        results = self._operator(*library.packed(inputs, constants, len(out) > 0), list(numbers), state.text)
+    def __call__(self, call: Any, arguments: Arguments) -> Sequence[torch.Tensor]:
+        """The outputs, by slot."""
+        out = arguments.out
+        if not is_compiling() and not _needs_dispatcher(arguments.inputs + out):
+            return self._run(call, arguments.inputs, arguments.numbers, state.text, out)
+        results = self.operator(call, arguments, state.text)
         if not out:
             return results
-        self._check_out(constants, out, results, results[0].device)
+        _check_out(call, out, results, results[0].device)
         return [target.copy_(result) for target, result in zip(out, results, strict=True)]
 
-    def _run(
-        self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, settings: str, out: Sequence[torch.Tensor] = ()
-    ) -> Any:
+    def _run(self, call: Any, inputs: Inputs, numbers: Numbers, options: str, out: Sequence[torch.Tensor] = ()) -> Any:
         tensors = (*inputs, *out)
         layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
-        key = (constants, settings, *layouts)
-        prepared = self._prepared.get(key)
+        key = (call, options, *layouts)
+        prepared = self._cache.find(key)
         if prepared is None:
-            if len(self._prepared) >= CALLS_KEPT:
-                self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(inputs, constants, settings, out)
-        plan, device, outputs, overlaps = prepared
-        if recorder.alone and overlaps is None:
-            device = torch.device("meta")  # a plan is explained without the memory for its result
-        if overlaps is None:
-            out = [
-                torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype, _ in outputs
-            ]
+            prepared = self._prepare(call, inputs, len(numbers), options, out)
+            self._cache.add(key, prepared)
         else:
-            overlaps.check(tensors)
-        if recorder.plans is not None:
-            recorder.plans.append(plan)
-            return out
-        if overlaps is not None:
-            torch.autograd.graph.increment_version(out)
-        plan.run(*inputs, *out, *numbers)
+            prepared.is_used = True
+        explained = recorder.plans
+        if prepared.overlaps is None:
+            # A plan is explained without the memory for its result.
+            device, out = torch.device("meta") if explained is not None and recorder.alone else prepared.device, []
+            for shape, strides, dtype, _ in prepared.outputs:
+                out.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        else:
+            prepared.overlaps.check(tensors)
+            if explained is None:
+                torch.autograd.graph.increment_version(out)
+        if explained is None:
+            prepared.plan.run(*inputs, *out, *numbers)
+        else:
+            explained.append(prepared.plan)
         return out
 
-    def _prepare(self, inputs: Inputs, constants: StaticArgs, settings: str, out: Sequence[torch.Tensor]) -> _Prepared:
-        device, overlaps = self._device(inputs, constants), None
+    def _prepare(self, call: Any, inputs: Inputs, numbers: int, options: str, out: Sequence[torch.Tensor]) -> Prepared:
+        device, overlaps = self._device(call, inputs), None
         shadows = [None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in inputs]
-        results = self._allocate(shadows, constants)
+        results = self._checked_outputs(call, shadows)
         input_layouts = [None if tensor is None else strided(tensor) for tensor in inputs]
         output_layouts = [strided(tensor) for tensor in out or results]
         if out:
-            self._check_out(constants, out, results, device)
-            overlaps = Overlaps(*self._names(constants), input_layouts, output_layouts)
-        plan = self._plan(ExecContext(device, Settings.parse(settings)), input_layouts, output_layouts, constants)
-        return _Prepared(plan, device, output_layouts, overlaps)
+            _check_out(call, out, results, device)
+            overlaps = Overlaps(self._input_names(call), _output_names(call), input_layouts, output_layouts)
+        binding = Binding(ExecContext(device, Settings.parse(options)), input_layouts, output_layouts, numbers)
+        return Prepared(self._plan(call, binding), device, output_layouts, overlaps)
 
-    def _fake(self, inputs: Inputs, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
-        self._device(inputs, constants)
-        return self._allocate(inputs, constants)
+    def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
+        self._device(call, inputs)
+        return self._checked_outputs(call, inputs)
 
-    def _device(self, inputs: Inputs, constants: StaticArgs) -> torch.device:
-        named = [(name, t.device) for name, t in zip(self._names(constants)[0], inputs, strict=True) if t is not None]
+    def _checked_outputs(self, call: Any, inputs: Inputs) -> list[torch.Tensor]:
+        members = members_of(call)
+        for part in (part for operand in members.operands for part in operand.parts):
+            if part.format:
+                check_parts(part.format, part.shape(inputs), *[inputs[slot] for slot in part.slots])
+        allocated = self._allocate(call, inputs)
+        return [tensor for output in members.outputs for tensor in allocated[output]]
+
+    def _input_names(self, call: Any) -> list[str]:
+        names = self._fixed_names | members_of(call).input_names
+        return [names[slot] for slot in range(len(names))]
+
+    def _device(self, call: Any, inputs: Inputs) -> torch.device:
+        named = [(name, t.device) for name, t in zip(self._input_names(call), inputs, strict=True) if t is not None]
         for name, device in named:
             check_device(name, device, *named[0])
         return named[0][1]
 
-    def _check_out(
-        self, constants: StaticArgs, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device
-    ) -> None:
-        for name, given, result in zip(self._names(constants)[1], out, results, strict=True):
-            check_shape(name, given.shape, result.shape)
-            check_device(name, given.device, "the inputs", device)
-            if given.dtype != result.dtype:
-                raise TypeError(f"{name} has dtype {given.dtype}; it must have {result.dtype}")
+
+def _output_names(call: Any) -> list[str]:
+    return [name for output in outputs_in(call) for name in output.output_names()]
+
+
+def _check_out(call: Any, out: Sequence[torch.Tensor], results: Sequence[torch.Tensor], device: torch.device) -> None:
+    for name, given, result in zip(_output_names(call), out, results, strict=True):
+        check_shape(name, given.shape, result.shape)
+        check_device(name, given.device, "the inputs", device)
+        if given.dtype != result.dtype:
+            raise TypeError(f"{name} has dtype {given.dtype}; it must have {result.dtype}")
 
 
 def _needs_dispatcher(tensors: Inputs) -> bool:

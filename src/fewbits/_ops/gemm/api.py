@@ -1,28 +1,19 @@
-"""`gemm` and `grouped_gemm`: their arguments, flattened for one operator each."""
+"""`gemm` and `grouped_gemm`: from their arguments to a `GemmCall`."""
 
 from typing import Any
 
 import torch
 
-from fewbits._checks import FLOATS, check_floats, check_tensor
+from fewbits._checks import check_floats, check_tensor
 from fewbits._fusion import Fused
-from fewbits._ops.core import outputs as sinks
+from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import StaticArgs
-from fewbits._ops.core.operands import (
-    ABSENT,
-    LONE,
-    Source,
-    flatten_fused,
-    flatten_quantized,
-    flatten_source,
-    natural_dtype,
-)
+from fewbits._ops.core.operands import PARTS, Computed, OperandSpec, Source, Stored, natural_dtype
 from fewbits._ops.core.operation import Operation
-from fewbits._ops.core.outputs import To
-from fewbits._ops.gemm import lowering as product
-from fewbits._ops.gemm.lowering import Shape
-from fewbits._qtensor import QTensor, Wrapper, unwrapped
+from fewbits._ops.core.outputs import To, resolve, result_of
+from fewbits._ops.gemm import lowering
+from fewbits._ops.gemm.lowering import GemmCall, GroupSizes
+from fewbits._qtensor import Calibrated, QTensor, Wrapper, unwrapped
 
 Weights = Source | tuple[Source, Source]
 Bias = torch.Tensor | tuple[torch.Tensor | None, torch.Tensor | None] | None
@@ -52,7 +43,7 @@ def gemm(
             for a `QTensor`.
         out: Where to write the result, or a tuple of such places. It implies `to` and keeps its strides.
     """
-    return _multiply(_gemm, ABSENT, None, x, w, bias, epilogue, to, out)
+    return _multiply(_gemm, x, w, bias, epilogue, to, out)
 
 
 def grouped_gemm(
@@ -87,7 +78,7 @@ def grouped_gemm(
         raise TypeError("grouped_gemm needs either offs or counts, and not both")
     name, sizes = ("counts", counts) if offs is None else ("offs", offs)
     check_tensor(name, sizes)
-    return _multiply(_grouped, f"{name}|{_hint(expected_rows)}", sizes, x, w, bias, epilogue, to, out)
+    return _multiply(_grouped, x, w, bias, epilogue, to, out, sizes, offs is None, _hint(expected_rows))
 
 
 def _hint(expected_rows: Any) -> int:
@@ -103,59 +94,57 @@ def _hint(expected_rows: Any) -> int:
 
 
 def _multiply(
-    operation: Operation, groups: str, sizes: Any, x: Any, w: Any, bias: Any, epilogue: Any, to: Any, out: Any
-) -> Any:
-    """A small product takes less time than this function does, so the usual call passes through few others."""
-    tensors: list[Any] = []
-    numbers: list[float] = []
-    words = (groups, *flatten_operand("x", x, tensors, numbers))
+    operation: Operation, x: Any, w: Any, bias: Any, epilogue: Any, to: Any, out: Any,
+    sizes: torch.Tensor | None = None, masked: bool = False, expected_rows: int = 0,
+) -> Any:  # fmt: skip
+    """A small GEMM takes less time than this function does, so the usual call passes through few others."""
+    arguments = Arguments()
+    activations = take_operand(arguments, "x", x)
+    weights: tuple[OperandSpec, ...]
     if isinstance(w, _SEQUENCES):
-        biases = _biases_of_pair(w, bias)
-        for name, each in zip(product.weight_names(2), w, strict=True):
-            words += flatten_operand(name, each, tensors, numbers)
-        w = w[0]
+        pair = _biases_of_pair(w, bias)
+        weights = take_operand(arguments, "w[0]", w[0]), take_operand(arguments, "w[1]", w[1])
+        w, biases = w[0], tuple([None if each is None else _take_bias(arguments, each) for each in pair])
     else:
-        biases = (bias,)
-        words += (*flatten_operand("w", w, tensors, numbers), ABSENT, ABSENT)
-    for each in biases:
-        if each is not None:
-            check_floats("bias", each)
-    tensors += (*biases, sizes)
-    function, default = _epilogue(epilogue, len(biases), tensors, numbers), natural_dtype(x)
-    several = epilogue is not None and epilogue.returns_tuple
+        weights, biases = (take_operand(arguments, "w", w),), (None if bias is None else _take_bias(arguments, bias),)
+    groups = None
+    if sizes is not None:
+        groups = GroupSizes(arguments.tensor("counts" if masked else "offs", sizes), masked, expected_rows)
+    function = None if epilogue is None and len(weights) == 1 else _take_epilogue(arguments, epilogue, len(weights))
+    several, default = epilogue is not None and epilogue.returns_tuple, natural_dtype(x)
     if several:
         count = len(epilogue.dtypes)
         places = (None,) * count if out is None else _one_each("out", out, count)
         formats = _one_each("to", to, count) if isinstance(to, _SEQUENCES) else (to,) * count
-        asked = [(sinks.resolve(f"to[{i}]", formats[i], places[i], default), places[i]) for i in range(count)]
-    elif isinstance(to := sinks.resolve("to", to, out, default), torch.dtype):
-        return operation(tensors, (*words, function, FLOATS[to]), numbers, () if out is None else (out,))[0]
+        asked = [(resolve(f"to[{i}]", formats[i], places[i], default), places[i]) for i in range(count)]
+    elif isinstance(to := default if to is None and out is None else resolve("to", to, out, default), torch.dtype):
+        result = arguments.plain_output("out", to, out)
+        return operation(GemmCall(activations, weights, biases, groups, function, (result,)), arguments)[0]
     else:
         asked = [(to, out)]
     if len(w.shape) < 2:
-        product.check_matrices("w", tuple(w.shape), sizes is not None)
-    shape = (*x.shape[:-1], w.shape[-2])
-    results = _into_sinks(operation, tensors, (*words, function), numbers, asked, shape)
-    return out if out is not None else tuple(results) if several else results[0]
-
-
-def _into_sinks(
-    operation: Operation, tensors: list[Any], words: StaticArgs, numbers: list[float], asked: list[Any], shape: Shape
-) -> list[Any]:
-    """Runs the operation for pairs of `to` and `out`, and gives the results that it allocated."""
-    targets, kept, results = [], [], []
-    for to, out in asked:
-        words += (sinks.flatten_sink(to, shape, out, tensors, numbers),)
-        targets += sinks.written(out, shape)
-        if words[0].startswith("counts"):
-            kept += [(part, part.clone()) for part in sinks.own_parameters(to, out)]
-    outputs = operation(tensors, words, numbers, targets)
-    for part, values in kept:  # an operator's whole result is copied to `out`, and an empty group's scale is not set
+        lowering.check_matrices("w", tuple(w.shape), sizes is not None)
+    shape, names = (*x.shape[:-1], w.shape[-2]), [f"out[{i}]" if len(asked) > 1 else "out" for i in range(len(asked))]
+    results = tuple([arguments.output(name, to, shape, place) for name, (to, place) in zip(names, asked, strict=True)])
+    held = [(part, part.clone()) for to, place in asked for part in _own_parameters(to, place)] if masked else []
+    outputs = operation(GemmCall(activations, weights, biases, groups, function, results), arguments)
+    for part, values in held:  # an operator's whole result is copied to `out`, and an empty group's scale is not set
         part.copy_(values)
-    for to, _ in [] if targets else asked:
-        results.append(sinks.result(to, shape, outputs))
-        outputs = outputs[len(sinks.written(results[-1], shape)) :]
-    return results
+    if out is not None:
+        return out
+    return (
+        tuple([result_of(each, shape, outputs) for each in results])
+        if several
+        else result_of(results[0], shape, outputs)
+    )
+
+
+def _own_parameters(to: Any, out: Any) -> list[torch.Tensor]:
+    """The parameters that `to` gives by naming those that `out` already holds."""
+    if out is None or not isinstance(to, Calibrated):
+        return []
+    parts = [(getattr(to, name), getattr(out, name)) for name in PARTS[1:]]
+    return [held for given, held in parts if held is not None and given is held]
 
 
 def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
@@ -166,19 +155,20 @@ def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
     return (None, None) if bias is None else tuple(bias)
 
 
-def flatten_operand(name: str, source: Any, tensors: list[Any], numbers: list[float]) -> StaticArgs:
-    if isinstance(source, Wrapper):
-        source = unwrapped(source)
+def take_operand(arguments: Arguments, name: str, source: Any) -> OperandSpec:
     if isinstance(source, QTensor):
-        return flatten_quantized(source, tensors, LONE), ABSENT
-    return flatten_source(name, source, tensors, numbers), FLOATS[natural_dtype(source)]
+        return arguments.quantized(name, source)
+    return arguments.operand(name, unwrapped(source) if isinstance(source, Wrapper) else source)
 
 
-def _epilogue(epilogue: Any, products: int, tensors: list[Any], numbers: list[float]) -> str:
+def _take_bias(arguments: Arguments, bias: Any) -> Stored:
+    check_floats("bias", bias)
+    return arguments.tensor("bias", bias)
+
+
+def _take_epilogue(arguments: Arguments, epilogue: Any, products: int) -> Computed:
     if epilogue is None:
-        if products > 1:
-            raise TypeError("w is a pair, and there is no epilogue; it needs one that takes two accumulators")
-        return ABSENT
+        raise TypeError("w is a pair, and there is no epilogue; it needs one that takes two accumulators")
     if not isinstance(epilogue, Fused):
         raise TypeError(f"epilogue is a {type(epilogue).__name__}; it must be fuse(function, *tensors)")
     if epilogue.accumulators != products:
@@ -186,7 +176,7 @@ def _epilogue(epilogue: Any, products: int, tensors: list[Any], numbers: list[fl
             f"the epilogue's function leaves {epilogue.accumulators} of its parameters for accumulators; "
             f"it must take {products} before its tensors, one for each w"
         )
-    return flatten_fused(epilogue, tensors, numbers)
+    return arguments.fused("epilogue", epilogue)
 
 
 def _one_each(name: str, values: Any, count: int) -> tuple[Any, ...]:
@@ -195,6 +185,6 @@ def _one_each(name: str, values: Any, count: int) -> tuple[Any, ...]:
     return tuple(values)
 
 
-_gemm = Operation("gemm", product.names, product.allocate, product.plan)
-_grouped = Operation("grouped_gemm", product.names, product.allocate, product.plan)
+_gemm = Operation("gemm", lowering.allocate, lowering.plan)
+_grouped = Operation("grouped_gemm", lowering.allocate, lowering.plan)
 explainable(gemm, grouped_gemm)

@@ -1,4 +1,4 @@
-"""Folding the batch axes of a product into its rows, so that backends see matrices alone."""
+"""Folding the batch axes of a GEMM into its rows, so that backends see matrices alone."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from fewbits._kernels.reference.evaluate import collect, grid_of, spread
 
 
 def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan]) -> Plan:
-    """Plans a dense product in which x and the epilogue still have the axes `batch` in place of groups and rows.
+    """Plans a dense GEMM in which x and the epilogue still have the axes `batch` in place of groups and rows.
 
     A tensor in which no one stride steps through all the rows goes through a copy.
     """

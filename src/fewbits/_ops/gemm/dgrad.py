@@ -1,38 +1,55 @@
-"""`gradient @ weight`, the product that takes a gradient back through a frozen weight.
+"""dgrad, `gradient @ weight`: the GEMM that takes a gradient back through a frozen weight.
 
 It sums over the weight's rows, across its blocks of scales and its 4-bit pairs, which no kernel does. So the weight is
-decoded and transposed a few columns at a time. Each slab has all the rows, and every sum is finished in float32.
+dequantized and transposed a few columns at a time. Each slab has all the rows, and every sum is finished in float32.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, axis_blocks
-from fewbits._ops.cast.quantize import dequantize
-from fewbits._ops.core import library
-from fewbits._ops.core.library import Numbers, StaticArgs
-from fewbits._ops.core.operands import flatten_quantized, unflatten_quantized
-from fewbits._ops.gemm.api import gemm
-from fewbits._options import restored
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.encoding import static
+from fewbits._ops.core.library import Inputs, Numbers, Operator
+from fewbits._ops.core.operands import Stored
+from fewbits._ops.gemm.api import gemm, grouped_gemm
+from fewbits._options import restored, state
 from fewbits._qtensor import QTensor
 
 SCRATCH = 1 << 26  # bytes, unless one `_TILE` of columns takes more
 _TILE = 128
 
 
-def times_weight(gradient: torch.Tensor, weight: QTensor, to: torch.dtype, settings: str) -> torch.Tensor:
+@static
+class DgradCall(NamedTuple):
+    gradient: Stored
+    offs: Stored | None
+    weight: Stored
+    to: torch.dtype
+
+
+def dense_dgrad(gradient: torch.Tensor, weight: QTensor, to: torch.dtype, settings: str) -> torch.Tensor:
     """[..., N] by [N, K], whose values are rounded to the dtype of `gradient`.
 
     It is one operator, so that a compiler can neither keep the slabs nor make them all at once. `settings` are the
     options of the forward pass, which a backward pass is outside of.
     """
-    tensors: list[Any] = [gradient]
-    constants = flatten_quantized(weight, tensors, ""), FLOATS[to]
-    return _operator(*library.packed(tensors, constants), [], settings)[0]
+    return _apply(_dense, gradient, None, weight, to, settings)
+
+
+def grouped_dgrad(gradient: torch.Tensor, weight: QTensor, offs: torch.Tensor) -> torch.Tensor:
+    """`dense_dgrad` for each group of rows and its matrix of [E, N, K]."""
+    return _apply(_grouped, gradient, offs, weight, gradient.dtype, state.text)
+
+
+def _apply(operator: Operator, gradient: Any, offs: Any, weight: QTensor, to: torch.dtype, settings: str) -> Any:
+    arguments = Arguments()
+    tensors = arguments.tensor("gradient", gradient), arguments.optional("offs", offs)
+    return operator(DgradCall(*tensors, arguments.quantized("weight", weight), to), arguments, settings)[0]
 
 
 def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -52,17 +69,21 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
         yield run, slab
 
 
-def _allocate(inputs: Any, constants: StaticArgs, *_: Any) -> list[torch.Tensor]:
-    shape = (*inputs[0].shape[:-1], unflatten_quantized(constants[0], inputs[1:]).shape[-1])
-    return [inputs[0].new_empty(shape, dtype=getattr(torch, constants[1]))]
+def _allocate(call: DgradCall, inputs: Inputs, *_: Any) -> list[torch.Tensor]:
+    gradient = inputs[call.gradient.slot]
+    return [gradient.new_empty((*gradient.shape[:-1], call.weight.shape(inputs)[-1]), dtype=call.to)]
 
 
-def _run(inputs: Any, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
-    gradient, (result,) = inputs[0].contiguous(), _allocate(inputs, constants)
+def _run(call: DgradCall, inputs: Inputs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+    gradient, (result,) = inputs[call.gradient.slot], _allocate(call, inputs)
+    gradient = gradient if call.offs else gradient.contiguous()
     with restored(settings), torch.no_grad():
-        for run, slab in slabs(unflatten_quantized(constants[0], inputs[1:]), gradient.dtype):
-            gemm(gradient, slab, out=result[..., run])
+        for run, slab in slabs(call.weight.qtensor(inputs), gradient.dtype):
+            if call.offs:
+                grouped_gemm(gradient, slab, inputs[call.offs.slot], out=result[:, run])
+            else:
+                gemm(gradient, slab, out=result[..., run])
     return [result]
 
 
-_operator = library.register("linear_backward", _run, _allocate)
+_dense, _grouped = Operator("linear_backward", _run, _allocate), Operator("experts_backward", _run, _allocate)

@@ -1,4 +1,4 @@
-"""`moe`: a dispatch, two grouped products and a combine."""
+"""`moe`: a dispatch, two grouped GEMMs and a combine."""
 
 import math
 import operator
@@ -12,11 +12,11 @@ from fewbits._formats import Format, axis_blocks, raw, with_blocks
 from fewbits._fusion import Fused
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.routing import MOST_CHOICES, MOST_EXPERTS
-from fewbits._ops.cast.quantize import dequantize, quantize
-from fewbits._ops.core import outputs as sinks
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import Source, natural_dtype
-from fewbits._ops.core.outputs import To
+from fewbits._ops.core.outputs import To, resolve
 from fewbits._ops.gemm.api import grouped_gemm
 from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._ops.glu import glu_epilogue
@@ -72,14 +72,14 @@ def moe(
     experts, columns, inner = check_experts(gate_up, down, gate_up_bias, down_bias, epilogue.accumulators)
     check_routing(x, index, weights, columns, down.device)
     dtype = natural_dtype(x)
-    to = sinks.resolve("to", to, out, dtype)
+    to = resolve("to", to, out, dtype)
     if out is not None:
         check_shape("out", out.shape, x.shape)
     first, hidden = as_input(input_format, "input_format"), as_input(hidden_format, "hidden_format")
     own = x.format if isinstance(x, QTensor) else dtype
     gate = gate_up[0] if isinstance(gate_up, tuple | list) else gate_up
-    _check_product("input_format" if first else "x", first or own, "gate_up", gate)
-    _check_product("hidden_format" if hidden else "x", hidden or dtype, "down", down)
+    _check_gemm("input_format" if first else "x", first or own, "gate_up", gate)
+    _check_gemm("hidden_format" if hidden else "x", hidden or dtype, "down", down)
     first_differs, hidden_differs = differs_by_expert(first), differs_by_expert(hidden)
     if first_differs:
         check_for_sorted_rows("input_format", first, experts, (index.numel(), columns), down.device)
@@ -213,7 +213,7 @@ def check_routing(x: Any, index: Any, weights: Any, columns: int, device: torch.
     check_device("weights", weights.device, "down", device)
 
 
-def _check_product(name: str, kind: torch.dtype | Format | Calibrated, weight_name: str, weight: Weight) -> None:
+def _check_gemm(name: str, kind: torch.dtype | Format | Calibrated, weight_name: str, weight: Weight) -> None:
     """What `grouped_gemm` would refuse only after the dispatch, and under its own names."""
     format = None if isinstance(kind, torch.dtype) else format_of(kind)
     if format is None and isinstance(weight, torch.Tensor) and weight.dtype != kind:
@@ -231,7 +231,7 @@ def _check_by_expert(tensor: Weight, shape: tuple[int, int, int], device: torch.
 
 
 def _summary(plans: list[Plan]) -> Plan:
-    """The first product's plan, under the names of all the kernels."""
+    """The first GEMM's plan, under the names of all the kernels."""
     first = next(i for i, plan in enumerate(plans) if plan.kernel.endswith(("dispatch", "none"))) + 1
     first += plans[first].kernel.endswith("map")  # which quantizes the rows by expert
     kernels = " + ".join(plan.kernel for plan in plans if plan.kernel != "none")

@@ -1,10 +1,10 @@
 """The steps of a mixture's backward pass, on rows that are sorted by expert and padded.
 
-Each expert's rows are followed by zeros up to a multiple of `K_GROUP_UNIT`. They are then whole steps of the weight
-gradient, and no usual block of scales or Hadamard group holds the tokens of two experts.
+Each expert's rows are followed by zeros up to a multiple of `K_GROUP_UNIT`. They are then whole steps of the
+wgrad, and no usual block of scales or Hadamard group holds the tokens of two experts.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,21 +12,29 @@ import torch.nn.functional as F
 
 from fewbits._fusion import Fused, fuse, inline
 from fewbits._fusion.autodiff import differentiated
-from fewbits._ir import Node, where
+from fewbits._ir import number, where
 from fewbits._kernels.problems import K_GROUP_UNIT
-from fewbits._ops.cast.quantize import dequantize
-from fewbits._ops.core import library
-from fewbits._ops.core.elementwise_op import Producer
-from fewbits._ops.core.library import Numbers, StaticArgs
-from fewbits._ops.core.operands import flatten_quantized, unflatten_quantized
-from fewbits._ops.gemm.api import grouped_gemm
-from fewbits._ops.gemm.dgrad import slabs
-from fewbits._ops.gemm.wgrad import gemm_along_k
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
+from fewbits._ops.core.encoding import static
+from fewbits._ops.core.operands import OperandSpec, natural_dtype
+from fewbits._ops.core.outputs import Output, resolve, result_of
+from fewbits._ops.gemm.wgrad import grouped_wgrad
 from fewbits._ops.moe.by_expert import experts_of_rows
 from fewbits._ops.moe.routing import combine
 from fewbits._ops.reduce.api import reduce
-from fewbits._options import restored, state
-from fewbits._qtensor import QTensor
+
+
+@static
+class ActivationCall(NamedTuple):
+    operands: tuple[OperandSpec, ...]  # the gate and up, or up alone
+    kept: OperandSpec
+    gradient: OperandSpec | None
+    function: str  # a `fuse`'s text
+    numbers: tuple[int, ...]
+    variable: int | None  # the operand whose gradient is wanted, or None for the function's value
+    result: Output
 
 
 class Route(NamedTuple):
@@ -81,12 +89,12 @@ def route_of(index: torch.Tensor, experts: int) -> Route:
 
 def sum_by_expert(rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
     """[E, N] in float32: the gradient of a bias."""
-    return gemm_along_k(rows.new_ones(1, rows.shape[0]), rows.mT, offs, torch.float32).flatten(1)
+    return grouped_wgrad(rows.new_ones(1, rows.shape[0]), rows.mT, offs, torch.float32).flatten(1)
 
 
 def activate(function: Fused, arguments: Sequence[torch.Tensor], kept: torch.Tensor, to: Any) -> Any:
     """The function of the gate and up, or of up alone, with zeros where `kept` is 0."""
-    return _apply(function, "value", arguments, kept, None, to, None)
+    return _apply(function, None, arguments, kept, None, to, None)
 
 
 def activation_gradient(
@@ -99,45 +107,32 @@ def activation_gradient(
     """One matrix, with the gradient of each argument of `activate` in its own `halves` of the columns."""
     result = gradient.new_empty(gradient.shape[0], gradient.shape[1] * len(halves))
     for i, half in enumerate(halves):
-        _apply(function, f"{i}", arguments, kept, gradient, None, result[:, half])
+        _apply(function, i, arguments, kept, gradient, None, result[:, half])
     return result
 
 
-def _apply(function: Fused, wanted: str, arguments: Any, kept: Any, gradient: Any, to: Any, out: Any) -> Any:
-    operands = (arguments[0], arguments[1] if len(arguments) > 1 else None, kept, gradient)
-    variant = f"{wanted}|{len(function.numbers)}|{function.text}"
-    return _activation(operands, to, out, variant=variant, numbers=function.numbers)[0]
+def _apply(function: Fused, variable: int | None, operands: Any, kept: Any, gradient: Any, to: Any, out: Any) -> Any:
+    arguments, shape = Arguments(), operands[0].shape
+    call = ActivationCall(
+        tuple([arguments.operand(name, each) for name, each in zip(("gate", "up"), operands, strict=False)]),
+        arguments.operand("kept", kept),
+        None if gradient is None else arguments.operand("gradient", gradient),
+        function.text,
+        tuple([arguments.number(each) for each in function.numbers]),
+        variable,
+        arguments.output("out", resolve("to", to, out, natural_dtype(operands[0])), shape, out),
+    )
+    return result_of(call.result, shape, _activation(call, arguments))
 
 
-def _formula(values: list[Any], number: Callable[[], Node], length: int, variant: str) -> list[Node]:
-    (*given, kept, gradient), (wanted, numbers, text) = values, variant.split("|")
-    text = text if wanted == "value" else differentiated(text, int(wanted))
-    (value,) = inline(text, [each for each in given if each is not None], [number() for _ in range(int(numbers))])
-    return [where(kept > 0, value if wanted == "value" else gradient * value, 0)]
+def _formula(call: ActivationCall, value: Values) -> Results:
+    text = call.function if call.variable is None else differentiated(call.function, call.variable)
+    (result,) = inline(text, [value(each) for each in call.operands], [number(slot) for slot in call.numbers])
+    return {call.result: where(value(call.kept) > 0, value(call.gradient) * result if call.gradient else result, 0)}
 
 
 def _times(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a * b
 
 
-def times_experts(gradient: torch.Tensor, weight: QTensor, offs: torch.Tensor) -> torch.Tensor:
-    """`times_weight` for each group of rows and its matrix of [E, N, K]."""
-    tensors: list[Any] = [gradient, offs]
-    constants = (flatten_quantized(weight, tensors, ""),)
-    return _times_experts(*library.packed(tensors, constants), [], state.text)[0]
-
-
-def _allocate(inputs: Any, constants: StaticArgs, *_: Any) -> list[torch.Tensor]:
-    return [inputs[0].new_empty(inputs[0].shape[0], unflatten_quantized(constants[0], inputs[2:]).shape[-1])]
-
-
-def _run(inputs: Any, constants: StaticArgs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
-    (gradient, offs), (result,) = inputs[:2], _allocate(inputs, constants)
-    with restored(settings), torch.no_grad():
-        for run, slab in slabs(unflatten_quantized(constants[0], inputs[2:]), gradient.dtype):
-            grouped_gemm(gradient, slab, offs, out=result[:, run])
-    return [result]
-
-
-_activation = Producer("moe_activation", ("gate", "up", "kept", "gradient"), _formula, lambda *shapes: None)
-_times_experts = library.register("experts_backward", _run, _allocate)
+_activation = ElementwiseOp("moe_activation", _formula)

@@ -1,29 +1,42 @@
 """`softmax`."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits._checks import check_axis
 from fewbits._fusion import Fused
 from fewbits._fusion.text import as_text
-from fewbits._ir import accumulator, constant, flatten, load
-from fewbits._kernels.problems import NOTHING_TO_DO, Plan, Strided
+from fewbits._ir import load
+from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.reduce import Softmax
-from fewbits._ops.core import backends
-from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import ExecContext
-from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.elementwise_backward import Backward, are_plain
+from fewbits._ops.core.arguments import Arguments
+from fewbits._ops.core.binding import ACCUMULATOR, Binding, program_of
+from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
+from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import DERIVATIVES, Derivative, Numbers, StaticArgs
-from fewbits._ops.core.operands import Source, flatten_source, natural_dtype, source_shape, tensor_names
-from fewbits._ops.core.operation import Operation
-from fewbits._ops.core.outputs import To
-from fewbits._ops.reduce import plans as reduction_plans
+from fewbits._ops.core.library import Inputs, Numbers
+from fewbits._ops.core.operands import OperandSpec, Source, Stored, natural_dtype
+from fewbits._ops.core.operation import Allocated, Operation
+from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._ops.reduce.api import reduce
+from fewbits._ops.reduce.steps import plan_softmax
 from fewbits._qtensor import QTensor
+
+
+@static
+class SoftmaxCall(NamedTuple):
+    x: OperandSpec
+    axis: int
+    result: Output
+
+
+@static
+class SoftmaxBackwardCall(NamedTuple):
+    y: Stored
+    gradient: Stored
+    mean: Stored  # of the gradient, weighted by y
+    result: Output
 
 
 def softmax(x: Source, dim: int = -1, *, to: To = None, out: torch.Tensor | QTensor | None = None) -> Any:
@@ -37,52 +50,46 @@ def softmax(x: Source, dim: int = -1, *, to: To = None, out: torch.Tensor | QTen
         to: A dtype, a format or a `Calibrated`. By default it is the dtype of `x`, and bfloat16 for a `QTensor`.
         out: Where to write the result. It implies `to` and keeps its strides.
     """
-    tensors: list[Any] = []
-    numbers: list[float] = []
-    source, shape = flatten_source("x", x, tensors, numbers), x.shape
+    arguments = Arguments()
+    source, shape = arguments.operand("x", x), x.shape
     axis = check_axis("dim", dim, len(shape))
-    sink = sinks.resolve("to", to, out, natural_dtype(x))
-    constants = source, sinks.flatten_sink(sink, shape, out, tensors, numbers), str(axis)
-    results = _operation(tensors, constants, numbers, sinks.written(out, shape))
-    return sinks.result(sink, shape, results) if out is None else out
+    result = arguments.output("out", resolve("to", to, out, natural_dtype(x)), shape, out)
+    outputs = _operation(SoftmaxCall(source, axis, result), arguments)
+    return result_of(result, shape, outputs) if out is None else out
 
 
-def _names(constants: StaticArgs) -> tuple[list[str], list[str]]:
-    given, outputs = sinks.sink_names(constants[1])
-    return tensor_names("x", constants[0]) + given, outputs
+def _allocate(call: SoftmaxCall, inputs: Inputs) -> Allocated:
+    return {call.result: call.result.allocate(call.x.shape(inputs), inputs)}
 
 
-def _allocate(inputs: Sequence[Any], constants: StaticArgs) -> list[torch.Tensor]:
-    rest = iter(inputs)
-    return sinks.allocate_sink(constants[1], source_shape(constants[0], rest), list(rest), inputs[0].device)
+def _plan(call: SoftmaxCall, binding: Binding) -> Plan:
+    shape = call.x.shape(binding.layouts)
+    logits = program_of(*binding.over(shape).read(call.x))
+    finish = binding.map(binding.write(call.result, ACCUMULATOR))
+    if 0 in shape:
+        return binding.plan(finish)
+    both = finish._replace(tensors=tuple(binding.accesses), program=logits + finish.program).without_unused()
+    return plan_softmax(Softmax(both._replace(program=logits), call.axis, finish.program), binding.context)
 
 
-def _plan(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
-    source, sink, axis = constants
-    shape = source_shape(source, iter(inputs))
-    sinks.check_invariant(sink, shape, context.settings)
-    wiring = Wiring(inputs, outputs).over(shape)
-    logits = flatten(wiring.source("x", source))
-    if 0 in shape:  # a block that spans an empty axis still has a scale: that of zeros
-        scales = wiring.map(sinks.wire_sink(wiring, sink, shape, constant(0, "f32")))
-        return backends.plan(scales, context) if scales.program else NOTHING_TO_DO
-    finish = wiring.map(sinks.wire_sink(wiring, sink, shape, accumulator(0)))
-    both = finish._replace(tensors=tuple(wiring.accesses), program=logits + finish.program).without_unused()
-    return reduction_plans.plan_softmax(Softmax(both._replace(program=logits), int(axis), finish.program), context)
-
-
-def _gradients(
-    inputs: list[Any], constants: StaticArgs, numbers: Numbers, gradients: list[torch.Tensor], dtypes: list[Any]
-) -> list[Any]:
+def _gradients(call: Any, inputs: Inputs, numbers: Numbers, gradients: Inputs, dtypes: list[Any]) -> dict[int, Any]:
     """The probabilities are computed again, since the result may have been rounded."""
-    axis, (gradient,) = int(constants[2]), gradients
-    y = softmax(inputs[0], axis, to=torch.float32)
-    terms = Fused(_PRODUCT, (y, gradient), (), y.shape, (torch.float32,), False, 0)
-    return _backward([y, gradient, reduce(terms, "sum", axis, keepdim=True)], dtypes)
+    y, gradient = softmax(inputs[call.x.slot], call.axis, to=torch.float32), gradients[call.result.slot]
+    terms, arguments = Fused(_PRODUCT, (y, gradient), (), y.shape, (torch.float32,), False, 0), Arguments()
+    backward = SoftmaxBackwardCall(
+        arguments.tensor("y", y),
+        arguments.tensor("the gradient", gradient),
+        arguments.tensor("its mean", reduce(terms, "sum", call.axis, keepdim=True)),
+        arguments.plain_output("out", dtypes[call.x.slot]),
+    )
+    return {call.x.slot: _backward(backward, arguments)[backward.result.slot]}
+
+
+def _backward_formula(call: SoftmaxBackwardCall, value: Values) -> Results:
+    return {call.result: value(call.y) * (value(call.gradient) - value(call.mean))}
 
 
 _PRODUCT = as_text(2, [load(0, "f32") * load(1, "f32")])  # made ahead, since a compiler would record a trace's tensors
-_operation = Operation("softmax", _names, _allocate, _plan)
-_backward = Backward("softmax", ("y", "the gradient", "its mean"), lambda v, *_: [v[0] * (v[1] - v[2])])
-DERIVATIVES["softmax"] = Derivative(lambda constants: are_plain(constants, 1), _gradients)
+_operation = Operation("softmax", _allocate, _plan, _gradients)
+_backward = ElementwiseOp("softmax_backward", _backward_formula)
 explainable(softmax)

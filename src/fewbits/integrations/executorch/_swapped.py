@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from fewbits._formats import SCALES, scale_shape
-from fewbits._ops.cast.quantize import dequantize, quantize
+from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import Calibrated, assemble
 from fewbits.integrations.executorch import _codings
 from fewbits.integrations.executorch._operators import PYTHON, Arguments, Inexact, Operator

@@ -9,7 +9,6 @@ and buffers in scratch memory. The mainloops call it through a pointer, and so a
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Instruction, Node, Program, flatten, rebuild, tensors_of
@@ -174,7 +173,7 @@ def run(routine: Value, task: Any, rows: tuple[Any, Any], columns: tuple[Any, An
 def epilogue_routine(problem: Gemm, program: Program) -> Routine:
     """Runs an epilogue on a buffer of float32 for each product. Patches start at multiples of `column_unit`."""
     products = 1 + max((step.constant for step in program if step.op == "accumulator"), default=-1)
-    loads = [replace(i, op="load", constant=~i.constant) if i.op == "accumulator" else i for i in program]
+    loads = [i._replace(op="load", constant=~i.constant) if i.op == "accumulator" else i for i in program]
     return _routine(problem, problem.tensors, tuple(loads), ["f32"] * products, problem.shape[2], column_unit(problem))
 
 
@@ -211,8 +210,8 @@ def _routine(
 
     def renumbered(step: Instruction) -> Instruction:
         if step.op == "number":
-            return replace(step, constant=step.constant - first_number)
-        return replace(step, constant=slots[step.constant]) if step.op in ("load", "store") else step
+            return step._replace(constant=step.constant - first_number)
+        return step._replace(constant=slots[step.constant]) if step.op in ("load", "store") else step
 
     program = tuple(map(renumbered, program))
     tensors: dict[int, Access] = {slots[place]: accesses[place] for place in places}

@@ -1,4 +1,4 @@
-"""The passes that make the copies of a matrix.
+"""The passes of a cast-transpose.
 
 A maximum that covers a whole matrix is found first, once for both copies. A GPU's kernel then writes all that it can
 from one read, and whatever is left takes an ordinary map or reduction.
@@ -7,93 +7,72 @@ from one read, and whatever is left takes an ordinary map or reduction.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-
-from fewbits._formats import ELEMENTS, as_format, axis_blocks
-from fewbits._ir import PACKED, Node, Program, accumulator, constant, flatten, load, rebuild, store, where
-from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan, Strided
+from fewbits._formats import ELEMENTS, axis_blocks
+from fewbits._ir import PACKED, Node, Program, accumulator, flatten, load, rebuild, store, where
+from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan
 from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
 from fewbits._kernels.problems.passes import grid_access
 from fewbits._kernels.problems.reduce import Reduce
 from fewbits._ops.core import backends
-from fewbits._ops.core import outputs as sinks
-from fewbits._ops.core.backends import ExecContext
-from fewbits._ops.core.binding import Wiring
-from fewbits._ops.core.library import StaticArgs
-from fewbits._ops.core.operands import ABSENT, source_shape
-from fewbits._ops.reduce import plans as reduction_plans
+from fewbits._ops.core.binding import ACCUMULATOR, Binding
+from fewbits._ops.core.encoding import static
+from fewbits._ops.core.operands import OperandSpec
+from fewbits._ops.core.outputs import Output
+from fewbits._ops.reduce.steps import plan_reduce
 
-SUMS, AMAX = "sums", "amax"
-PADDED = "padded"  # the rows of the column-wise data are longer than the matrix has rows, and may be written there
-ALIKE = "alike"  # the two sinks were given the same parameters, if any
+
+@static
+class CastTransposeCall(NamedTuple):
+    x: OperandSpec
+    rows: Output | None
+    columns: Output | None
+    sums: Output | None
+    amax: Output | None
+    padded: (
+        bool  # whether the rows of the column-wise data may be longer than the matrix has rows, and be written there
+    )
+    always_padded: bool  # for a compiler, to which their being contiguous would be a guard on the row count
+    alike: bool  # whether the two copies have one format and the same given parameters, and round to nearest
 
 
 def transposed(shape: Sequence[int]) -> tuple[int, ...]:
     return (*shape[:-2], shape[-1], shape[-2])
 
 
-def plan_copying(context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> Plan:
-    passes = _Passes(context, inputs, outputs, constants)
+def plan_passes(call: CastTransposeCall, binding: Binding) -> Plan:
+    passes = _Passes(call, binding)
     plans = passes.plans()
-    if not plans and not passes.zeroed:
-        return NOTHING_TO_DO
-    given, zeroed = len(inputs) + len(outputs), passes.zeroed
-    scratch: list[Any] = passes.wiring.layouts[given:]
-
-    def run(*arguments: Any) -> None:
-        device = arguments[0].device
-        tensors = [*arguments[:given], *(torch.empty(each.shape, dtype=each.dtype, device=device) for each in scratch)]
-        for slot in zeroed:
-            tensors[slot].zero_()
-        for each in plans:
-            each.run(*tensors, *arguments[given:])
-
-    main = next((each for each in plans if each.kernel == "cast_transpose"), plans[-1] if plans else NOTHING_TO_DO)
-    return replace(
-        main,
-        kernel=" + ".join(each.kernel for each in plans) or main.kernel,
-        reason=main.reason
-        if main.kernel == "cast_transpose" or len(plans) < 2
-        else "each result takes a pass of its own",
-        run=run,
-        workspace=sum(4 * each.span for each in scratch) + max((each.workspace for each in plans), default=0),
-        launches=tuple(launch for each in plans for launch in each.launches),
-    )
+    whole, main = binding.in_sequence(plans, passes.zeroed), passes.kernel or (plans[-1] if plans else NOTHING_TO_DO)
+    reason = main.reason if passes.kernel or len(plans) < 2 else "each result takes a pass of its own"
+    return replace(whole, backend=main.backend, tiles=main.tiles, reason=reason)
 
 
 class _Passes:
     """Every pass runs on the same tensors, so none is planned until all the scratch memory has its place."""
 
-    def __init__(self, context: ExecContext, inputs: list[Any], outputs: list[Strided], constants: StaticArgs) -> None:
-        self.context, self.shape = context, source_shape(constants[0], iter(inputs))
-        self.wiring = Wiring(inputs, outputs).over(self.shape)
+    def __init__(self, call: CastTransposeCall, binding: Binding) -> None:
+        self.context, self.shape = binding.context, call.x.shape(binding.layouts)
+        self.binding = binding.over(self.shape)
         self.zeroed: list[int] = []
-        self._sizes, self._empty = self.wiring.shape, 0 in self.shape
-        self._value = self.wiring.source("x", constants[0])[0]
-        self._upright = set(range(self.wiring.next_input))  # the tensors whose `Access` has the axes of x
-        if self._empty:  # a block that spans an empty axis still has a scale: that of zeros
-            self._value = constant(0, "f32")
+        self.kernel: Plan | None = None  # a GPU's, which writes from one read
+        self._sizes, self._empty, self._alike = binding.shape, 0 in self.shape, call.alike
+        (self._value,) = binding.read(call.x)
+        self._upright = set(call.x.names())  # the tensors whose `Access` has the axes of x
         self._maxima: dict[tuple[tuple[int, ...], Program], int] = {}
-        if constants[1] != ABSENT:
-            sinks.check_invariant(constants[1], self.shape, context.settings)
-        self._rows, self._columns = self._wire(constants[1], False), self._wire(constants[2], True)
-        self._alike = ALIKE in constants and constants[1] == constants[2] and not constants[1].endswith(sinks.RANDOM)
-        if self._columns and PADDED not in constants:
+        self._rows, self._columns = self._bind(call.rows, False), self._bind(call.columns, True)
+        if self._columns and not call.padded:
             self._columns = self._columns._replace(length=self.shape[-2])
-        last = len(inputs) + len(outputs) - 1
-        self._sums = last - (AMAX in constants) if SUMS in constants else None
-        self._amax = last if AMAX in constants else None
+        self._sums, self._amax = (None if each is None else binding.slot_of(each) for each in (call.sums, call.amax))
 
-    def _wire(self, word: str, turned: bool) -> Copy | None:
-        if word == ABSENT:
+    def _bind(self, output: Output | None, turned: bool) -> Copy | None:
+        if output is None or (format := output.format) is None:
             return None
-        shape, format = transposed(self.shape) if turned else self.shape, as_format(word.split("|")[0])
-        stores = sinks.wire_sink(self.wiring.over(shape), word, shape, accumulator(0))
-        data: Any = self.wiring.layouts[stores[0].constant]
-        length = data.shape[-1] * (1 + ELEMENTS[format.element].packed)
-        copy = Copy(self.wiring.map(stores), axis_blocks(format, len(shape)), length)
+        shape = transposed(self.shape) if turned else self.shape
+        stores = self.binding.over(shape).write(output, ACCUMULATOR, has_rows=not turned)
+        length = self.binding.layouts[self.binding.slot_of(output)].shape[-1] * (1 + ELEMENTS[format.element].packed)
+        copy = Copy(self.binding.map(stores), axis_blocks(format, len(shape)), length)
 
         def gathered(node: Node) -> Node:
             if self._empty or not (node.op == "tensor_max" or (node.op == "block_max" and copy.has_one_scale)):
@@ -109,10 +88,9 @@ class _Passes:
         return copy._replace(stores=copy.stores._replace(program=program))
 
     def _scratch(self, access: Access) -> int:
-        self._upright.add(len(self.wiring.layouts))
-        self.wiring.layouts.append(access.layout)
-        self.wiring.accesses.append(access)
-        return len(self.wiring.layouts) - 1
+        slot = self.binding.scratch(access)
+        self._upright.add(slot)
+        return slot
 
     def plans(self) -> list[Plan]:
         rows, columns, tile = self._tiled()
@@ -124,11 +102,11 @@ class _Passes:
             if self._sums:
                 later.append(lambda: self._plan_sums(self._value, self._sizes))
             if self._amax:
-                self.wiring.accesses[self._amax] = grid_access(self._sizes, self._sizes)
+                self.binding.accesses[self._amax] = grid_access(self._sizes, self._sizes)
                 finite = where(abs(accumulator(0)) < math.inf, accumulator(0), 0.0)
                 later.append(lambda: self._plan_maxima({(self._sizes, flatten([finite])): self._amax}, self._sizes))
         if self._rows and not rows:
-            later.append(lambda: self._plan_map(self._plainly(self._rows, False, self._value)))
+            later.append(lambda: self.binding.plan(self._plainly(self._rows, False, self._value)))
         if self._columns and not columns:
             later += self._turned_by_map()
         blocks = dict.fromkeys(each for each, _ in self._maxima)
@@ -156,18 +134,19 @@ class _Passes:
             plain = tuple(self._plainly(each, turned, self._value) for each, turned in sides if each)
             alike = bool(self._alike and rows and rows.has_one_scale)
             problem = CastTranspose(self._map([self._value]), own[0], own[1], alike, plain, partial, self._amax)
-            return backends.plan(problem, self.context, tile)
+            self.kernel = backends.plan(problem, self.context, tile)
+            return self.kernel
 
         return [kernel, lambda: self._plan_sums(load(partial, "f32"), shape)] if partial else [kernel]
 
     def _turned_by_map(self) -> list[Callable[[], Plan]]:
-        """A map reads 4-bit data only along its rows, so such a source is decoded first."""
+        """A map reads 4-bit data only along its rows, so such a source is dequantized first."""
         if self._empty or not any(each and each.storage in PACKED for each in self._map([self._value]).tensors):
-            return [lambda: self._plan_map(self._plainly(self._columns, True, self._value))]
+            return [lambda: self.binding.plan(self._plainly(self._columns, True, self._value))]
         slot = self._scratch(grid_access(self._sizes, (1,) * len(self._sizes)))
         return [
-            lambda: self._plan_map(self._map([store(slot, self._value)])),
-            lambda: self._plan_map(self._plainly(self._columns, True, load(slot, "f32"))),
+            lambda: self.binding.plan(self._map([store(slot, self._value)])),
+            lambda: self.binding.plan(self._plainly(self._columns, True, load(slot, "f32"))),
         ]
 
     def _map(self, roots: list[Node], blocks: tuple[int, ...] | None = None) -> Map:
@@ -179,16 +158,13 @@ class _Passes:
             each._replace(blocks=transposed(each.blocks), strides=transposed(each.strides))
             if each and turned and slot in self._upright
             else each
-            for slot, each in enumerate(self.wiring.accesses)
+            for slot, each in enumerate(self.binding.accesses)
         )
-        return problem._replace(tensors=tensors, numbers=self.wiring.numbers).without_unused()
+        return problem._replace(tensors=tensors, numbers=self.binding.numbers).without_unused()
 
     def _plainly(self, copy: Any, turned: bool, value: Node) -> Map:
         stores = [node for node in _with_value(copy.stores.program, value) if node.op == "store"]
         return self._complete(copy.stores._replace(program=flatten(stores)), turned)
-
-    def _plan_map(self, problem: Map) -> Plan:
-        return backends.plan(problem, self.context) if problem.program else NOTHING_TO_DO
 
     def _plan_maxima(self, maxima: dict[tuple[tuple[int, ...], Program], Any], blocks: tuple[int, ...]) -> Plan:
         roots = [
@@ -196,19 +172,19 @@ class _Passes:
             for (own, program), slot in maxima.items()
             if own == blocks
         ]
-        return self._plan_map(self._map(roots, blocks))
+        return self.binding.plan(self._map(roots, blocks))
 
     def _plan_sums(self, term: Node, shape: tuple[int, ...]) -> Plan:
         assert self._sums
         terms, result = self._map([term])._replace(shape=shape), (*shape[:-2], shape[-1])
-        layout: Any = self.wiring.layouts[self._sums]
+        layout: Any = self.binding.layouts[self._sums]
         strides = tuple(stride * (size > 1) for size, stride in zip(result, layout.strides, strict=True))
         tensors: list[Access | None] = [None] * len(terms.tensors)
         tensors[self._sums] = Access(layout, "f32", (1,) * len(result), strides)
         program = flatten([store(self._sums, accumulator(0))])
         finish = Map(result, (1,) * len(result), tuple(tensors), terms.numbers, program)
         reduced = tuple(axis == len(shape) - 2 for axis in range(len(shape)))
-        return reduction_plans.plan_reduce(Reduce(terms, reduced, "sum", program, None), finish, self.context)
+        return plan_reduce(Reduce(terms, reduced, "sum", program, None), finish, self.context)
 
 
 def _with_value(program: Program, value: Node) -> list[Node]:
