@@ -19,6 +19,7 @@ NAN_CODE = tl.constexpr(_formats.NAN_CODE)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+WIDEN_BF16 = tl.constexpr("{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }")
 
 # The bytes of four pairs. A code is the sum of three ramps, from 0 to 2, 2 to 4 and 4 to 6, each rounded as it
 # joins a number whose last place is one code. Saturation clamps them, and turns NaN into 0. All that runs on the
@@ -39,6 +40,11 @@ E2M1_PAIRS = tl.constexpr(f"""{{ .reg .f32 m, r; .reg .b32 t<4>, a, b, s; {_PAIR
     lop3.b32 t0, t0, s, 0x08080808, 0xF8;
     prmt.b32 a, $5, $6, 0xFB; prmt.b32 b, $7, $8, 0xFB; prmt.b32 s, a, b, 0x5410;
     lop3.b32 $0, t0, s, 0x80808080, 0xF8; }}""")
+
+
+@triton.constexpr_function
+def has_codec(storage: str) -> bool:
+    return storage in STORAGES
 
 
 def check_storage(storage: str) -> None:
@@ -122,11 +128,11 @@ def to_e2m1(values):
 def pack_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The bytes of 4-bit data. With `NATIVE` a NaN must be positive, as every one that NVIDIA's arithmetic gives is."""
     if STORAGE != "e2m1":
+        tl.static_assert(STORAGE == "int4" or STORAGE == "uint4", "no codec for this element")
         return (even & 0xF | odd << 4).to(tl.uint8)
     elif NATIVE:
-        return tl.inline_asm_elementwise(
-            E2M1_PAIRS, "=r,r,r,r,r,r,r,r,r", [bits_of(even), bits_of(odd)], tl.uint8, True, 4
-        )
+        bits = (bits_of(even), bits_of(odd))
+        return tl.inline_asm_elementwise(E2M1_PAIRS, "=r,r,r,r,r,r,r,r,r", bits, tl.uint8, True, 4)
     else:
         return (to_e2m1(even) & 0xF | to_e2m1(odd) << 4).to(tl.uint8)
 
@@ -139,6 +145,7 @@ def from_nibble(nibbles, STORAGE: tl.constexpr):
     elif STORAGE == "int4":
         return nibbles >> 28
     else:
+        tl.static_assert(STORAGE == "uint4", "no codec for this element")
         return nibbles >> 28 & 0xF
 
 
@@ -160,19 +167,13 @@ def from_storage(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     if STORAGE == "e4m3" or STORAGE == "e5m2":
         return from_fp8(stored, STORAGE, NATIVE)
     elif STORAGE == "bf16" and NATIVE:  # two instructions for a pair, where Triton takes three
-        return tl.inline_asm_elementwise(
-            "{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }",
-            "=r,=r,r",
-            [stored],
-            tl.float32,
-            True,
-            2,
-        )
+        return tl.inline_asm_elementwise(WIDEN_BF16, "=r,=r,r", [stored], tl.float32, True, 2)
     elif STORAGE == "f16" or STORAGE == "bf16":
         return widen(stored)
     elif STORAGE == "bool":
         return stored != 0
     elif stored.dtype.is_int() and STORAGE != "int64":
+        tl.static_assert(has_codec(STORAGE), "no codec for this element")
         return stored.to(tl.int32)
     else:
         return stored
@@ -193,6 +194,7 @@ def to_storage(values, STORAGE: tl.constexpr, DTYPE: tl.constexpr, NATIVE: tl.co
     if STORAGE == "e4m3" or STORAGE == "e5m2":
         return to_fp8(values, STORAGE, NATIVE)
     else:
+        tl.static_assert(has_codec(STORAGE), "no codec for this element")
         return narrow(values, DTYPE)
 
 
@@ -229,6 +231,7 @@ def as_f16(stored, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
 @triton.jit
 def byte_as_f16(pairs, ODD: tl.constexpr, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The even or the odd elements of a tile that was loaded as uint16."""
+    tl.static_assert(STORAGE == "e5m2" or STORAGE == "e4m3" or STORAGE == "int8", "no codec for this element")
     if STORAGE == "e5m2":
         return (pairs & 0xFF00 if ODD else pairs << 8).to(tl.float16, bitcast=True)
     elif NATIVE and STORAGE == "int8":

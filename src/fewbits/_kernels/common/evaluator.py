@@ -31,7 +31,7 @@ class IrStep(ConstexprStruct):
     a: int
     b: int
     c: int
-    detail: Any  # a constant's bits, the place of a number, a storage, or what the kernel knows of a tensor
+    detail: Any  # a constant's bits, the index of a number, a storage, or what the kernel knows of a tensor
 
     @property
     def itself(self) -> Any:
@@ -45,11 +45,11 @@ class IrStep(ConstexprStruct):
 
 
 def step(instruction: Instruction, detail: Any = None) -> IrStep:
-    """Places count from 1. A kernel keeps a stand-in at 0, for the operands that an operation does not have."""
+    """Operands count from 1. A kernel keeps a stand-in at 0, for the operands that an operation does not have."""
     if instruction.op == "constant" and instruction.type[0] == "f":
         real, integer = ("f", "i") if instruction.type == "f32" else ("d", "q")
         detail = struct.unpack(integer, struct.pack(real, instruction.value))[0]
-    a, b, c, *_ = [index + 1 for index in instruction.args] + [0, 0, 0]
+    a, b, c, *_ = [position + 1 for position in instruction.args] + [0, 0, 0]
     return IrStep(instruction.op, TYPES[instruction.type], a, b, c, instruction.constant if detail is None else detail)
 
 
@@ -74,6 +74,12 @@ def run_time_number(bits):
 @triton.jit
 def larger(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def fma_in_place(a, b, c):
+    """As plain arithmetic, promoting a partial sum is moved past the next wgmma and spills. Impure PTX stays put."""
+    return tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [a, b, c], tl.float32, False, 1)
 
 
 @triton.jit

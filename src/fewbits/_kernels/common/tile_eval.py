@@ -1,33 +1,44 @@
-"""Running a product's operand or epilogue on one tile, in Triton or in Gluon.
+"""Running a GEMM's operand or epilogue program on one tile, in Triton or in Gluon.
 
-`arguments` are the kernel's pointers, their strides and its numbers. A `coords` says where the tile is: its group, its
-rows as a column, its columns as a row, the first of those, and the ends of the rows and of the columns. A value has
-only the axes along which it varies, so what belongs to a row or a block is computed once.
+A value has only the axes along which it varies, so what belongs to a row or a block is computed once.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import (
-    MAGNITUDE,
-    bits_of,
-    from_bits,
-    from_storage,
-    pack_pairs,
-    to_storage,
-    unpack_pairs,
-)
+from fewbits._kernels.common import codecs
+from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, from_bits
 from fewbits._kernels.common.evaluator import IrStep, constant, elementwise, larger, run_time_number
 from fewbits._kernels.runtime.launch import ConstexprStruct
 
-STRIDES = tl.constexpr(4)  # for each tensor: those of its three axes, and the rows in a block
+STRIDES = tl.constexpr(4)  # a `Strides` for each tensor
+Strides = namedtuple("Strides", "group row column block_rows")  # the last is the rows that share an element
+
+
+class KernelArgs(NamedTuple):
+    """What a program reads. A view of a tensor has its index among the pointers."""
+
+    pointers: Any
+    strides: Any
+    numbers: Any  # the bits of each run-time float64
+
+
+class TileCoords(NamedTuple):
+    group: Any
+    rows: Any  # as a column
+    columns: Any  # as a row
+    first_column: Any
+    row_end: Any
+    column_end: Any
 
 
 @dataclass(frozen=True)
 class TensorView(ConstexprStruct):
-    """How a kernel reaches into one tensor. A block is how many elements share a place, or 0 for all of them."""
+    """How a kernel reaches into one tensor. A block is how many elements share an address, or 0 for all of them."""
 
     index: int  # among the pointers
     storage: str
@@ -55,52 +66,58 @@ class TileProgram(ConstexprStruct):
     native: bool  # see `codecs`
 
 
-def with_literals(tile_program: TileProgram) -> TileProgram:
+def with_literals(program: TileProgram) -> TileProgram:
     """The same program with f32 constants that are not made from bits, at the cost of a zero's sign and a NaN's bits.
 
     Triton dequantizes an operand in the instruction's own layout only if it comes from loads and literals alone.
     """
     steps = [
         replace(each, op="literal") if each.op == "constant" and each.dtype == tl.float32 else each
-        for each in tile_program.steps
+        for each in program.steps
     ]
-    return replace(tile_program, steps=tuple(steps))
+    return replace(program, steps=tuple(steps))
+
+
+@triton.jit
+def strides_of(arguments, T: tl.constexpr):
+    return Strides(*arguments.strides[STRIDES * T.index : STRIDES * T.index + STRIDES])
 
 
 @triton.jit
 def row_ptrs(arguments, group, rows, T: tl.constexpr):
-    ptrs, strides = arguments[0][T.index], arguments[1][STRIDES * T.index : STRIDES * T.index + STRIDES]
+    ptrs, strides = arguments.pointers[T.index], strides_of(arguments, T)
     if T.group_block > 0:
-        ptrs += (group // T.group_block).to(tl.int64) * strides[0]
+        ptrs += (group // T.group_block).to(tl.int64) * strides.group
     if T.dense_axis == 0:
         ptrs += rows
     elif T.row_block == 1:
-        ptrs += rows.to(tl.int64) * strides[1]
+        ptrs += rows.to(tl.int64) * strides.row
     elif T.row_block > 1:
-        ptrs += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides[1]
+        ptrs += (rows.to(tl.uint32) // T.row_block).to(tl.int64) * strides.row
     elif T.row_block < 0:
-        ptrs += (rows // tl.cast(strides[3], rows.dtype)).to(tl.int64) * strides[1]
+        ptrs += (rows // tl.cast(strides.block_rows, rows.dtype)).to(tl.int64) * strides.row
     return ptrs
 
 
 @triton.jit
 def column_offsets(arguments, columns, T: tl.constexpr):
-    """`columns` counts places: blocks, or the bytes of 4-bit data."""
-    return columns if T.dense_axis == 1 else columns.to(tl.int64) * arguments[1][STRIDES * T.index + 2]
+    """`columns` counts stored elements: blocks, or the bytes of 4-bit data."""
+    return columns if T.dense_axis == 1 else columns.to(tl.int64) * strides_of(arguments, T).column
 
 
 @triton.jit
 def within(coords, RUN: tl.constexpr = 1):
     """Which columns are inside. Counted from the first, this folds away where the end is a fixed distance from it."""
-    UNIT: tl.constexpr = RUN if coords[2].shape[1] >= RUN else coords[2].shape[1]  # a narrow tile starts inside a run
-    return coords[2] - coords[3] < (coords[5] - coords[3]) // UNIT * UNIT
+    WIDTH: tl.constexpr = coords.columns.shape[1]
+    UNIT: tl.constexpr = RUN if WIDTH >= RUN else WIDTH  # a narrow tile starts inside a run
+    return coords.columns - coords.first_column < (coords.column_end - coords.first_column) // UNIT * UNIT
 
 
 @triton.jit
 def locate(arguments, coords, T: tl.constexpr, BYTES: tl.constexpr = False):
-    """A tensor's pointers in a tile, and their mask. With `BYTES` the frame's columns are bytes of 4-bit data."""
-    group, rows, columns, first, row_end = coords[:5]
-    ptrs, mask = row_ptrs(arguments, group, rows, T), constant(1, tl.int1)
+    """A tensor's pointers in a tile, and their mask. With `BYTES` the columns are bytes of 4-bit data."""
+    rows, columns, first, row_end = coords.rows, coords.columns, coords.first_column, coords.row_end
+    ptrs, mask = row_ptrs(arguments, coords.group, rows, T), constant(1, tl.int1)
     if T.row_block != 0:
         mask &= rows < (row_end // T.run * T.run if T.dense_axis == 0 else row_end)
     # A step of 16 holds half a run of 4-bit data, and may start in the middle of one.
@@ -130,29 +147,27 @@ def fetch(arguments, coords, T: tl.constexpr):
 def as_stored(values, arguments, coords, T: tl.constexpr, NATIVE: tl.constexpr):
     """A tile as it is to be stored, which for 4-bit data is half as wide."""
     if T.packed:
-        values = tl.broadcast(tl.where(within(coords), values, 0), coords[1])[0]
+        values = tl.broadcast(tl.where(within(coords), values, 0), coords.rows)[0]
         even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
-        return pack_pairs(even, odd, T.storage, NATIVE)
+        return codecs.pack_pairs(even, odd, T.storage, NATIVE)
     else:
-        return to_storage(values, T.storage, arguments[0][T.index].dtype.element_ty, NATIVE)
+        return codecs.to_storage(values, T.storage, arguments.pointers[T.index].dtype.element_ty, NATIVE)
 
 
 @triton.jit
 def put(stored, arguments, coords, T: tl.constexpr):
-    """Stores an encoded tile. For 4-bit data the frame's columns are bytes."""
+    """Stores what `as_stored` gives. For 4-bit data the columns are bytes."""
     ptrs, mask = locate(arguments, coords, T, T.packed)
     if not T.packed and T.column_block != 1 and len(stored.shape) > 0 and stored.shape[1] > 1:
-        columns = (
-            coords[2] - coords[3] if tl.constexpr(T.column_block) % stored.shape[1] == 0 else coords[2] % T.column_block
-        )
-        mask &= columns == 0
+        IN_ONE_BLOCK: tl.constexpr = tl.constexpr(T.column_block) % stored.shape[1] == 0
+        mask &= (coords.columns - coords.first_column if IN_ONE_BLOCK else coords.columns % T.column_block) == 0
         ptrs = tl.broadcast(ptrs, stored)[0]
     tl.store(ptrs, stored, mask)
 
 
 @triton.jit
 def block_max(values, coords, P: tl.constexpr, ARRANGE: tl.constexpr):
-    inside = tl.broadcast(tl.where(within(coords), values, 0.0), coords[1])[0]
+    inside = tl.broadcast(tl.where(within(coords), values, 0.0), coords.rows)[0]
     ROWS: tl.constexpr = inside.shape[0]
     BLOCKS: tl.constexpr = inside.shape[1] // P.block
     blocks = inside if BLOCKS == 1 else inside.reshape(ROWS, BLOCKS, P.block)
@@ -165,12 +180,11 @@ def block_max(values, coords, P: tl.constexpr, ARRANGE: tl.constexpr):
 
 
 @triton.jit
-def compute(a, b, c, inputs, arguments, coords, S: tl.constexpr, P: tl.constexpr, ARRANGE: tl.constexpr):
-    accumulators, fetched = inputs
+def compute(a, b, c, accumulators, fetched, arguments, coords, S: tl.constexpr, P: tl.constexpr, ARRANGE: tl.constexpr):
     if S.op == "accumulator":
         return accumulators[S.detail]
     elif S.op == "number":
-        return run_time_number(arguments[2][S.detail])
+        return run_time_number(arguments.numbers[S.detail])
     elif S.op == "literal":
         return tl.full((), S.literal, tl.float32)
     elif S.op == "store":
@@ -179,14 +193,14 @@ def compute(a, b, c, inputs, arguments, coords, S: tl.constexpr, P: tl.constexpr
         return block_max(a, coords, P, ARRANGE)
     elif S.op != "load":
         return elementwise(a, b, c, S, P.native)
-    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == coords[2].shape[1]:
-        even, odd = unpack_pairs(fetched, S.detail.storage)
-        return tl.join(even, odd).reshape(fetched.shape[0], coords[2].shape[1])
+    elif S.detail.packed and S.detail.column_block == 2 and fetched.shape[-1] * 2 == coords.columns.shape[1]:
+        even, odd = codecs.unpack_pairs(fetched, S.detail.storage)
+        return tl.join(even, odd).reshape(fetched.shape[0], coords.columns.shape[1])
     elif S.detail.packed:
-        even, odd = unpack_pairs(ARRANGE(fetched, coords), S.detail.storage)
-        return tl.where(coords[2] % 2 == 0, even, odd)
+        even, odd = codecs.unpack_pairs(ARRANGE(fetched, coords), S.detail.storage)
+        return tl.where(coords.columns % 2 == 0, even, odd)
     else:
-        return from_storage(ARRANGE(fetched, coords), S.detail.storage, P.native and fetched.numel > 1)
+        return codecs.from_storage(ARRANGE(fetched, coords), S.detail.storage, P.native and fetched.numel > 1)
 
 
 @triton.jit
@@ -196,13 +210,14 @@ def as_it_is(tile, coords):
 
 @triton.jit
 def in_bytes(coords, WIDTH: tl.constexpr):
-    """The same tile's frame for the bytes of 4-bit data."""
-    first = coords[3] // 2
-    return coords[0], coords[1], first + tl.arange(0, WIDTH)[None, :], first, coords[4], coords[5] - coords[5] // 2
+    """The same tile's coordinates for the bytes of 4-bit data."""
+    first = coords.first_column // 2
+    columns, end = first + tl.arange(0, WIDTH)[None, :], coords.column_end - coords.column_end // 2
+    return TileCoords(coords.group, coords.rows, columns, first, coords.row_end, end)
 
 
 @triton.jit
-def put_in_coords(stored, arguments, coords, T: tl.constexpr):
+def put_elements(stored, arguments, coords, T: tl.constexpr):
     if T.packed:
         put(stored, arguments, in_bytes(coords, stored.shape[1]), T)
     else:
@@ -216,15 +231,15 @@ def run_with(
     """Runs a program and returns its last value. All its loads start first, so that arithmetic hides them.
 
     Gluon moves no data by itself, so a Gluon kernel fetches in its own way, and gives its own `PUT`, and an `ARRANGE`
-    that brings a tile into the frame's layout.
+    that brings a tile into the coordinates' layout.
     """
-    fetched, values = (), (coords[0],)
+    fetched, values = (), (coords.columns,)  # a stand-in, for operands that an operation does not have
     for i in tl.static_range(P.count):
-        fetched += (FETCH(arguments, coords, P.steps[i].detail) if P.steps[i].op == "load" else coords[0],)
+        fetched += (FETCH(arguments, coords, P.steps[i].detail) if P.steps[i].op == "load" else coords.columns,)
     for i in tl.static_range(P.count):
         value = compute(
             values[P.steps[i].a], values[P.steps[i].b], values[P.steps[i].c],
-            (accumulators, fetched[i]), arguments, coords, P.steps[i].itself, P, ARRANGE,
+            accumulators, fetched[i], arguments, coords, P.steps[i].itself, P, ARRANGE,
         )  # fmt: skip
         if P.steps[i].op == "store":
             PUT(value, arguments, coords, P.steps[i].detail)
@@ -234,7 +249,7 @@ def run_with(
 
 @triton.jit
 def run(accumulators, arguments, coords, P: tl.constexpr):
-    return run_with(accumulators, arguments, coords, P, fetch, as_it_is, put_in_coords)
+    return run_with(accumulators, arguments, coords, P, fetch, as_it_is, put_elements)
 
 
 # An operand's values in one step along K, in Triton. K takes the columns of the coordinates. Every address is loaded
@@ -276,7 +291,7 @@ def fetch_blocks(arguments, coords, T: tl.constexpr, OUTSIDE: tl.constexpr = 0):
 @triton.jit
 def fetch_step(arguments, coords, T: tl.constexpr):
     """A tile as it is stored, which for 4-bit data is half as wide."""
-    WIDTH: tl.constexpr = coords[2].shape[1]
+    WIDTH: tl.constexpr = coords.columns.shape[1]
     if T.packed and T.column_block == 2:
         ptrs, mask = locate(arguments, in_bytes(coords, WIDTH // 2), T, True)
         return tl.load(ptrs, mask, other=0)

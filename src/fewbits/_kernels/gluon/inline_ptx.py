@@ -14,6 +14,11 @@ ELECT = "elect.sync _|elected, -1;"  # the assembler knows that this is one lane
 _PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
+# A branch that is never taken. Within one basic block the assembler moves every load down to its use.
+END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
+WARP_NUMBER = gl.constexpr("{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }")
+
+
 @dataclass(frozen=True, repr=False)
 class Assembly(ConstexprStruct):
     text: str

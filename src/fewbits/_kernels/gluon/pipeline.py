@@ -1,7 +1,17 @@
-"""A ring of stages, in which a `state` is a stage and a phase, the turns of two warpgroups, and a warp's end."""
+"""How warps and CTAs wait for each other: a pipeline's mbarriers, ping-pong, a warp's exit, and a cluster's barrier."""
+
+from collections import namedtuple
+from typing import Any, NamedTuple
 
 from fewbits._kernels.gluon import gl, jit, mbarrier
 from fewbits._kernels.gluon.inline_ptx import assembly, run_assembly
+
+ClusterPosition = namedtuple("ClusterPosition", "cluster rank size")  # `rank` is this CTA's, in its cluster
+
+
+class PipelineState(NamedTuple):
+    stage: Any
+    phase: Any  # the parity that its barriers are awaited with
 
 
 @jit
@@ -16,7 +26,7 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
 def advance(state, C: gl.constexpr):
     stage, phase = state
     wraps = stage == C.stages - 1
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+    return PipelineState(gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32))
 
 
 @jit
@@ -25,17 +35,17 @@ def execute(INSTRUCTION: gl.constexpr):
 
 
 @jit
-def pingpong_wait(GROUP: gl.constexpr):
-    """Warpgroups that start their products by turns do not both scale, or both dequantize, at the same time.
+def pingpong_wait(WG: gl.constexpr):
+    """Warpgroups that start their wgmmas by turns do not both scale, or both dequantize, at the same time.
 
     Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free.
     """
-    execute("bar.sync 8, 256;" if GROUP == 0 else "bar.sync 9, 256;")
+    execute("bar.sync 8, 256;" if WG == 0 else "bar.sync 9, 256;")
 
 
 @jit
-def pingpong_pass(GROUP: gl.constexpr):
-    execute("bar.arrive 9, 256;" if GROUP == 0 else "bar.arrive 8, 256;")
+def pingpong_pass(WG: gl.constexpr):
+    execute("bar.arrive 9, 256;" if WG == 0 else "bar.arrive 8, 256;")
 
 
 @jit
@@ -51,8 +61,7 @@ _WAIT = gl.constexpr(assembly("", ["barrier.cluster.wait.aligned;"]))
 
 @jit
 def cluster_position():
-    """The cluster's number, this CTA's in it, and how many it has."""
-    return gl.inline_asm_elementwise(_POSITION, "=r,=r,=r", [], (gl.int32,) * 3, True, 1)
+    return ClusterPosition(*gl.inline_asm_elementwise(_POSITION, "=r,=r,=r", [], (gl.int32,) * 3, True, 1))
 
 
 @jit
@@ -70,7 +79,7 @@ def _await_cluster():
 
 @jit
 def cluster_wait(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
-    """After this the other CTAs have their barriers ready, and their rings free."""
+    """After this the other CTAs have their barriers ready, and their pipelines free."""
     if C.splits and WARPGROUPS == 2:
         _await_cluster()
     elif C.splits:

@@ -1,8 +1,6 @@
-"""Where a GEMM CTA finds its tile and its steps along K.
+"""Where a GEMM's CTA finds its tile and its steps along K."""
 
-A job is a tile's group, its first row, the end of its group's rows and its first column. One whose first row is not
-before that end is no job. One whose group is the count of groups is a tile of the rows that are in no group.
-"""
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,16 +13,41 @@ UNIT = tl.constexpr(K_GROUP_UNIT)
 ONE = tl.constexpr(1 << 62)  # in a reciprocal, which is rounded up
 
 
+class WorkTile(NamedTuple):
+    group: Any  # or the count of groups, for rows that are in no group
+    row: Any
+    row_end: Any  # of the group. Unless `row` is before it, there is no more work
+    column: Any
+
+
+class GroupSizes(NamedTuple):
+    sizes: Any  # points to each group's end, or with a masked layout to its count of rows
+    stride: Any
+    num_groups: Any
+
+
+class GroupCursor(NamedTuple):
+    group: Any  # the first of a window
+    row_tiles: Any  # before it
+    row: Any  # where it starts
+
+
+class TileOrder(NamedTuple):
+    row_tiles: Any
+    column_tiles: Any
+    band_reciprocal: Any  # of the tiles in a band
+    last_reciprocal: Any  # of the last band's height
+
+
 @triton.jit
 def tile_count(size, TILE: tl.constexpr):
     """Sizes may come within a tile of 2^31, so nothing is added to them."""
     return (size // TILE + (size % TILE > 0)).to(tl.int32)
 
 
-def tile_order(row_tiles: int, column_tiles: int, band: int) -> tuple[int, ...]:
-    """The counts of tiles, and the `reciprocals` for `tile_position`: of a band's tiles and the last band's height."""
+def tile_order(row_tiles: int, column_tiles: int, band: int) -> TileOrder:
     divisors = band * column_tiles, row_tiles % band or band
-    return row_tiles, column_tiles, *(triton.cdiv(ONE.value, each) for each in divisors)
+    return TileOrder(row_tiles, column_tiles, *(triton.cdiv(ONE.value, each) for each in divisors))
 
 
 @triton.jit
@@ -34,18 +57,18 @@ def quotient(number, reciprocal):
 
 
 @triton.jit
-def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND, reciprocals=None):
+def tile_position(tile, row_tiles, column_tiles, BAND: tl.constexpr = BAND, order=None):
     """The row and column of a tile, counted in tiles.
 
-    `reciprocals` spare two divisions, each a chain of 25 instructions before a CTA's first load.
+    The reciprocals of a `TileOrder` spare two divisions, each a chain of 25 instructions before a CTA's first load.
     """
-    band = tile // column_tiles // BAND if reciprocals is None else quotient(tile, reciprocals[0])
+    band = tile // column_tiles // BAND if order is None else quotient(tile, order.band_reciprocal)
     height = tl.maximum(tl.minimum(row_tiles - band * BAND, BAND), 1)
     within = tile - band * BAND * column_tiles
-    if reciprocals is None:
+    if order is None:
         column = within // height
     else:
-        column = quotient(within, tl.where(height == BAND, ONE // BAND, reciprocals[1]))
+        column = quotient(within, tl.where(height == BAND, ONE // BAND, order.last_reciprocal))
     return band * BAND + within - column * height, column
 
 
@@ -76,16 +99,15 @@ def steps_through(group, groups, K, STEP: tl.constexpr):
 
 @triton.jit
 def find_work(
-    tile, cursor, groups, shape, lanes,
+    tile, cursor, groups, rows, columns, lanes,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, MASKED: tl.constexpr, BAND: tl.constexpr = BAND,
 ):  # fmt: skip
-    """The job of a grouped GEMM's tile, the cursor for any later one, and the tiles up to the end of its group.
+    """A grouped GEMM's tile by its number, the cursor for any later one, and the tiles up to the end of its group.
 
-    Tiles are numbered group after group, and then through the rows that are in no group. The cursor is the first
-    group of a window, the row tiles before it and the row where it starts. `lanes` is the range of `WINDOW`.
+    Tiles are numbered group after group, and then through the rows that are in no group.
+    `lanes` is the range of `WINDOW`.
     """
     sizes, stride, count = groups
-    rows, columns = shape
     first, before, floor = cursor
     column_tiles = tile_count(columns, COLUMNS)
     row_tile = tile // column_tiles
@@ -111,5 +133,5 @@ def find_work(
         start, end, skipped = floor, floor if MASKED else rows, before
     row_tiles = tile_count(end - start, ROWS)
     i, j = tile_position(tile - skipped * column_tiles, row_tiles, column_tiles, BAND)
-    work = (group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
-    return work, (first, before, floor), (skipped + row_tiles) * column_tiles
+    work = WorkTile(group, tl.where(row_tile - skipped < row_tiles, start + i * ROWS, end), end, j * COLUMNS)
+    return work, GroupCursor(first, before, floor), (skipped + row_tiles) * column_tiles

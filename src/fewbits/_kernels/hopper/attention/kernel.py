@@ -1,68 +1,71 @@
-"""Flash attention for many queries, on sm90.
+"""Flash attention for a prefill, on sm90. docs/internals/hopper-kernels.md draws its warps.
 
-A feeder fills two rings of shared memory, of keys and of values, by TMA. Two warpgroups take 64 rows each through
-them. A warpgroup starts one tile's scores together with the values of the tile before, and then weighs those
-scores. The two start by turns, so that one's exponentials hide behind the other's products.
+A producer reads the KV cache by TMA into two pipelines, of keys and of values. Two consumer warpgroups, numbered `WG`,
+take 64 rows each through them. A consumer starts one tile's scores together with the values of the tile before, and
+then weighs those scores. The two play ping-pong, so that one's exponentials hide behind the other's wgmmas.
 
 Tiles of keys are counted back from the last key in use. TMA reads zeros before the first, so what lies past the last
 is never read, and causal rows meet their diagonal in as few tiles as they can.
 
-Where an operand is dequantized the feeder is a warpgroup. It converts keys exactly, and values with their scales. What
-belongs to each key, its scale and its mask, travels with the keys' stage.
+The producer is a warpgroup, which dequantizes keys exactly, and values with their scales. What belongs to each key,
+its scale and its mask, travels with the keys' stage.
 """
 
+from collections import namedtuple
+from typing import Any, NamedTuple
+
+from fewbits._kernels import gluon
+from fewbits._kernels.common.attention import flash
 from fewbits._kernels.common.attention.arguments import UNSPECIALIZED
-from fewbits._kernels.common.attention.online_softmax import (
-    LEAST,
-    NO_SCORE,
-    is_visible,
-    key_tiles,
-    query_block,
-    query_tile,
-    raise_offset,
-    scales_of,
-    scores_of,
-    store_result,
-    tile_ptrs,
-    weights_of,
-)
 from fewbits._kernels.common.codecs import as_f16
-from fewbits._kernels.gluon import (
-    barrier,
-    fence_async_shared,
-    gl,
-    jit,
-    mbarrier,
-    reinterpret,
-    tma_load,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from fewbits._kernels.common.tile_eval import KernelArgs
+from fewbits._kernels.gluon import gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from fewbits._kernels.gluon.pipeline import barriers, pingpong_pass, pingpong_wait
 from fewbits._kernels.hopper.gemm.config import WGMMA_M
 from fewbits._kernels.hopper.gemm.dequant import halves_of
 from fewbits._kernels.runtime.pdl import pdl_wait
 
-STAGES = gl.constexpr(2)
-SLICE = gl.constexpr(32)  # the keys that are dequantized at once, to spare the feeder's registers
+STAGES = gl.constexpr(2)  # a third gains nothing
+SLICE = gl.constexpr(32)  # the keys that are dequantized at once, to spare the producer's registers
+KeyVectors = namedtuple("KeyVectors", "k_scales mask v_scales")
+
+
+class KvPipeline(NamedTuple):
+    tiles: Any  # as they are multiplied
+    full: Any
+    raw: Any  # as they are stored, where they are dequantized
+    arrived: Any  # the barriers of those
+
+
+class KvPipelines(NamedTuple):
+    k: KvPipeline
+    v: KvPipeline
+    empty: Any  # step i has finished with its keys, and with the values of the step before
+
+
+class KeyWalk(NamedTuple):
+    block: flash.QueryBlock
+    rows: Any
+    top: Any  # the first key of the last tile, which is taken first
+    num_tiles: Any
 
 
 @jit
 def find_block(arguments, sizes, section, C: gl.constexpr):
-    """The job, its tiles, and its shift. Within a section of heads, whose keys stay cached, later rows start first."""
-    down = gl.cdiv(sizes[1] * C.group, C.rows)
+    """The block, its tiles and their shift. In a section of heads, whose keys stay cached, later rows start first."""
+    down = gl.cdiv(sizes.queries * C.group, C.rows)
     first, item = gl.program_id(0) // (section * down) * section, gl.program_id(0) % (section * down)
     heads = gl.minimum(section, gl.num_programs(0) // down - first)
-    block = query_block(arguments, first + item % heads, (down - 1 - item // heads) * C.rows, sizes, C)
-    shift = -block[4] & C.step - 1
-    return block, key_tiles(block, shift, C), shift
+    block = flash.query_block(arguments, first + item % heads, (down - 1 - item // heads) * C.rows, sizes, C)
+    shift = -block.num_keys & C.step - 1
+    return block, flash.key_tiles(block, shift, C), shift
 
 
 @jit
 def start_load(descriptor, block, key, done, tile, wanted=True):
     mbarrier.expect(done, descriptor.block_type.nbytes, wanted)
-    target = reinterpret(tile, descriptor.dtype, descriptor.block_shape, descriptor.layout)
-    tma_load(descriptor, [block[0], block[1], key, 0], done, target, wanted)
+    target = gluon.reinterpret(tile, descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    gluon.tma_load(descriptor, [block.batch, block.kv_head, key, 0], done, target, wanted)
 
 
 @jit
@@ -80,14 +83,13 @@ def produce_tile(
         for first in gl.static_range(0, C.step, SLICE):
             values = as_f16(codes, X.data.storage, True)
             if SCALED:
-                values = (
-                    values.to(gl.float32) * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]
-                ).to(X.dot)
+                wide = values.to(gl.float32)
+                values = (wide * scales.slice(first, SLICE).load(gl.SliceLayout(1, LAYOUT))[:, None]).to(X.dot)
             if first + SLICE < C.step:
                 codes = raw.index(stage).slice(first + SLICE, SLICE).load(LAYOUT)
             tiles.index(stage).slice(first, SLICE).store(values)
-        fence_async_shared()  # before wgmma reads what was written, and before TMA overwrites what was read
-        barrier()
+        gluon.fence_async_shared()  # before wgmma reads what was written, and before TMA overwrites what was read
+        gluon.barrier()
         mbarrier.arrive(full.index(stage))
         start_load(descriptor, block, key - STAGES * C.step, arrived.index(stage), raw.index(stage), i + STAGES < count)
     else:
@@ -96,48 +98,47 @@ def produce_tile(
 
 @jit
 def key_vectors(arguments, block, key, C: gl.constexpr):
-    """A tile's scales of k, its mask and its scales of v. Keys before the first borrow the first one's."""
+    """Keys before the first borrow the first one's."""
     keys = gl.maximum(key + gl.arange(0, C.step, gl.BlockedLayout([1], [32], [4], [0])), 0)
     k, mask, v = keys, keys, keys
     if C.k.token_scales:
-        k = scales_of(arguments, block[0], block[1], keys, C.k)
+        k = flash.scales_of(arguments, block.batch, block.kv_head, keys, C.k)
     if C.mask is not None:
-        mask = gl.load(tile_ptrs(arguments, block[0], block[1] * 0, block[1] * 0, keys, C.mask))
+        mask = gl.load(flash.tile_ptrs(arguments, block.batch, block.kv_head * 0, block.kv_head * 0, keys, C.mask))
     if C.v.token_scales:
-        v = scales_of(arguments, block[0], block[1], keys, C.v)
-    return k, mask, v
+        v = flash.scales_of(arguments, block.batch, block.kv_head, keys, C.v)
+    return KeyVectors(k, mask, v)
 
 
 @jit
-def kv_producer(arguments, descriptors, pipes, vectors, sizes, section, C: gl.constexpr):
+def kv_producer(arguments, k, v, pipes, vectors, sizes, section, C: gl.constexpr):
     pdl_wait(C.pdl)
     block, tiles, shift = find_block(arguments, sizes, section, C)
-    count, top = tiles[3] - tiles[0], (tiles[3] - 1) * C.step - shift
+    first, _, _, last = tiles
+    count, top = last - first, (last - 1) * C.step - shift
     if count > 0:
         for i in gl.static_range(STAGES):
-            for x in gl.static_range(2):
-                if C.v.dequantized if x else C.k.dequantized:
-                    raw, arrived = pipes[x][2:]
-                    start_load(descriptors[x], block, top - i * C.step, arrived.index(i), raw.index(i), i < count)
+            for is_v in gl.static_range(2):
+                if C.v.dequantized if is_v else C.k.dequantized:
+                    descriptor, pipe = (v, pipes.v) if is_v else (k, pipes.k)
+                    start_load(descriptor, block, top - i * C.step, pipe.arrived.index(i), pipe.raw.index(i), i < count)
         ahead = key_vectors(arguments, block, top, C)
         for i in range(count + 1):
             stage, key = i % STAGES, top - i * C.step
-            mbarrier.wait(pipes[2].index(stage), i // STAGES & 1 ^ 1)
+            mbarrier.wait(pipes.empty.index(stage), i // STAGES & 1 ^ 1)
             if i < count:
                 if C.k.token_scales:
-                    vectors[0].index(stage).store(ahead[0])
+                    vectors.k_scales.index(stage).store(ahead.k_scales)
                 if C.mask is not None:
-                    vectors[1].index(stage).store(ahead[1].to(gl.float32))
+                    vectors.mask.index(stage).store(ahead.mask.to(gl.float32))
                 if C.v.token_scales:
-                    vectors[2].index(stage).store(ahead[2])
-                barrier()
+                    vectors.v_scales.index(stage).store(ahead.v_scales)
+                gluon.barrier()
                 ahead = key_vectors(arguments, block, key - C.step, C)
-                produce_tile(descriptors[0], pipes[0], block, key, i, count, None, C.k, False, C)
+                produce_tile(k, pipes.k, block, key, i, count, None, C.k, False, C)
             if i > 0:
-                scales = vectors[2].index(stage ^ 1)
-                produce_tile(
-                    descriptors[1], pipes[1], block, key + C.step, i - 1, count, scales, C.v, C.v.token_scales, C
-                )
+                scales = vectors.v_scales.index(stage ^ 1)
+                produce_tile(v, pipes.v, block, key + C.step, i - 1, count, scales, C.v, C.v.token_scales, C)
 
 
 @jit
@@ -148,13 +149,13 @@ def zeros(COLUMNS: gl.constexpr, TYPE: gl.constexpr):
 
 @jit
 def start_scores(q, pipe, i, C: gl.constexpr):
-    k = pipe[0].index(i % STAGES).permute((1, 0))
+    k = pipe.tiles.index(i % STAGES).permute((1, 0))
     return warpgroup_mma(q, k, zeros(C.step, C.q.dot), use_acc=False, is_async=True)
 
 
 @jit
 def await_tile(pipe, i, wanted=True):
-    mbarrier.wait(pipe[1].index(i % STAGES), i // STAGES & 1, wanted)
+    mbarrier.wait(pipe.full.index(i % STAGES), i // STAGES & 1, wanted)
 
 
 @jit
@@ -163,20 +164,20 @@ def beside(vector, tile):
 
 
 @jit
-def tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE: gl.constexpr, C: gl.constexpr):
+def tile_scores(arguments, products, vectors, walk, i, factors, offset, EDGE: gl.constexpr, C: gl.constexpr):
     """The scores, and what `raise_offset` gives for them."""
-    block, rows, top, _ = where
+    block, rows, top, _ = walk
     ALONG: gl.constexpr = gl.SliceLayout(0, products.type.layout)
     if C.k.token_scales:
-        products *= vectors[0].index(i % STAGES).load(ALONG)[None, :]
-    mask = 0 if C.mask is None else vectors[1].index(i % STAGES).load(ALONG)[None, :]
-    scores = scores_of(arguments, products, factors[:, None], mask, C)
+        products *= vectors.k_scales.index(i % STAGES).load(ALONG)[None, :]
+    mask = 0 if C.mask is None else vectors.mask.index(i % STAGES).load(ALONG)[None, :]
+    scores = flash.scores_of(arguments, products, factors[:, None], mask, C)
     if EDGE:
         keys = top - i * C.step + gl.arange(0, C.step, ALONG)
-        scores = gl.where(is_visible(block, rows[:, None], keys[None, :], C), scores, NO_SCORE)
+        scores = gl.where(flash.is_visible(block, rows[:, None], keys[None, :], C), scores, flash.NO_SCORE)
     # A thread's share of a row is taken in four chains at once, since nothing else can start until they end.
     largest = gl.max(gl.max(scores.reshape(WGMMA_M, C.step // 16, 16), 1), 1)
-    offset, rescale = raise_offset(offset, beside(largest, scores), factors, C)
+    offset, rescale = flash.raise_offset(offset, beside(largest, scores), factors, C)
     return scores, offset, rescale
 
 
@@ -190,9 +191,8 @@ def thread_totals(weights, C: gl.constexpr):
 def paired(weights, C: gl.constexpr):
     """Words of two weights. Carried round a loop as 16-bit floats, they would be taken apart and put together again."""
     PACK: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if C.v.dot == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    return gl.inline_asm_elementwise(
-        PACK, "=r,f,f", gl.split(weights.reshape(WGMMA_M, C.step // 2, 2)), gl.uint32, True, 1
-    )
+    pairs = gl.split(weights.reshape(WGMMA_M, C.step // 2, 2))
+    return gl.inline_asm_elementwise(PACK, "=r,f,f", pairs, gl.uint32, True, 1)
 
 
 @jit
@@ -204,45 +204,36 @@ def as_first_operand(words, sums, C: gl.constexpr):
 
 @jit
 def mainloop(
-    arguments,
-    q,
-    pipes,
-    vectors,
-    where,
-    span,
-    factors,
-    carried,
-    EDGE: gl.constexpr,
-    GROUP: gl.constexpr,
-    C: gl.constexpr,
-):
+    arguments, q, pipes, vectors, walk, start, end, factors, carried,
+    EDGE: gl.constexpr, WG: gl.constexpr, C: gl.constexpr,
+):  # fmt: skip
     sums, words, offset, totals = carried
-    for i in range(span[0], span[1]):
+    for i in range(start, end):
         earlier = as_first_operand(words, sums, C)
-        pingpong_wait(GROUP)
-        products = start_scores(q, pipes[0], i, C)
-        await_tile(pipes[1], i - 1)
-        pending = warpgroup_mma(earlier, pipes[1][0].index((i - 1) % STAGES), sums, is_async=True)
-        pingpong_pass(GROUP)
+        pingpong_wait(WG)
+        products = start_scores(q, pipes.k, i, C)
+        await_tile(pipes.v, i - 1)
+        pending = warpgroup_mma(earlier, pipes.v.tiles.index((i - 1) % STAGES), sums, is_async=True)
+        pingpong_pass(WG)
         products = warpgroup_mma_wait(1, deps=[products])
-        scores, offset, rescale = tile_scores(arguments, products, vectors, where, i, factors, offset, EDGE, C)
+        scores, offset, rescale = tile_scores(arguments, products, vectors, walk, i, factors, offset, EDGE, C)
         # A branch here keeps ptxas from waiting for the values any sooner. With 16-bit scores that gains 2%, and
         # with FP8 it loses 5%.
         if not C.q.dot.is_fp8():
-            await_tile(pipes[0], i + 1, i + 1 < where[3])
+            await_tile(pipes.k, i + 1, i + 1 < walk.num_tiles)
         sums = warpgroup_mma_wait(0, deps=[pending])
-        mbarrier.arrive(pipes[2].index(i % STAGES))
-        weights = weights_of(scores, factors, offset, C)
+        mbarrier.arrive(pipes.empty.index(i % STAGES))
+        weights = flash.weights_of(scores, factors, offset, C)
         sums *= beside(rescale, sums)[:, None]
         totals = gl.fma(totals, beside(rescale, totals)[:, None], thread_totals(weights, C))
         words = paired(weights, C)
         if C.q.dot.is_fp8():
-            await_tile(pipes[0], i + 1, i + 1 < where[3])
+            await_tile(pipes.k, i + 1, i + 1 < walk.num_tiles)
     return sums, words, offset, totals
 
 
 @jit
-def consumer(arguments, queries, pipes, vectors, sizes, section, GROUP: gl.constexpr, C: gl.constexpr):
+def consumer(arguments, queries, pipes, vectors, sizes, section, WG: gl.constexpr, C: gl.constexpr):
     pdl_wait(C.pdl)
     block, tiles, shift = find_block(arguments, sizes, section, C)
     first, whole_first, whole_last, last = tiles
@@ -251,38 +242,38 @@ def consumer(arguments, queries, pipes, vectors, sizes, section, GROUP: gl.const
     SCORES: gl.constexpr = zeros(C.step, C.q.dot).type.layout
     DOWN: gl.constexpr = gl.SliceLayout(1, SCORES)
     columns = gl.arange(0, C.q.width, gl.SliceLayout(0, LOADED))[None, :]
-    tile, factors = query_tile(
-        arguments, block, GROUP * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LOADED)), columns, C
-    )
-    queries.index(GROUP).store(tile)
-    fence_async_shared()
-    barrier()
-    q = queries.index(GROUP).load(gl.DotOperandLayout(0, SCORES, 4)) if C.q.dot.is_fp8() else queries.index(GROUP)
-    rows, factors = GROUP * WGMMA_M + gl.arange(0, WGMMA_M, DOWN), gl.convert_layout(factors, DOWN)
-    sums, offset = zeros(C.v.width, C.v.dot), gl.full((WGMMA_M,), LEAST, gl.float32, DOWN)
+    loaded_rows = WG * WGMMA_M + gl.arange(0, WGMMA_M, gl.SliceLayout(1, LOADED))
+    tile, factors = flash.query_tile(arguments, block, loaded_rows, columns, C)
+    queries.index(WG).store(tile)
+    gluon.fence_async_shared()
+    gluon.barrier()
+    q = queries.index(WG).load(gl.DotOperandLayout(0, SCORES, 4)) if C.q.dot.is_fp8() else queries.index(WG)
+    rows, factors = WG * WGMMA_M + gl.arange(0, WGMMA_M, DOWN), gl.convert_layout(factors, DOWN)
+    sums, offset = zeros(C.v.width, C.v.dot), gl.full((WGMMA_M,), flash.LEAST, gl.float32, DOWN)
     total, count = gl.zeros_like(offset), last - first
     if count > 0:
-        where = (block, rows, (last - 1) * C.step - shift, count)
-        if GROUP == 1:
-            pingpong_pass(GROUP)
-        await_tile(pipes[0], 0)
-        products = warpgroup_mma_wait(0, deps=[start_scores(q, pipes[0], 0, C)])
-        scores, offset, _ = tile_scores(arguments, products, vectors, where, 0, factors, offset, True, C)
-        mbarrier.arrive(pipes[2].index(0))
-        weights = weights_of(scores, factors, offset, C)
+        walk = KeyWalk(block, rows, (last - 1) * C.step - shift, count)
+        if WG == 1:
+            pingpong_pass(WG)
+        await_tile(pipes.k, 0)
+        products = warpgroup_mma_wait(0, deps=[start_scores(q, pipes.k, 0, C)])
+        scores, offset, _ = tile_scores(arguments, products, vectors, walk, 0, factors, offset, True, C)
+        mbarrier.arrive(pipes.empty.index(0))
+        weights = flash.weights_of(scores, factors, offset, C)
         carried = (sums, paired(weights, C), offset, thread_totals(weights, C))
-        await_tile(pipes[0], 1, count > 1)
+        await_tile(pipes.k, 1, count > 1)
         start, end = gl.maximum(last - whole_last, 1), gl.maximum(last - whole_first, 1)
         if C.causal:
-            carried = mainloop(arguments, q, pipes, vectors, where, (1, start), factors, carried, True, GROUP, C)
-        carried = mainloop(arguments, q, pipes, vectors, where, (start, end), factors, carried, False, GROUP, C)
-        carried = mainloop(arguments, q, pipes, vectors, where, (end, count), factors, carried, True, GROUP, C)
+            carried = mainloop(arguments, q, pipes, vectors, walk, 1, start, factors, carried, True, WG, C)
+        carried = mainloop(arguments, q, pipes, vectors, walk, start, end, factors, carried, False, WG, C)
+        carried = mainloop(arguments, q, pipes, vectors, walk, end, count, factors, carried, True, WG, C)
         sums, words, offset, totals = carried
-        await_tile(pipes[1], count - 1)
-        sums = warpgroup_mma(as_first_operand(words, sums, C), pipes[1][0].index((count - 1) % STAGES), sums)
+        await_tile(pipes.v, count - 1)
+        sums = warpgroup_mma(as_first_operand(words, sums, C), pipes.v.tiles.index((count - 1) % STAGES), sums)
         total = gl.convert_layout(gl.sum(totals, 1), DOWN, True)
     columns = gl.arange(0, C.v.width, gl.SliceLayout(0, sums.type.layout))[None, :]
-    store_result(arguments, block, beside(rows, sums), columns, sums, (beside(offset, sums), beside(total, sums)), C)
+    result_rows, state = beside(rows, sums), flash.SoftmaxState(beside(offset, sums), beside(total, sums))
+    flash.store_result(arguments, block, result_rows, columns, sums, state, C)
 
 
 @jit
@@ -293,28 +284,31 @@ def tiles_of(COUNT: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr, TYPE:
 
 
 @jit
+def staged_vector(C: gl.constexpr):
+    return gl.allocate_shared_memory(gl.float32, [STAGES, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@jit
 def kv_pipeline(descriptor, X: gl.constexpr, C: gl.constexpr):
-    """The tiles as they are multiplied and as they are stored, each with the barriers that say that one is there."""
-    pipe = (tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1))
-    return pipe + (
-        (tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1)) if X.dequantized else pipe
-    )
+    tiles, full = tiles_of(STAGES, C.step, X.width, X.dot), barriers(STAGES, 1)
+    if X.dequantized:
+        return KvPipeline(tiles, full, tiles_of(STAGES, C.step, X.width, descriptor.dtype), barriers(STAGES, 1))
+    else:
+        return KvPipeline(tiles, full, tiles, full)
 
 
 @jit(do_not_specialize=[*UNSPECIALIZED, "section"])
 def prefill_attention_kernel(k, v, pointers, strides, numbers, heads, queries, keys, window, section, C: gl.constexpr):
-    arguments, sizes = (pointers, strides, numbers), (heads, queries, keys, window)
-    q, vectors = tiles_of(2, WGMMA_M, C.q.width, C.q.dot), ()
-    # The last says that step i has finished with its keys, and with the values of the step before.
-    pipes = (kv_pipeline(k, C.k, C), kv_pipeline(v, C.v, C), barriers(STAGES, 2))
-    for _ in gl.static_range(3):
-        vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, C.step], gl.SwizzledSharedLayout(1, 1, 1, [0])),)
-    fence_async_shared()  # TMA must see the barriers initialised
+    arguments, sizes = KernelArgs(pointers, strides, numbers), flash.AttentionSizes(heads, queries, keys, window)
+    q = tiles_of(2, WGMMA_M, C.q.width, C.q.dot)
+    pipes = KvPipelines(kv_pipeline(k, C.k, C), kv_pipeline(v, C.v, C), barriers(STAGES, 2))
+    vectors = KeyVectors(staged_vector(C), staged_vector(C), staged_vector(C))
+    gluon.fence_async_shared()  # TMA must see the barriers initialised
     gl.warp_specialize(
         [
             (consumer, (arguments, q, pipes, vectors, sizes, section, 0, C)),
             (consumer, (arguments, q, pipes, vectors, sizes, section, 1, C)),
-            (kv_producer, (arguments, (k, v), pipes, vectors, sizes, section, C)),
+            (kv_producer, (arguments, k, v, pipes, vectors, sizes, section, C)),
         ],
         [4, 4],
         [232, 40],

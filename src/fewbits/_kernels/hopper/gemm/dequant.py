@@ -1,7 +1,7 @@
-"""Words of narrow elements as words of two 16-bit floats, exactly.
+"""Dequantizing in registers: 32-bit words of narrow elements as words of two 16-bit floats, exactly.
 
 A word of 8-bit elements gives its first two and then its last two. One of 4-bit elements gives elements 0 and 4, then
-1 and 5 and so on, which one mask picks out together.
+1 and 5 and so on, which one mask picks out together. `operands.DEQUANTIZED_ELEMENTS` lists the elements.
 """
 
 from dataclasses import dataclass
@@ -119,16 +119,16 @@ def from_e2m1(words, NIBBLE: gl.constexpr, D: gl.constexpr):
 
 @jit
 def from_nibbles(words, zero, D: gl.constexpr):
-    """An integer joins a number whose last place is 1."""
+    """int4, uint4 and e2m1. An integer is put in the low bits of a float whose last bit is worth 1."""
     BASE: gl.constexpr = (128.0 if D.dtype == gl.bfloat16 else 1024.0) + (8 if D.element == "int4" else 0)
     pairs = ()
     for i in gl.static_range(4):
         if D.element == "e2m1":
             pair = from_e2m1(words, i, D)
         else:
-            pair = minus(
-                masked(words >> 4 * i, 0xF000F, twice(BASE, D.dtype), XOR), twice(zero + BASE, D.dtype), D.dtype
-            )
+            gl.static_assert(D.element == "int4" or D.element == "uint4", "Hopper cannot dequantize this element")
+            shifted = masked(words >> 4 * i, 0xF000F, twice(BASE, D.dtype), XOR)
+            pair = minus(shifted, twice(zero + BASE, D.dtype), D.dtype)
         pairs += (pair,)
     return pairs
 
@@ -157,11 +157,10 @@ def from_bytes(words, zero, D: gl.constexpr):
         low, high = f16_of_e4m3(words)
     elif D.element == "e5m2":
         none = gl.cast(0, gl.uint32)
-        low, high = (
-            binary("prmt.b32 $0, $1, $2, 0x1404;", words, none),
-            binary("prmt.b32 $0, $1, $2, 0x3424;", words, none),
-        )
+        low = binary("prmt.b32 $0, $1, $2, 0x1404;", words, none)
+        high = binary("prmt.b32 $0, $1, $2, 0x3424;", words, none)
     else:
+        gl.static_assert(D.element == "int8" or D.element == "uint8", "Hopper cannot dequantize this element")
         SIGNED: gl.constexpr = D.element == "int8"
         codes, exponent = words ^ 0x80808080 if SIGNED else words, gl.cast(0x64, gl.uint32)
         base = twice(zero + (1152.0 if SIGNED else 1024.0), gl.float16)
@@ -259,5 +258,6 @@ def folded_scales(word, D: gl.constexpr):
     if D.scale_storage == "uint8":
         return e8m0_scales(word)
     else:
+        gl.static_assert(D.scale_storage == "e4m3")
         low, high = f16_of_e4m3(word)
         return e4m3_scales(low, D), e4m3_scales(high, D)

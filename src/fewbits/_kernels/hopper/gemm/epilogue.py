@@ -1,18 +1,22 @@
 """Running the epilogue on a warpgroup's accumulators.
 
 It is computed in the accumulators' layout, where a thread has two neighbouring columns. Whole tiles of narrow
-elements are loaded and stored in runs of 16 bytes instead, and change layout within each warp.
+elements are loaded and stored in runs of 16 bytes instead, and change layout within each warp. Prefetching a
+residual, to L2 or a box ahead, would gain under 1%.
 """
+
+from collections import namedtuple
 
 from fewbits._kernels.common.tile_eval import fetch, put, run_with
 from fewbits._kernels.gluon import constexpr_function, gl, jit
+from fewbits._kernels.gluon.inline_ptx import END_BLOCK
 from fewbits._kernels.hopper.gemm.config import WGMMA_M
 
 LONG = gl.constexpr(12)  # steps from which one copy of a program serves all boxes, to spare the instruction cache
 LONG_BOX = gl.constexpr(64)  # its columns: with more it spills
-# A branch that is never taken. Within one basic block the assembler moves every load down to its use.
-END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
 IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+# `TileCoords`, and the first row, from which they can be made again in another layout.
+EpilogueCoords = namedtuple("EpilogueCoords", "group rows columns first_column row_end column_end first_row")
 
 
 @constexpr_function
@@ -28,31 +32,30 @@ def result_layout(columns: int, swap_ab: bool):
     registers = [[0, 1], [8, 0]] + [[0, 1 << bit] for bit in range(3, columns.bit_length() - 1)]
     bases = registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
     order = -1 if swap_ab else 1
-    return gl.DistributedLinearLayout(
-        *[[each[::order] for each in level] for level in bases], [], [64, columns][::order]
-    )
+    levels = [[each[::order] for each in level] for level in bases]
+    return gl.DistributedLinearLayout(*levels, [], [64, columns][::order])
 
 
 @jit
 def make_coords(group, row, end, column, N, ROWS: gl.constexpr, COLUMNS: gl.constexpr, LAYOUT: gl.constexpr):
     rows = row + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
-    return group, rows[:, None], columns[None, :], column, end, N, row
+    return EpilogueCoords(group, rows[:, None], columns[None, :], column, end, N, row)
 
 
 @jit
 def in_runs(coords, COLUMNS: gl.constexpr, T: gl.constexpr):
-    """The same tile's frame for wide accesses, or for the bytes of 4-bit data."""
+    """The same tile's coordinates for wide accesses, or for the bytes of 4-bit data."""
     group, _, _, column, end, N, row = coords
     if T.packed:
         column, N = column // 2, N - N // 2
-    return make_coords(group, row, end, column, N, coords[1].shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
+    return make_coords(group, row, end, column, N, coords.rows.shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
 
 
 @jit
 def fetch_tile(arguments, coords, T: gl.constexpr):
-    if T.wide and not T.packed and coords[1].shape[0] >= WGMMA_M:
-        tile = fetch(arguments, in_runs(coords, coords[2].shape[1], T), T)
+    if T.wide and not T.packed and coords.rows.shape[0] >= WGMMA_M:
+        tile = fetch(arguments, in_runs(coords, coords.columns.shape[1], T), T)
         gl.inline_asm_elementwise(END_BLOCK, "=r", [], gl.int32, False, 1)
         return tile
     else:
@@ -61,13 +64,13 @@ def fetch_tile(arguments, coords, T: gl.constexpr):
 
 @jit
 def arrange(tile, coords):
-    return gl.convert_layout(tile, coords[1].type.layout) if len(tile.shape) > 0 else tile
+    return gl.convert_layout(tile, coords.rows.type.layout) if len(tile.shape) > 0 else tile
 
 
 @jit
 def put_tile(stored, arguments, coords, T: gl.constexpr):
-    if T.packed or (T.wide and coords[1].shape[0] >= WGMMA_M):
-        runs = in_runs(coords, coords[2].shape[1] // (2 if T.packed else 1), T)
+    if T.packed or (T.wide and coords.rows.shape[0] >= WGMMA_M):
+        runs = in_runs(coords, coords.columns.shape[1] // (2 if T.packed else 1), T)
         put(arrange(stored, runs), arguments, runs, T)
     else:
         put(stored, arguments, coords, T)
@@ -78,7 +81,7 @@ def finish(results, arguments, work, N, P: gl.constexpr, C: gl.constexpr, PUT: g
     """Runs a program on each box of a warpgroup's columns. `results` are those of one weight, and then the other's."""
     WIDTH: gl.constexpr = results[0].shape[1]
     BOXES: gl.constexpr = len(results) // C.weights
-    first = work[3] // WIDTH
+    first = work.column // WIDTH
     if BOXES == 1 or P.count < LONG:
         for i in gl.static_range(BOXES):
             if not C.overhangs or (first + i) * WIDTH < N:
@@ -98,12 +101,5 @@ def finish_box(results, arguments, work, box, N, P: gl.constexpr, C: gl.constexp
     for i in gl.static_range(len(results)):
         arranged += (gl.convert_layout(results[i], LAYOUT),)
     end = box * WIDTH + WIDTH if C.whole_boxes else N
-    run_with(
-        arranged,
-        arguments,
-        make_coords(work[0], work[1], work[2], box * WIDTH, end, ROWS, WIDTH, LAYOUT),
-        P,
-        fetch_tile,
-        arrange,
-        PUT,
-    )
+    coords = make_coords(work.group, work.row, work.row_end, box * WIDTH, end, ROWS, WIDTH, LAYOUT)
+    run_with(arranged, arguments, coords, P, fetch_tile, arrange, PUT)

@@ -1,19 +1,18 @@
-"""Which tile comes next, for each warp of a Hopper GEMM.
+"""The tile scheduler: which tile comes next, for each warp of a persistent Hopper GEMM. A `wave` counts a CTA's tiles.
 
-In a dense GEMM every warp works that out alone. In a grouped one, tiles differ in cost, and CTAs that drifted
-apart would stop sharing weights in L2. So a CTA draws each tile after its first from a counter, as late as it
-can. One warp does that, and posts the job in a mailbox for the others. Only `scheduler_warp` spares a short K the draw.
-
-`sched` is the groups, the shape, two numbers of the kernel's own, the most tiles that there can be, the scratch
-memory, and a dense GEMM's `tile_order`.
+In a dense GEMM every warp works that out alone. In a grouped one, tiles differ in cost, and CTAs that drifted apart
+would stop sharing weights in L2. So a CTA draws each tile after its first from a counter, as late as it can. One warp
+does that, and posts the `WorkTile` in a mailbox for the others. Only `scheduler_warp` spares a short K the draw.
 """
 
-from typing import Any
+from collections import namedtuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.gemm.tile_coords import WINDOW, find_work, tile_position
+from fewbits._kernels.common.gemm import tile_coords
+from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, TileOrder, WorkTile
 from fewbits._kernels.gluon import gl, jit, mbarrier
 from fewbits._kernels.gluon.pipeline import barriers
 from fewbits._kernels.problems import Strided
@@ -29,10 +28,21 @@ _DRAW = gl.constexpr(
     "@p atom.relaxed.gpu.global.add.u64 seen, [$1], 1; cvt.u32.u64 $0, seen; }"
 )
 _FIRST_LANE = gl.constexpr("shfl.sync.idx.b32 $0, $1, 0, 31, -1;")
+Mailbox = namedtuple("Mailbox", "buffer full empty")  # the buffer holds one `WorkTile`
+
+
+class SchedulerParams(NamedTuple):
+    groups: GroupSizes
+    M: Any
+    N: Any
+    along_k: Any  # the kernel's own: `KStages` or `KSplit`
+    num_items: Any  # the most tiles that there can be, times any splits that no cluster takes
+    scratch: Any
+    order: TileOrder  # of a dense GEMM
 
 
 def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
-    """Every warp starts with `maxnreg` registers. The loading warps then give theirs to those that multiply."""
+    """Every warp starts with `maxnreg` registers. The producers then give theirs to the consumers."""
     return evaluator.options(target) | {"num_warps": 4, "maxnreg": 168 if warpgroups == 2 else 128}
 
 
@@ -40,88 +50,89 @@ def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
 def dense_work(tile, live, M, order, C: gl.constexpr):
     row, column = tile * 0, tile * C.tile_columns
     if C.tile_rows < M:
-        i, j = tile_position(tile, order[0].to(gl.int32), order[1].to(gl.int32), C.band, order[2:])
+        i, j = tile_coords.tile_position(
+            tile, order.row_tiles.to(gl.int32), order.column_tiles.to(gl.int32), C.band, order
+        )
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_last_tile:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
             # rows that it then shares with its neighbour are written twice, with the same bits.
             row = gl.minimum(row, M - C.tile_rows)
-    return tile * 0, row, gl.where(live, M, row), column
+    return WorkTile(tile * 0, row, gl.where(live, M, row), column)
 
 
 @jit
 def counter_of(sched):
-    return sched[5].to(gl.pointer_type(gl.int64))
+    return sched.scratch.to(gl.pointer_type(gl.int64))
 
 
 @jit
 def open_mailbox(RECEIVERS: gl.constexpr):
-    letter = gl.allocate_shared_memory(gl.int32, [FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return letter, barriers(1, 1).index(0), barriers(1, RECEIVERS).index(0)
+    buffer = gl.allocate_shared_memory(gl.int32, [FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Mailbox(buffer, barriers(1, 1).index(0), barriers(1, RECEIVERS).index(0))
 
 
 @jit
 def draw_ticket(wave, work, sched):
-    """For the job after this one, if this is one. Only `post_drawn_work` waits for it."""
-    live = work[1] < work[2]
+    """For the work tile after this one, if this is one. Only `post_drawn_work` waits for it."""
+    live = work.row < work.row_end
     if live & (wave == 0):
-        open_counter(counter_of(sched), sched[4])
+        open_counter(counter_of(sched), sched.num_items)
     return gl.inline_asm_elementwise(_DRAW, "=r,l,r", [counter_of(sched), live.to(gl.int32)], gl.int32, False, 1)
 
 
 @jit
 def post_drawn_work(wave, ticket, cursor, sched, mailbox, C: gl.constexpr):
-    """Finds the next job and posts it. Gives it, and the cursor."""
+    """Finds the next work tile and posts it. Gives it, and the cursor."""
     drawn = gl.inline_asm_elementwise(_FIRST_LANE, "=r,r", [ticket], gl.int32, False, 1) - FIRST_TICKET
     tile = gl.where(wave > 0, gl.num_programs(0) + drawn, gl.program_id(0))
-    lanes = gl.arange(0, WINDOW, gl.BlockedLayout([WINDOW // 32], [32], [1], [0]))
-    work, cursor, tiles = find_work(
-        tile, cursor, sched[0], sched[1], lanes, C.tile_rows, C.tile_columns, C.masked, C.band
+    lanes = gl.arange(0, tile_coords.WINDOW, gl.BlockedLayout([tile_coords.WINDOW // 32], [32], [1], [0]))
+    work, cursor, tiles = tile_coords.find_work(
+        tile, cursor, sched.groups, sched.M, sched.N, lanes, C.tile_rows, C.tile_columns, C.masked, C.band
     )
-    letter, posted, collected = mailbox
-    mbarrier.wait(collected, wave & 1 ^ 1)
+    mbarrier.wait(mailbox.empty, wave & 1 ^ 1)
     field = gl.arange(0, FIELDS, gl.BlockedLayout([1], [32], [1], [0]))
-    letter.store(gl.where(field < 2, gl.where(field == 0, work[0], work[1]), gl.where(field == 2, work[2], work[3])))
-    mbarrier.arrive(posted)
+    group, row, end, column = work
+    mailbox.buffer.store(gl.where(field < 2, gl.where(field == 0, group, row), gl.where(field == 2, end, column)))
+    mbarrier.arrive(mailbox.full)
     # Every tile is followed by one ticket, so this is the last.
-    if (wave > 0) & (work[1] >= work[2]) & (tile == gl.num_programs(0) + tiles - 1):
+    if (wave > 0) & (work.row >= work.row_end) & (tile == gl.num_programs(0) + tiles - 1):
         close_counter(counter_of(sched))
     return work, cursor
 
 
 @jit
 def scheduler_warp(sched, mailbox, C: gl.constexpr):
-    """The whole work of a warp, which draws a tile once the others have all collected the one before.
+    """In `wgmma_ss` a warp of its own draws a tile once the producers have both released the one before.
 
-    A job of few stages would not hide the draw, so then each CTA makes up its tickets, in a fixed order.
+    A tile of few stages would not hide the draw, so then each CTA makes up its tickets, in a fixed order.
     """
     wave = gl.to_tensor(0)
-    cursor, ticket, live = (wave, wave, wave), wave, wave == 0
+    cursor, ticket, live = GroupCursor(wave, wave, wave), wave, wave == 0
     while live:
         work, cursor = post_drawn_work(wave, ticket, cursor, sched, mailbox, C)
-        if sched[2] > C.draws_ahead:
-            mbarrier.wait(mailbox[2], wave & 1)
+        if sched.along_k.total > C.draws_ahead:
+            mbarrier.wait(mailbox.empty, wave & 1)
             ticket = draw_ticket(wave, work, sched)
         else:
             ticket = FIRST_TICKET + gl.program_id(0) + wave * gl.num_programs(0)
-        live, wave = work[1] < work[2], wave + 1
+        live, wave = work.row < work.row_end, wave + 1
 
 
 @jit
 def peek_mailbox(wave, mailbox):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
-    letter, posted, _ = mailbox
-    mbarrier.wait(posted, wave & 1)
-    fields, field = letter.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
-    work = ()
+    mbarrier.wait(mailbox.full, wave & 1)
+    fields, field = mailbox.buffer.load(LAYOUT), gl.arange(0, FIELDS, LAYOUT)
+    found = ()
     for i in gl.static_range(4):
-        work += (gl.max(gl.where(field == i, fields, 0), 0),)
-    return work
+        found += (gl.max(gl.where(field == i, fields, 0), 0),)
+    return WorkTile(*found)  # type: ignore[call-arg]
 
 
 @jit
 def release_mailbox(mailbox):
-    mbarrier.arrive(mailbox[2])
+    mbarrier.arrive(mailbox.empty)
 
 
 @jit

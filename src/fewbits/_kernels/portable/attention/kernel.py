@@ -1,7 +1,7 @@
-"""Flash attention on any GPU.
+"""Flash attention on any GPU, and flash-decoding.
 
-A CTA takes a tile of rows through its share of their keys. Where the keys are split, each CTA stores its part
-and takes a ticket, and the last joins the parts in a fixed order.
+A CTA takes a tile of rows through its share of the KV cache. In flash-decoding several share the keys: each stores its
+part and takes a ticket, and the last joins the parts in a fixed order.
 
 Quantized tiles are dequantized exactly. A key's scale then multiplies its score, and a value's scale its weight.
 """
@@ -9,26 +9,10 @@ Quantized tiles are dequantized exactly. A key's scale then multiplies its score
 import triton
 import triton.language as tl
 
+from fewbits._kernels.common.attention import flash
 from fewbits._kernels.common.attention.arguments import UNSPECIALIZED
-from fewbits._kernels.common.attention.online_softmax import (
-    LEAST,
-    NO_SCORE,
-    as_operand,
-    head_ptrs,
-    heads_and_queries,
-    is_visible,
-    key_tiles,
-    query_block,
-    query_tile,
-    raise_offset,
-    scores_of,
-    store_result,
-    tile_ptrs,
-    token_ptrs,
-    weight_of,
-    weights_of,
-)
 from fewbits._kernels.common.codecs import byte_as_f16, narrow, scale_value, widen
+from fewbits._kernels.common.tile_eval import KernelArgs
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
 from fewbits._kernels.runtime.pdl import pdl_wait
 
@@ -36,24 +20,24 @@ PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 
 
 @triton.jit
-def key_tile(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
-    """Of k or of v, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
+def load_kv_tile(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
+    """Of the KV cache, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
     if PAIRS:
         columns, end = tl.arange(0, X.width // 2)[None, :], X.size // 2
-        starts = token_ptrs(arguments, block[0], block[1], keys[:, None], X.data)
+        starts = flash.token_ptrs(arguments, block.batch, block.kv_head, keys[:, None], X.data)
         ptrs = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
     else:
         columns, end = tl.arange(0, X.width)[None, :], X.size
-        ptrs = head_ptrs(arguments, block[0], block[1], keys[:, None], columns, X.data)
+        ptrs = flash.head_ptrs(arguments, block.batch, block.kv_head, keys[:, None], columns, X.data)
     if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
         ptrs = ptrs.to(tl.pointer_type(X.dot))
-    return tl.load(ptrs, (columns < end) & (keys[:, None] < block[4]) if EDGE else columns < end, other=0.0)
+    return tl.load(ptrs, (columns < end) & (keys[:, None] < block.num_keys) if EDGE else columns < end, other=0.0)
 
 
 @triton.jit
 def key_scales(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr):
-    ptrs = token_ptrs(arguments, block[0], block[1], keys, X.scale)
-    stored = tl.load(ptrs, keys < block[4], other=0) if EDGE else tl.load(ptrs)
+    ptrs = flash.token_ptrs(arguments, block.batch, block.kv_head, keys, X.scale)
+    stored = tl.load(ptrs, keys < block.num_keys, other=0) if EDGE else tl.load(ptrs)
     return scale_value(stored, X.scale.storage, False)[None, :]
 
 
@@ -62,8 +46,9 @@ def mask_tile(arguments, block, rows, keys, C: tl.constexpr):
     if C.mask is None:
         return 0
     else:
-        heads, queries = heads_and_queries(block, rows, C)
-        ptrs, inside = tl.broadcast(tile_ptrs(arguments, block[0], heads, queries, keys, C.mask), keys < block[4])
+        heads, queries = flash.row_owners(block, rows, C)
+        ptrs = flash.tile_ptrs(arguments, block.batch, heads, queries, keys, C.mask)
+        ptrs, inside = tl.broadcast(ptrs, keys < block.num_keys)
         stored = tl.load(ptrs, inside, other=0)
         return widen(stored) if C.adds else stored
 
@@ -74,25 +59,27 @@ def attend(arguments, block, queries, tile, carried, EDGE: tl.constexpr, C: tl.c
     q, factors = queries
     sums, state, unit = carried
     rows, keys = tl.arange(0, C.rows)[:, None], tile * C.step + tl.arange(0, C.step)
-    k = as_operand(key_tile(arguments, block, keys, C.k, EDGE), C.k, C.native)
+    k = flash.as_operand(load_kv_tile(arguments, block, keys, C.k, EDGE), C.k, C.native)
     scores = tl.dot(q, k.T, input_precision="ieee", max_num_imprecise_acc=128 if C.k.width > 128 else None)
     if C.k.token_scales:
         scores *= key_scales(arguments, block, keys, C.k, EDGE)
-    scores = scores_of(arguments, scores, factors[:, None], mask_tile(arguments, block, rows, keys[None, :], C), C)
+    row_factors, mask = factors[:, None], mask_tile(arguments, block, rows, keys[None, :], C)
+    scores = flash.scores_of(arguments, scores, row_factors, mask, C)
     if EDGE:
-        scores = tl.where(is_visible(block, rows, keys[None, :], C), scores, NO_SCORE)
-    offset, rescale = raise_offset(state[0], tl.max(scores, 1), factors, C)
-    weights = weights_of(scores, factors, offset, C)
-    state = (offset, tl.fma(state[1], rescale, tl.sum(weights, 1)))
+        scores = tl.where(flash.is_visible(block, rows, keys[None, :], C), scores, flash.NO_SCORE)
+    offset, rescale = flash.raise_offset(state.offset, tl.max(scores, 1), factors, C)
+    weights = flash.weights_of(scores, factors, offset, C)
+    state = flash.SoftmaxState(offset, tl.fma(state.total, rescale, tl.sum(weights, 1)))
     if C.v.token_scales:  # a row's sums are counted in a unit that keeps its scaled weights within f16
         weights *= key_scales(arguments, block, keys, C.v, EDGE)
         earlier, unit = unit * rescale, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
         unit = tl.maximum(unit, earlier)
         # Division is approximate, and a tile that a row does not see must leave its bits alone.
         weights, rescale = weights * (1.0 / unit)[:, None], tl.where(earlier == unit, 1.0, earlier / unit)
-    weights, stored, added = narrow(weights, C.v.dot), key_tile(arguments, block, keys, C.v, EDGE, len(sums) == 2), ()
+    PAIRS: tl.constexpr = len(sums) == 2
+    weights, stored, added = narrow(weights, C.v.dot), load_kv_tile(arguments, block, keys, C.v, EDGE, PAIRS), ()
     for i in tl.static_range(len(sums)):
-        v = byte_as_f16(stored, i, C.v.data.storage, C.native) if len(sums) == 2 else as_operand(stored, C.v, C.native)
+        v = byte_as_f16(stored, i, C.v.data.storage, C.native) if PAIRS else flash.as_operand(stored, C.v, C.native)
         added += (tl.dot(widen(weights) if v.dtype == tl.float32 else weights, v, sums[i] * rescale[:, None], "ieee"),)
     return added, state, unit
 
@@ -102,29 +89,27 @@ def join_splits(sums, state, parts, counter, split, splits, count, C: tl.constex
     """Whether this CTA is the last of its tile, and if so the tile's sums and state. `count` rows are in use."""
     SIZE: tl.constexpr = C.rows * (C.v.width + 2)
     rows = tl.arange(0, C.rows)
-    sum_ptrs, state_ptrs = (
-        parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width),
-        parts + C.rows * C.v.width + rows,
-    )
+    sum_ptrs = parts + rows[:, None] * C.v.width + tl.arange(0, C.v.width)
+    state_ptrs = parts + C.rows * C.v.width + rows
     tl.store(sum_ptrs + split * SIZE, sums, rows[:, None] < count)
-    tl.store(state_ptrs + split * SIZE, state[0])
-    tl.store(state_ptrs + split * SIZE + C.rows, state[1])
+    tl.store(state_ptrs + split * SIZE, state.offset)
+    tl.store(state_ptrs + split * SIZE + C.rows, state.total)
     tl.debug_barrier()  # one thread takes the ticket, and releases the stores of all
     last = take_ticket(counter, "acq_rel") == splits - 1
     offset, total = state
     if last:
         close_counter(counter)
-        sums, offset, total = tl.zeros_like(sums), tl.full(offset.shape, LEAST, tl.float32), tl.zeros_like(total)
+        sums, offset, total = tl.zeros_like(sums), tl.full(offset.shape, flash.LEAST, tl.float32), tl.zeros_like(total)
         for first in range(0, splits, PARTS_AT_ONCE):
             for i in tl.static_range(PARTS_AT_ONCE):
                 at, live = (first + i) * SIZE, rows < tl.where(first + i < splits, count, 0)
-                own = tl.load(state_ptrs + at, live, LEAST, cache_modifier=".cg")
+                own = tl.load(state_ptrs + at, live, flash.LEAST, cache_modifier=".cg")
                 higher = tl.maximum(offset, own)
-                rescale, share = weight_of(offset - higher, C), weight_of(own - higher, C)
+                rescale, share = flash.weight_of(offset - higher, C), flash.weight_of(own - higher, C)
                 total = total * rescale + tl.load(state_ptrs + at + C.rows, live, 0.0, cache_modifier=".cg") * share
                 part = tl.load(sum_ptrs + at, live[:, None], 0.0, cache_modifier=".cg")
                 sums, offset = sums * rescale[:, None] + part * share[:, None], higher
-    return last, sums, (offset, total)
+    return last, sums, flash.SoftmaxState(offset, total)
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
@@ -134,11 +119,12 @@ def attention_kernel(
 ):  # fmt: skip
     """With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
     pdl_wait(C.pdl)
-    arguments, down = (pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
+    arguments, down = KernelArgs(pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
     item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
+    sizes = flash.AttentionSizes(heads, queries, keys, window)
     # Later rows see more keys, so they start first.
-    block = query_block(arguments, item // down, (down - 1 - item % down) * C.rows, (heads, queries, keys, window), C)
-    first, whole_first, whole_last, last = key_tiles(block, item * 0, C)
+    block = flash.query_block(arguments, item // down, (down - 1 - item % down) * C.rows, sizes, C)
+    first, whole_first, whole_last, last = flash.key_tiles(block, item * 0, C)
     if MAY_SPLIT:
         SIZE: tl.constexpr = C.rows * (C.v.width + 2)
         split, share = tl.program_id(0) % splits, tl.cdiv(last - first, splits)
@@ -149,9 +135,9 @@ def attention_kernel(
         if splits > 1:
             open_counter(counter, splits)
     rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
-    q = query_tile(arguments, block, rows, tl.arange(0, C.q.width)[None, :], C)
-    state = (tl.full((C.rows,), LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
-    carried = ((tl.zeros((C.rows, C.v.width // SUMS), tl.float32),) * SUMS, state, state[1])
+    q = flash.query_tile(arguments, block, rows, tl.arange(0, C.q.width)[None, :], C)
+    state = flash.SoftmaxState(tl.full((C.rows,), flash.LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
+    carried = ((tl.zeros((C.rows, C.v.width // SUMS), tl.float32),) * SUMS, state, state.total)
     if TWO_LOOPS:
         for tile in range(whole_first, whole_last):
             carried = attend(arguments, block, q, tile, carried, False, C)
@@ -161,12 +147,13 @@ def attention_kernel(
     else:
         for tile in range(first, last):
             carried = attend(arguments, block, q, tile, carried, True, C)
-    sums, state = tl.interleave(carried[0][0], carried[0][1]) if SUMS == 2 else carried[0][0], carried[1]
+    accumulators, state, unit = carried
+    sums = tl.interleave(accumulators[0], accumulators[1]) if SUMS == 2 else accumulators[0]
     if C.v.token_scales:
-        sums *= carried[2][:, None]
+        sums *= unit[:, None]
     finished = splits == 1
     if MAY_SPLIT and not finished:
-        parts = scratch + item * splits * SIZE
-        finished, sums, state = join_splits(sums, state, parts, counter, split, splits, block[3] - block[2], C)
+        parts, count = scratch + item * splits * SIZE, block.num_rows - block.first_row
+        finished, sums, state = join_splits(sums, state, parts, counter, split, splits, count, C)
     if finished:
-        store_result(arguments, block, rows, columns, sums, state, C)
+        flash.store_result(arguments, block, rows, columns, sums, state, C)

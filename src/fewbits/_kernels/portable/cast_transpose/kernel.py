@@ -1,7 +1,7 @@
-"""The kernel that reads a tile once, and writes it quantized both as it is and transposed.
+"""Cast-transpose: the kernel that reads a tile once, and writes it quantized both as it is and transposed.
 
-It runs three programs as `map` does: that of the source, and that of each copy on its own view of the tile. The source
-has one block in each row, because Triton 3.6 may reduce the wrong lanes of an axis that a reshape has merged.
+It runs three programs as `map_kernel` does: that of the source, and that of each copy on its own view of the tile. The
+source has one block in each row, because Triton 3.6 may reduce the wrong lanes of an axis that a reshape has merged.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,16 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.common.codecs import bits_of, from_storage
-from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram, along_axis, as_rows, locate, run_step
+from fewbits._kernels.common.tile_eval import KernelArgs
+from fewbits._kernels.portable.elementwise.kernel import (
+    AxisTile,
+    MapCoords,
+    MapProgram,
+    along_axis,
+    as_rows,
+    locate,
+    run_step,
+)
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
@@ -22,7 +31,7 @@ class CastProgram(ConstexprStruct):
     program: MapProgram
     rows: AxisTile
     columns: AxisTile
-    result: int  # the place of the value to return, counted from 1
+    result: int  # the index of the value to return, counted from 1
 
 
 @triton.jit
@@ -64,7 +73,7 @@ def run_program(
     given, arguments, tile, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RESULT: tl.constexpr,
     NATIVE: tl.constexpr,
 ):  # fmt: skip
-    values = (tile[0],)
+    values = (tile.row_tile,)
     for i in tl.static_range(PROGRAM.count):
         if PROGRAM.steps[i].op == "accumulator":
             values += (given.reshape(given.shape[0], COLUMNS.blocks, COLUMNS.width),)
@@ -87,20 +96,19 @@ def cast_transpose_kernel(
     row_tile, outer = band, ()
     if row_tiles is not None:
         row_tile, outer = band % row_tiles, (band // row_tiles,)
-    tile = (row_tile, column_tile, rows, columns, outer)
-    arguments = (pointers, numbers, with_strides(fixed, loose, FIXED))
+    tile = MapCoords(row_tile, column_tile, rows, columns, outer)
+    arguments = KernelArgs(pointers, with_strides(fixed, loose, FIXED), numbers)
     _, column, real = along_axis(column_tile, columns, SOURCE.columns)
     pdl_wait(PDL)
     # Zeros outside change no sum and no maximum, so nothing below needs to know where the tensor ends.
     if PLAIN:
-        pointer, mask, _ = locate(
-            pointers, arguments[2], tile, SOURCE.program.steps[0].detail, SOURCE.rows, SOURCE.columns
-        )
+        VIEW: tl.constexpr = SOURCE.program.steps[0].detail
+        pointer, mask, _ = locate(pointers, arguments.strides, tile, VIEW, SOURCE.rows, SOURCE.columns)
         stored = tl.load(pointer, mask, other=0.0)
         values = from_storage(stored, "bf16", NATIVE)
     else:
         stored = run_program(None, arguments, tile, SOURCE.program, SOURCE.rows, SOURCE.columns, SOURCE.result, NATIVE)
-        stored = tl.where(as_rows(along_axis(row_tile, rows, SOURCE.rows)[2]) & real[None, :, :], stored, 0.0)
+        stored = tl.where(as_rows(along_axis(row_tile, rows, SOURCE.rows).real) & real[None, :, :], stored, 0.0)
         values = stored
     if sums is not None:
         tl.store(sums + band.to(tl.int64) * columns + column, tl.sum(values, 0), real)
@@ -117,5 +125,5 @@ def cast_transpose_kernel(
             turned = along_rows(tl.permute(stored, 2, 1, 0), pointers[DATA], rows < 0)
         else:
             turned = tl.permute(values, 2, 1, 0)
-        across = (column_tile, row_tile, columns, length, outer)
+        across = MapCoords(column_tile, row_tile, columns, length, outer)
         run_program(turned, arguments, across, COLUMNS.program, COLUMNS.rows, COLUMNS.columns, COLUMNS.result, NATIVE)

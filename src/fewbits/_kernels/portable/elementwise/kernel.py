@@ -1,27 +1,24 @@
 """The kernel that runs any `Map`: every cast, `glu`, the norms and most of softmax.
 
-A program takes one tile of the last two axes, at one position along the others. A tile is [rows, blocks, columns
+A CTA takes one tile of the last two axes, at one position along the others. A tile is [rows, blocks, columns
 of each block], so a value that is the same across a block has a last axis of 1, and is computed once. A tile's
 rows either have scales of their own or all lie in one block.
 """
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.codecs import (
-    MAGNITUDE,
-    bits_of,
-    from_bits,
-    from_storage,
-    pack_pairs,
-    to_storage,
-    unpack_pairs,
-)
+from fewbits._kernels.common import codecs
+from fewbits._kernels.common.codecs import MAGNITUDE, bits_of, from_bits
 from fewbits._kernels.common.evaluator import IrStep, elementwise, larger, run_time_number
+from fewbits._kernels.common.tile_eval import KernelArgs
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
+
+ROW, COLUMN = tl.constexpr(0), tl.constexpr(1)  # among a tensor's strides. Each other axis adds a block and a stride
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class MapView(ConstexprStruct):
 
     index: int  # among the pointers and the strides
     storage: str
-    # The elements that share a place along each axis, or 0 for all of them.
+    # The elements that share an address along each axis, or 0 for all of them.
     row_block: int
     column_block: int
     # Whether each of the tile's blocks lies within one of those.
@@ -58,9 +55,22 @@ class MapProgram(ConstexprStruct):
     count: int
 
 
+class MapCoords(NamedTuple):
+    row_tile: Any
+    column_tile: Any
+    rows: Any  # of the tensor
+    columns: Any
+    outer: Any  # the position along each other axis
+
+
+class AxisIndices(NamedTuple):
+    first: Any  # of each block
+    indices: Any  # of each element, or pair of them
+    real: Any  # which of those exist
+
+
 @triton.jit
 def along_axis(tile, size, AXIS: tl.constexpr, PAIRS: tl.constexpr = False):
-    """A tile along one axis: each block's first index, and the index and mask of each element or pair of them."""
     if AXIS.block == 0:
         first, room = tile * AXIS.width + tl.zeros((1, 1), tl.int64), AXIS.width
     elif AXIS.block <= AXIS.width:
@@ -71,14 +81,14 @@ def along_axis(tile, size, AXIS: tl.constexpr, PAIRS: tl.constexpr = False):
         room = AXIS.block - tile % PARTS * AXIS.width
     if PAIRS and AXIS.width == 1:
         index = tile * (AXIS.blocks // 2) + tl.arange(0, AXIS.blocks // 2)[:, None]
-        return first, index, 2 * index < size
+        return AxisIndices(first, index, 2 * index < size)
     elif PAIRS:
         within = tl.arange(0, AXIS.width // 2)[None, :]
         index = first // 2 + within
-        return first, index, (within < room // 2) & (index < tl.cast(size, tl.int64) - size // 2)
+        return AxisIndices(first, index, (within < room // 2) & (index < tl.cast(size, tl.int64) - size // 2))
     else:
         within = tl.arange(0, AXIS.width)[None, :]
-        return first, first + within, (within < room) & (first + within < size)
+        return AxisIndices(first, first + within, (within < room) & (first + within < size))
 
 
 @triton.jit
@@ -124,7 +134,7 @@ def locate(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS
     i, i_real, i_writes = index_along(row_tile, rows, ROWS, T.row_block, T.rows_nest)
     if T.repeated:  # a load of another shape would get another layout, and cost a shuffle for every element
         i += tl.zeros((ROWS.blocks, ROWS.width), tl.int64)
-    start = base + as_rows(i) * own[0]
+    start = base + as_rows(i) * own[ROW]
     if T.in_pairs:
         _, j, j_real = along_axis(column_tile, columns, COLUMNS, True)
         j_writes = j_real
@@ -132,7 +142,7 @@ def locate(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS
             start = start.to(tl.pointer_type(tl.int32))
     else:
         j, j_real, j_writes = index_along(column_tile, columns, COLUMNS, T.column_block, T.columns_nest)
-    ptrs = start + j[None, :, :] * own[1]
+    ptrs = start + j[None, :, :] * own[COLUMN]
     return ptrs, as_rows(i_real) & j_real[None, :, :], as_rows(i_writes) & j_writes[None, :, :]
 
 
@@ -141,13 +151,13 @@ def load(pointers, strides, tile, T: tl.constexpr, ROWS: tl.constexpr, COLUMNS: 
     ptrs, mask, _ = locate(pointers, strides, tile, T, ROWS, COLUMNS)
     stored = tl.load(ptrs, mask)
     if T.in_pairs:
-        even, odd = unpack_pairs(stored, T.storage)
+        even, odd = codecs.unpack_pairs(stored, T.storage)
         return tl.join(even, odd).reshape(stored.shape[0], COLUMNS.blocks, COLUMNS.width)
     elif T.packed:  # the tile's blocks are odd, so each element loads the byte that it is in
-        even, odd = unpack_pairs(stored, T.storage)
-        return tl.where(along_axis(tile[1], tile[3], COLUMNS)[1][None, :, :] % 2 == 0, even, odd)
+        even, odd = codecs.unpack_pairs(stored, T.storage)
+        return tl.where(along_axis(tile.column_tile, tile.columns, COLUMNS).indices[None, :, :] % 2 == 0, even, odd)
     else:
-        return from_storage(stored, T.storage, NATIVE)
+        return codecs.from_storage(stored, T.storage, NATIVE)
 
 
 @triton.jit
@@ -159,17 +169,18 @@ def store(
         values = tl.broadcast_to(values, ptrs.shape[0], COLUMNS.blocks, COLUMNS.width)
         even, odd = tl.split(values.reshape(ptrs.shape[0], ptrs.shape[1], ptrs.shape[2], 2))
         if T.packed_odd:
-            odd = tl.where(2 * along_axis(tile[1], tile[3], COLUMNS, True)[1][None, :, :] + 1 < tile[3], odd, 0)
-        tl.store(ptrs, pack_pairs(even, odd, T.storage, NATIVE), mask)
+            pairs = along_axis(tile.column_tile, tile.columns, COLUMNS, True).indices
+            odd = tl.where(2 * pairs[None, :, :] + 1 < tile.columns, odd, 0)
+        tl.store(ptrs, codecs.pack_pairs(even, odd, T.storage, NATIVE), mask)
     else:
-        tl.store(ptrs, to_storage(values, T.storage, ptrs.dtype.element_ty, NATIVE), mask)
+        tl.store(ptrs, codecs.to_storage(values, T.storage, ptrs.dtype.element_ty, NATIVE), mask)
 
 
 @triton.jit
 def inside(tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Which elements count in a reduction. A row past the end matters only if it shares a block."""
-    real = along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :]
-    return real & as_rows(along_axis(tile[0], tile[2], ROWS)[2]) if ROWS.width > 1 else real
+    real = along_axis(tile.column_tile, tile.columns, COLUMNS).real[None, :, :]
+    return real & as_rows(along_axis(tile.row_tile, tile.rows, ROWS).real) if ROWS.width > 1 else real
 
 
 @triton.jit
@@ -187,7 +198,7 @@ def block_max(values, tile, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: t
 def run_step(
     a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
 ):
-    pointers, numbers, strides = arguments
+    pointers, strides, numbers = arguments
     if S.op == "load":
         return load(pointers, strides, tile, S.detail, ROWS, COLUMNS, NATIVE)
     elif S.op == "number":
@@ -203,11 +214,11 @@ def run_step(
     elif S.op == "block_max":
         return from_bits(block_max(a, tile, ROWS, COLUMNS, NATIVE))
     elif S.op == "row_sum":
-        terms = tl.where(along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :], a, 0.0)
+        terms = tl.where(along_axis(tile.column_tile, tile.columns, COLUMNS).real[None, :, :], a, 0.0)
         # One axis at a time. Triton 3.6 adds the wrong lanes when it reduces an axis that a reshape has merged.
         return pairwise_sum(terms) if S.detail else tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
     elif S.op == "row_max":
-        terms = tl.where(along_axis(tile[1], tile[3], COLUMNS)[2][None, :, :], a, float("-inf"))
+        terms = tl.where(along_axis(tile.column_tile, tile.columns, COLUMNS).real[None, :, :], a, float("-inf"))
         return tl.max(tl.max(terms, 2, keep_dims=True), 1, keep_dims=True)
     else:
         return elementwise(a, b, c, S, NATIVE)
@@ -226,12 +237,12 @@ def map_kernel(
         for axis in tl.static_range(len(outer_sizes)):
             outer += (rest % outer_sizes[axis],)
             rest //= outer_sizes[axis]
-    tile = (row_tile.to(tl.int64), column_tile.to(tl.int64), rows, columns, outer)
+    tile = MapCoords(row_tile.to(tl.int64), column_tile.to(tl.int64), rows, columns, outer)
     pdl_wait(PDL)
     values = (rest,)
     for i in tl.static_range(PROGRAM.count):
         value = run_step(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-            (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
+            KernelArgs(pointers, strides, numbers), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip
         values += (value,)

@@ -1,45 +1,33 @@
-"""The product, dense or grouped, for any operands and strides.
+"""The portable GEMM, dense or grouped, for any operands and strides.
 
 A target with no instruction for a format dequantizes its tiles in registers. A `fuse` is evaluated there too. Where a
-scale is left to multiply partial sums (see `factors`), each step along K lies inside one of its blocks, and the step's
-product starts from zero and is scaled into the accumulator. So does that of any FP8 instruction, since those
+scale is left to multiply partial sums (see `scale_placement`), each step along K lies inside one of its blocks, and
+the step's product starts from zero and is scaled into the accumulator. So does that of any FP8 instruction, since those
 accumulate more narrowly than fp32.
 
-A dense GEMM has a program for each split of each tile. A grouped one has persistent programs, unless its
-groups are along K: then each tile of each group has a program.
+A dense GEMM has a CTA for each split of each tile. A grouped one has persistent CTAs, unless its groups are along K:
+then each tile of each group has a CTA.
 """
 
+from collections import namedtuple
 from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 
+from fewbits._kernels.common import tile_eval
 from fewbits._kernels.common.codecs import INTERPRETED, narrow, scale_value, widen
+from fewbits._kernels.common.evaluator import fma_in_place
+from fewbits._kernels.common.gemm import tile_coords
 from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
 from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
-from fewbits._kernels.common.gemm.tile_coords import (
-    WINDOW,
-    find_work,
-    split_steps,
-    steps_through,
-    tile_count,
-    tile_position,
-)
-from fewbits._kernels.common.tile_eval import (
-    STRIDES,
-    TensorView,
-    TileProgram,
-    column_offsets,
-    fetch_blocks,
-    in_bytes,
-    locate,
-    operand_values,
-    row_ptrs,
-    run,
-)
+from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, WorkTile, tile_count
+from fewbits._kernels.common.tile_eval import KernelArgs, TensorView, TileCoords, TileProgram
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
+
+StepOperand = namedtuple("StepOperand", "tile scales")
 
 
 @dataclass(frozen=True)
@@ -79,22 +67,24 @@ class GemmConfig(ConstexprStruct):
 @triton.jit
 def stored_tile(arguments, coords, first, X: tl.constexpr):
     T: tl.constexpr = X.data
-    inner = in_bytes(coords, coords[2].shape[1] // 2) if T.packed else coords
+    inner = tile_eval.in_bytes(coords, coords.columns.shape[1] // 2) if T.packed else coords
     if X.clamps and T.wide:
-        top = tl.minimum(first, coords[4] - 1)
-        below = tl.minimum(tl.arange(0, X.rows)[:, None], tl.minimum(coords[4] - 1 - top, X.rows).to(tl.int32))
-        offsets = below * tl.cast(arguments[1][STRIDES * T.index + 1], tl.int32) + tl.arange(0, inner[2].shape[1])
-        ptrs = row_ptrs(arguments, coords[0], top, T) + inner[3] + offsets.to(tl.uint32)
-        ptrs, mask = tl.multiple_of(ptrs, [1, 16]), inner[2] < inner[5] // T.run * T.run
+        top = tl.minimum(first, coords.row_end - 1)
+        below = tl.minimum(tl.arange(0, X.rows)[:, None], tl.minimum(coords.row_end - 1 - top, X.rows).to(tl.int32))
+        offsets = below * tl.cast(tile_eval.strides_of(arguments, T).row, tl.int32) + tl.arange(
+            0, inner.columns.shape[1]
+        )
+        ptrs = tile_eval.row_ptrs(arguments, coords.group, top, T) + inner.first_column + offsets.to(tl.uint32)
+        ptrs, mask = tl.multiple_of(ptrs, [1, 16]), inner.columns < inner.column_end // T.run * T.run
     else:
-        ptrs, mask = locate(arguments, inner, T, T.packed)
-        mask &= (coords[1] < coords[4]) & (inner[2] >= 0)
+        ptrs, mask = tile_eval.locate(arguments, inner, T, T.packed)
+        mask &= (coords.rows < coords.row_end) & (inner.columns >= 0)
     ptrs, mask = tl.broadcast(ptrs, mask)
     if T.storage == "e4m3" or T.storage == "e5m2":  # a cast of the loaded tile would take it through registers
         ptrs = ptrs.to(tl.pointer_type(tl.float8e4nv if T.storage == "e4m3" else tl.float8e5))
     tile = tl.load(ptrs, mask, other=0.0)
     if X.trims:
-        tile = tl.where(inner[2] < coords[5] // 2, tile, tile & 0xF)
+        tile = tl.where(inner.columns < coords.column_end // 2, tile, tile & 0xF)
     return tile
 
 
@@ -102,8 +92,8 @@ def stored_tile(arguments, coords, first, X: tl.constexpr):
 def operand_tile(arguments, coords, first, X: tl.constexpr, C: tl.constexpr):
     """A step's rows from `first` on, as the instruction takes them."""
     if X.data is None:
-        values = operand_values(arguments, coords, X.tile_program)
-        inside = (coords[1] < coords[4]) & (coords[2] < coords[5])
+        values = tile_eval.operand_values(arguments, coords, X.tile_program)
+        inside = (coords.rows < coords.row_end) & (coords.columns < coords.column_end)
         tile = narrow(tl.where(inside, values, 0.0) if X.trims else tl.broadcast(values, inside)[0], C.dot)
     else:
         tile = stored_tile(arguments, coords, first, X)
@@ -117,7 +107,7 @@ def block_scales(arguments, coords, USE: tl.constexpr, X: tl.constexpr):
     Triton 3.6 cannot give one tile of scales to two instructions of sm100. Each `USE` therefore has a load of its own,
     told apart by the tiny scale that it gives to the zeros outside the tensor.
     """
-    scales = fetch_blocks(arguments, coords, X.scale, USE)
+    scales = tile_eval.fetch_blocks(arguments, coords, X.scale, USE)
     scales = tl.broadcast_to(scales, (X.rows, scales.shape[1]))
     return scales.to(tl.float8e4nv, bitcast=True) if X.scale.storage == "e4m3" else scales
 
@@ -128,26 +118,23 @@ def step_scale(arguments, coords, first, AXIS: tl.constexpr, X: tl.constexpr):
     if X.scale is None:
         return tl.full((), 1.0, tl.float32)
     else:
-        rows = tl.minimum(first if X.shares_scale else first + tl.arange(0, X.rows), coords[4] - 1)
-        ptrs = row_ptrs(arguments, coords[0], rows, X.scale)
-        scale = tl.load(ptrs + column_offsets(arguments, coords[3] // X.scale.column_block, X.scale))
+        rows = tl.minimum(first if X.shares_scale else first + tl.arange(0, X.rows), coords.row_end - 1)
+        ptrs = tile_eval.row_ptrs(arguments, coords.group, rows, X.scale)
+        scale = tl.load(
+            ptrs + tile_eval.column_offsets(arguments, coords.first_column // X.scale.column_block, X.scale)
+        )
         scale = scale_value(scale, X.scale.storage, False)
         return scale if len(scale.shape) == 0 else tl.expand_dims(scale, AXIS)
 
 
 @triton.jit
 def promote(partial, scale, acc, C: tl.constexpr):
-    if C.native and C.boxes > 1:  # plain arithmetic is moved past the next box's product, and spills
-        return tl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], tl.float32, False, 1
-        )
-    else:
-        return tl.fma(partial, scale, acc)
+    return fma_in_place(partial, scale, acc) if C.native and C.boxes > 1 else tl.fma(partial, scale, acc)
 
 
 @triton.jit
 def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C: tl.constexpr):
-    """Adds one step. Each operand is what `load_step` gives."""
+    """Adds one step, of two `StepOperand`s."""
     a, a_scales = first
     b, b_scales = second
     if C.block_scaled:
@@ -164,21 +151,20 @@ def accumulate(acc, first, second, FIRST: tl.constexpr, SECOND: tl.constexpr, C:
 def load_step(
     arguments, group, first, end, k, K, AXIS: tl.constexpr, X: tl.constexpr, C: tl.constexpr, USE: tl.constexpr = 0
 ):
-    """An operand's tile and its scales."""
-    coords = (group, first + tl.arange(0, X.rows)[:, None], k + tl.arange(0, C.step)[None, :], k, end, K)
+    coords = TileCoords(group, first + tl.arange(0, X.rows)[:, None], k + tl.arange(0, C.step)[None, :], k, end, K)
     tile = operand_tile(arguments, coords, first, X, C)
     if C.block_scaled:
-        return tile, block_scales(arguments, coords, USE, X)
+        return StepOperand(tile, block_scales(arguments, coords, USE, X))
     else:
-        return tile, step_scale(arguments, coords, first, AXIS, X)
+        return StepOperand(tile, step_scale(arguments, coords, first, AXIS, X))
 
 
 @triton.jit
-def multiply(arguments, work, first, last, N, K, C: tl.constexpr):
+def mainloop(arguments, work, first, last, N, K, C: tl.constexpr):
     """A tile's accumulators: for each box of rows, one for each w."""
     WEIGHTS: tl.constexpr = 1 if C.second_w is None else 2
     X_AXIS: tl.constexpr = 0 if C.swap_ab else 1
-    group, row, end, column = work[0], work[1].to(tl.int64), work[2], work[3].to(tl.int64)
+    group, row, end, column = work.group, work.row.to(tl.int64), work.row_end, work.column.to(tl.int64)
     zeros = tl.zeros((C.w.rows, C.x.rows) if C.swap_ab else (C.x.rows, C.w.rows), C.sums)
     accumulators = ()
     for _ in tl.static_range(C.boxes * WEIGHTS):
@@ -193,7 +179,8 @@ def multiply(arguments, work, first, last, N, K, C: tl.constexpr):
             x = load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C)
             for i in tl.static_range(WEIGHTS):
                 if C.block_scaled and i > 0:
-                    x = x[0], load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C, i)[1]
+                    again = load_step(arguments, group, row + box * C.x.rows, end, k, K, X_AXIS, C.x, C, i)
+                    x = StepOperand(x.tile, again.scales)
                 if C.swap_ab:
                     sums += (accumulate(accumulators[box * WEIGHTS + i], weights[i], x, C.w, C.x, C),)
                 else:
@@ -212,8 +199,8 @@ def finish(accumulators, arguments, work, N, P: tl.constexpr, C: tl.constexpr):
     columns = column.to(tl.int64) + tl.arange(0, C.w.rows)
     for box in tl.static_range(C.boxes):
         rows = row.to(tl.int64) + box * C.x.rows + tl.arange(0, C.x.rows)
-        coords = (group, rows[:, None], columns[None, :], column, end, N)
-        run(results[box * len(results) // C.boxes :], arguments, coords, P)
+        coords = TileCoords(group, rows[:, None], columns[None, :], column, end, N)
+        tile_eval.run(results[box * len(results) // C.boxes :], arguments, coords, P)
 
 
 @triton.jit
@@ -222,12 +209,12 @@ def dense(arguments, scratch, M, N, K, split_bits, C: tl.constexpr):
     PART_SIZE: tl.constexpr = ROWS * C.w.rows * (1 if C.second_w is None else 2)
     item = tl.program_id(0)
     tile = item >> split_bits
-    i, j = tile_position(tile, tile_count(M, ROWS), tile_count(N, C.w.rows))
-    work = (tile * 0, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
-    first, last = split_steps(item, split_bits, tile_count(K, C.step))
+    i, j = tile_coords.tile_position(tile, tile_count(M, ROWS), tile_count(N, C.w.rows))
+    work = WorkTile(tile * 0, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
+    first, last = tile_coords.split_steps(item, split_bits, tile_count(K, C.step))
     if C.may_split:
         counter = tile_counter(scratch, tile, tl.num_programs(0), split_bits, PART_SIZE)
-    accumulators, finished = multiply(arguments, work, first, last, N, K, C), tile >= 0
+    accumulators, finished = mainloop(arguments, work, first, last, N, K, C), tile >= 0
     if C.may_split and split_bits > 0:
         SHAPE: tl.constexpr = accumulators[0].shape
         within = tl.arange(0, SHAPE[0])[:, None] * SHAPE[1] + tl.arange(0, SHAPE[1])[None, :]
@@ -241,14 +228,16 @@ def dense(arguments, scratch, M, N, K, split_bits, C: tl.constexpr):
 def grouped(arguments, groups, M, N, K, C: tl.constexpr):
     ROWS: tl.constexpr = C.boxes * C.x.rows
     tile = tl.program_id(0)
-    cursor, live = (tile * 0, tile * 0, tile * 0), tile >= 0
+    cursor, live = GroupCursor(tile * 0, tile * 0, tile * 0), tile >= 0
     while live:
-        work, cursor, _ = find_work(tile, cursor, groups, (M, N), tl.arange(0, WINDOW), ROWS, C.w.rows, C.masked)
-        live = work[1] < work[2]
-        if work[0] < groups[2]:
-            finish(multiply(arguments, work, 0, tile_count(K, C.step), N, K, C), arguments, work, N, C.epilogue, C)
+        work, cursor, _ = tile_coords.find_work(
+            tile, cursor, groups, M, N, tl.arange(0, tile_coords.WINDOW), ROWS, C.w.rows, C.masked
+        )
+        live = work.row < work.row_end
+        if work.group < groups.num_groups:
+            finish(mainloop(arguments, work, 0, tile_count(K, C.step), N, K, C), arguments, work, N, C.epilogue, C)
         elif C.rest is not None and live:
-            finish((), arguments, (groups[2] - 1, work[1], work[2], work[3]), N, C.rest, C)
+            finish((), arguments, WorkTile(groups.num_groups - 1, work.row, work.row_end, work.column), N, C.rest, C)
         tile += tl.num_programs(0)
 
 
@@ -257,11 +246,14 @@ def along_k(arguments, groups, M, N, K, C: tl.constexpr):
     ROWS: tl.constexpr = C.boxes * C.x.rows
     row_tiles, column_tiles = tile_count(M, ROWS), tile_count(N, C.w.rows)
     group = tl.program_id(0) // (row_tiles * column_tiles)
-    i, j = tile_position(tl.program_id(0) - group * (row_tiles * column_tiles), row_tiles, column_tiles)
-    work = (group, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
-    first, last = steps_through(group - 1, groups, K, C.step), steps_through(group, groups, K, C.step)
+    i, j = tile_coords.tile_position(tl.program_id(0) - group * (row_tiles * column_tiles), row_tiles, column_tiles)
+    work = WorkTile(group, i.to(tl.int64) * ROWS, M, j.to(tl.int64) * C.w.rows)
+    first, last = (
+        tile_coords.steps_through(group - 1, groups, K, C.step),
+        tile_coords.steps_through(group, groups, K, C.step),
+    )
     if first < last:
-        finish(multiply(arguments, work, first, last, N, K, C), arguments, work, N, C.epilogue, C)
+        finish(mainloop(arguments, work, first, last, N, K, C), arguments, work, N, C.epilogue, C)
     else:
         finish((), arguments, work, N, C.rest, C)
 
@@ -273,8 +265,8 @@ def gemm_kernel(
 ):  # fmt: skip
     pdl_wait(PDL)
     if sizes is None:
-        dense((pointers, strides, numbers), scratch, M, N, K, split_bits, C)
+        dense(KernelArgs(pointers, strides, numbers), scratch, M, N, K, split_bits, C)
     elif C.along_k:
-        along_k((pointers, strides, numbers), (sizes, sizes_stride, count), M, N, K, C)
+        along_k(KernelArgs(pointers, strides, numbers), GroupSizes(sizes, sizes_stride, count), M, N, K, C)
     else:
-        grouped((pointers, strides, numbers), (sizes, sizes_stride, count), M, N, K, C)
+        grouped(KernelArgs(pointers, strides, numbers), GroupSizes(sizes, sizes_stride, count), M, N, K, C)

@@ -1,19 +1,22 @@
 """The kernels that take tokens to their experts and back. `_kernels/problems/routing.py` says what they compute.
 
-The sort is by counting. Tokens are taken in chunks, where a pair's key is its expert and then its position. Its place
-is the number of lesser keys in its own chunk, of pairs up to its expert in earlier chunks, and of pairs before its
-expert in later ones. The first is counted by the program that moves the token's row, so one chunk takes one launch.
-The others come from a table, which `count_kernel` fills and `scan_kernel` sums over the chunks.
-
-`routing` is the index, its two strides, and the numbers of tokens and of experts.
+The sort is by counting. Tokens are taken in chunks, where a pair's key is its expert and then its position. Its
+destination is the number of lesser keys in its own chunk, of pairs up to its expert in earlier chunks, and of pairs
+before its expert in later ones. The first is counted by the CTA that moves the token's row, so one chunk takes one
+launch. The others come from a table, which `count_kernel` fills and `scan_kernel` sums over the chunks.
 """
+
+from collections import namedtuple
 
 import triton
 import triton.language as tl
 
 from fewbits._kernels.common.codecs import widen
-from fewbits._kernels.portable.elementwise.kernel import along_axis, run_step
+from fewbits._kernels.common.tile_eval import KernelArgs
+from fewbits._kernels.portable.elementwise.kernel import MapCoords, along_axis, run_step
 from fewbits._kernels.runtime.pdl import pdl_wait
+
+Routing = namedtuple("Routing", "expert_ids token_stride choice_stride tokens experts")
 
 
 @triton.jit
@@ -39,7 +42,7 @@ def count_experts(table, chunks, routing, chunk, tile, CHOICES: tl.constexpr, CH
     """`table[e, chunk]` becomes the number of the chunk's pairs whose expert is at most e."""
     expert = tile * TILE + tl.arange(0, TILE)[:, None]
     counts = count_below((expert + 1) * CHUNK, routing, chunk, CHOICES, CHUNK)
-    tl.store(table + expert.to(tl.int64) * chunks + chunk, counts, expert < routing[4])
+    tl.store(table + expert.to(tl.int64) * chunks + chunk, counts, expert < routing.experts)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunks"])
@@ -48,7 +51,7 @@ def count_kernel(
     CHOICES: tl.constexpr, CHUNK: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
-    routing = (index, token_stride, choice_stride, tokens, experts)
+    routing = Routing(index, token_stride, choice_stride, tokens, experts)
     count_experts(table, chunks, routing, tl.program_id(0) % chunks, tl.program_id(0) // chunks, CHOICES, CHUNK, TILE)
 
 
@@ -72,17 +75,17 @@ def find_destinations(table, offs, chunks, routing, token, choice, CHOICES: tl.c
     chunk, position = token // (CHUNK // CHOICES), token % (CHUNK // CHOICES) * CHOICES + choice
     keys = keys_at(routing, chunk, position, choice < CHOICES, CHOICES, CHUNK)
     expert, elsewhere = keys // CHUNK, 0
-    real = expert < routing[4]
+    real = expert < routing.experts
     if table is not None:
         own, has_lesser = table + expert.to(tl.int64) * chunks + chunk, real & (expert > 0)
         later = tl.load(offs + expert - 1, has_lesser, 0) - tl.load(own - chunks, has_lesser, 0)
         elsewhere = tl.load(own - 1, tl.where(real, chunk, 0) > 0, 0) + later
-    return tl.where(real, count_below(keys, routing, chunk, CHOICES, CHUNK) + elsewhere, routing[3] * CHOICES)
+    return tl.where(real, count_below(keys, routing, chunk, CHOICES, CHUNK) + elsewhere, routing.tokens * CHOICES)
 
 
 @triton.jit
 def tile_at(row, column_tile, rows, columns):
-    return row.to(tl.int64), column_tile.to(tl.int64), rows, columns, ()
+    return MapCoords(row.to(tl.int64), column_tile.to(tl.int64), rows, columns, ())
 
 
 @triton.jit
@@ -92,17 +95,8 @@ def run_or_scatter(
 ):  # fmt: skip
     if S.op == "store":
         for choice in tl.static_range(CHOICES):
-            run_step(
-                a,
-                b,
-                c,
-                arguments,
-                tile_at(destinations[choice], tile[1], tile[2] * CHOICES, tile[3]),
-                S,
-                ROWS,
-                COLUMNS,
-                NATIVE,
-            )
+            moved = tile_at(destinations[choice], tile.column_tile, tile.rows * CHOICES, tile.columns)
+            run_step(a, b, c, arguments, moved, S, ROWS, COLUMNS, NATIVE)
         return a
     else:
         return run_step(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
@@ -115,24 +109,24 @@ def dispatch_kernel(
     COLUMN_TILES: tl.constexpr, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
     NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a tile of one token's row. Without a table, those after the last token count the `offs`."""
+    """A CTA takes a tile of one token's row. Without a table, those after the last token count the `offs`."""
     token, column_tile = tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES
-    routing = (index, token_stride, choice_stride, tokens, experts)
+    routing = Routing(index, token_stride, choice_stride, tokens, experts)
     pdl_wait(PDL)
     if table is None and token >= tokens:
         count_experts(offs, 1, routing, token * 0, tl.program_id(0) - tokens * COLUMN_TILES, CHOICES, CHUNK, TILE)
     else:
         choice, tile = tl.arange(0, PADDED)[:, None], tile_at(token, column_tile, tokens, columns)
-        values, own = (token,), ()
+        arguments, values, own = KernelArgs(pointers, strides, numbers), (token,), ()
         for i in tl.static_range(PROGRAM.count):
-            # A program starts with a load as a rule, and that is on its way while the places are found.
+            # A program starts with a load as a rule, and that is on its way while the destinations are found.
             if i == 1:
                 found = find_destinations(table, offs, chunks, routing, token, choice, CHOICES, CHUNK)
                 for j in tl.static_range(CHOICES):
                     own += (tl.sum(tl.sum(tl.where(choice == j, found, 0), 0), 0),)
             value = run_or_scatter(
                 values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-                (pointers, numbers, strides), tile, own, PROGRAM.steps[i].itself, CHOICES, ROWS, COLUMNS, NATIVE,
+                arguments, tile, own, PROGRAM.steps[i].itself, CHOICES, ROWS, COLUMNS, NATIVE,
             )  # fmt: skip
             values += (value,)
         for j in tl.static_range(CHOICES):
@@ -153,12 +147,12 @@ def combine_kernel(
     PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tile = tile_at(tl.program_id(0) // COLUMN_TILES, tl.program_id(0) % COLUMN_TILES, tokens, columns)
-    column = along_axis(tile[1], columns, COLUMNS)[1][None, :, :]
+    column = along_axis(tile.column_tile, columns, COLUMNS).indices[None, :, :]
     pdl_wait(PDL)
     total = tl.zeros((1, COLUMNS.blocks, COLUMNS.width), tl.float32)
     for choice in tl.static_range(CHOICES):
-        destination = tl.load(destinations + tile[0] * CHOICES + choice)
-        weight = widen(tl.load(weights + tile[0] * token_stride + choice * tl.cast(choice_stride, tl.int64)))
+        destination = tl.load(destinations + tile.row_tile * CHOICES + choice)
+        weight = widen(tl.load(weights + tile.row_tile * token_stride + choice * tl.cast(choice_stride, tl.int64)))
         real = destination < (tokens * CHOICES if padded_rows is None else padded_rows)
         row = tl.load(rows + destination.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
         total += tl.where(real, weight, 0.0) * widen(row)
@@ -166,6 +160,6 @@ def combine_kernel(
     for i in tl.static_range(PROGRAM.count):
         value = run_or_sum(
             values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-            (pointers, numbers, strides), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
+            KernelArgs(pointers, strides, numbers), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
         )  # fmt: skip
         values += (value,)

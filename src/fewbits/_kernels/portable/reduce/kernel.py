@@ -1,14 +1,17 @@
-"""The kernel for any `Reduce`, and for a `Softmax` whose rows no tile holds.
+"""The kernel for any `Reduce`, and for a `Softmax` whose rows no tile holds, over tensors of any rank and strides.
 
-A program takes a range of the kept places, and all the reduced ones or one *split* of them. Each element of its tile
-has its own running result, so threads meet only once, after the loop. Where there are splits, each stores its part and
-takes a ticket. The last to do so combines the parts in a fixed order, and no program waits for another.
+The kept axes are counted as one, and so are the reduced axes. The *extent* of either is its count of elements and then
+the size of each axis but the outermost. A tile is a range of each, and memory runs along its last axis.
+
+A CTA takes a range of the results, and all their terms or one *split* of them. Each element of its tile has its own
+running result, so threads meet only once, after the loop. Where there are splits, each stores its part and takes a
+ticket. The last to do so combines the parts in a fixed order, and no CTA waits for another.
 
 A state is a tuple of tiles: one for a reduction, and for softmax the largest logit m and the sum of exp(x - m).
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -20,10 +23,15 @@ from fewbits._kernels.runtime.counters import close_counter, open_counter, take_
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
+LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)  # m starts here, since -infinity less -infinity is NaN
+KEPT, REDUCED = tl.constexpr(0), tl.constexpr(1)  # in a pair such as `extents`
+RUNNING, EXP_SUM = tl.constexpr(0), tl.constexpr(1)  # in a state
+COUNT = tl.constexpr(0)  # in an extent
+
 
 @dataclass(frozen=True)
 class Grain(ConstexprStruct):
-    """Neighbours along a tile's last axis that share a place in a tensor, and so one load."""
+    """Neighbours along a tile's last axis that share an address in a tensor, and so one load."""
 
     size: int
     count: int  # in a tile
@@ -38,7 +46,7 @@ class ReduceView(ConstexprStruct):
     index: int  # among the pointers and the strides
     storage: str
     packed: bool
-    blocks: tuple[int, ...]  # the elements that share a place along each axis, or 0 for all of them
+    blocks: tuple[int, ...]  # the elements that share an address along each axis, or 0 for all of them
     varies: tuple[bool, bool]  # along any kept axis, and along any reduced one
     dense_axis: int  # one whose stride is 1, or -1
     unit: int  # that the other strides are counted in. Triton itself sees no factor but 16
@@ -58,6 +66,21 @@ class ReduceTile(ConstexprStruct):
     index: tl.dtype  # holds the number of any element among the kept or the reduced ones
 
 
+class ReduceArgs(NamedTuple):
+    pointers: Any
+    strides: Any
+    numbers: Any
+    grains: Any  # each tensor's extent in them
+
+
+class ReduceCoords(NamedTuple):
+    first: Any  # along the tile's last axis
+    along: Any  # the position along each axis, the kept ones first
+    columns: Any  # that along which 4-bit data is packed
+    kept_real: Any  # which elements exist
+    reduced_real: Any
+
+
 @triton.jit
 def positions(first, SIZE: tl.constexpr, AXIS: tl.constexpr):
     return first + tl.expand_dims(tl.arange(0, SIZE), 1 - AXIS)
@@ -66,7 +89,7 @@ def positions(first, SIZE: tl.constexpr, AXIS: tl.constexpr):
 @triton.jit
 def coordinates(index, extent, UNIT: tl.constexpr):
     """The position along each axis, and which elements exist."""
-    real, found = index < tl.cast(extent[0], index.dtype) * UNIT, ()
+    real, found = index < tl.cast(extent[COUNT], index.dtype) * UNIT, ()
     for axis in tl.static_range(1, len(extent)):
         size = tl.cast(extent[axis], index.dtype) * (UNIT if axis == 1 else 1)
         found += (index % size,)
@@ -77,27 +100,29 @@ def coordinates(index, extent, UNIT: tl.constexpr):
 
 @triton.jit
 def coords_at(kept, reduced, extents, TILE: tl.constexpr, LENGTH: tl.constexpr):
-    """For the tile that starts at these places. Item 2 tells a program which half of a byte an element is in."""
-    along_kept, kept_real = coordinates(positions(kept, TILE.kept, 1 - TILE.axis), extents[0], TILE.units[0])
-    along_reduced, reduced_real = coordinates(positions(reduced, LENGTH, TILE.axis), extents[1], TILE.units[1])
+    along_kept, kept_real = coordinates(positions(kept, TILE.kept, 1 - TILE.axis), extents[KEPT], TILE.units[KEPT])
+    terms = positions(reduced, LENGTH, TILE.axis)
+    along_reduced, reduced_real = coordinates(terms, extents[REDUCED], TILE.units[REDUCED])
     along = along_kept + along_reduced
-    return reduced if TILE.axis == 1 else kept, along, along[TILE.last_axis], kept_real, reduced_real
+    return ReduceCoords(reduced if TILE.axis == 1 else kept, along, along[TILE.last_axis], kept_real, reduced_real)
 
 
 @triton.jit
 def in_grains(arguments, coords, T: tl.constexpr):
-    """The same frame with one column for each grain."""
+    """The same coordinates with one column for each grain."""
     G: tl.constexpr = T.grain
-    own, real = coordinates(positions(coords[0] // G.size, G.count, 1), arguments[3][T.index], G.unit)
+    own, real = coordinates(positions(coords.first // G.size, G.count, 1), arguments.grains[T.index], G.unit)
+    first, along, columns, kept_real, reduced_real = coords
     if G.reduced:
-        return coords[0], coords[1][: len(coords[1]) - len(own)] + own, coords[2], coords[3], real
+        return ReduceCoords(first, along[: len(along) - len(own)] + own, columns, kept_real, real)
     else:
-        return coords[0], own + coords[1][len(own) :], coords[2], real, coords[4]
+        return ReduceCoords(first, own + along[len(own) :], columns, real, reduced_real)
 
 
 @triton.jit
 def locate(arguments, coords, T: tl.constexpr):
-    ptrs, strides, along = arguments[0][T.index] + tl.zeros((1, 1), tl.int32), arguments[1][T.index], coords[1]
+    ptrs = arguments.pointers[T.index] + tl.zeros((1, 1), tl.int32)
+    strides, along = arguments.strides[T.index], coords.along
     for axis in tl.static_range(len(along)):
         if T.blocks[axis] > 0:
             index = (along[axis] if T.blocks[axis] == 1 else along[axis] // T.blocks[axis]).to(tl.int64)
@@ -109,9 +134,10 @@ def locate(arguments, coords, T: tl.constexpr):
 def fetch(arguments, coords, T: tl.constexpr):
     """A program takes 4-bit data as bytes, one for each grain or for each element."""
     own, mask = coords if T.grain is None else in_grains(arguments, coords, T), tl.full((1, 1), True, tl.int1)
-    for i in tl.static_range(2):
-        if T.varies[i]:
-            mask &= own[3 + i]
+    if T.varies[KEPT]:
+        mask &= own.kept_real
+    if T.varies[REDUCED]:
+        mask &= own.reduced_real
     stored = tl.load(locate(arguments, own, T), mask, eviction_policy=T.eviction)
     if T.grain is None or T.packed:
         return stored
@@ -122,7 +148,7 @@ def fetch(arguments, coords, T: tl.constexpr):
 
 @triton.jit
 def put(stored, arguments, coords, T: tl.constexpr):
-    ptrs, mask = tl.broadcast(locate(arguments, coords, T), coords[3] & coords[4])
+    ptrs, mask = tl.broadcast(locate(arguments, coords, T), coords.kept_real & coords.reduced_real)
     tl.store(ptrs, stored, mask, eviction_policy=T.eviction)
 
 
@@ -131,16 +157,13 @@ def run(accumulators, arguments, coords, P: tl.constexpr):
     return run_with(accumulators, arguments, coords, P, fetch, as_it_is, put)
 
 
-LOWEST = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)  # m starts here, since -infinity less -infinity is NaN
-
-
 @dataclass(frozen=True)
 class ReduceMethod(ConstexprStruct):
     softmax: bool
     dtype: Any
     padding: int  # the bits of a term that changes nothing
     in_order: bool  # whether the order of combining must not follow the layout
-    sweeps: bool  # whether `FINISH` runs at every element, or once for each kept place
+    sweeps: bool  # whether `FINISH` runs at every element, or once for each result
     native: bool
 
 
@@ -167,11 +190,11 @@ def absorb(state, terms, counts, COMBINE: tl.constexpr, M: tl.constexpr, OF_PART
 
     Without `OF_PARTS`, Triton 3.6 would take calls whose tuples only group the same tiles differently for one another.
     """
-    first = state[0]
+    first = state[RUNNING]
     for i in tl.static_range(len(terms)):
         first = larger_number(first, terms[i]) if M.softmax else COMBINE.function(first, terms[i])
     if M.softmax:
-        total = state[1] * weight(state[0], first, M)
+        total = state[EXP_SUM] * weight(state[RUNNING], first, M)
         for i in tl.static_range(len(terms)):
             total += weight(terms[i], first, M) * (counts[i] if OF_PARTS else 1.0)
         return first, total
@@ -184,11 +207,11 @@ def settle(
     state, AXIS: tl.constexpr, COMBINE: tl.constexpr, COMBINE_WORDS: tl.constexpr, PACKING: tl.constexpr,
     M: tl.constexpr,
 ):  # fmt: skip
-    """The state of each kept place, whose reduced axis has size 1."""
-    values, results = state[0], ()
+    """The state of each result, whose reduced axis has size 1."""
+    values, results = state[RUNNING], ()
     if M.softmax:
         results += (tl.max(values, AXIS, keep_dims=True),)
-        values = state[1] * weight(values, results[0], M)
+        values = state[EXP_SUM] * weight(values, results[RUNNING], M)
     if M.in_order:
         total = fold_in_order(values if AXIS == 1 else values.permute(1, 0), COMBINE)
     elif PACKING is not None:
@@ -201,7 +224,7 @@ def settle(
 
 @triton.jit
 def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr, TILE: tl.constexpr, M: tl.constexpr):
-    """Whether this program is the last of its tile, and if so the state of all. Counters come first in `scratch`."""
+    """Whether this CTA is the last of its tile, and if so the state of all. Counters come first in `scratch`."""
     SIZE: tl.constexpr = len(own) * TILE.kept
     counter = scratch + tile
     parts = (scratch + (tiles + 1) // 2 * 2).to(tl.pointer_type(M.dtype)) + tile.to(tl.int64) * splits * SIZE
@@ -230,20 +253,20 @@ def join_splits(own, scratch, tile, tiles, split, splits, COMBINE: tl.constexpr,
 
 @triton.jit
 def step_coords(kept, step, extents, TILE: tl.constexpr):
-    tiles_coords = ()
+    """Joining tuples drops the names of those within, so a reader makes each a `ReduceCoords` again."""
+    unrolled = ()
     for i in tl.static_range(TILE.unroll):
         first = (tl.cast(step, TILE.index) * TILE.unroll + i) * TILE.reduced
-        tiles_coords += (coords_at(kept, first, extents, TILE, TILE.reduced),)
-    return tiles_coords
+        unrolled += (coords_at(kept, first, extents, TILE, TILE.reduced),)
+    return unrolled
 
 
 @triton.jit
-def terms_at(arguments, tiles_coords, TERMS: tl.constexpr, M: tl.constexpr):
+def terms_at(arguments, unrolled, TERMS: tl.constexpr, M: tl.constexpr):
     terms = ()
-    for i in tl.static_range(len(tiles_coords)):
-        terms += (
-            tl.where(tiles_coords[i][4], run((), arguments, tiles_coords[i], TERMS), constant(M.padding, M.dtype)),
-        )
+    for i in tl.static_range(len(unrolled)):
+        coords = ReduceCoords(*unrolled[i])
+        terms += (tl.where(coords.reduced_real, run((), arguments, coords, TERMS), constant(M.padding, M.dtype)),)
     return terms
 
 
@@ -257,7 +280,7 @@ def reduce_kernel(
     tile, split = tl.program_id(0), 0
     if scratch is not None:
         tile, split = tile % tiles, tile // tiles
-    arguments, extents = (pointers, strides, numbers, grains), (kept_extent, reduced_extent)
+    arguments, extents = ReduceArgs(pointers, strides, numbers, grains), (kept_extent, reduced_extent)
     kept = tile.to(TILE.index) * TILE.kept
     pdl_wait(PDL)
     state = empty_state(TILE, M)
@@ -273,13 +296,18 @@ def reduce_kernel(
     if scratch is not None:
         last, state = join_splits(state, scratch, tile, tiles, split, splits, COMBINE, TILE, M)
     if M.softmax:
-        state = state[0], tl.div_rn(1.0, state[1])
+        state = state[RUNNING], tl.div_rn(1.0, state[EXP_SUM])
     if M.sweeps:
         while step > 0:  # backwards, since what was read last is the likeliest to be in the cache
             step -= 1
-            tiles_coords = step_coords(kept, step, extents, TILE)
-            logits = terms_at(arguments, tiles_coords, AGAIN, M)  # all before the first store, which no load may pass
+            unrolled = step_coords(kept, step, extents, TILE)
+            logits = terms_at(arguments, unrolled, AGAIN, M)  # all before the first store, which no load may pass
             for i in tl.static_range(TILE.unroll):
-                run((weight(logits[i], state[0], M) * state[1],), arguments, tiles_coords[i], FINISH)
+                run(
+                    (weight(logits[i], state[RUNNING], M) * state[EXP_SUM],),
+                    arguments,
+                    ReduceCoords(*unrolled[i]),
+                    FINISH,
+                )
     elif last:
         run(state, arguments, coords_at(kept, tl.cast(0, TILE.index), extents, TILE, 1), FINISH)

@@ -1,7 +1,7 @@
 """Reducing a tile along one axis: within each thread, and then between threads.
 
 A shuffle moves a word of 32 bits, and Triton spends one on each value however narrow. So once a thread has reduced what
-it holds, its results for two or four different places are packed in a word, and the words are reduced. Every minimum
+it holds, two or four of its different results are packed in a word, and the words are reduced. Every minimum
 and maximum travels as the maximum of unsigned keys. Only the speed depends on which thread holds what.
 """
 
@@ -202,7 +202,7 @@ def from_lane(lanes, DTYPE: tl.constexpr, P: tl.constexpr):
 def fold_words(lanes, AXIS: tl.constexpr, BITS: tl.constexpr, COMBINE: tl.constexpr):
     """Pairs off lanes of `BITS` until they fill words. A result may have other lanes' bits above its own.
 
-    Where memory runs along the kept axis a thread holds neighbours, and otherwise places half a tile apart.
+    Where memory runs along the kept axis a thread holds neighbours, and otherwise results half a tile apart.
     """
     N: tl.constexpr = lanes.shape[AXIS]
     HALF: tl.constexpr = lanes.shape[1 - AXIS] // 2

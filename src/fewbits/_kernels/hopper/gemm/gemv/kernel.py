@@ -1,20 +1,19 @@
-"""Up to 16 rows of 16-bit floats times 4-bit weights, in one launch.
+"""`gemv`, for W4A16 with up to 16 rows, in one launch. docs/internals/hopper-kernels.md draws its warps.
 
-A CTA takes as few columns as fill the GPU, and its warps share out K, as `config` describes. The CTAs of a
-cluster share out K further, so that each reads only a part of x, and the first of them finishes.
+A CTA takes as few columns as fill the GPU. Its warps form teams, each with its own stages, which take the steps of K
+in turn (see `GemvPartition`). The CTAs of a cluster split K further, so that each reads only a part of x.
 
 K is whole steps, and N is at least one CTA's columns. The epilogue must need no shared memory and no barrier,
 since only the warps that have a tile run it.
 """
 
 from fewbits._kernels.common.codecs import scale_value
-from fewbits._kernels.common.tile_eval import STRIDES, column_offsets, row_ptrs, run
-from fewbits._kernels.gluon import barrier, constexpr_function, gl, jit, mbarrier
-from fewbits._kernels.gluon.inline_ptx import prefetch_to_l2, run_assembly
+from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, column_offsets, row_ptrs, run, strides_of
+from fewbits._kernels.gluon import barrier, gl, jit, mbarrier
+from fewbits._kernels.gluon.inline_ptx import END_BLOCK, prefetch_to_l2, run_assembly
 from fewbits._kernels.gluon.pipeline import cluster_arrive, cluster_wait
 from fewbits._kernels.hopper.gemm.config import SPAN
 from fewbits._kernels.hopper.gemm.dequant import LIFT, binary, dequantize_word, folded_scales, lifted
-from fewbits._kernels.hopper.gemm.epilogue import END_BLOCK
 from fewbits._kernels.hopper.gemm.gemv import ptx
 from fewbits._kernels.runtime.pdl import pdl_wait
 
@@ -27,7 +26,7 @@ SUMS_BYTES = gl.constexpr(4 * MAX_ROWS * TILE)  # of a tile
 # Filling a team's stage with a step of the weights and of x, and reading it as mma's operands.
 #
 # A thread has one row of a tile of w. It takes a quarter of that row's span as it lies, and puts the same quarter of x
-# in the decoder's order. The tile's rows go 0, 4, 1, 5 and so on, so that neighbours use different banks.
+# in the order of `dequant`. The tile's rows go 0, 4, 1, 5 and so on, so that neighbours use different banks.
 #
 # A chunk is 16 bytes. Rows of w lie in slabs of 128 bytes, and those of x in slabs of 256.
 
@@ -89,10 +88,10 @@ def w_addresses(stage, first, span, lane, C: gl.constexpr):
     return addresses
 
 
-# A step's scales and zero points, which a team loads a step ahead, dequantizes once, and shares through a table.
+# A step's scales and zero points, which a team loads a step ahead, converts once, and shares through a table.
 #
-# They come straight from global memory. Scales that join the elements come as words of four, and others may have any
-# strides. A table has an entry for each row and span, with a tile's rows in the order of `stages`.
+# They come straight from global memory. Scales that are folded into the elements come as words of four, and others
+# may have any strides. A table has an entry for each row and span, with a tile's rows in the order above.
 
 LINE = gl.constexpr(128)  # the bytes of one prefetch
 
@@ -119,7 +118,7 @@ def load_parameter(arguments, start, thread, step, T: gl.constexpr, C: gl.conste
         for first in gl.static_range(0, C.columns, C.table_rows):
             inside = first + row % C.table_rows < C.columns
             loaded += (gl.load(ptr.to(gl.pointer_type(gl.uint32)) if C.scale_words > 0 else ptr, inside, 0),)
-            ptr += C.table_rows * arguments[1][STRIDES * T.index + 1]
+            ptr += C.table_rows * strides_of(arguments, T).row
     return loaded
 
 
@@ -137,7 +136,7 @@ def load_parameters(arguments, start, thread, step, C: gl.constexpr):
 def prefetch_scales(arguments, start, thread, steps, C: gl.constexpr):
     """A cluster's threads bring all its scales to L2 in whole lines, since a step takes only a few bytes of each row.
 
-    Blocks of 32 have half as many scales, and gain nothing by it.
+    That saves NVFP4 4 to 5%. Blocks of 32 have half as many scales and gain nothing, and the weights would lose 10%.
     """
     if C.scale_words == 2:
         lines = gl.cdiv(steps * (C.width * C.scale_words * 4), LINE)
@@ -149,7 +148,7 @@ def prefetch_scales(arguments, start, thread, steps, C: gl.constexpr):
 
 @jit
 def write_table(table, loaded, thread, C: gl.constexpr):
-    """Returns the union of the bits of the scales that join the elements."""
+    """Returns the union of the bits of the scales that are folded into the elements."""
     row, span, word = parameter_of(thread, C)
     table += span * C.smem.span + (row // 8 * 8 + row % 4 * 2 + row // 4 % 2) * C.smem.entry + word * 8
     bits = gl.cast(0, gl.uint32)
@@ -269,7 +268,7 @@ def mainloop(arguments, sources, start, rank, steps, C: gl.constexpr):
             sums = multiply(sums, x, w, entries, lane, False, C)
         else:
             sums = multiply(sums, x, w, entries, lane, True, C)
-    ptx.team_sync(team, 32 * MEMBERS)  # no copy is running, since the last turn started none
+    ptx.team_sync(team, 32 * MEMBERS)  # no copy is running, since the last round started none
     for i in gl.static_range(C.weights * C.tiles):
         tile = (span * C.weights + i // C.tiles) * (C.tiles * C.across) + first // 8 + i % C.tiles
         ptx.store(team_base + tile * SUMS_BYTES + lane * 16, sums[4 * i : 4 * i + 4])
@@ -278,15 +277,10 @@ def mainloop(arguments, sources, start, rank, steps, C: gl.constexpr):
 # Split-K, the epilogue and the kernel.
 
 
-@constexpr_function
-def threads_layout(warps: int):
-    return gl.BlockedLayout([1], [32], [warps], [0])
-
-
 @jit
 def as_tile(sums):
     """The 16 rows by 8 columns of each warp, side by side."""
-    threads, each = gl.arange(0, 32 * WARPS, threads_layout(WARPS)), ()
+    threads, each = gl.arange(0, 32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0])), ()
     for i in gl.static_range(4):
         each += (ptx.as_tensor(sums[i], threads),)
     joined = gl.join(gl.join(each[0], each[1]), gl.join(each[2], each[3]))
@@ -334,7 +328,8 @@ def finish(arguments, start, own, rank, M, N, C: gl.constexpr):
             LAYOUT: gl.constexpr = results[0].type.layout
             rows = gl.arange(0, 16, gl.SliceLayout(1, LAYOUT))[:, None]
             columns = start + tile // WARPS * (8 * WARPS) + gl.arange(0, 8 * WARPS, gl.SliceLayout(0, LAYOUT))[None, :]
-            run(results, arguments, (gl.to_tensor(0), rows, gl.where(columns < own, N, columns), own, M, N), C.epilogue)
+            coords = TileCoords(gl.to_tensor(0), rows, gl.where(columns < own, N, columns), own, M, N)
+            run(results, arguments, coords, C.epilogue)
 
 
 @jit(do_not_specialize=["M", "N", "steps", "x_stride"])
@@ -343,7 +338,7 @@ def gemv_kernel(
 ):
     smem = gl.allocate_shared_memory(gl.int64, [C.smem.total // 8, 1], mbarrier.MBarrierLayout())
     mbarrier.init(smem.index(C.smem.barrier // 8), count=1)
-    arguments, cta = (pointers, strides, numbers), gl.program_id(0).to(gl.uint32)
+    arguments, cta = KernelArgs(pointers, strides, numbers), gl.program_id(0).to(gl.uint32)
     rank, own = cta % C.cluster, (cta // C.cluster * C.columns).to(gl.int32)
     start = gl.minimum(own, N - C.columns)  # the last CTA repeats some columns, and does not store them
     if C.splits:

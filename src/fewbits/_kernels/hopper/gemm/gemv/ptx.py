@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fewbits._kernels.gluon import constexpr_function, gl, jit
-from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.gluon.inline_ptx import WARP_NUMBER, Assembly, assembly, operands, run_assembly, vector
 
 
 def _block(inputs: str, *lines: str, results: int = 1) -> gl.constexpr:
@@ -21,7 +21,6 @@ def _loading(count: int, width: str) -> gl.constexpr:
     return _block("at", f"ld.volatile.shared{width}.b32 {vector(operands(0, count))}, [at];", results=count)
 
 
-_WARP = gl.constexpr("{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }")
 _LOAD_1, _LOAD_2, _LOAD_4 = _loading(1, ""), _loading(2, ".v2"), _loading(4, ".v4")
 _LOAD_TWICE = _block("at", ".reg .b16 h; ld.volatile.shared.b16 h, [at]; mov.b32 $0, {h, h};")
 _LOAD_EACH_TWICE = _block(
@@ -99,7 +98,7 @@ def results_of(A: gl.constexpr, inputs, DTYPE: gl.constexpr):
 @jit
 def warp_number():
     """The shuffle tells the assembler that all of a warp's threads have the same."""
-    return gl.inline_asm_elementwise(_WARP, "=r", [], gl.uint32, True, 1)
+    return gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.uint32, True, 1)
 
 
 @jit

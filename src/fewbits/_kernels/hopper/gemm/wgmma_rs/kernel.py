@@ -1,42 +1,38 @@
-"""The kernel, dense or grouped.
+"""`wgmma_rs`, the GEMM for W4A16 and W8A16, dense or grouped. docs/internals/hopper-kernels.md draws its warps.
 
-Programs are persistent. One warp fills a ring of shared-memory stages with tiles by TMA, and another brings the
-weights' scales and zero points to L2. One or two warpgroups multiply, each its own 64 rows of w, which is wgmma's first
-operand because only that can come from registers.
+CTAs are persistent. A producer warp fills a pipeline of shared-memory stages by TMA, and another warp brings the
+weights' scales and zero points to L2. One or two consumer warpgroups, numbered `WG`, each dequantize and multiply 64
+rows of w, which is wgmma's first operand (swap-AB) because only that can come from registers.
+
+wgmma gives each of four threads two of every eight elements along K. Gathering those would cost more than dequantizing
+them. So a thread takes a quarter of a span as it lies, and `permute_activations` puts x in the matching order. Scales
+and zero points come straight from global memory, a step ahead, so they may have any strides.
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
 takes from the next group reaches only results that are not stored.
 """
 
+from collections import namedtuple
+
+from fewbits._kernels import gluon
 from fewbits._kernels.common.codecs import scale_value
+from fewbits._kernels.common.evaluator import fma_in_place
 from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
 from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
-from fewbits._kernels.common.gemm.tile_coords import split_steps
-from fewbits._kernels.common.tile_eval import column_offsets, row_ptrs
-from fewbits._kernels.gluon import (
-    constexpr_function,
-    fence_async_shared,
-    gl,
-    jit,
-    mbarrier,
-    reinterpret,
-    tma_load,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, TileOrder, WorkTile, split_steps
+from fewbits._kernels.common.tile_eval import KernelArgs, column_offsets, row_ptrs
+from fewbits._kernels.gluon import constexpr_function, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from fewbits._kernels.gluon.inline_ptx import prefetch_to_l2
-from fewbits._kernels.gluon.pipeline import advance, barriers, pingpong_pass, pingpong_wait
+from fewbits._kernels.gluon.pipeline import PipelineState, advance, barriers, pingpong_pass, pingpong_wait
+from fewbits._kernels.hopper.gemm import tile_scheduler
 from fewbits._kernels.hopper.gemm.config import SPAN, WGMMA_M
 from fewbits._kernels.hopper.gemm.dequant import LIFT, dequantize_words
 from fewbits._kernels.hopper.gemm.epilogue import finish, put_tile, result_layout
-from fewbits._kernels.hopper.gemm.tile_scheduler import (
-    dense_work,
-    draw_ticket,
-    open_mailbox,
-    post_drawn_work,
-    receive_work,
-)
+from fewbits._kernels.hopper.gemm.tile_scheduler import SchedulerParams
 from fewbits._kernels.runtime.pdl import pdl_wait
+
+RsPipeline = namedtuple("RsPipeline", "x_tiles w_tiles full empty")
+KSplit = namedtuple("KSplit", "K split_bits")  # the second is log2 of the CTAs that share K
 
 
 @constexpr_function
@@ -58,11 +54,9 @@ def parameter_ptrs(arguments, where, k, T: gl.constexpr):
     """Rows and blocks past the end borrow the last one's parameters."""
     group, rows, K = where
     ptrs = row_ptrs(arguments, group, rows, T) + rows * 0
-    return (
-        ptrs + column_offsets(arguments, gl.minimum(gl.cast(k, gl.uint32), K - 1) // T.column_block, T)
-        if T.column_block > 0
-        else ptrs
-    )
+    if T.column_block > 0:
+        ptrs += column_offsets(arguments, gl.minimum(gl.cast(k, gl.uint32), K - 1) // T.column_block, T)
+    return ptrs
 
 
 @jit
@@ -84,22 +78,22 @@ def prefetch_parameter(arguments, where, step, fresh, T: gl.constexpr, C: gl.con
 
 
 @jit
-def prefetch_parameters(arguments, group, column, shape, step, fresh, C: gl.constexpr):
+def prefetch_parameters(arguments, work, sched, step, fresh, C: gl.constexpr):
     """A warp brings each new sector of these to L2, as the weights are loaded."""
-    rows = column + gl.arange(0, C.tile_columns, gl.BlockedLayout([1], [32], [1], [0]))
-    where = (group, gl.minimum(rows, shape[0] - 1), shape[1])
+    rows = work.column + gl.arange(0, C.tile_columns, gl.BlockedLayout([1], [32], [1], [0]))
+    where = (work.group, gl.minimum(rows, sched.N - 1), sched.along_k.K)
     for box in gl.static_range(C.weights):
         prefetch_parameter(arguments, where, step, fresh, C.dequant.weights[box].scale, C)
         prefetch_parameter(arguments, where, step, fresh, C.dequant.weights[box].zero_point, C)
 
 
 @jit
-def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C: gl.constexpr):
+def load_parameters(arguments, work, sched, step, MMA: gl.constexpr, C: gl.constexpr):
     """A step's scale and zero point for each span and weight."""
     D: gl.constexpr = C.dequant
     WORDS: gl.constexpr = SPAN * D.bits // 32
     PIECES: gl.constexpr = in_pieces(gl.zeros((WGMMA_M, WORDS), gl.uint32, words_layout(WORDS)), D).type.layout
-    N, K = shape
+    group, column, N, K = work.group, work.column, sched.N, sched.along_k.K
     rows = gl.arange(0, WGMMA_M, gl.SliceLayout(1, gl.SliceLayout(2, PIECES)))[:, None][:, :, None]
     piece = gl.arange(0, D.pieces, gl.SliceLayout(0, gl.SliceLayout(2, PIECES)))[None, :][:, :, None]
     by_piece = (group, gl.minimum(column + rows, N - 1), K)
@@ -117,14 +111,16 @@ def load_parameters(arguments, group, column, shape, step, MMA: gl.constexpr, C:
 
 @jit
 def dequantize_span(
-    pipe, index, parameters, SPAN_NUMBER: gl.constexpr, GROUP: gl.constexpr, MMA: gl.constexpr, C: gl.constexpr
+    pipe, index, parameters, SPAN_NUMBER: gl.constexpr, WG: gl.constexpr, MMA: gl.constexpr, C: gl.constexpr
 ):
     D: gl.constexpr = C.dequant
     WORDS: gl.constexpr = SPAN * D.bits // 32
     SHARED: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=C.row_bytes, element_bitwidth=32, rank=2)
-    slabs = reinterpret(pipe[1], gl.uint32, [pipe[1].shape[0] * C.warpgroups, WGMMA_M, C.row_bytes // 4], SHARED)
-    words = slabs.index(index * C.warpgroups + GROUP).slice(SPAN_NUMBER * WORDS, WORDS, 1).load(words_layout(WORDS))
-    floats = dequantize_words(in_pieces(words, D), parameters[0], parameters[1], D.scale_storage, D)
+    scale, zero_point = parameters
+    tiles = pipe.w_tiles
+    slabs = gluon.reinterpret(tiles, gl.uint32, [tiles.shape[0] * C.warpgroups, WGMMA_M, C.row_bytes // 4], SHARED)
+    words = slabs.index(index * C.warpgroups + WG).slice(SPAN_NUMBER * WORDS, WORDS, 1).load(words_layout(WORDS))
+    floats = dequantize_words(in_pieces(words, D), scale, zero_point, D.scale_storage, D)
     arranged = floats.reshape(WGMMA_M, 4, SPAN // 8, 2).permute(0, 2, 1, 3).reshape(WGMMA_M, SPAN)
     return gl.convert_layout(arranged, gl.DotOperandLayout(0, MMA, 2), True)
 
@@ -142,42 +138,35 @@ def await_products(pending):
 
 
 @jit
-def promote(partial, scale, acc):
-    # As plain arithmetic this is moved past the next wgmma and spills. Impure assembly stays where it is.
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [partial, scale, acc], dtype=gl.float32, is_pure=False, pack=1
-    )
-
-
-@jit
-def mainloop(arguments, pipe, work, shape, steps, state, GROUP: gl.constexpr, C: gl.constexpr):
+def mainloop(arguments, pipe, work, sched, steps, state, WG: gl.constexpr, C: gl.constexpr):
     first, last = steps
     BOXES: gl.constexpr = C.weights
     accumulators = zero_accumulators(C)
     MMA: gl.constexpr = accumulators[0].type.layout
-    following = load_parameters(arguments, work[0], work[3], shape, first, MMA, C)
+    following = load_parameters(arguments, work, sched, first, MMA, C)
     for step in range(first, last):
-        parameters, following = following, load_parameters(arguments, work[0], work[3], shape, step + 1, MMA, C)
-        mbarrier.wait(pipe[2].index(state[0]), state[1])
+        parameters, following = following, load_parameters(arguments, work, sched, step + 1, MMA, C)
+        mbarrier.wait(pipe.full.index(state.stage), state.phase)
         started = ()
         for i in gl.static_range(C.spans * BOXES):
-            w = dequantize_span(pipe, state[0] * BOXES + i % BOXES, parameters[i], i // BOXES, GROUP, MMA, C)
-            x = pipe[0].index(state[0] * C.spans + i // BOXES).permute((1, 0))
+            w = dequantize_span(pipe, state.stage * BOXES + i % BOXES, parameters[i], i // BOXES, WG, MMA, C)
+            x = pipe.x_tiles.index(state.stage * C.spans + i // BOXES).permute((1, 0))
             if C.pingpong and i == 0:
-                pingpong_wait(GROUP)
+                pingpong_wait(WG)
             if C.dequant.promotes:
                 product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
             else:
                 product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
             started += (product,)
         if C.pingpong:
-            pingpong_pass(GROUP)
+            pingpong_pass(WG)
         finished = await_products(started if C.dequant.promotes else started[len(started) - BOXES :])
-        mbarrier.arrive(pipe[3].index(state[0]))
+        mbarrier.arrive(pipe.empty.index(state.stage))
         if C.dequant.promotes:
             for i in gl.static_range(len(finished)):
-                scale = scale_value(parameters[i][0], C.dequant.scale_storage, True)[:, None]
-                accumulators += (promote(finished[i], scale, accumulators[i]),)
+                stored, _zero_point = parameters[i]
+                scale = scale_value(stored, C.dequant.scale_storage, True)[:, None]
+                accumulators += (fma_in_place(finished[i], scale, accumulators[i]),)
             finished = accumulators[len(finished) :]
         accumulators, state = finished, advance(state, C)
     if C.dequant.lifts_scales:
@@ -198,45 +187,46 @@ def own_item(wave):
 @jit
 def next_work(wave, sched, mailbox, C: gl.constexpr):
     if C.grouped:
-        return receive_work(wave, mailbox)
+        return tile_scheduler.receive_work(wave, mailbox)
     else:
-        return dense_work(own_item(wave) >> sched[3], own_item(wave) < sched[4], sched[1][0], sched[6], C)
+        tile = own_item(wave) >> sched.along_k.split_bits
+        return tile_scheduler.dense_work(tile, own_item(wave) < sched.num_items, sched.M, sched.order, C)
 
 
 @jit
 def step_range(wave, work, sched, C: gl.constexpr):
-    """The range of a job's steps, which is empty if it has no product."""
-    steps = gl.cdiv(sched[2], C.step)
-    first, last = (0, steps) if C.grouped else split_steps(own_item(wave), sched[3], steps)
-    return first, gl.where((work[1] < work[2]) & (work[0] < sched[0][2]), last, first)
+    """The range of a work tile's steps, which is empty if it has nothing to multiply."""
+    steps = gl.cdiv(sched.along_k.K, C.step)
+    first, last = (0, steps) if C.grouped else split_steps(own_item(wave), sched.along_k.split_bits, steps)
+    return first, gl.where((work.row < work.row_end) & (work.group < sched.groups.num_groups), last, first)
 
 
 @jit
-def tma_producer(descriptors, group_rows, pipe, sched, mailbox, C: gl.constexpr):
+def tma_producer(x, weights, x_group_rows, w_group_rows, pipe, sched, mailbox, C: gl.constexpr):
     x_tiles, w_tiles, full, empty = pipe
     wave = gl.to_tensor(0)
-    state, cursor, ticket, live = (wave, wave + 1), (wave, wave, wave), wave, wave == 0
+    state, cursor, ticket, live = PipelineState(wave, wave + 1), GroupCursor(wave, wave, wave), wave, wave == 0
     pdl_wait(C.pdl)
     while live:
         if C.grouped:
-            work, cursor = post_drawn_work(wave, ticket, cursor, sched, mailbox, C)
+            work, cursor = tile_scheduler.post_drawn_work(wave, ticket, cursor, sched, mailbox, C)
         else:
             work = next_work(wave, sched, mailbox, C)
         group, row, end, column = work
         first, last = step_range(wave, work, sched, C)
         for step in range(first, last):
-            mbarrier.wait(empty.index(state[0]), state[1])
-            done = full.index(state[0])
+            mbarrier.wait(empty.index(state.stage), state.phase)
+            done = full.index(state.stage)
             mbarrier.expect(done, C.stage_bytes)
             for i in gl.static_range(C.weights):
-                corner = [group * group_rows[1 + i] + column, step * C.row_bytes]
-                tma_load(descriptors[1 + i], corner, done, w_tiles.index(state[0] * C.weights + i))
+                corner = [group * w_group_rows[i] + column, step * C.row_bytes]
+                gluon.tma_load(weights[i], corner, done, w_tiles.index(state.stage * C.weights + i))
             for i in gl.static_range(C.spans):
-                corner = [group * group_rows[0] + row, step * C.step + i * SPAN]
-                tma_load(descriptors[0], corner, done, x_tiles.index(state[0] * C.spans + i))
+                corner = [group * x_group_rows + row, step * C.step + i * SPAN]
+                gluon.tma_load(x, corner, done, x_tiles.index(state.stage * C.spans + i))
             state = advance(state, C)
         if C.grouped:
-            ticket = draw_ticket(wave, work, sched)
+            ticket = tile_scheduler.draw_ticket(wave, work, sched)
         live, wave = row < end, wave + 1
 
 
@@ -244,17 +234,17 @@ def tma_producer(descriptors, group_rows, pipe, sched, mailbox, C: gl.constexpr)
 def prefetch_warp(arguments, pipe, sched, mailbox, C: gl.constexpr):
     if C.scale_warp:
         wave = gl.to_tensor(0)
-        state, live = (wave, wave + 1), wave == 0
+        state, live = PipelineState(wave, wave + 1), wave == 0
         pdl_wait(C.pdl)
         while live:
             work = next_work(wave, sched, mailbox, C)
             first, last = step_range(wave, work, sched, C)
             for step in range(first, last):
-                mbarrier.wait(pipe[3].index(state[0]), state[1])
-                prefetch_parameters(arguments, work[0], work[3], (sched[1][1], sched[2]), step, step == first, C)
-                mbarrier.arrive(pipe[2].index(state[0]))
+                mbarrier.wait(pipe.empty.index(state.stage), state.phase)
+                prefetch_parameters(arguments, work, sched, step, step == first, C)
+                mbarrier.arrive(pipe.full.index(state.stage))
                 state = advance(state, C)
-            live, wave = work[1] < work[2], wave + 1
+            live, wave = work.row < work.row_end, wave + 1
 
 
 @jit
@@ -266,47 +256,46 @@ def put_results(accumulators, arguments, work, N, P: gl.constexpr, C: gl.constex
 
 
 @jit
-def split_tile(arguments, pipe, steps, state, wave, work, sched, GROUP: gl.constexpr, C: gl.constexpr):
-    """A warpgroup's share of a tile whose K may be split among programs."""
+def split_tile(arguments, pipe, steps, state, wave, work, sched, WG: gl.constexpr, C: gl.constexpr):
+    """A warpgroup's share of a tile whose K may be split among CTAs."""
     PART_SIZE: gl.constexpr = WGMMA_M * C.tile_rows * C.weights
-    split_bits, items, scratch = sched[3:6]
-    slab = (own_item(wave) >> split_bits) * C.warpgroups + GROUP
+    split_bits, items, scratch = sched.along_k.split_bits, sched.num_items, sched.scratch
+    slab = (own_item(wave) >> split_bits) * C.warpgroups + WG
     counter = tile_counter(scratch, slab, items * C.warpgroups, split_bits, PART_SIZE)
-    accumulators, state = mainloop(arguments, pipe, work, (sched[1][1], sched[2]), steps, state, GROUP, C)
+    accumulators, state = mainloop(arguments, pipe, work, sched, steps, state, WG, C)
     finished = split_bits == 0
     if not finished:
         # Parts are laid out as the registers are, so that each warp's accesses are contiguous.
         MMA: gl.constexpr = accumulators[0].type.layout
         i = gl.arange(0, WGMMA_M, gl.SliceLayout(1, MMA))[:, None]
         j = gl.arange(0, C.tile_rows, gl.SliceLayout(0, MMA))[None, :]
-        parts = gl.multiple_of(
-            scratch + (slab << split_bits) * PART_SIZE + (j // 8 * 8 * WGMMA_M + j % 8 + i * 8), [8, 8]
-        )
+        parts = scratch + (slab << split_bits) * PART_SIZE + (j // 8 * 8 * WGMMA_M + j % 8 + i * 8)
+        parts = gl.multiple_of(parts, [8, 8])
         finished, accumulators = join_splits(accumulators, parts, counter, own_item(wave), split_bits, PART_SIZE)
     if finished:
-        put_results(accumulators, arguments, work, sched[1][1], C.epilogue, C)
+        put_results(accumulators, arguments, work, sched.N, C.epilogue, C)
     return state
 
 
 @jit
-def consumer(arguments, pipe, sched, mailbox, GROUP: gl.constexpr, C: gl.constexpr):
-    count, N = sched[0][2], sched[1][1]
+def consumer(arguments, pipe, sched, mailbox, WG: gl.constexpr, C: gl.constexpr):
+    count, N = sched.groups.num_groups, sched.N
     wave = gl.to_tensor(0)
-    state, live = (wave, wave), wave == 0
+    state, live = PipelineState(wave, wave), wave == 0
     pdl_wait(C.pdl)
-    if C.pingpong and GROUP == 1:
-        pingpong_pass(GROUP)
+    if C.pingpong and WG == 1:
+        pingpong_pass(WG)
     while live:
         group, row, end, column = next_work(wave, sched, mailbox, C)
-        work = (group, row, end, column + GROUP * WGMMA_M)
+        work = WorkTile(group, row, end, column + WG * WGMMA_M)
         live, steps = row < end, step_range(wave, work, sched, C)
         if live:
             if not C.grouped:
-                state = split_tile(arguments, pipe, steps, state, wave, work, sched, GROUP, C)
+                state = split_tile(arguments, pipe, steps, state, wave, work, sched, WG, C)
             elif C.rest is not None and group == count:
-                put_results(zero_accumulators(C), arguments, (count - 1, row, end, work[3]), N, C.rest, C)
+                put_results(zero_accumulators(C), arguments, WorkTile(count - 1, row, end, work.column), N, C.rest, C)
             else:
-                accumulators, state = mainloop(arguments, pipe, work, (N, sched[2]), steps, state, GROUP, C)
+                accumulators, state = mainloop(arguments, pipe, work, sched, steps, state, WG, C)
                 put_results(accumulators, arguments, work, N, C.epilogue, C)
         wave += 1
 
@@ -317,23 +306,24 @@ def wgmma_rs_kernel(
     count, M, N, K, items, split_bits, order, C: gl.constexpr,
 ):  # fmt: skip
     PREFETCHES: gl.constexpr = 1 if C.scale_warp else 0
-    pipe = (
+    pipe = RsPipeline(
         gl.allocate_shared_memory(x.dtype, [C.stages * C.spans, C.tile_rows, SPAN], x.layout),
         gl.allocate_shared_memory(w.dtype, [C.stages * C.weights, C.tile_columns, C.row_bytes], w.layout),
         barriers(C.stages, 1 + PREFETCHES),
         barriers(C.stages, C.warpgroups),
     )
-    mailbox = open_mailbox(C.warpgroups + PREFETCHES) if C.grouped else ()
-    fence_async_shared()  # TMA must see the barriers initialised
+    mailbox = tile_scheduler.open_mailbox(C.warpgroups + PREFETCHES) if C.grouped else ()
+    gluon.fence_async_shared()  # TMA must see the barriers initialised
 
-    arguments = (pointers, strides, numbers)
-    sched = ((sizes if C.grouped else count, sizes_stride, count), (M, N), K, split_bits, items, scratch, order)
-    tiles = ((x, w, second_w if C.weights == 2 else w), (x_group, w_group, second_group))
+    arguments = KernelArgs(pointers, strides, numbers)
+    groups = GroupSizes(sizes if C.grouped else count, sizes_stride, count)
+    sched = SchedulerParams(groups, M, N, KSplit(K, split_bits), items, scratch, TileOrder(*order))
+    weights, w_groups = (w, second_w if C.weights == 2 else w), (w_group, second_group)
     if C.warpgroups == 1:
         gl.warp_specialize(
             [
                 (consumer, (arguments, pipe, sched, mailbox, 0, C)),
-                (tma_producer, (tiles[0], tiles[1], pipe, sched, mailbox, C)),
+                (tma_producer, (x, weights, x_group, w_groups, pipe, sched, mailbox, C)),
                 (prefetch_warp, (arguments, pipe, sched, mailbox, C)),
             ],
             [1, 1],
@@ -344,7 +334,7 @@ def wgmma_rs_kernel(
             [
                 (consumer, (arguments, pipe, sched, mailbox, 0, C)),
                 (consumer, (arguments, pipe, sched, mailbox, 1, C)),
-                (tma_producer, (tiles[0], tiles[1], pipe, sched, mailbox, C)),
+                (tma_producer, (x, weights, x_group, w_groups, pipe, sched, mailbox, C)),
                 (prefetch_warp, (arguments, pipe, sched, mailbox, C)),
             ],
             [4, 1, 1],

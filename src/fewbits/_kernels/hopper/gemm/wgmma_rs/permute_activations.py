@@ -10,7 +10,7 @@ import triton.language as tl
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import narrow
 from fewbits._kernels.common.gemm.arguments import GemmArguments
-from fewbits._kernels.common.tile_eval import operand_values
+from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, operand_values
 from fewbits._kernels.hopper.gemm.config import SPAN
 from fewbits._kernels.hopper.gemm.operands import TmaMatrix, element_bits
 from fewbits._kernels.problems import Gemm, Plan, Strided
@@ -30,7 +30,7 @@ def permute_activations_kernel(
     group, rows = tile // down, tile % down * ROWS + tl.arange(0, ROWS)[:, None]
     columns = first + tl.arange(0, COLUMNS)[None, :]
     pdl_wait(PDL)
-    values = operand_values((pointers, strides, numbers), (group, rows, columns, first, M, K), X)
+    values = operand_values(KernelArgs(pointers, strides, numbers), TileCoords(group, rows, columns, first, M, K), X)
     values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), permuted.dtype.element_ty)
     SPANS: tl.constexpr = ROWS * COLUMNS // SPAN
     if BITS == 4:  # [thread, word, half, pair] to [word, pair, thread, half]

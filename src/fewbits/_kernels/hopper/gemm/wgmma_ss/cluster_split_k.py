@@ -1,6 +1,6 @@
-"""Adding up a tile whose K is split among the CTAs of a cluster.
+"""Split-K within a cluster: adding up a tile through distributed shared memory.
 
-The CTAs take the tile's boxes in turn. Each sends its part of a box into the ring of that box's owner, which adds
+The CTAs take the tile's boxes in turn. Each sends its part of a box into the stages of that box's owner, which adds
 the parts in the order of K and runs the epilogue. So the result does not depend on timing.
 """
 

@@ -1,45 +1,124 @@
-"""The kernel, dense or grouped.
+"""`wgmma_ss`, the GEMM for W8A8 and 16-bit floats, dense or grouped. docs/internals/hopper-kernels.md draws its warps.
 
-Programs are persistent. Two warps fill a ring of shared-memory stages, and one or two warpgroups multiply, each 64
-rows of x. wgmma takes 64 rows of its first operand, and 8 to 256 rows of its second. With few rows of x the
-operands swap, so that the tensor cores do not work on padding.
+CTAs are persistent. Two producer warps fill a pipeline of shared-memory stages, and one or two consumer warpgroups,
+numbered `WG`, multiply 64 rows of x each. wgmma takes 64 rows of its first operand, and 8 to 256 rows of its second.
+So few rows of x take the second (swap-AB), and the tensor cores do not work on padding.
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
 takes from the next group, or finds in rows that TMA did not load, reaches only results that are not stored.
 """
 
-from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.gluon.inline_ptx import run_assembly
-from fewbits._kernels.gluon.pipeline import (
-    advance,
-    cluster_arrive,
-    cluster_position,
-    cluster_wait,
-    end_warp,
-    execute,
-    pingpong_pass,
+from collections import namedtuple
+from functools import cache
+from typing import Any, NamedTuple
+
+from fewbits._kernels.common.gemm.tile_coords import GroupSizes, TileOrder, WorkTile
+from fewbits._kernels.common.tile_eval import KernelArgs, row_ptrs, strides_of
+from fewbits._kernels.gluon import gl, jit, pipeline
+from fewbits._kernels.gluon.inline_ptx import (
+    WARP_NUMBER,
+    Assembly,
+    assembly,
+    in_one_lane,
+    operands,
+    run_assembly,
+    vector,
 )
+from fewbits._kernels.gluon.pipeline import PipelineState
 from fewbits._kernels.hopper.gemm.config import WGMMA_M
 from fewbits._kernels.hopper.gemm.epilogue import finish, put_tile, result_layout
-from fewbits._kernels.hopper.gemm.tile_scheduler import open_mailbox, scheduler_warp
-from fewbits._kernels.hopper.gemm.wgmma_ss.producers import (
-    load_first_stage,
-    prefetch_first_scales,
-    scale_producer,
-    stage_range,
-    tma_producer,
-)
-from fewbits._kernels.hopper.gemm.wgmma_ss.smem import arrive, empty, full, header, read_work, skip, smem_base, wait
-from fewbits._kernels.hopper.gemm.wgmma_ss.store_warp import (
-    await_store_warp,
-    hand_over,
-    put_staged,
-    staged_rows,
-    store_warp,
-)
+from fewbits._kernels.hopper.gemm.tile_scheduler import SchedulerParams, open_mailbox, scheduler_warp
+from fewbits._kernels.hopper.gemm.wgmma_ss import producers, smem
+from fewbits._kernels.hopper.gemm.wgmma_ss.smem import SmemLayout
 from fewbits._kernels.runtime.pdl import pdl_wait
 
-WARP = gl.constexpr("{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }")
+# Staged stores write a 16-bit result while the next tile is multiplied. All SMs finish their tiles together, and L2
+# takes their stores several times slower than they can make them. So a consumer only stages its rows in shared memory.
+# Its store warp then has TMA copy them out, row by row, which needs no tensor map and can stop at any row.
+
+BATCH = 16  # rows
+_COPY = "cp.async.bulk.global.shared::cta.bulk_group"
+# For 16 columns of a warpgroup's rows. Each lane names a row of one of stmatrix's four squares.
+_STMATRIX = [
+    ".reg .b32 t, row; mov.u32 t, %tid.x; and.b32 row, t, 96; shr.u32 row, row, 1;",
+    "lop3.b32 row, t, 15, row, 0xEA; and.b32 t, t, 16; mad.lo.u32 t, row, pitch, t; add.u32 to, to, t;",
+    f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [to], {vector(operands(8, 4))};",
+]
+_STAGE = gl.constexpr(assembly("to pitch", _STMATRIX, pack=8, tensors=1, narrow=True))
+_SHOW_TO_TMA = gl.constexpr(assembly("", ["fence.proxy.async.shared::cta;"]))
+KStages = namedtuple("KStages", "total per_cta")  # the second is for split-K
+
+
+class StagedArgs(NamedTuple):
+    pointers: Any
+    strides: Any
+    numbers: Any
+    staging: Any  # where the result's column 0 would be staged
+    pitch: Any  # the bytes from one staged row to the next
+
+
+@cache
+def store_rows_ptx(layout: SmemLayout) -> Assembly:
+    """A warpgroup's rows. It ends once they have been read."""
+    lines = [".reg .pred p;"]
+    for count in (BATCH, 1):
+        lines += [f"ROWS{count}:", f"setp.lt.s32 p, rows, {count}; @p bra END{count};"]
+        for i in range(count):
+            lines.append(f"{_COPY} [to], [from+{i * layout.pitch}], nbytes; add.u64 to, to, stride;")
+        lines.append(f"add.u32 from, from, {count * layout.pitch}; sub.s32 rows, rows, {count};")
+        lines += [f"bra ROWS{count};", f"END{count}:"]
+    lines.append("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+    return assembly("from to:64 stride:64 rows nbytes", in_one_lane(lines))
+
+
+@jit
+def staged_rows(WG: gl.constexpr, C: gl.constexpr):
+    return smem.smem_base(C) + C.smem.staging + WG * WGMMA_M * C.smem.pitch
+
+
+@jit
+def await_store_warp(phase, WG: gl.constexpr, C: gl.constexpr):
+    smem.wait(smem.smem_base(C) + C.smem.staged_empty + 8 * WG, phase ^ 1)
+
+
+@jit
+def hand_over(work, WG: gl.constexpr, C: gl.constexpr):
+    """A `WorkTile` with no rows ends the store warp."""
+    run_assembly(_SHOW_TO_TMA, ())
+    smem.write_work(smem.staged_header(WG, C), work)
+    smem.arrive(smem.smem_base(C) + C.smem.staged_full + 8 * WG)
+
+
+@jit
+def put_staged(stored, arguments, coords, T: gl.constexpr):
+    if T.wide:
+        whole = gl.broadcast(gl.broadcast(stored, coords.rows)[0], coords.columns)[0]
+        to = arguments.staging + 2 * coords.first_column + 2 * (coords.columns - coords.first_column & -16)
+        run_assembly(_STAGE, (whole.to(gl.int16, bitcast=True), to, arguments.pitch))
+    else:
+        put_tile(stored, arguments, coords, T)
+
+
+@jit
+def store_warp(arguments, N, WG: gl.constexpr, C: gl.constexpr):
+    if C.smem.staged:
+        phase, base = gl.to_tensor(0), smem.smem_base(C)
+        stride = 2 * strides_of(arguments, C.result).row
+        pdl_wait(C.pdl)
+        smem.wait(base + C.smem.staged_full + 8 * WG, phase)
+        group, row, end, column = smem.read_work(smem.staged_header(WG, C))
+        while row < end:
+            corner = row_ptrs(arguments, group, row, C.result) + column
+            rows, nbytes = gl.minimum(end - row, WGMMA_M), 2 * gl.minimum(N - column, C.tile_columns)
+            run_assembly(C.store_rows_ptx, (staged_rows(WG, C), corner, stride, rows, nbytes))
+            smem.arrive(base + C.smem.staged_empty + 8 * WG)
+            phase ^= 1
+            smem.wait(base + C.smem.staged_full + 8 * WG, phase)
+            group, row, end, column = smem.read_work(smem.staged_header(WG, C))
+    pipeline.end_warp()
+
+
+# The consumers, and the kernel.
 
 
 @jit
@@ -59,13 +138,13 @@ def as_floats(sums, C: gl.constexpr):
 
 
 @jit
-def run_mainloop(work, state, count, GROUP: gl.constexpr, C: gl.constexpr):
-    inputs = (in_box(smem_base(C), C), state[0], state[1], count)
-    if GROUP == 1:
+def run_mainloop(work, state, count, WG: gl.constexpr, C: gl.constexpr):
+    inputs = (in_box(smem.smem_base(C), C), state.stage, state.phase, count)
+    if WG == 1:
         sums = run_assembly(C.second_mainloop, inputs)
     elif C.lone_mainloop is None:
         sums = run_assembly(C.first_mainloop, inputs)
-    elif work[1] + WGMMA_M >= work[2]:
+    elif work.row + WGMMA_M >= work.row_end:
         sums = run_assembly(C.lone_mainloop, inputs)
     else:
         sums = run_assembly(C.first_mainloop, inputs)
@@ -76,95 +155,96 @@ def run_mainloop(work, state, count, GROUP: gl.constexpr, C: gl.constexpr):
 def release_stages(state, count, C: gl.constexpr):
     """What a warpgroup with nothing to multiply still owes the others."""
     for _ in range(count):
-        wait(full(state, C), state[1])
-        arrive(empty(state, C))
-        state = advance(state, C)
+        smem.wait(smem.full(state, C), state.phase)
+        smem.arrive(smem.empty(state, C))
+        state = pipeline.advance(state, C)
 
 
 @jit
-def put_results(sums, arguments, work, N, phase, P: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr):
+def put_results(sums, arguments, work, N, phase, P: gl.constexpr, WG: gl.constexpr, C: gl.constexpr):
     if C.smem.staged:
-        await_store_warp(phase, GROUP, C)
-        staging = (staged_rows(GROUP, C) - 2 * work[3], gl.to_tensor(C.smem.pitch))
-        finish(as_floats(sums, C), arguments + staging, work, N, P, C, put_staged)
-        hand_over(work, GROUP, C)
+        await_store_warp(phase, WG, C)
+        staging, pitch = staged_rows(WG, C) - 2 * work.column, gl.to_tensor(C.smem.pitch)
+        staged = StagedArgs(arguments.pointers, arguments.strides, arguments.numbers, staging, pitch)
+        finish(as_floats(sums, C), staged, work, N, P, C, put_staged)
+        hand_over(work, WG, C)
     else:
         finish(as_floats(sums, C), arguments, work, N, P, C, put_tile)
     return phase ^ 1
 
 
 @jit
-def consume_split(arguments, sched, GROUP: gl.constexpr, C: gl.constexpr):
-    """A program's share of the one tile of its cluster."""
-    state, base = (gl.to_tensor(0), gl.to_tensor(0)), smem_base(C)
-    wait(full(state, C), state[1])
-    work = read_work(header(state, C))
-    first, last = stage_range(work, sched, C)
-    sums = run_mainloop(work, state, last - first, GROUP, C)
-    cluster_arrive(C)
-    cluster_wait(C, C.smem.warpgroups)
-    room, partials_full = base + GROUP * (C.smem.staging // C.smem.warpgroups), base + C.smem.partials_full + 8 * GROUP
+def consume_split(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
+    """Split-K: a CTA's share of the one tile of its cluster, and then the sum and the epilogue of its own boxes."""
+    state, base = PipelineState(gl.to_tensor(0), gl.to_tensor(0)), smem.smem_base(C)
+    smem.wait(smem.full(state, C), state.phase)
+    work = smem.read_work(smem.header(state, C))
+    first, last = producers.stage_range(work, sched, C)
+    sums = run_mainloop(work, state, last - first, WG, C)
+    pipeline.cluster_arrive(C)
+    pipeline.cluster_wait(C, C.smem.warpgroups)
+    room, partials_full = base + WG * (C.smem.staging // C.smem.warpgroups), base + C.smem.partials_full + 8 * WG
     run_assembly(C.send_partials_ptx, sums + (room, partials_full))  # noqa: RUF005
-    wait(partials_full, state[1])
-    _, rank, size = cluster_position()
-    for box in range(rank, gl.minimum(gl.cdiv(sched[1][1] - work[3], C.smem.box), C.smem.boxes), size):
+    smem.wait(partials_full, state.phase)
+    _, rank, size = pipeline.cluster_position()
+    for box in range(rank, gl.minimum(gl.cdiv(sched.N - work.column, C.smem.box), C.smem.boxes), size):
         totals = run_assembly(C.add_partials_ptx, (in_box(room + (box - rank) * C.part_bytes, C),))
-        own = (work[0], work[1] + GROUP * WGMMA_M, work[2], work[3] + box * C.smem.box)
-        finish(as_floats(totals, C), arguments, own, sched[1][1], C.epilogue, C, put_tile)
+        own = WorkTile(work.group, work.row + WG * WGMMA_M, work.row_end, work.column + box * C.smem.box)
+        finish(as_floats(totals, C), arguments, own, sched.N, C.epilogue, C, put_tile)
 
 
 @jit
-def consume_tiles(arguments, sched, GROUP: gl.constexpr, C: gl.constexpr):
-    groups, N, stages = sched[0][2], sched[1][1], sched[2]
+def consume_tiles(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
+    groups, N, stages = sched.groups.num_groups, sched.N, sched.along_k.total
     phase = gl.to_tensor(0)
-    state = (phase, phase)
-    wait(full(state, C), state[1])
-    work = read_work(header(state, C))
-    while work[1] < work[2]:
+    state = PipelineState(phase, phase)
+    smem.wait(smem.full(state, C), state.phase)
+    work = smem.read_work(smem.header(state, C))
+    while work.row < work.row_end:
         group, row, end, column = work
-        row += GROUP * WGMMA_M
+        row += WG * WGMMA_M
         count = gl.where(group < groups, stages, 1) if C.rest is not None else stages
-        if C.grouped and GROUP == 1 and row >= end:
+        if C.grouped and WG == 1 and row >= end:
             release_stages(state, count, C)
         elif C.rest is not None and group == groups:
             release_stages(state, count, C)
             zeros = (in_box(0, C),) * C.first_mainloop.results
-            phase = put_results(zeros, arguments, (groups - 1, row, end, column), N, phase, C.rest, GROUP, C)
+            phase = put_results(zeros, arguments, WorkTile(groups - 1, row, end, column), N, phase, C.rest, WG, C)
         else:
-            sums = run_mainloop(work, state, count, GROUP, C)
-            phase = put_results(sums, arguments, (group, row, end, column), N, phase, C.epilogue, GROUP, C)
-        state = skip(state, count, C)
-        wait(full(state, C), state[1])
-        work = read_work(header(state, C))
+            sums = run_mainloop(work, state, count, WG, C)
+            phase = put_results(sums, arguments, WorkTile(group, row, end, column), N, phase, C.epilogue, WG, C)
+        state = smem.skip(state, count, C)
+        smem.wait(smem.full(state, C), state.phase)
+        work = smem.read_work(smem.header(state, C))
     if C.smem.staged:
-        await_store_warp(phase, GROUP, C)
-        hand_over(work, GROUP, C)
+        await_store_warp(phase, WG, C)
+        hand_over(work, WG, C)
 
 
 @jit
-def consumer(arguments, sched, GROUP: gl.constexpr, C: gl.constexpr):
+def consumer(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
     pdl_wait(C.pdl)
-    if C.pingpong and GROUP == 1:
-        pingpong_pass(GROUP)
-    elif GROUP == 1:
+    if C.pingpong and WG == 1:
+        pipeline.pingpong_pass(WG)
+    elif WG == 1:
         # This tells the assembler that a warp's lanes are together, so it keeps descriptors in uniform registers.
-        execute("bar.sync 10, 128;")
+        pipeline.execute("bar.sync 10, 128;")
     if C.splits:
-        consume_split(arguments, sched, GROUP, C)
+        consume_split(arguments, sched, WG, C)
     else:
-        consume_tiles(arguments, sched, GROUP, C)
-    end_warp()
+        consume_tiles(arguments, sched, WG, C)
+    pipeline.end_warp()
 
 
 @jit
 def store_or_scheduler_warp(arguments, sched, mailbox, C: gl.constexpr):
-    """A grouped GEMM is never staged."""
+    """A grouped GEMM gains nothing by staged stores, so it has a warp to spare."""
     if C.grouped:
         pdl_wait(C.pdl)
         scheduler_warp(sched, mailbox, C)
-        end_warp()
+        pipeline.end_warp()
     else:
-        store_warp(arguments, sched[1][1], 1, C)
+        store_warp(arguments, sched.N, 1, C)
 
 
 # The sizes must never cause a compilation.
@@ -176,25 +256,26 @@ def wgmma_ss_kernel(
     x, w, second_w, M, N, stages, split_stages, tiles, nbytes, policy, x_group, w_group, second_group, steps,
     order, count, sizes, sizes_stride, scratch, pointers, strides, numbers, C: gl.constexpr,
 ):  # fmt: skip
-    arguments = (pointers, strides, numbers)
-    sched = ((sizes if C.grouped else count, sizes_stride, count), (M, N), stages, split_stages, tiles, scratch, order)
-    source = ((x_group, w_group, second_group), nbytes, policy)
-    warp = gl.inline_asm_elementwise(WARP, "=r", [], gl.int32, False, 1)
+    arguments = KernelArgs(pointers, strides, numbers)
+    groups = GroupSizes(sizes if C.grouped else count, sizes_stride, count)
+    sched = SchedulerParams(groups, M, N, KStages(stages, split_stages), tiles, scratch, TileOrder(*order))
+    source = producers.TmaParams(x_group, w_group, second_group, nbytes, policy)
+    warp = gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.int32, False, 1)
     if warp == 0:
         run_assembly(C.prefetch_maps_ptx, ())
-    run_assembly(C.init_barriers_ptx, (smem_base(C), warp))
+    run_assembly(C.init_barriers_ptx, (smem.smem_base(C), warp))
     if C.early and warp == 0:
-        load_first_stage(source, sched, C)
+        producers.load_first_stage(source, sched, C)
     if C.early and C.scale_warp and C.smem.warpgroups == 2 and warp == 1:
-        prefetch_first_scales(arguments, sched, steps, C)
+        producers.prefetch_first_scales(arguments, sched, steps, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
-    # Idle helpers make up a whole warpgroup, since a warp that Triton adds would never exit, and hold up its cluster.
+    # Idle warps make up a whole warpgroup, since a warp that Triton adds would never exit, and hold up its cluster.
     if C.smem.warpgroups == 1:
         gl.warp_specialize(
             [
                 (consumer, (arguments, sched, 0, C)),
-                (tma_producer, (source, sched, mailbox, C)),
-                (scale_producer, (arguments, sched, steps, mailbox, C)),
+                (producers.tma_producer, (source, sched, mailbox, C)),
+                (producers.scale_producer, (arguments, sched, steps, mailbox, C)),
                 (store_warp, (arguments, N, 0, C)),
                 (store_or_scheduler_warp, (arguments, sched, mailbox, C)),
             ],
@@ -206,8 +287,8 @@ def wgmma_ss_kernel(
             [
                 (consumer, (arguments, sched, 0, C)),
                 (consumer, (arguments, sched, 1, C)),
-                (tma_producer, (source, sched, mailbox, C)),
-                (scale_producer, (arguments, sched, steps, mailbox, C)),
+                (producers.tma_producer, (source, sched, mailbox, C)),
+                (producers.scale_producer, (arguments, sched, steps, mailbox, C)),
                 (store_warp, (arguments, N, 0, C)),
                 (store_or_scheduler_warp, (arguments, sched, mailbox, C)),
             ],

@@ -22,7 +22,7 @@ from fewbits._kernels.hopper.gemm.wgmma_ss.smem import (
 REGISTERS = 192  # for accumulators and products
 SCALES_AHEAD = 16  # of the columns, where the registers have no room for all
 PINGPONG_COLUMNS = 128  # from which one warpgroup's product lasts as long as the other takes to scale its own
-FP8 = ("e4m3", "e5m2")
+FP8, HALVES = ("e4m3", "e5m2"), ("bf16", "f16")
 _SWIZZLED = 0x40000040  # a descriptor's upper word: 128-byte swizzle, and 1024 bytes from eight rows to the next
 
 
@@ -52,7 +52,7 @@ def mainloop_ptx(smem: SmemLayout, group: int) -> Assembly:
 
 @cache
 def lone_mainloop(smem: SmemLayout) -> Assembly:
-    """For a warpgroup that would take turns, when its partner has no rows."""
+    """For a warpgroup that would play ping-pong, when its partner has no rows."""
     loop = _Mainloop(smem, 0)
     return loop.overlapped(loop.mmas(64))
 
@@ -77,7 +77,7 @@ class _Mainloop:
         return [Wgmma(step, *part) for step in range(smem.steps) for part in parts]
 
     def pingpong(self, mmas: list[Wgmma]) -> Assembly:
-        """The registers hold one product. Two warpgroups start theirs by turns, so one scales while one multiplies.
+        """The registers hold one product. Two consumers start theirs by turns, so one scales while one multiplies.
 
         Triton numbers its own barriers from 0, one for each partition, so 8 and 9 are free.
         """
@@ -118,9 +118,8 @@ class _Mainloop:
 
     def _start(self, mma: Wgmma, registers: list[str], adds: bool) -> None:
         a, b = (side.element for side in self._sides)
-        depth, sums, modifiers = {"s8": (32, "s32", ""), "bf16": (16, "f32", ", 1, 1, 0, 0")}.get(
-            "bf16" if a == "f16" else a, (32, "f32", ", 1, 1")
-        )
+        depth, sums = 16 if a in HALVES else 32, "s32" if a == "s8" else "f32"
+        modifiers = "" if a == "s8" else ", 1, 1, 0, 0" if a in HALVES else ", 1, 1"
         for k in range(0, ROW_BYTES, 32):
             for name, row in (("a", mma.a), ("b", mma.b)):
                 at = mma.step * self.smem.step_bytes + row * ROW_BYTES + k
@@ -159,12 +158,12 @@ class _Mainloop:
         return [
             next_stage(self.smem),
             "mad.lo.u32 next, stage, 8, memory;",
-            f"mad.lo.u32 tile, stage, {self.smem.stage_bytes >> 4}, ring;",
+            f"mad.lo.u32 tile, stage, {self.smem.stage_bytes >> 4}, tiles;",
             f"mbarrier.test_wait.parity.shared::cta.b64 ready, [next+{self.smem.full}], phase;",
         ]
 
     def _scales_at(self, step: int, row: int) -> tuple[int, int]:
-        """Where in a stage's notes the scales of a row's operand start, and the row's number in that operand."""
+        """Where in a stage's header the scales of a row's operand start, and the row's number in that operand."""
         smem = self.smem
         if row < smem.x.rows:
             return WORK_BYTES + step * smem.x.step_bytes, row
@@ -183,7 +182,7 @@ class _Mainloop:
 
     def _shared_scale(self, side: OperandTile, step: int, row: int) -> str:
         at, row = self._scales_at(step, row)
-        return self._loaded("note", at + row // side.unit * 4, 4 if side.scales > 2 else side.scales)
+        return self._loaded("header", at + row // side.unit * 4, 4 if side.scales > 2 else side.scales)
 
     def _row_scale(self, mma: Wgmma, half: int) -> str | None:
         side = self._sides[0]
@@ -212,18 +211,18 @@ class _Mainloop:
         smem = self.smem
         zeroed = [*operands(0, smem.registers), *[f"partial{i}" for i in range(partials)]]
         lines = [
-            ".reg .b32 t, ring, tile, note, rows, columns, row, column, barrier, before, next;",
+            ".reg .b32 t, tiles, tile, header, rows, columns, row, column, barrier, before, next;",
             f".reg .b32 partial<{partials + 1}>; .reg .b64 a, b; .reg .pred p, ready;",
             *[f".reg .b32 {name};" for name in self.known],
             *[f"mov.b32 {name}, 0;" for name in (*zeroed, "before")],
             *uniform("memory", "stage", "phase", "count"),  # as wgmma's descriptors must be
             "mov.u32 t, %tid.x; and.b32 row, t, 124; shl.b32 row, row, 1;",
             "and.b32 column, t, 3; shl.b32 column, column, 4;",
-            "and.b32 ring, memory, 0x3FFFF; shr.u32 ring, ring, 4;",
-            f"mad.lo.u32 tile, stage, {smem.stage_bytes >> 4}, ring;",
+            "and.b32 tiles, memory, 0x3FFFF; shr.u32 tiles, tiles, 4;",
+            f"mad.lo.u32 tile, stage, {smem.stage_bytes >> 4}, tiles;",
             "STAGE:",
-            f"mad.lo.u32 note, stage, {smem.header_bytes}, memory; add.u32 note, note, {smem.headers};",
-            "add.u32 rows, note, row; add.u32 columns, note, column; mad.lo.u32 barrier, stage, 8, memory;",
+            f"mad.lo.u32 header, stage, {smem.header_bytes}, memory; add.u32 header, header, {smem.headers};",
+            "add.u32 rows, header, row; add.u32 columns, header, column; mad.lo.u32 barrier, stage, 8, memory;",
             *self.body,
             "sub.u32 count, count, 1; setp.ne.and.u32 p, count, 0, ready; @p bra.uni STAGE;",
             "setp.eq.u32 p, count, 0; @p bra.uni END;",

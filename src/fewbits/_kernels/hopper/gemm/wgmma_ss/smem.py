@@ -1,14 +1,16 @@
 """A tile's sizes, and where everything is in the kernel's own shared memory.
 
 Triton gives a kernel no address of what it allocates, and its sizes are powers of two. So the launch adds this
-memory after Triton's, and only PTX reaches it. Places are bytes from its start.
+memory after Triton's, and only PTX reaches it. Offsets are bytes from its start.
 """
 
 from dataclasses import dataclass
 from functools import cache
 
+from fewbits._kernels.common.gemm.tile_coords import WorkTile
 from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.gluon.inline_ptx import ELECT, Assembly, assembly, in_one_lane, run_assembly
+from fewbits._kernels.gluon.pipeline import PipelineState
 
 WGMMA_M = 64  # the rows of wgmma's first operand
 ROW_BYTES = 128  # of an operand in one step along K
@@ -86,7 +88,7 @@ class SmemLayout:
 
     @property
     def headers(self) -> int:
-        """A stage's notes are its job, the scales of x for each step, and then those of each weight."""
+        """A stage's header is its `WorkTile`, the scales of x for each step, and then those of each weight."""
         return self.staging + self.staged * self.x.rows * self.pitch
 
     @property
@@ -98,13 +100,13 @@ class SmemLayout:
         return self.w_scales + self.weights * self.steps * self.w.step_bytes
 
     @property
-    def staged_works(self) -> int:
+    def staged_headers(self) -> int:
         return self.headers + self.stages * self.header_bytes
 
     @property
     def full(self) -> int:
-        """The first of the barriers. There are two for each stage, and then three for each of two warpgroups."""
-        return self.staged_works + 2 * WORK_BYTES
+        """The first of the barriers. Each stage has two, and then each of two consumers has three."""
+        return self.staged_headers + 2 * WORK_BYTES
 
     @property
     def empty(self) -> int:
@@ -131,15 +133,9 @@ class SmemLayout:
 # The barriers and the headers, as each warp reaches them.
 
 _END = gl.constexpr("{ .reg .b32 t; mov.u32 $0, global_smem; mov.u32 t, %dynamic_smem_size; add.u32 $0, $0, t; }")
-_WAIT = gl.constexpr(
-    assembly(
-        "at phase",
-        [".reg .pred p;", "AWAIT:", "mbarrier.try_wait.parity.shared::cta.b64 p, [at], phase; @!p bra.uni AWAIT;"],
-    )
-)
-_ARRIVE = gl.constexpr(
-    assembly("at", ["bar.warp.sync -1;", ELECT, "@elected mbarrier.arrive.shared::cta.b64 _, [at];"])
-)
+_TRY_WAIT = "mbarrier.try_wait.parity.shared::cta.b64"
+_WAIT = gl.constexpr(assembly("at phase", [".reg .pred p; AWAIT:", f"{_TRY_WAIT} p, [at], phase; @!p bra.uni AWAIT;"]))
+_ARRIVE = gl.constexpr(assembly("at", [f"bar.warp.sync -1; {ELECT} @elected mbarrier.arrive.shared::cta.b64 _, [at];"]))
 _POST = gl.constexpr(assembly("at a b c d", ["st.shared.v4.b32 [at], {a, b, c, d};"]))
 _READ = gl.constexpr(assembly("at", ["ld.shared.v4.b32 {$0, $1, $2, $3}, [at];"], results=4))
 _WORK_BYTES = gl.constexpr(WORK_BYTES)
@@ -150,19 +146,16 @@ def init_barriers_ptx(smem: SmemLayout, early: int) -> Assembly:
     """Each warp takes some of the barriers. The first has those that its `early` loads need."""
     full = 1 + 32 * bool(smem.x.unit or smem.w.unit)  # the TMA thread, and every lane that loads scales
     pairs = [(smem.staged_full, 4), (smem.staged_empty, 1)] * smem.staged + [(smem.partials_full, 1)]
-    shares = [
+    by_warp = [
         [(smem.full + 8 * i, full) for i in range(early)],
         [(smem.full + 8 * i, full) for i in range(early, smem.stages)],
         [(smem.empty + 8 * i, 4 * smem.warpgroups) for i in range(smem.stages)],
         [(at + 8 * i, count) for at, count in pairs for i in range(smem.warpgroups)],
     ]
     lines = []
-    for i, split_stages in enumerate(shares):
+    for i, own in enumerate(by_warp):
         lines.append(f"setp.ne.b32 p, warp, {i}; @p bra.uni WARP{i};")
-        lines += [
-            *[f"mbarrier.init.shared::cta.b64 [memory+{at}], {count};" for at, count in split_stages],
-            f"WARP{i}:",
-        ]
+        lines += [*[f"mbarrier.init.shared::cta.b64 [memory+{at}], {count};" for at, count in own], f"WARP{i}:"]
     return assembly("memory warp", [".reg .pred p;", *in_one_lane(lines), "fence.mbarrier_init.release.cluster;"])
 
 
@@ -175,12 +168,12 @@ def next_stage(smem: SmemLayout) -> str:
 
 
 def in_free_stages(smem: SmemLayout, lines: list[str], waits: bool = True) -> list[str]:
-    """Runs `lines` for `count` stages, each once it is free. They have its `barrier` and its `note`."""
-    free = f"mbarrier.try_wait.parity.shared::cta.b64 p, [barrier+{smem.empty}], phase; @!p bra.uni AWAIT;"
+    """Runs `lines` for `count` stages, each once it is free. They have its `barrier` and its `header`."""
+    free = f"{_TRY_WAIT} p, [barrier+{smem.empty}], phase; @!p bra.uni AWAIT;"
     return [
-        ".reg .b32 barrier, note; .reg .pred p; setp.le.s32 p, count, 0; @p bra.uni END;",
+        ".reg .b32 barrier, header; .reg .pred p; setp.le.s32 p, count, 0; @p bra.uni END;",
         "STAGE:",
-        f"mad.lo.u32 barrier, stage, 8, memory; mad.lo.u32 note, stage, {smem.header_bytes}, memory;",
+        f"mad.lo.u32 barrier, stage, 8, memory; mad.lo.u32 header, stage, {smem.header_bytes}, memory;",
         *["AWAIT:", free] * waits,
         *lines,
         next_stage(smem),
@@ -217,30 +210,30 @@ def write_work(at, work):
 
 @jit
 def read_work(at):
-    return run_assembly(_READ, (at,))
+    return WorkTile(*run_assembly(_READ, (at,)))
 
 
 @jit
-def staged_work(GROUP: gl.constexpr, C: gl.constexpr):
-    return smem_base(C) + C.smem.staged_works + GROUP * _WORK_BYTES
+def staged_header(WG: gl.constexpr, C: gl.constexpr):
+    return smem_base(C) + C.smem.staged_headers + WG * _WORK_BYTES
 
 
 @jit
 def header(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.headers + state[0] * C.smem.header_bytes
+    return smem_base(C) + C.smem.headers + state.stage * C.smem.header_bytes
 
 
 @jit
 def full(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.full + state[0] * 8
+    return smem_base(C) + C.smem.full + state.stage * 8
 
 
 @jit
 def empty(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.empty + state[0] * 8
+    return smem_base(C) + C.smem.empty + state.stage * 8
 
 
 @jit
 def skip(state, count, C: gl.constexpr):
-    total = (state[0] + count).to(gl.uint32)
-    return (total % C.stages).to(gl.int32), state[1] ^ (total // C.stages & 1).to(gl.int32)
+    total = (state.stage + count).to(gl.uint32)
+    return PipelineState((total % C.stages).to(gl.int32), state.phase ^ (total // C.stages & 1).to(gl.int32))
