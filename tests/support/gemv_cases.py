@@ -1,4 +1,4 @@
-"""Formats that the GEMV takes, and ways of sharing out a product that between them take every path."""
+"""Formats that the GEMV takes, and partitions that between them take every path."""
 
 import torch
 

@@ -16,7 +16,7 @@ from fewbits._kernels.hopper.gemm.tile_configs import RS_TILES, SS_TILES, TileCh
 
 pytestmark = pytest.mark.triton
 NATIVE = {"QGMMA": [FP8, FAMILIES["fp8 rows"]], "HGMMA": [BF16], "IGMMA": [FAMILIES["int8"]]}
-# The weights decide the kernel, and each list is decoded in much the same way, so its pairings take turns.
+# The weights decide the kernel, and each list is dequantized in much the same way, so its pairings take turns.
 DEQUANTIZED = [
     ["fp8 weights", "int8 weights", "mxfp8"],
     ["int4 weights"],

@@ -60,7 +60,7 @@ def check(x, w):
 @pytest.mark.parametrize("partition", [USUAL, *UNUSUAL], ids=str)
 @pytest.mark.parametrize("kinds", PRESETS, ids=str)
 def test_any_size(kinds, partition):
-    """From teams with no step to teams that go round their rings, and a last program with one column of its own."""
+    """From teams with no step to teams that reuse their stages, and a last CTA with one column of its own."""
     columns = partition.columns
     sizes = [(1, columns, 512), (7, columns + 1, 1536), (9, 3 * columns - 1, 2048), (16, 2 * columns + 24, 8704)]
     with forced(partition):
@@ -69,7 +69,7 @@ def test_any_size(kinds, partition):
 
 
 @pytest.mark.parametrize("kinds", PRESETS, ids=str)
-def test_it_is_chosen_where_it_fills_the_processors(kinds):
+def test_it_is_chosen_where_it_fills_the_sms(kinds):
     x, w = operands(16, 224, 16384, kinds)
     with fb.options(processors=4):
         plan = fb.explain(fb.gemm, x, w)
@@ -122,7 +122,7 @@ def test_epilogues(epilogue, partition):
 
 @pytest.mark.parametrize("kinds", [MXFP4, NVFP4], ids=str)
 def test_every_scale_meets_every_element_exactly(kinds):
-    """The codes of the scales count up by rows, so that the first program's e8m0 stay below 2 or just reach it.
+    """The codes of the scales count up by rows, so that the first CTA's e8m0 stay below 2 or just reach it.
 
     Above 252, an e8m0 scale takes some elements past the range of float32.
     """

@@ -43,9 +43,9 @@ def for_every_plan(plans_for, run):
 @cache
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
-    if hopper.unsupported_reason(problem):  # as for decoded weights with blocks of 128 columns
+    if hopper.unsupported_reason(problem):  # as for dequantized weights with blocks of 128 columns
         return [plan_on(problem, card, "hopper")]
-    # With three processors each program takes many tiles.
+    # With three SMs each CTA takes many tiles.
     return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]
 
 
@@ -143,7 +143,7 @@ def layout_for(epilogue, turn):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", EPILOGUES)
-@pytest.mark.parametrize("kinds", LOOPS, ids=["fp8", "bf16", "decoded"])
+@pytest.mark.parametrize("kinds", LOOPS, ids=["fp8", "bf16", "dequantized"])
 @pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
 def test_every_hopper_plan_with_every_epilogue(grouped, kinds, name):
     in_groups = Rows(layout_for(name, LOOPS.index(kinds)), SIZES, 70)
@@ -154,7 +154,7 @@ def test_every_hopper_plan_with_every_epilogue(grouped, kinds, name):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("kinds", [FP8, BF16, FAMILIES["int8"], FAMILIES["mxfp4 weights"]], ids=str)
-def test_a_long_product_goes_round_the_ring_many_times(kinds):
+def test_a_long_gemm_goes_round_the_pipeline_many_times(kinds):
     rows = Rows("offs", [random.randrange(400) for _ in range(40)], 3)
     x, w = (
         operand(*rows.shape, 2208, kind=kinds[0], device="cuda"),

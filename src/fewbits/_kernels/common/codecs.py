@@ -22,7 +22,7 @@ MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 WIDEN_BF16 = tl.constexpr("{ .reg .b32 w; mov.b32 w, $2; shl.b32 $0, w, 16; and.b32 $1, w, 0xFFFF0000; }")
 
 # The bytes of four pairs. A code is the sum of three ramps, from 0 to 2, 2 to 4 and 4 to 6, each rounded as it
-# joins a number whose last place is one code. Saturation clamps them, and turns NaN into 0. All that runs on the
+# joins a number whose last bit is worth one code. Saturation clamps them, and turns NaN into 0. All that runs on the
 # floating-point units, which have twice the rate of the others. `prmt` then gathers the codes and the signs.
 _RAMPS = """
     abs.f32 m, ${0}; mul.rn.sat.f32 r, m, 0.5; fma.rn.f32 t{1}, r, {2}.0, {5};
@@ -94,7 +94,7 @@ def to_fp8(values, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
         magnitude = bits_of(values) & MAGNITUDE
         bits = tl.minimum(magnitude, (MAX_CODE << DROPPED) + (REBIAS << 23))
         normal = (bits - (REBIAS << 23) + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)) >> DROPPED
-        # Adding a number whose last place is the smallest code makes the adder do the rounding.
+        # Adding a number whose last bit is worth the smallest code makes the adder do the rounding.
         subnormal = bits_of(from_bits(bits) + 2.0 ** (DROPPED + REBIAS - 126)) & 0xFF
         codes = tl.where(bits < (REBIAS + 1) << 23, subnormal, normal) | bits_of(values) >> 24 & 0x80
         return tl.where(magnitude > INFINITY_BITS, NAN_CODE, codes).to(tl.uint8)

@@ -1,7 +1,7 @@
 """Whether a program may use a target's own FP8 casts, and the other steps that `codecs` writes in PTX.
 
 ptxas 12.8 and 12.9 leave half of a word unwritten when its two pairs of FP8 codes come from one conversion. That takes
-neighbours which the compiler knows to be equal, so a program that may store such values encodes with integers.
+neighbours which the compiler knows to be equal, so a program that may store such values converts with integers.
 """
 
 from collections.abc import Sequence

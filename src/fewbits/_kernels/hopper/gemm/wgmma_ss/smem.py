@@ -161,10 +161,8 @@ def init_barriers_ptx(smem: SmemLayout, early: int) -> Assembly:
 
 def next_stage(smem: SmemLayout) -> str:
     """Moves `stage` and `phase` on, and spoils `p`."""
-    return (
-        f"add.u32 stage, stage, 1; setp.eq.u32 p, stage, {smem.stages};"
-        "@p xor.b32 phase, phase, 1; selp.u32 stage, 0, stage, p;"
-    )
+    wrap = "@p xor.b32 phase, phase, 1; selp.u32 stage, 0, stage, p;"
+    return f"add.u32 stage, stage, 1; setp.eq.u32 p, stage, {smem.stages};{wrap}"
 
 
 def in_free_stages(smem: SmemLayout, lines: list[str], waits: bool = True) -> list[str]:
