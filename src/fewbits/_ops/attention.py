@@ -93,7 +93,7 @@ def attention(
     batch, heads, queries, size = q_data.shape
     factor = max(size, 1) ** -0.5 if scale is None else _finite("scale", scale, 0)
     arguments = Arguments((factor, 1.0 if softcap is None else _finite("softcap", softcap, 2**-64)))
-    arguments.inputs += AttentionInputs(q_data, q_scale, k_data, k_scale, v_data, v_scale, mask, lengths, sinks)
+    arguments.inputs += [*AttentionInputs(q_data, q_scale, k_data, k_scale, v_data, v_scale, mask, lengths, sinks)]
     shape = (batch, heads, queries, v_data.shape[3])
     result = arguments.output("out", resolve("to", to, out, natural_dtype(q)), shape, out)
     call = AttentionCall(q_format, k_format, v_format, causal, span, softcap is not None, result)
