@@ -3,6 +3,8 @@
 from collections import namedtuple
 from typing import Any, NamedTuple
 
+import triton
+
 from fewbits._kernels.gluon import gl, jit, mbarrier
 from fewbits._kernels.gluon.inline_ptx import assembly, run_assembly
 
@@ -71,7 +73,7 @@ def cluster_arrive(C: gl.constexpr):
         run_assembly(_ARRIVE, ())
 
 
-@jit(noinline=True)
+@jit(noinline=not triton.__version__.startswith("3.8"))  # which cannot lower such a call in the default partition
 def _await_cluster():
     """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
     run_assembly(_WAIT, ())
