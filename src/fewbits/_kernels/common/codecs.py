@@ -9,11 +9,8 @@ import triton.language as tl
 
 from fewbits import _formats
 
-# The storages that have a codec here.
-STORAGES = (
-    "f64", "f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32",
-    "int64", "bool",
-)  # fmt: skip
+_INTEGERS = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32", "int64")
+STORAGES = ("f64", "f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", *_INTEGERS, "bool")  # those that have a codec here
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 NAN_CODE = tl.constexpr(_formats.NAN_CODE)
 INFINITY_BITS = tl.constexpr(0x7F800000)

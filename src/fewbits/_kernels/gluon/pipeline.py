@@ -73,7 +73,7 @@ def cluster_arrive(C: gl.constexpr):
         run_assembly(_ARRIVE, ())
 
 
-@jit(noinline=not triton.__version__.startswith("3.8"))  # which cannot lower such a call in the default partition
+@jit(noinline=not triton.__version__.startswith("3.8"))  # 3.8 cannot lower that call in the default partition
 def _await_cluster():
     """Where a kernel itself both arrives and waits, the assembler loses track of a warp's lanes being together."""
     run_assembly(_WAIT, ())

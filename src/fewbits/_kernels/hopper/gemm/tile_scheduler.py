@@ -50,9 +50,8 @@ def launch_options(target: Target, warpgroups: int) -> dict[str, Any]:
 def dense_work(tile, live, M, order, C: gl.constexpr):
     row, column = tile * 0, tile * C.tile_columns
     if C.tile_rows < M:
-        i, j = tile_coords.tile_position(
-            tile, order.row_tiles.to(gl.int32), order.column_tiles.to(gl.int32), C.band, order
-        )
+        row_tiles, column_tiles = order.row_tiles.to(gl.int32), order.column_tiles.to(gl.int32)
+        i, j = tile_coords.tile_position(tile, row_tiles, column_tiles, C.band, order)
         row, column = i * C.tile_rows, j * C.tile_columns
         if C.shifts_last_tile:
             # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
@@ -74,7 +73,7 @@ def open_mailbox(RECEIVERS: gl.constexpr):
 
 @jit
 def draw_ticket(wave, work, sched):
-    """For the work tile after this one, if this is one. Only `post_drawn_work` waits for it."""
+    """For the tile after this one, if this one has rows. Only `post_drawn_work` waits for it."""
     live = work.row < work.row_end
     if live & (wave == 0):
         open_counter(counter_of(sched), sched.num_items)

@@ -73,12 +73,12 @@ def store_rows_ptx(layout: SmemLayout) -> Assembly:
 
 @jit
 def staged_rows(WG: gl.constexpr, C: gl.constexpr):
-    return smem.smem_base(C) + C.smem.staging + WG * WGMMA_M * C.smem.pitch
+    return smem.base(C) + C.smem.staging + WG * WGMMA_M * C.smem.pitch
 
 
 @jit
 def await_store_warp(phase, WG: gl.constexpr, C: gl.constexpr):
-    smem.wait(smem.smem_base(C) + C.smem.staged_empty + 8 * WG, phase ^ 1)
+    smem.wait(smem.base(C) + C.smem.staged_empty + 8 * WG, phase ^ 1)
 
 
 @jit
@@ -86,7 +86,7 @@ def hand_over(work, WG: gl.constexpr, C: gl.constexpr):
     """A `WorkTile` with no rows ends the store warp."""
     run_assembly(_SHOW_TO_TMA, ())
     smem.write_work(smem.staged_header(WG, C), work)
-    smem.arrive(smem.smem_base(C) + C.smem.staged_full + 8 * WG)
+    smem.arrive(smem.base(C) + C.smem.staged_full + 8 * WG)
 
 
 @jit
@@ -102,7 +102,7 @@ def put_staged(stored, arguments, coords, T: gl.constexpr):
 @jit
 def store_warp(arguments, N, WG: gl.constexpr, C: gl.constexpr):
     if C.smem.staged:
-        phase, base = gl.to_tensor(0), smem.smem_base(C)
+        phase, base = gl.to_tensor(0), smem.base(C)
         stride = 2 * strides_of(arguments, C.result).row
         pdl_wait(C.pdl)
         smem.wait(base + C.smem.staged_full + 8 * WG, phase)
@@ -139,7 +139,7 @@ def as_floats(sums, C: gl.constexpr):
 
 @jit
 def run_mainloop(work, state, count, WG: gl.constexpr, C: gl.constexpr):
-    inputs = (in_box(smem.smem_base(C), C), state.stage, state.phase, count)
+    inputs = (in_box(smem.base(C), C), state.stage, state.phase, count)
     if WG == 1:
         sums = run_assembly(C.second_mainloop, inputs)
     elif C.lone_mainloop is None:
@@ -176,7 +176,7 @@ def put_results(sums, arguments, work, N, phase, P: gl.constexpr, WG: gl.constex
 @jit
 def consume_split(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
     """Split-K: a CTA's share of the one tile of its cluster, and then the sum and the epilogue of its own boxes."""
-    state, base = PipelineState(gl.to_tensor(0), gl.to_tensor(0)), smem.smem_base(C)
+    state, base = PipelineState(gl.to_tensor(0), gl.to_tensor(0)), smem.base(C)
     smem.wait(smem.full(state, C), state.phase)
     work = smem.read_work(smem.header(state, C))
     first, last = producers.stage_range(work, sched, C)
@@ -263,7 +263,7 @@ def wgmma_ss_kernel(
     warp = gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.int32, False, 1)
     if warp == 0:
         run_assembly(C.prefetch_maps_ptx, ())
-    run_assembly(C.init_barriers_ptx, (smem.smem_base(C), warp))
+    run_assembly(C.init_barriers_ptx, (smem.base(C), warp))
     if C.early and warp == 0:
         producers.load_first_stage(source, sched, C)
     if C.early and C.scale_warp and C.smem.warpgroups == 2 and warp == 1:

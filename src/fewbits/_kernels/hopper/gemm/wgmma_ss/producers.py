@@ -91,7 +91,7 @@ def stage_range(work, sched, C: gl.constexpr):
 def load_stages(work, first, last, state, source, C: gl.constexpr, EARLY: gl.constexpr = False):
     group, row, _, column = work
     x_rows, w_rows, second_rows, nbytes, policy = source
-    stages = smem.smem_base(C), state.stage, state.phase, last - first, first * (C.smem.steps * C.step)
+    stages = smem.base(C), state.stage, state.phase, last - first, first * (C.smem.steps * C.step)
     rows = group * x_rows + row, group * w_rows + column, group * second_rows + column
     run_assembly(C.early_tma_ptx if EARLY else C.tma_ptx, stages + work + rows + (nbytes, policy))
     return smem.skip(state, last - first, C)
@@ -224,7 +224,7 @@ def scale_sources(arguments, group, row, end, T: gl.constexpr, X: gl.constexpr):
 @jit
 def scale_stages(work, first, last, state, arguments, N, steps, C: gl.constexpr):
     group, row, end, column = work
-    inputs = smem.smem_base(C) + lanes() * 0, state.stage, state.phase, last - first, first * C.smem.steps, steps - 1
+    inputs = smem.base(C) + lanes() * 0, state.stage, state.phase, last - first, first * C.smem.steps, steps - 1
     inputs += scale_sources(arguments, group, row, end, C.x_scale, C.x)
     inputs += scale_sources(arguments, group, column, N, C.w_scale, C.w)
     inputs += scale_sources(arguments, group, column, N, C.second_scale, C.w)

@@ -186,7 +186,7 @@ def uniform(*names: str) -> list[str]:
 
 
 @jit
-def smem_base(C: gl.constexpr):
+def base(C: gl.constexpr):
     return gl.inline_asm_elementwise(_END, "=r", [], gl.int32, True, 1) - C.smem.nbytes
 
 
@@ -213,22 +213,22 @@ def read_work(at):
 
 @jit
 def staged_header(WG: gl.constexpr, C: gl.constexpr):
-    return smem_base(C) + C.smem.staged_headers + WG * _WORK_BYTES
+    return base(C) + C.smem.staged_headers + WG * _WORK_BYTES
 
 
 @jit
 def header(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.headers + state.stage * C.smem.header_bytes
+    return base(C) + C.smem.headers + state.stage * C.smem.header_bytes
 
 
 @jit
 def full(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.full + state.stage * 8
+    return base(C) + C.smem.full + state.stage * 8
 
 
 @jit
 def empty(state, C: gl.constexpr):
-    return smem_base(C) + C.smem.empty + state.stage * 8
+    return base(C) + C.smem.empty + state.stage * 8
 
 
 @jit
