@@ -18,7 +18,8 @@ REAL = [
 # In a process of its own, since a child's peak starts at its parent's size.
 _MAKE = """
 import sys, torch, transformers
-from fewbits._checkpoints.shards import Shards, local_folder
+from fewbits._checkpoints.shards import Shards
+from fewbits._checkpoints.sources import locate
 folder, what = sys.argv[1:]
 if what.isdigit():
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 32, "num_attention_heads": 4}
@@ -26,7 +27,7 @@ if what.isdigit():
 else:
     config = transformers.AutoConfig.from_pretrained(what, num_hidden_layers=1, vocab_size=64, pad_token_id=0)
     config.intermediate_size, config.num_local_experts = 128, 2
-    print(max(entry.nbytes for entry in Shards(local_folder(what)).values()))
+    print(max(entry.nbytes for entry in locate(what).shards().values()))
 transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 """
 

@@ -1,6 +1,7 @@
 """`fewbits.load` finds in a checkpoint what other projects' code put there, or finds there itself."""
 
 import json
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -276,7 +277,8 @@ def test_a_hub_id_fetches_configs_and_the_indexed_shards_alone(tmp_path, monkeyp
     def download(name, revision, allow_patterns):
         assert name == "someone/model" and revision in ("v2", cache.name)
         for file in filter_repo_objects([path.name for path in remote.iterdir()], allow_patterns=allow_patterns):
-            (cache / file).symlink_to(remote / file)
+            if not (cache / file).exists():
+                (cache / file).symlink_to(remote / file)
         return str(cache)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
@@ -304,3 +306,15 @@ def test_tied_linear_layers_share_the_weight_that_is_stored_once(tmp_path):
     assert isinstance(second, fb.nn.Linear) and second.activation == first.activation
     assert torch.equal(fb.dequantize(second.weight), fb.dequantize(q))
     assert second.weight.data.data_ptr() == first.weight.data.data_ptr()
+
+
+@pytest.mark.parametrize("name", ["llama-nvfp4", "mixtral-int8"])
+def test_what_the_first_release_wrote_opens_whole(tmp_path, name):
+    """In ModelOpt's convention with a global scale for each projection, and with packed int8 experts."""
+    folder = Path(__file__).parent / "project" / "stored" / f"{name}-0.1.0"
+    model, expected = load(folder), safetensors.torch.load_file(f"{folder}.safetensors")
+    state = model.state_dict()
+    assert state.keys() == expected.keys()
+    assert all(torch.equal(state[key].double(), expected[key].double()) for key in state)
+    model.save_pretrained(tmp_path, portable=False)
+    assert_same_layers(load(tmp_path), model)

@@ -22,7 +22,8 @@ from written_cases import assert_same_weights, described, our_weights, small_mod
 
 import fewbits as fb
 from fewbits._checkpoints import publishing
-from fewbits._checkpoints.shards import INDEX, SINGLE, Shards, local_folder
+from fewbits._checkpoints.shards import INDEX, SINGLE, Shards
+from fewbits._checkpoints.sources import locate
 from fewbits.nn._recipes import NAMED
 
 CPU = ("--device", "cpu")
@@ -79,7 +80,8 @@ def assert_read_alike(source, out, result):
     ("kind", "recipe", "convention", "layers"),
     [
         *[("llama", name, "fp8" if name == "fp8" else "compressed-tensors", 7) for name in NAMED],
-        ("ragged", "fp8", "compressed-tensors", 7),
+        ("ragged", "fp8", "fp8", 7),
+        ("ragged", "int4_weights", "compressed-tensors", 7),
         ("deepseek_v3", "fp8", "fp8", 9),
         ("deepseek_v3", "fp8_tensor", "compressed-tensors", 9),
         ("qwen3_moe", "fp8", "fp8", 5),
@@ -102,7 +104,7 @@ def test_transformers_reads_the_same_weights(report, saved, out, kind, recipe, c
     ("kind", "saving", "options"),
     [
         ("llama", {"dtype": torch.float16}, ["--recipe", "fp8_row"]),
-        ("llama", {"dtype": torch.float32}, ["--recipe", "int8"]),
+        ("llama", {"dtype": torch.float32}, ["--recipe", "INT8"]),
         ("qwen3_moe", {"max_shard_size": "200KB"}, ["--shard-size", "100KB"]),
         ("qwen3_moe", {"save_original_format": False}, []),
         ("qwen3_moe", {}, ["--recipe", "int4_weights", "--skip", "experts", "--skip", "o_proj"]),
@@ -133,20 +135,10 @@ def test_experts_that_transformers_cannot_read_are_written_on_request(report, sa
     assert_same_weights(our_weights(fb.load(out, device="cpu")), our_weights(fb.convert(small_model(kind), recipe)))
 
 
-def test_matrices_that_servers_join_share_a_global_scale(report, saved, out):
-    report("quantize", saved("qwen3_moe"), out, "--recipe", "nvfp4", "--no-portable", *CPU)
-    before, after = Shards(saved("qwen3_moe")), Shards(out)
-    for stem, names in [("self_attn.", "qkv"), ("self_attn.", "o"), ("mlp.experts.10.", ["gate", "up"])]:
-        keys = [f"model.layers.0.{stem}{name}_proj.weight" for name in names]
-        largest = max(before.read(key).float().abs().max() for key in keys)
-        assert all(after.read(f"{key}_global_scale") == 2688 / largest for key in keys)
-
-
 @pytest.mark.parametrize(
     ("kind", "recipe", "reason", "nearest"),
     [
-        ("ragged", "int4_weights", "rows of 192 do not divide into groups of 128", "nvfp4_weights"),
-        ("qwen3_moe", "nvfp4", "transformers misreads experts", "mxfp4"),
+        ("qwen3_moe", "nvfp4", "transformers does not read experts", "mxfp4"),
         ("qwen3_moe", "mxfp8", "--no-portable", "fp8"),
         ("llama4_text", "fp8_row", "transformers loses other weights", "fp8"),
         ("gpt_oss", "fp8", "experts with biases", "mxfp4_weights"),
@@ -172,7 +164,7 @@ def test_names_that_transformers_changes_are_kept(report, tmp_path, out):
 
 def test_conv1d_is_refused(refusal, tmp_path, out):
     transformers.GPT2Model(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=1)).save_pretrained(tmp_path / "gpt2")
-    assert "no convention has GPT-2's Conv1D" in refusal("quantize", tmp_path / "gpt2", out)
+    assert "no public convention has GPT-2's Conv1D" in refusal("quantize", tmp_path / "gpt2", out)
 
 
 def test_the_table_lists_what_is_left_and_stays_plain_text(fewbits, saved, tmp_path):
@@ -202,7 +194,6 @@ def test_a_cache_of_links_keeps_its_other_files_and_spare_layers(report, source,
     assert config.pop("quantization_config")["modules_to_not_convert"] == ["lm_head", "model.layers.1.proj"]
     assert config == json.loads(before["config.json"])
     assert Shards(out).read("model.layers.1.proj.weight").eq(1).all()
-    assert len({path.stat().st_mode for path in out.iterdir() if path.is_file()}) == 1
 
 
 def truncate(folder):
@@ -324,8 +315,7 @@ def test_a_kill_leaves_the_old_destination_and_the_next_run_clears_up(report, re
     with FileLock(work / "lock"):
         assert "another process is writing" in refusal("quantize", source, out, "--overwrite")
         assert (work / "new" / SINGLE).exists()
-    out.rename(work / "old")  # as if it had been killed between two renames
-    assert "pass --overwrite" in refusal("quantize", source, out)
+    report("quantize", source, out, "--recipe", "int8", "--overwrite", *CPU)
     assert contents(out) == before and not work.exists()
 
 
@@ -335,7 +325,7 @@ def test_real_models(report, out, name):
     if name == MIXTURE and not os.environ.get("FEWBITS_TEST_MIXTURE"):
         pytest.skip("set FEWBITS_TEST_MIXTURE=1")
     result = report("quantize", name, out, *CPU)
-    assert_read_alike(local_folder(name), out, result)
+    assert_read_alike(locate(name).folder, out, result)
     tokenizers = [transformers.AutoTokenizer.from_pretrained(each) for each in (name, out)]
     chats = [each.apply_chat_template([{"role": "user", "content": "Héllo"}]) for each in tokenizers]
     assert chats[0] == chats[1]

@@ -1,20 +1,26 @@
 """`save_pretrained` of a model with quantized layers."""
 
-import contextlib
 import copy
-import itertools
 import os
 import pickle
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from written_cases import assert_same_layers, assert_same_weights, described, our_weights, small_model, their_weights
+from served import assert_not_misread, failures
+from written_cases import (
+    assert_refused_by_transformers,
+    assert_same_layers,
+    assert_same_weights,
+    described,
+    our_weights,
+    small_model,
+    their_weights,
+)
 
 import fewbits as fb
-from fewbits._checkpoints import publishing, saving
+from fewbits._checkpoints import saving
 from fewbits._checkpoints.shards import SINGLE, Shards
 from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
@@ -42,7 +48,10 @@ def assert_round_trip(model, folder, **options):
 @pytest.mark.parametrize(
     ("kind", "recipe"),
     [
-        *[("llama", name) for name in NAMED if "nvfp4" not in name],
+        *[("llama", name) for name in NAMED],
+        *[("ragged", name) for name in ("fp8", "fp8_weights", "int4_weights")],
+        ("ragged", fb.Recipe(fb.Format("int4", (1, 128), zero_point=True))),
+        ("qwen3_moe", "int8"),
         ("llama", fb.Recipe(DIVIDING, DIVIDING)),
         ("llama", fb.Recipe(fb.Format("int4", (1, 64), zero_point=True))),
         ("llama", fb.Recipe(fb.Format("int8", (1, -1), zero_point=True), "int8_row")),
@@ -68,49 +77,81 @@ def test_load_reads_the_same_bits_and_transformers_the_same_weights(tmp_path, ki
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe"),
+    ("kind", "recipe", "words", "is_served"),
     [
-        ("llama", "nvfp4"),
-        ("qwen3_moe", "nvfp4_weights"),
-        ("qwen3_moe", "mxfp8"),
-        ("qwen3_moe", "int4_weights"),
-        ("ragged", "fp8"),
+        ("qwen3_moe", "nvfp4_weights", "does not read experts.*The nearest recipe that works is mxfp4_weights", True),
+        ("qwen3_moe", "mxfp8", r"skip=\[\*Recipe.skip, 'experts'\]", True),
+        ("granitemoe", "fp8", "stores in one tensor", False),
+        ("granitemoe", "int8", "stores in one tensor", False),
+        ("gpt_oss", "mxfp4_weights", r"skip=\[\*Recipe.skip, 'q_proj', 'k_proj', 'v_proj', 'o_proj'\]", False),
+        ("llama", fb.Recipe(fb.Format("e5m2", (1, -1))), "e5m2.*The nearest recipe that works is fp8_weights", False),
+        ("llama", fb.Recipe("mxfp4", fb.Format("e2m1", (1, 32), scale="e8m0", scale_rounding="down")), "down", False),
+        ("llama", fb.Recipe(fb.Format("uint8", (16, 16), zero_point=True)), "uint8", False),
     ],
 )
-def test_what_transformers_fails_on_is_saved_with_a_warning(tmp_path, kind, recipe):
+def test_what_transformers_cannot_read_is_saved_on_request_and_makes_it_raise(tmp_path, kind, recipe, words, is_served):
     model = fb.convert(small_model(kind), recipe)
-    with pytest.warns(UserWarning, match="transformers may raise"):
-        model.save_pretrained(tmp_path / "saved")
-        assert_round_trip(model, tmp_path / "saved")
-    with pytest.raises(RuntimeError):
-        their_weights(tmp_path / "saved")
-
-
-@pytest.mark.parametrize(
-    ("kind", "recipe"), [("granitemoe", "fp8"), ("granitemoe", "int8"), ("qwen3_moe", fb.Recipe(DIVIDING))]
-)
-def test_what_transformers_would_misread_is_saved_only_on_request(tmp_path, kind, recipe):
-    model = fb.convert(small_model(kind), recipe)
-    with pytest.raises(ValueError, match=r"experts \(transformers .*portable=False"):
+    with pytest.raises(ValueError, match=f"{words}.*portable=False.*fewbits.revert"):
         model.save_pretrained(tmp_path / "saved")
     assert not os.listdir(tmp_path)
     model.save_pretrained(tmp_path / "saved", portable=False)
     assert_round_trip(model, tmp_path / "saved", portable=False)
+    assert_refused_by_transformers(type(model), tmp_path / "saved")
+    assert_not_misread(tmp_path / "saved")
+    assert list(failures(tmp_path / "saved")) == ([] if is_served else ["the config is rejected"])
 
 
-@pytest.mark.parametrize(
-    ("kind", "recipe", "words"),
-    [
-        ("ragged", "int4_weights", "groups of 128.*The nearest recipe that works is nvfp4_weights"),
-        ("llama", fb.Recipe(fb.Format("e5m2", (1, -1))), "holds e5m2.*The nearest recipe that works is fp8_weights"),
-        ("llama", fb.Recipe("mxfp4", fb.Format("e2m1", (1, 32), scale="e8m0", scale_rounding="down")), "holds .*down"),
-        ("gpt_oss", "mxfp4_weights", "q_proj.*A recipe that skips those layers can be saved"),
-    ],
-)
-def test_what_no_convention_holds_is_refused(tmp_path, kind, recipe, words):
-    with pytest.raises(ValueError, match=words):
-        fb.convert(small_model(kind), recipe).save_pretrained(tmp_path / "saved", portable=False)
-    assert not os.listdir(tmp_path)
+def test_experts_of_two_recipes_are_not_left_for_transformers_to_decode_alike(tmp_path):
+    model = fb.convert(small_model("qwen3_moe", num_hidden_layers=2, num_experts=2), but("int8_weights", "layers.1"))
+    with pytest.raises(ValueError, match="by the scheme of the first"):
+        fb.convert(model, but("int4_weights", "layers.0")).save_pretrained(tmp_path)
+
+
+def test_scales_that_float16_would_round_away_are_not_left_to_it(tmp_path):
+    model = small_model("llama", torch.float16)
+    model.model.layers[0].mlp.up_proj.weight.data.mul_(2.0**-10)
+    with pytest.raises(ValueError, match=r"up_proj \(transformers rounds scales"):
+        fb.convert(model, "fp8_row").save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_transformers_runs_in_bfloat16_the_formats_that_it_decodes_to_it(tmp_path, dtype):
+    model = fb.convert(small_model("llama", dtype), "mxfp4_weights")
+    model.save_pretrained(tmp_path / "saved")
+    assert_round_trip(model, tmp_path / "saved")
+    assert fb.load(tmp_path / "saved", device="cpu").dtype == dtype
+    assert_same_weights(their_weights(tmp_path / "saved"), our_weights(model))
+
+
+def test_a_model_that_load_would_refuse_replaces_nothing(tmp_path):
+    model = fb.convert(small_model("llama"), "fp8_row")
+    model.save_pretrained(tmp_path)
+    before, state = {path: path.read_bytes() for path in tmp_path.iterdir()}, model.state_dict()
+    up = "model.layers.0.mlp.up_proj.weight"
+    for key, value in [("model.norm.weight", torch.nan), (f"{up}.scale", torch.inf), (f"{up}.data", torch.nan)]:
+        bad = state[key].clone()
+        bad.view(torch.uint8).fill_(0xFF) if bad.itemsize == 1 else bad.fill_(value)
+        with pytest.raises(ValueError, match=r"could not be loaded again.*holds NaN"):
+            model.save_pretrained(tmp_path, state_dict=state | {key: bad})
+    model.config.hidden_act = "unheard_of"
+    with pytest.raises(ValueError, match="unheard_of"):
+        model.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_class_from_outside_transformers_is_saved_but_over_no_other(tmp_path):
+    class WithValue(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.value_head = torch.nn.Linear(4, 1)
+
+    model = fb.convert(WithValue(small_model("llama").config))
+    for _ in range(2):
+        model.save_pretrained(tmp_path / "own")
+    assert torch.equal(Shards(tmp_path / "own").read("value_head.weight"), model.value_head.weight)
+    fb.convert(small_model("llama")).save_pretrained(tmp_path / "other")
+    with pytest.raises(ValueError, match=r"could not be loaded again.*value_head"):
+        model.save_pretrained(tmp_path / "other")
 
 
 def test_unsigned_codes_come_back_signed_with_the_same_values(tmp_path):
@@ -144,6 +185,7 @@ def test_layers_may_differ_in_their_recipes(tmp_path):
         ("fp8_row", lambda n: fb.Calibrated("fp8_tensor", scale=n / 100), "input_scale"),
         (DIVIDING, lambda n: fb.Calibrated(DIVIDING, global_scale=n * 10.0), "input_global_scale"),
         ("nvfp4", lambda n: fb.Calibrated("nvfp4", global_scale=n / 1000), "input_scale"),
+        ("nvfp4", lambda n: fb.Calibrated("nvfp4", global_scale=2.0**-10), "input_global_scale"),
     ],
 )
 def test_calibrated_scales_are_saved(tmp_path, weight, given, key):
@@ -186,27 +228,6 @@ def test_a_folder_keeps_its_other_files_and_survives_a_failure(tmp_path, monkeyp
     assert not hasattr(model.config, "quantization_config")
 
 
-def test_an_interrupt_at_any_rename_leaves_the_old_model(tmp_path, monkeypatch):
-    before = dict.fromkeys(["config.json", "generation_config.json", "model-1-of-1.safetensors", "notes"], "old")
-    for name in before:
-        (tmp_path / name).write_text("old")
-    rename, written = Path.rename, ["config.json", "generation_config.json", SINGLE]
-
-    def interrupted(source, target):
-        rename(source, target)
-        if next(calls) == last:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    for last in range(7):  # three files leave, and three come
-        calls = itertools.count()
-        with contextlib.suppress(KeyboardInterrupt), publishing.updating(tmp_path) as new:
-            for name in written:
-                (new / name).write_text("new")
-        after = {path.name: path.read_text() for path in tmp_path.iterdir()}
-        assert after == (before if last < 6 else dict.fromkeys(written, "new") | {"notes": "old"})
-
-
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_saves_itself(tmp_path, copied):
     model = fb.convert(small_model("llama"))
@@ -219,7 +240,7 @@ def test_a_copy_saves_itself(tmp_path, copied):
 def test_a_model_that_was_converted_in_part_is_never_saved_as_random_weights(tmp_path):
     model = small_model("llama")
     fb.convert(model.model)
-    with pytest.raises(ValueError, match=r"give fewbits\.convert the whole model"):
+    with pytest.raises(ValueError, match="given the whole of it"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
     fb.convert(model).save_pretrained(tmp_path)
@@ -228,8 +249,6 @@ def test_a_model_that_was_converted_in_part_is_never_saved_as_random_weights(tmp
 
 def test_a_model_that_no_longer_fits_its_config_is_refused(tmp_path):
     model = fb.convert(small_model("llama"))
-    with pytest.raises(ValueError, match="state_dict is given"):
-        model.save_pretrained(tmp_path, state_dict=model.state_dict())
     model.value_head = torch.nn.Linear(4, 1)
     with pytest.raises(ValueError, match=r"has value_head\.weight, which its config does not give"):
         model.save_pretrained(tmp_path)

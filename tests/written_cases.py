@@ -3,11 +3,13 @@
 import json
 import re
 
+import pytest
 import tokenizers
 import torch
 import transformers
 
 import fewbits as fb
+from fewbits.nn._float_experts import read_experts
 from fewbits.nn._layer import QuantizedLayer
 
 COMMON = {
@@ -107,6 +109,31 @@ def our_weights(model):
                 found[f"{name}.down_proj_bias"] = found.pop(f"{name}.down_bias")
             found |= {f"{name}.gate_up_proj": first, f"{name}.down_proj": down}
     return found
+
+
+@torch.no_grad()
+def with_weights_of(model, plain):
+    """An unquantized model of the same config, given the values of the quantized one's weights."""
+    state = model.state_dict()
+    plain.load_state_dict({key: state[key] for key in plain.state_dict().keys() & state.keys()}, strict=False)
+    for name, layer in model.named_modules():
+        if isinstance(layer, fb.nn.Linear):
+            target, weight = plain.get_submodule(name), fb.dequantize(layer.weight)
+            target.weight.copy_(weight if isinstance(target, torch.nn.Linear) else weight.mT)
+        elif isinstance(layer, fb.nn.Experts):
+            first = layer.gate_up if isinstance(layer.gate_up, tuple) else (layer.gate_up,)
+            target = read_experts(plain.get_submodule(name))
+            for weight, q in zip(target.weights(), (*first, layer.down), strict=True):
+                weight.copy_(fb.dequantize(q))
+            if target.module.has_bias:
+                target.module.gate_up_proj_bias.copy_(interleaved(state[f"{name}.gate_up_bias"]))
+                target.module.down_proj_bias.copy_(state[f"{name}.down_bias"])
+    return plain
+
+
+def assert_refused_by_transformers(kind, folder):
+    with pytest.raises((ValueError, RuntimeError), match=r"only fewbits\.load reads|not for transformers|mismatched"):
+        kind.from_pretrained(folder)
 
 
 def interleaved(halves):

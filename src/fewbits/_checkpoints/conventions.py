@@ -9,8 +9,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fewbits._checkpoints.encoders import DIVIDING_NVFP4, Scheme
+import torch
+
+from fewbits._checkpoints import notes
+from fewbits._checkpoints.restating import DIVIDING_NVFP4, Scheme
 from fewbits._checkpoints.shards import read_json
+from fewbits._checkpoints.sources import MODELOPT_CONFIG, Source
 from fewbits._formats import PRESETS, WHOLE, Format
 
 WEIGHTS_ALONE = "with activations=False, load takes the weights alone"
@@ -34,39 +38,51 @@ class Convention(NamedTuple):
         scheme: Of a layer, from its names, the names of its classes and the suffixes of its tensors.
         suffixes: What may follow a weight's name for each of its parts and its input's, the usual one first.
         quantizes_cache: Whether the config asks for quantized keys and values.
+        meant: The scheme that a layer was saved from, if the config notes one.
+        spare: The tensors that the config notes as kept for other programs.
+        dtype: The model's, if the config states another for other readers.
+        verbatim: Whether the tensors are a `QTensor`'s own parts.
     """
 
     scheme: Callable[[Sequence[str], Sequence[str], Collection[str]], Scheme]
     suffixes: Mapping[str, tuple[str, ...]]
     quantizes_cache: bool = False
+    meant: Callable[[str], Scheme | None] = lambda _: None
+    spare: frozenset[str] = frozenset()
+    dtype: torch.dtype | None = None
+    verbatim: bool = False
 
 
-def read_convention(folder: Path, activations: bool) -> Convention:
+def quantization_settings(source: Source) -> tuple[Path, Any] | None:
+    """The quantization config, and the file that has it."""
+    parts = [source.settings, *(source.settings.get(key) for key in ("text_config", "decoder", "generator"))]
+    for each in parts:
+        if isinstance(each, dict) and (found := each.get("quantization_config") or each.get("compression_config")):
+            return source.config, found
+    if not (path := source.folder / MODELOPT_CONFIG).exists():
+        return None
+    found = read_json(path)
+    return path, found.get("quantization", found)
+
+
+def read_convention(path: Path, settings: Any, activations: bool) -> Convention:
     """Without `activations`, what the config says of them is not read."""
-    path, settings = _find_settings(folder)
     readers = {"fp8": _block_fp8, "compressed-tensors": _compressed_tensors, "modelopt": _modelopt, "mxfp4": _gpt_oss}
     try:
+        settings = notes.unsealed(settings)
         method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
-        _one_of("quant_method", "modelopt" if method == "modelopt_fp4" else method, readers)
-        return readers[method.removesuffix("_fp4")](settings, activations)
+        if method == notes.KEY and notes.KEY in settings:
+            found = _verbatim(settings, activations)
+        else:
+            _one_of("quant_method", "modelopt" if method == "modelopt_fp4" else method, readers)
+            found = readers[method.removesuffix("_fp4")](settings, activations)
+        return found._replace(
+            meant=notes.meaning(settings, activations), spare=notes.spare_of(settings), dtype=notes.dtype_of(settings)
+        )
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"{path} has a malformed quantization config: {type(error).__name__}: {error}") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-
-
-def _find_settings(folder: Path) -> tuple[Path, Any]:
-    config = read_json(path := folder / "config.json")
-    for each in (config, config.get("text_config")):
-        if isinstance(each, dict) and (found := each.get("quantization_config") or each.get("compression_config")):
-            return path, found
-    if not (path := folder / "hf_quant_config.json").exists():
-        raise ValueError(
-            f"{folder / 'config.json'} has no quantization_config; "
-            "load an unquantized model with transformers, and then use fewbits.convert"
-        )
-    found = read_json(path)
-    return path, found.get("quantization", found)
 
 
 def _one_of(name: str, value: Any, choices: Collection[Any], advice: str = "") -> Any:
@@ -99,6 +115,18 @@ def _block_fp8(settings: dict[str, Any], activations: bool) -> Convention:
 
     suffixes = {"data": ("",), "scale": ("scale_inv", "scale"), "input_scale": ("activation_scale", "input_scale")}
     return Convention(scheme, suffixes, bool(settings.get("kv_cache_scheme")))
+
+
+def _verbatim(settings: dict[str, Any], activations: bool) -> Convention:
+    meant = notes.meaning(settings, activations)
+
+    def scheme(names: Sequence[str], classes: Sequence[str], suffixes: Collection[str]) -> Scheme:
+        if (found := meant(names[-1])) is None:
+            raise ValueError("its tensors are quantized, but config.json has no scheme for it")
+        return found
+
+    suffixes = {name: (name,) for name in ("scale", "zero_point", "global_scale", "input_scale", "input_zero_point")}
+    return Convention(scheme, suffixes | {"data": ("",), "input_global_scale": ("input_scale",)}, verbatim=True)
 
 
 def _gpt_oss(settings: dict[str, Any], activations: bool) -> Convention:

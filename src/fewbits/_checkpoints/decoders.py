@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from fewbits._checkpoints.conventions import WEIGHTS_ALONE, Convention
-from fewbits._checkpoints.encoders import Scheme
-from fewbits._checkpoints.shards import Shards
-from fewbits._checks import FLOATS, check_shape
+from fewbits._checkpoints.restating import Scheme, are_powers, divides_otherwise, in_format
+from fewbits._checkpoints.shards import Shards, called, check_fit
+from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, SCALES, Format, data_shape, has_global_scale, pack, scale_shape, unpack
 from fewbits._qtensor import QTensor, assemble, is_odd
 from fewbits.nn._joined import by_expert
@@ -45,6 +45,27 @@ def group_tensors(shards: Shards, is_own: Callable[[str], bool], activations: bo
     return groups
 
 
+def is_quantized(shards: Shards, tensors: dict[str, str]) -> bool:
+    """Whether tensors stand for a floating-point parameter in some other way than by holding its values."""
+    dtype = shards[tensors[""]].dtype if list(tensors) == [""] else torch.uint8
+    return not dtype.is_floating_point or dtype.itemsize == 1
+
+
+def stored_alone(shards: Shards, convention: Convention, name: str, keys: dict[str, str]) -> "Stored":
+    """A weight that no model gives the shape of."""
+    stem = name.removesuffix(".weight")
+    scheme = convention.scheme([stem], ["Linear"], keys)
+    stored = Stored(shards, convention, name, keys, (), scheme, convention.meant(stem) or scheme)
+    data = shards[stored._key("data")]
+    if "shape" in keys:
+        shape = tuple(shards.read(keys["shape"]).tolist())
+    else:
+        *rows, columns = (*data.shape[:-2], math.prod(data.shape[-2:])) if "blocks" in keys else data.shape
+        shape = (*rows, columns * (2 if data.dtype == torch.uint8 and ELEMENTS[scheme.weight.element].packed else 1))
+    (stored := stored._replace(shape=shape)).check()
+    return stored
+
+
 class Stored(NamedTuple):
     """A matrix [N, K], or the matrices [E, N, K] of all experts."""
 
@@ -53,7 +74,8 @@ class Stored(NamedTuple):
     name: str
     keys: dict[str, str]  # by suffix
     shape: Shape
-    scheme: Scheme
+    scheme: Scheme  # as the convention states it
+    meant: Scheme  # the same weights as they were before they were saved
 
     def check(self) -> None:
         """All that the headers can tell."""
@@ -63,7 +85,7 @@ class Stored(NamedTuple):
                 wanted = " or ".join(map(str, dtypes))
                 raise ValueError(f"{self._called(part)} has dtype {entry.dtype}; it must have {wanted}")
             if entry.shape not in shapes:
-                check_shape(self._called(part), entry.shape, shapes[0])
+                check_fit(self._called(part), entry.shape, shapes[0], self.shape)
         # Calibration leaves behind scales of inputs that end up dynamic, and zero points that are all zero.
         spare = ("shape", "g_idx", "zero_point", "input_scale", "input_global_scale", "input_zero_point")
         known = {self._key(part) for part in (*self._expected(), *spare) if self._has(part)}
@@ -80,7 +102,8 @@ class Stored(NamedTuple):
         grid = scale_shape(format, self.shape)
         zero_point = self._zero_point(grid) if format.zero_point else self._no_zero_point("zero_point")
         outer = self._positive("global_scale").view(self._one_each[0]) if has_global_scale(format) else None
-        return assemble(self._data(), self._scale().view(grid), format, zero_point, outer, is_odd(format, self.shape))
+        q = assemble(self._data(), self._scale().view(grid), format, zero_point, outer, is_odd(format, self.shape))
+        return q if self.meant.weight == self.scheme.weight else in_format(q, self.meant.weight)
 
     def given(self) -> dict[str, torch.Tensor]:
         """The calibrated parameters of the input, as [1], or [E] for all experts."""
@@ -90,6 +113,8 @@ class Stored(NamedTuple):
         }
         if found and "zero_point" not in found:
             self._no_zero_point("input_zero_point")
+        if found and divides_otherwise(self.scheme.activation, self.meant.activation):
+            found = {part: 1 / value for part, value in found.items()}
         return {part: value.flatten() for part, value in found.items()}
 
     @property
@@ -119,7 +144,7 @@ class Stored(NamedTuple):
         element, grid = ELEMENTS[format.element], tuple(scale_shape(format, self.shape))
         if self._in_words:
             dtype, shape = torch.int32, (*rows, math.ceil(columns * element.bits / 32))
-        elif element.is_integer:
+        elif element.is_integer and not self.convention.verbatim:
             dtype, shape = torch.int8, self.shape
         elif "blocks" in self.keys:
             dtype, shape = torch.uint8, (*rows, columns // 32, 16)
@@ -130,6 +155,7 @@ class Stored(NamedTuple):
         scales = {
             "e4m3": (torch.float8_e4m3fn,),
             "f32": (*floats, torch.float8_e8m0fnu),
+            "f64": (torch.float64,),
         }.get(format.scale, (*floats, torch.float8_e8m0fnu, torch.uint8))
         found = {"data": ((dtype,), [shape]), "scale": (scales, grids)}
         if has_global_scale(format):
@@ -139,7 +165,7 @@ class Stored(NamedTuple):
         elif format.zero_point:
             found["zero_point"] = _INTEGERS, grids
         for part in self._given_parts:
-            found[f"input_{part}"] = _INTEGERS if part == "zero_point" else floats, [*self._one_each, (), (1,)]
+            found[f"input_{part}"] = _INTEGERS if part == "zero_point" else floats, [*self._one_each, (), (1,), (1, 1)]
         return found
 
     @property
@@ -172,7 +198,7 @@ class Stored(NamedTuple):
         data, element = self._read("data"), ELEMENTS[self.scheme.weight.element]
         if self._in_words:
             return _signed(data, element.bits, self.shape[-1])
-        if element.name == "int4":
+        if element.name == "int4" and not self.convention.verbatim:
             if data.min() < element.min or data.max() > element.max:
                 raise ValueError(f"{self._called('data')} holds values that 4 bits cannot")
             return pack(data.view(torch.uint8) & 15)
@@ -222,14 +248,6 @@ class Stored(NamedTuple):
                 f"{self._called('g_idx')} scatters each group over the row, as actorder 'group' does; "
                 "only groups of neighbouring columns are read"
             )
-
-
-def called(shards: Shards, key: str) -> str:
-    return f"the tensor {key!r} in {shards[key].path}"
-
-
-def are_powers(scale: torch.Tensor) -> bool:
-    return bool(((torch.frexp(scale).mantissa == 0.5) & (scale >= 2.0**-127)).all())
 
 
 def _reaches_past(codes: torch.Tensor, max_code: int) -> bool:

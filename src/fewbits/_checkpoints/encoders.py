@@ -2,42 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from fewbits._checkpoints.sites import Part, Site, matrices
-from fewbits._formats import ELEMENTS, PRESETS, WHOLE, Format, axis_blocks, has_global_scale, pack, raw, scale_shape
+from fewbits._checkpoints.readers import can_load_decoded
+from fewbits._checkpoints.restating import DIVIDING_NVFP4, Matrix, Scheme, divides_otherwise
+from fewbits._checkpoints.sites import Site, matrices
+from fewbits._checkpoints.writing import Bundles
+from fewbits._formats import (
+    ELEMENTS,
+    PRESETS,
+    WHOLE,
+    Format,
+    axis_blocks,
+    has_global_scale,
+    pack,
+    raw,
+    scale_shape,
+)
 from fewbits._qtensor import QTensor
-
-Tensors = Iterator[tuple[str, torch.Tensor]]
-DIVIDING_NVFP4 = replace(PRESETS["nvfp4"], divide_global=True)  # as compressed-tensors has it
-
-
-class Scheme(NamedTuple):
-    """The formats of one matrix and of its input."""
-
-    weight: Format
-    activation: Format | None
-    static: bool = False  # whether the input's scale, or its global scale, is calibrated
-
-
-class Matrix(NamedTuple):
-    weight: QTensor
-    input_scale: torch.Tensor | None = None  # where the scheme is static
-    input_zero_point: torch.Tensor | None = None
-
 
 Matrices = Callable[[int, int], Matrix]  # of an expert and a part
 
 
 class Harm(IntEnum):
-    FAILS = 1  # transformers raises an error
-    MISREAD = 2  # transformers gives other weights, and carries on
-    IMPOSSIBLE = 3
+    UNSERVED = 1  # vLLM raises an error
+    SERVERS_ONLY = 2  # transformers would raise an error or misread it
+    PRIVATE = 3  # other readers might misread it
+    IMPOSSIBLE = 4
 
 
 class Obstacle(NamedTuple):
@@ -45,9 +40,10 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-_FUSED = Obstacle(Harm.MISREAD, "transformers loses the scales of this model's experts, which it stores in one tensor")
+_FUSED = Obstacle(Harm.PRIVATE, "transformers loses the scales of this model's experts, which it stores in one tensor")
 _SPANNED = Obstacle(Harm.IMPOSSIBLE, "a scale would span the gate and up, which are stored in one tensor")
 _BIASED = Obstacle(Harm.IMPOSSIBLE, "only gpt-oss's MXFP4 has experts with biases")
+_UNSHARED = Obstacle(Harm.PRIVATE, "servers join it with a matrix that has another global scale")
 
 
 class Encoder:
@@ -57,7 +53,32 @@ class Encoder:
     def holds(self, scheme: Scheme) -> bool:
         raise NotImplementedError
 
-    def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
+    def packs(self, scheme: Scheme) -> bool:
+        """Whether a layer has `weight_packed` in place of `weight`."""
+        return False
+
+    def obstacles(
+        self, sites: Sequence[Site], meant: dict[str, Scheme], written: dict[str, Scheme]
+    ) -> dict[str, Obstacle]:
+        """The worst of each site that has any."""
+        found = {}
+        for site in sites:
+            own = list(self._obstacles(site, written[site.name]))
+            if site.obstacle:
+                own.append(Obstacle(Harm.IMPOSSIBLE, site.obstacle))
+            if site.beside_cut:
+                own.append(Obstacle(Harm.PRIVATE, "transformers reads no quantized checkpoint of this model"))
+            if site.unshared:
+                own.append(_UNSHARED)
+            if site.inexact and any(map(divides_otherwise, meant[site.name][:2], written[site.name][:2])):
+                own.append(
+                    Obstacle(Harm.IMPOSSIBLE, "its global scale is no power of two, so it has no exact reciprocal")
+                )
+            if own:
+                found[site.name] = max(own, key=lambda each: each.harm)
+        return found
+
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
         raise NotImplementedError
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
@@ -68,14 +89,10 @@ class Encoder:
         """By what follows its stem. `dtype` is the model's."""
         raise NotImplementedError
 
-    def tensors(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Tensors:
+    def bundles(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Bundles:
         for expert, number in matrices(site):
-            for suffix, tensor in self.matrix(get(expert, number), scheme, dtype).items():
-                yield f"{site.stem(expert, number)}.{suffix}", tensor
-
-    def takes_plain_pieces(self, schemes: Sequence[Scheme]) -> bool:
-        """Whether transformers finds unquantized experts that are stored one by one."""
-        return True
+            stem = site.stem(expert, number)
+            yield {f"{stem}.{suffix}": each for suffix, each in self.matrix(get(expert, number), scheme, dtype).items()}
 
 
 class BlockFp8(Encoder):
@@ -85,35 +102,30 @@ class BlockFp8(Encoder):
         weight, activation, static = scheme
         if not _is_plain(weight, "e4m3") or activation is None or not _is_plain(activation, "e4m3"):
             return False
-        if weight.block is None or static:
-            return static and activation.block is None and (weight.block is None or min(_block(weight)) > 1)
+        if static:  # vLLM has other names than transformers for the scales of whole tensors
+            return activation.block is None and min(_block(weight)) > 1
         rows, columns = _block(weight)
         # Some checkpoints promise powers of two, and keep that only for inputs.
         alike = weight.scale == activation.scale or (weight.scale, activation.scale) == ("f32", "pow2")
         return min(rows, columns) > 1 and _block(activation) == (1, columns) and alike
 
-    def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
-        found: list[Obstacle] = []
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
         if site.biased or (site.experts and site.transposed):
-            return _BIASED
+            yield _BIASED
         block = _block(scheme.weight)
         if site.experts and not site.parts[0].stems:
             ragged = site.parts[0].shape[0] % block[0] and not site.straddled
-            if block[0] == WHOLE or scheme.static or ragged or site.parts[0].rows.step:
-                return _SPANNED
-            found.append(_FUSED)
-        if site.kept_wide:
-            found.append(Obstacle(Harm.MISREAD, "transformers keeps this layer in float32"))
+            yield _SPANNED if scheme.static or ragged or site.parts[0].rows.step else _FUSED
+        if site.passed_over:
+            yield Obstacle(Harm.PRIVATE, "on a GPU, transformers would not apply this layer's scales")
         for part in site.parts:
-            grid = scale_shape(scheme.weight, part.shape) or (1, 1)
-            # transformers takes the size of a block from the number of scales, and joins those of gate and up.
-            axes = zip(part.shape, block, grid, (len(site.parts) == 3, False), strict=True)
-            for size, length, count, joined in axes:
-                if length != WHOLE and size % length and (count > 1 or joined):
-                    reason = f"transformers needs whole blocks, and {size} is no multiple of {length}"
-                    found.append(Obstacle(Harm.FAILS if size % count else Harm.MISREAD, reason))
-        # One error stops the whole load.
-        return min(found, default=None)
+            # transformers takes the size of a block from the number of scales.
+            for axis, (size, length) in enumerate(zip(part.shape, block, strict=True)):
+                reason = f"other readers need whole blocks, and {size} is no multiple of {length}"
+                if size % length and (size > length or (not axis and _is_followed(site))):
+                    yield Obstacle(Harm.PRIVATE, reason)
+                elif size % length and axis:
+                    yield Obstacle(Harm.UNSERVED, reason)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
         weight, activation, static = next(iter(schemes.values()))
@@ -122,23 +134,22 @@ class BlockFp8(Encoder):
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "static" if static else "dynamic",
-            "weight_block_size": None if weight.block is None else list(_block(weight)),
+            "weight_block_size": list(_block(weight)),
             **({} if weight.scale == activation.scale == "f32" else {"scale_fmt": "ue8m0"}),
             "modules_to_not_convert": plain,
         }
 
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         q, input_scale, _ = matrix
-        found = {"weight": q.data, "weight_scale_inv": q.scale.reshape(()) if scheme.weight.block is None else q.scale}
+        found = {"weight": q.data, "weight_scale_inv": q.scale}
         return found if input_scale is None else found | {"activation_scale": input_scale.reshape(())}
 
-    def tensors(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Tensors:
+    def bundles(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Bundles:
         if site.parts[0].stems:
-            yield from super().tensors(site, scheme, get, dtype)
+            yield from super().bundles(site, scheme, get, dtype)
             return
         for parameter, data, scale in _fused(site, get):
-            yield parameter, data
-            yield f"{parameter}_scale_inv", scale
+            yield {parameter: data, f"{parameter}_scale_inv": scale}
 
 
 class GptOss(Encoder):
@@ -147,33 +158,34 @@ class GptOss(Encoder):
     def holds(self, scheme: Scheme) -> bool:
         return _is_mx(scheme.weight, "e2m1") and scheme.activation is None
 
-    def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
         if not site.gpt_oss:
-            return Obstacle(Harm.IMPOSSIBLE, "gpt-oss's MXFP4 has that model's experts and nothing else")
-        return _partial_group(site, 32)
+            yield Obstacle(Harm.IMPOSSIBLE, "gpt-oss's MXFP4 has that model's experts and nothing else")
+        yield from _partial_groups(site, 32)
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
         return {"quant_method": "mxfp4", "modules_to_not_convert": plain}
 
-    def tensors(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Tensors:
+    def bundles(self, site: Site, scheme: Scheme, get: Matrices, dtype: torch.dtype) -> Bundles:
         for parameter, data, scale in _fused(site, get):
-            yield f"{parameter}_blocks", data.unflatten(-1, (-1, 16))
-            yield f"{parameter}_scales", raw(scale)
+            yield {f"{parameter}_blocks": data.unflatten(-1, (-1, 16)), f"{parameter}_scales": raw(scale)}
 
 
 class ModelOpt(Encoder):
-    """The only one that multiplies by the global scale, as `convert` does."""
+    """The only public one that multiplies by the global scale, which it needs if that is no power of two."""
 
     name = "ModelOpt NVFP4"
 
     def holds(self, scheme: Scheme) -> bool:
         return all(each == PRESETS["nvfp4"] for each in scheme[:2] if each is not None)
 
-    def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
-        unknown = Obstacle(Harm.FAILS, "transformers does not read ModelOpt's convention")
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
         if site.biased:
-            return _BIASED
-        return _partial_group(site, 16) or (unknown if site.parts[0].stems else _FUSED)
+            yield _BIASED
+        yield from _partial_groups(site, 16)
+        yield Obstacle(Harm.SERVERS_ONLY, "transformers does not read ModelOpt's convention")
+        if not site.parts[0].stems:
+            yield _FUSED
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
         _, activation, static = next(iter(schemes.values()))
@@ -200,8 +212,8 @@ class CompressedTensors(Encoder):
     name = "compressed-tensors"
     mixes = True
 
-    def __init__(self, packs_all: bool = False) -> None:
-        self._packs_all = packs_all  # transformers reads integer experts only if they are packed
+    def packs(self, scheme: Scheme) -> bool:
+        return "pack" in self._layout(scheme)
 
     def holds(self, scheme: Scheme) -> bool:
         weight, activation, static = scheme
@@ -213,41 +225,66 @@ class CompressedTensors(Encoder):
         strategies = ("tensor", "tensor_group") if static else ("tensor", "token", "group", "tensor_group")
         return found is not None and found["strategy"] in strategies
 
-    def obstacle(self, site: Site, scheme: Scheme) -> Obstacle | None:
-        (rows, columns), layout = _block(scheme.weight), self._layout(scheme)
-        if site.biased:
-            return _BIASED
-        if site.straddled:
-            return _SPANNED
-        if rows == 1 and (found := _partial_group(site, columns)):
-            return found
-        if site.experts and not site.parts[0].stems:
-            return _FUSED
-        if site.beside_rebuilt or (site.beside_rearranged and not self.takes_plain_pieces([scheme])):
-            return Obstacle(Harm.MISREAD, "with compressed-tensors, transformers loses other weights of this model")
-        if site.experts and (found := self._of_experts(site.parts, scheme.weight, layout)):
-            return found
-        if site.experts and site.wide_scales and layout == "pack-quantized":
-            return Obstacle(
-                Harm.FAILS, "transformers decodes experts to float32, as their scales are; give it that dtype"
+    def obstacles(
+        self, sites: Sequence[Site], meant: dict[str, Scheme], written: dict[str, Scheme]
+    ) -> dict[str, Obstacle]:
+        found, experts = super().obstacles(sites, meant, written), [site.name for site in sites if site.experts]
+        mixed = Obstacle(Harm.SERVERS_ONLY, "transformers decodes the experts of all layers by the scheme of the first")
+        more = {name: mixed for name in experts if written[name] != written[experts[0]]}
+        if len(set(written.values())) > 1 or not can_load_decoded():
+            lacking = Obstacle(
+                Harm.SERVERS_ONLY, "transformers asks for this layer's weight, which a packed layer lacks"
             )
-        if scheme.activation and not site.experts and (found := _partial_group(site, _block(scheme.activation)[1])):
-            return Obstacle(Harm.FAILS, f"transformers cannot quantize the input, since {found.reason}")
-        return None
+            more |= {site.name: lacking for site in sites if site.initialised and self.packs(written[site.name])}
+        return found | {name: max(found.get(name, each), each) for name, each in more.items()}
 
-    def _of_experts(self, parts: Sequence[Part], weight: Format, layout: str) -> Obstacle | None:
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
+        rows, columns = _block(scheme.weight)
+        if site.biased:
+            yield _BIASED
+        if site.straddled:
+            yield _SPANNED
+        if rows == 1:
+            yield from _partial_groups(site, columns)
+        if site.experts and not site.parts[0].stems:
+            yield _FUSED
+        if site.beside_rebuilt or (site.beside_rearranged and site.experts and self.packs(scheme)):
+            yield Obstacle(Harm.PRIVATE, "with compressed-tensors, transformers loses other weights of this model")
+        if site.experts and not self._decodes_experts(site, scheme):
+            yield Obstacle(
+                Harm.SERVERS_ONLY, f"transformers does not read experts in {scheme.weight} from compressed-tensors"
+            )
+        if site.tiny:
+            yield Obstacle(Harm.SERVERS_ONLY, "transformers rounds scales to the model's dtype, which these are below")
+        if scheme.activation and not site.experts:
+            for each in _partial_groups(site, _block(scheme.activation)[1]):
+                yield Obstacle(Harm.SERVERS_ONLY, f"transformers cannot quantize the input, since {each.reason}")
+        if rows > 1 and _is_followed(site) and (height := site.parts[0].shape[0]) % rows:
+            yield Obstacle(Harm.UNSERVED, f"vLLM joins it with another layer, and {height} is no multiple of {rows}")
+
+    def _decodes_experts(self, site: Site, scheme: Scheme) -> bool:
         """transformers decodes experts itself, and knows less than compressed-tensors does."""
-        if weight.element == "e4m3":  # it multiplies the two tensors as they are
-            grids = [(scale_shape(weight, part.shape) or (1, 1), part.shape) for part in parts]
-            if not all(count in (1, size) for each in grids for count, size in zip(*each, strict=True)):
-                return Obstacle(Harm.FAILS, f"transformers does not read experts in {weight} from compressed-tensors")
-            known = weight.scale != "e8m0"
-        else:
-            known = layout in ("pack-quantized", "mxfp4-pack-quantized") and not weight.zero_point
-        return None if known else Obstacle(Harm.MISREAD, f"transformers misreads experts that are {layout}")
+        weight = scheme.weight
+        if self.packs(scheme):
+            return not has_global_scale(weight) and not weight.zero_point
+        # It multiplies the two tensors as they are.
+        grids = [(scale_shape(weight, part.shape) or (1, 1), part.shape) for part in site.parts]
+        fit = all(count in (1, size) for each in grids for count, size in zip(*each, strict=True))
+        return fit and weight.scale != "e8m0" and not weight.zero_point
 
-    def takes_plain_pieces(self, schemes: Sequence[Scheme]) -> bool:
-        return all(scheme.weight.element == "e4m3" for scheme in schemes)
+    @staticmethod
+    def with_plain_decoding(config: dict[str, Any]) -> dict[str, Any]:
+        """transformers decodes all that it stacks or cuts by the first group that has a pattern with "experts" in it.
+
+        Only if that group is FP8 does it take what is not packed: unquantized weights, and the int8 experts that vLLM
+        needs. So it gets such a group, which matches no layer.
+        """
+        groups = config["config_groups"]
+        if all(each["format"] == "float-quantized" for each in groups.values()):
+            return config
+        weights = _arguments(PRESETS["fp8_row"], False)
+        idle = {"unpacked": {"targets": ["re:^no-such-experts$"], "weights": weights, "format": "float-quantized"}}
+        return config | {"config_groups": groups | idle if len(groups) == 1 else idle | groups}
 
     def _layout(self, scheme: Scheme) -> str:
         weight, activation = scheme[:2]
@@ -255,7 +292,7 @@ class CompressedTensors(Encoder):
             return "nvfp4-pack-quantized" if has_global_scale(weight) else "mxfp4-pack-quantized"
         if weight.element == "e4m3":
             return "mxfp8-quantized" if weight.scale == "e8m0" else "float-quantized"
-        packed = self._packs_all or activation is None or ELEMENTS[weight.element].packed
+        packed = activation is None or ELEMENTS[weight.element].packed
         return "pack-quantized" if packed else "int-quantized"
 
     def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
@@ -285,7 +322,7 @@ class CompressedTensors(Encoder):
     def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
         (q, input_scale, input_zero_point), element = matrix, ELEMENTS[scheme.weight.element]
         grid = (1,) if scheme.weight.block is None else q.scale.shape
-        scale = raw(q.scale) if q.format.scale == "e8m0" else narrowed(q.scale, dtype)
+        scale = raw(q.scale) if q.format.scale == "e8m0" else _narrowed(q.scale, dtype)
         found = {"weight_scale": scale.reshape(grid)}
         if self._layout(scheme) == "pack-quantized":
             # The offset is half the range, so a signed code differs in its top bit and an unsigned one not at all.
@@ -303,13 +340,44 @@ class CompressedTensors(Encoder):
         if input_scale is not None and scheme.activation and has_global_scale(scheme.activation):
             found["input_global_scale"] = input_scale.reshape(1)
         elif input_scale is not None:
-            found["input_scale"] = narrowed(input_scale, dtype).reshape(1)
+            found["input_scale"] = _narrowed(input_scale, dtype).reshape(1)
         if input_zero_point is not None:
             found["input_zero_point"] = input_zero_point.to(torch.int8).reshape(1)
         return found
 
 
-ENCODERS = (BlockFp8(), CompressedTensors(), CompressedTensors(packs_all=True), GptOss(), ModelOpt())
+class Verbatim(Encoder):
+    """A `QTensor`'s own parts, for what no public convention holds. The config's notes have the formats."""
+
+    name = "fewbits' own"
+    mixes = True
+
+    def holds(self, scheme: Scheme) -> bool:
+        return not (scheme.static and scheme.activation and scheme.activation.scale == "f64")
+
+    def obstacles(
+        self, sites: Sequence[Site], meant: dict[str, Scheme], written: dict[str, Scheme]
+    ) -> dict[str, Obstacle]:
+        def of(site: Site) -> Obstacle:
+            harm = Harm.IMPOSSIBLE if site.unreachable else Harm.PRIVATE
+            return (
+                _SPANNED if site.straddled else Obstacle(harm, site.obstacle or "no public convention holds the model")
+            )
+
+        return {site.name: of(site) for site in sites}
+
+    def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
+        return {"quant_method": "fewbits"}
+
+    def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        q, input_scale, input_zero_point = matrix
+        found = {"weight": q.data, "weight_scale": q.scale, "weight_zero_point": q.zero_point}
+        found |= {"weight_global_scale": None if q.global_scale is None else _global_scale(q)}
+        found |= {"input_scale": input_scale, "input_zero_point": input_zero_point}
+        return {suffix: each for suffix, each in found.items() if each is not None}
+
+
+ENCODERS = (BlockFp8(), CompressedTensors(), GptOss(), ModelOpt(), Verbatim())
 
 
 def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, Any] | None:
@@ -353,9 +421,15 @@ def _is_mx(format: Format, element: str) -> bool:
     return (format.element, format.scale, _block(format)) == (element, "e8m0", (1, 32))
 
 
-def _partial_group(site: Site, group: int) -> Obstacle | None:
-    lengths = [part.shape[1] for part in site.parts if group != WHOLE and part.shape[1] % group]
-    return Obstacle(Harm.IMPOSSIBLE, f"rows of {lengths[0]} do not divide into groups of {group}") if lengths else None
+def _is_followed(site: Site) -> bool:
+    """Whether the rows of another matrix come after its first in what a reader joins."""
+    return len(site.parts) == 3 or site.name in site.joined[:-1]
+
+
+def _partial_groups(site: Site, group: int) -> Iterator[Obstacle]:
+    for part in site.parts:
+        if group != WHOLE and part.shape[1] % group:
+            yield Obstacle(Harm.IMPOSSIBLE, f"rows of {part.shape[1]} do not divide into groups of {group}")
 
 
 def _fused(site: Site, get: Matrices) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
@@ -381,7 +455,7 @@ def _global_scale(q: QTensor) -> torch.Tensor:
     return scales
 
 
-def narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """In the model's dtype, where compressed-tensors keeps scales, unless that would round them."""
     return scale.to(dtype) if scale.dtype == torch.float32 and torch.equal(scale.to(dtype).float(), scale) else scale
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._checkpoints.conventions import WEIGHTS_ALONE, Convention
-from fewbits._checkpoints.decoders import Stored, are_powers, called
-from fewbits._checkpoints.shards import Shards
+from fewbits._checkpoints.decoders import Stored, is_quantized
+from fewbits._checkpoints.restating import are_powers
+from fewbits._checkpoints.shards import Misfit, Shards, called
 from fewbits._checkpoints.sites import Keys
 from fewbits._formats import axis_blocks, has_global_scale, raw
 from fewbits._ops.gemm.pairing import check_pairing
@@ -50,7 +51,7 @@ class Parameter(NamedTuple):
         return found
 
     def input(self, device: torch.device) -> Input:
-        _, format, static = self.pieces[0][0].scheme
+        _, format, static = self.pieces[0][0].meant
         if format is None or not static:
             return format
         first, *others = [_joined(stored.given() for stored in each) for each in self.pieces]
@@ -76,7 +77,7 @@ def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Conventi
                 quantized[target.rpartition(".")[0]][target] = next(iter(groups[name].values()))
     for name in quantized:
         try:
-            halves = _halves(name, found.linear.get(name), found.experts.get(name))
+            halves = _halves(name, found.linear.get(name), found.experts.get(name), convention.verbatim)
             if strays := [key for target, key in quantized[name].items() if target not in halves]:
                 reason = found.left.get(name, "only the weights of linear layers and experts may be")
                 raise ValueError(f"{called(shards, strays[0])} is quantized, but {reason}")
@@ -91,20 +92,15 @@ def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Conventi
     return layers
 
 
-def is_quantized(shards: Shards, tensors: dict[str, str]) -> bool:
-    """Whether tensors stand for a floating-point parameter in some other way than by holding its values."""
-    dtype = shards[tensors[""]].dtype if list(tensors) == [""] else torch.uint8
-    return not dtype.is_floating_point or dtype.itemsize == 1
-
-
 def failure(layer: str, error: Exception) -> ValueError:
-    return ValueError(f"{layer_called(layer)} cannot be loaded: {error}")
+    message = f"{layer_called(layer)} cannot be loaded: {error}"
+    return Misfit(message, error.sizes) if isinstance(error, Misfit) else ValueError(message)
 
 
-def _halves(name: str, linear: Any, experts: FloatExperts | None) -> dict[str, tuple[slice, ...]]:
+def _halves(name: str, linear: Any, experts: FloatExperts | None, verbatim: bool) -> dict[str, tuple[slice, ...]]:
     if experts is not None:
         return {f"{name}.{experts.first}": experts.halves, f"{name}.down_proj": (slice(None),)}
-    return {} if linear is None or is_transposed(linear) else {f"{name}.weight": ()}
+    return {} if linear is None or (is_transposed(linear) and not verbatim) else {f"{name}.weight": ()}
 
 
 def _loose_pieces(keys: Keys, experts: dict[str, FloatExperts]) -> dict[str, list[list[str]]]:
@@ -131,7 +127,7 @@ def _parameter(
     layer = target.rpartition(".")[0]
     module, shape = model.get_submodule(layer), tuple(model.get_parameter(target).shape)
     transposed = len(shape) == 3 and module.is_transposed
-    shape = (shape[0], shape[2], shape[1]) if transposed else shape
+    shape = (shape[0], shape[2], shape[1]) if transposed else shape[::-1] if is_transposed(module) else shape
     if len(shape) == 3 and _expert_of(lists[0][0]) is not None:
         _check_complete(lists, shape[0], len(halves))
         shape = (shape[1] // len(halves), shape[2])
@@ -142,11 +138,13 @@ def _parameter(
     for names, each in zip(lists, pieces, strict=True):
         for name in names:
             scheme = convention.scheme([name.removesuffix(".weight"), layer], classes, groups[name])
-            each.append(Stored(shards, convention, name, groups[name], shape, scheme))
+            each.append(
+                Stored(shards, convention, name, groups[name], shape, scheme, convention.meant(layer) or scheme)
+            )
             if scheme != pieces[0][0].scheme:
                 raise ValueError(f"{name!r} and {lists[0][0]!r} have different schemes; they must have the same")
             each[-1].check()
-    weight, activation, _ = pieces[0][0].scheme
+    weight, activation, _ = pieces[0][0].meant
     check_pairing(None, weight, shape[-1], ("the input", "the weight"))
     try:
         check_pairing(activation, weight, shape[-1], ("the input", "the weight"))
@@ -164,11 +162,12 @@ def _check_complete(lists: list[list[str]], experts: int, parts: int) -> None:
     if len(lists) != parts:
         raise ValueError(f"it has {len(lists)} kinds of tensors like {lists[0][0]!r}; it must have {parts}")
     for names in lists:
-        numbers = [_expert_of(name) for name in names]
+        numbers = {_expert_of(name) for name in names}
         if missing := [number for number in range(experts) if number not in numbers]:
-            raise ValueError(f"expert {missing[0]} has no tensor like {names[0]!r}")
+            raise Misfit(f"expert {missing[0]} has no tensor like {names[0]!r}", (len(numbers), experts))
         if len(numbers) > experts:
-            raise ValueError(f"there are {len(numbers)} tensors like {names[0]!r}; the config has {experts} experts")
+            message = f"there are {len(numbers)} tensors like {names[0]!r}; the config has {experts} experts"
+            raise Misfit(message, (len(numbers), experts))
 
 
 def _joined(given: Iterable[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:

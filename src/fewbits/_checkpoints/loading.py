@@ -9,17 +9,20 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checkpoints.configs import empty_model, generation_config, one_line
-from fewbits._checkpoints.conventions import read_convention
-from fewbits._checkpoints.decoders import called, group_tensors
-from fewbits._checkpoints.layers import Groups, Parameter, failure, find_layers, is_quantized
-from fewbits._checkpoints.shards import Shards
+from fewbits._checkpoints.adapters import add_adapter, check_adapter
+from fewbits._checkpoints.configs import empty_model, generation_config, nested, one_line, stored_dtype, without_code
+from fewbits._checkpoints.conventions import Convention, quantization_settings, read_convention
+from fewbits._checkpoints.decoders import group_tensors, is_quantized
+from fewbits._checkpoints.layers import Groups, Parameter, failure, find_layers
+from fewbits._checkpoints.origins import Origin, spare_names
+from fewbits._checkpoints.shards import Misfit, Shards, called, read_plain
 from fewbits._checkpoints.sites import Keys
-from fewbits._checks import FLOATS
+from fewbits._checkpoints.sizes import naming_keys
+from fewbits._checkpoints.sources import Source
 from fewbits.nn._arrange import arrange
 from fewbits.nn._experts import become, experts_like
 from fewbits.nn._float_experts import read_experts
@@ -29,31 +32,38 @@ _OF_CACHE = re.compile(r".*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv
 _OF_RESULTS = re.compile(r".*\.output_(scale|zero_point)")
 
 
-def load_folder(
-    folder: Path, device: torch.device, dtype: torch.dtype | None, activations: bool, attention: str | None
+class _Contents(NamedTuple):
+    """All that the config and the headers say of a checkpoint, which they agree on."""
+
+    shards: Shards
+    empty: Any
+    layers: dict[str, dict[str, Parameter]]
+    plain: list[str]  # the tensors for transformers to load
+    spare: list[str]  # those that the model does not use
+    quantizes_cache: bool
+    dtype: torch.dtype
+
+    def stand_ins(self, dtype: torch.dtype, device: str = "cpu") -> dict[str, torch.Tensor]:
+        names = (name for each in self.layers.values() for name in each)
+        return {name: stand_in(self.empty.get_parameter(name).shape, dtype, device) for name in names}
+
+
+def load_source(
+    source: Source, device: torch.device, dtype: torch.dtype | None, activations: bool, attention: str | None
 ) -> Any:
-    convention = read_convention(folder, activations)
-    shards, empty = Shards(folder), empty_model(folder)
-    generation = generation_config(folder, empty.config)
-    dtype = dtype or (empty.config.dtype if empty.config.dtype in FLOATS else torch.bfloat16)
-    own = set(Keys(empty, dict.fromkeys(shards, ())).whole.values())
-    groups = group_tensors(shards, own.__contains__, activations)
-    keys = Keys(empty, dict.fromkeys(groups, ()))
-    layers = find_layers(keys, shards, groups, convention)
-    plain, cached = _plain_tensors(keys, shards, groups, layers, activations)
-    if not layers:
-        raise ValueError(f"{folder} has no quantized weight, although its config says that it is quantized")
-    stand_ins = {name: stand_in(empty.get_parameter(name).shape, dtype) for each in layers.values() for name in each}
-    Keys(empty, {key: shards[key].shape for key in plain} | {k: tuple(v.shape) for k, v in stand_ins.items()}).check()
-    if cached or convention.quantizes_cache:
+    shards, empty, layers, plain, spare, quantizes_cache, own_dtype = contents = _survey(source, activations)
+    generation, dtype = generation_config(source), dtype or own_dtype
+    if source.adapter is not None:
+        check_adapter(source.adapter)
+    if quantizes_cache:
         warnings.warn(
-            f"{folder} asks for quantized keys and values; its scales for them are not used, and the cache stays "
-            "unquantized unless you pass an FP8Cache",
+            f"{source.folder} asks for quantized keys and values; its scales for them are not used, and the cache "
+            "stays unquantized unless you pass an FP8Cache",
             stacklevel=3,
         )
 
-    state = {key: read_plain(shards, key) for key in plain} | stand_ins
-    model = _from_state(empty, state, dtype, generation, attention, folder)
+    state = {key: read_plain(shards, key) for key in plain} | contents.stand_ins(dtype)
+    model = from_state(empty, state, dtype, source, generation, attention)
     del state
     tied = _tied_layers(model, layers)
     for name, parameters in layers.items():
@@ -64,7 +74,50 @@ def load_folder(
         for other in tied[name]:
             adopt(other, layer.weight, layer.activation)
     arrange(model.to(device))
+    Origin.of(source, shards, spare).attach(model)
+    if source.adapter is not None:
+        add_adapter(model, source.adapter)
     return model
+
+
+def check_folder(folder: Path, empty: Any = None) -> None:
+    """Raises whatever loading the folder would, holding one matrix at a time. `empty` stands for its config's model."""
+    source, cpu = Source.of(folder), torch.device("cpu")
+    contents = _survey(source, True, empty)
+    state = {key: read_plain(contents.shards, key).to("meta") for key in contents.plain}
+    for name, parameters in contents.layers.items():
+        try:
+            for parameter in parameters.values():
+                parameter.input(cpu)
+                for stored in (stored for pieces in parameter.pieces for stored in pieces):
+                    stored.weight()
+        except ValueError as error:
+            raise failure(name, error) from None
+    state |= contents.stand_ins(contents.dtype, "meta")
+    with torch.random.fork_rng(devices=()):  # a save in the middle of training must not change its course
+        from_state(contents.empty, state, contents.dtype, source, generation_config(source), device="meta")
+
+
+def _survey(source: Source, activations: bool, empty: Any = None) -> _Contents:
+    if (described := quantization_settings(source)) is None:
+        raise ValueError(
+            f"{source.config} has no quantization_config; "
+            "load an unquantized model with transformers, and then use fewbits.convert"
+        )
+    convention, shards = read_convention(*described, activations), source.shards()
+    empty = empty_model(source, shards) if empty is None else empty
+    own = set(Keys(empty, dict.fromkeys(shards, ())).whole.values()) | convention.spare
+    groups = group_tensors(shards, own.__contains__, activations)
+    keys = Keys(empty, dict.fromkeys(groups, ()))
+    with naming_keys(source):
+        layers = find_layers(keys, shards, groups, convention)
+        plain, spare, cached = _other_tensors(keys, shards, groups, layers, convention, activations)
+        if not layers:
+            raise ValueError(f"{source.folder} has no quantized weight, although its config says that it is quantized")
+        shapes = {name: tuple(empty.get_parameter(name).shape) for each in layers.values() for name in each}
+        Keys(empty, {key: shards[key].shape for key in plain} | shapes).check()
+    dtype = convention.dtype or stored_dtype(empty.config, shards)
+    return _Contents(shards, empty, layers, plain, spare, cached or convention.quantizes_cache, dtype)
 
 
 def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -84,10 +137,15 @@ def _tied_layers(model: Any, layers: dict[str, dict[str, Parameter]]) -> dict[st
     return tied
 
 
-def _plain_tensors(
-    keys: Keys, shards: Shards, groups: Groups, layers: dict[str, dict[str, Parameter]], activations: bool
-) -> tuple[list[str], bool]:
-    """The tensors for transformers to load, and whether there are scales for a cache. Nothing else is passed over."""
+def _other_tensors(
+    keys: Keys,
+    shards: Shards,
+    groups: Groups,
+    layers: dict[str, dict[str, Parameter]],
+    convention: Convention,
+    activations: bool,
+) -> tuple[list[str], list[str], bool]:
+    """The tensors for transformers to load, the spare ones, and whether there are scales for a cache."""
     taken = {
         stored.name
         for parameters in layers.values()
@@ -96,50 +154,45 @@ def _plain_tensors(
         for stored in pieces
     }
     foreign, whole, plain, cached = set(keys.foreign), set(keys.whole.values()), [], False
-    spare = spare_names(keys.model)
+    known, spare = spare_names(keys.model), set[str]()
     for name, tensors in groups.items():
         key = next(iter(tensors.values()))
-        if name in taken or (name in foreign and spare.search(name)):
+        if name in taken:
             continue
-        if name not in foreign:
+        if name in foreign and (known.search(name) or key in convention.spare):
+            spare.add(name.rpartition(".")[0])
+        elif name not in foreign:
             if name not in whole and is_quantized(shards, tensors):
                 raise ValueError(f"{called(shards, key)} is quantized, but transformers rearranges it as it loads it")
             plain.append(key)
         elif _OF_CACHE.fullmatch(name):
             cached = True
         elif activations or not _OF_RESULTS.fullmatch(name):
-            raise ValueError(f"{called(shards, key)} has no place in the {type(keys.model).__name__} of the config")
-    return plain, cached
+            raise Misfit(f"{called(shards, key)} has no place in the {type(keys.model).__name__} of the config")
+    used = {*plain, *(key for name in taken for key in groups[name].values())}
+    return plain, [key for key in shards if key.rpartition(".")[0] in spare and key not in used], cached
 
 
-def spare_names(model: Any) -> re.Pattern[str]:
-    """What checkpoints hold and models do not use: old buffers, and the layers that predict further tokens."""
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"\.position_ids$"]
-    config = model.config.get_text_config()
-    for number in range(getattr(config, "num_nextn_predict_layers", None) or 0):
-        patterns.append(rf"(^|\.)layers\.{config.num_hidden_layers + number}\.")
-    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
-
-
-def read_plain(shards: Shards, key: str) -> torch.Tensor:
-    tensor = shards.read(key)
-    if tensor.dtype in FLOATS and tensor.numel() and tensor.max().isnan():  # infinity may be a mask's
-        raise ValueError(f"{called(shards, key)} holds NaN")
-    return tensor
-
-
-def _from_state(
-    empty: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, generation: Any, attention: str | None, folder: Path
+def from_state(
+    empty: Any,
+    state: dict[str, torch.Tensor],
+    dtype: torch.dtype,
+    source: Source,
+    generation: Any = None,
+    attention: str | None = None,
+    device: str = "cpu",
 ) -> Any:
+    """A model like `empty`, as transformers loads it from these tensors."""
+    folder = source.folder
     options = {} if attention is None else {"attn_implementation": attention}
     try:
-        with _quiet():
+        with _quiet(), without_code(empty.config):
             model, report = type(empty).from_pretrained(
                 None,
                 config=empty.config,
                 state_dict=state,
                 dtype=dtype,
-                device_map="cpu",
+                device_map=device,
                 generation_config=generation,
                 use_kernels=False,
                 ignore_mismatched_sizes=True,  # to name the tensor below
@@ -151,7 +204,10 @@ def _from_state(
     # transformers fills these with random numbers.
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(f"the tensor {absent[0]!r} is missing from {folder}, or has another shape than its config's")
-    model.name_or_path = model.config.name_or_path = str(folder)
+    model.name_or_path = model.config.name_or_path = source.hub_id or str(folder)
+    for ours, theirs in zip(nested(model.config), nested(empty.config), strict=False):
+        if "auto_map" in vars(theirs):
+            ours.auto_map = theirs.auto_map
     for name in ("hf_device_map", "_weight_conversions"):  # which describe the stand-ins, not the checkpoint
         vars(model).pop(name, None)
     return model

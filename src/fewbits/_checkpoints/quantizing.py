@@ -3,38 +3,51 @@
 import ctypes
 import math
 import os
-import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.choosing import Choice, for_recipe
-from fewbits._checkpoints.configs import empty_model
-from fewbits._checkpoints.decoders import called
-from fewbits._checkpoints.encoders import CompressedTensors, Matrix, Tensors
-from fewbits._checkpoints.loading import read_plain, spare_names
-from fewbits._checkpoints.publishing import CONFIG, replacing, workplace, write_json, write_shards
-from fewbits._checkpoints.shards import Shards, local_folder, read_json
-from fewbits._checkpoints.sites import Keys, Site
+from fewbits._checkpoints.adapters import check_adapter, merge_adapter
+from fewbits._checkpoints.choosing import Choice, for_recipe, most
+from fewbits._checkpoints.companions import fetch_companions, find_companions
+from fewbits._checkpoints.configs import build, empty_model, generation_config, stored_dtype
+from fewbits._checkpoints.conventions import quantization_settings
+from fewbits._checkpoints.destinations import check_destination
+from fewbits._checkpoints.encoders import CompressedTensors, Harm
+from fewbits._checkpoints.loading import check_folder, from_state
+from fewbits._checkpoints.permissions import restrict
+from fewbits._checkpoints.publishing import replacing, weight_files
+from fewbits._checkpoints.restating import Matrix
+from fewbits._checkpoints.shards import CONFIG, Held, Shards, called, read_plain
+from fewbits._checkpoints.sites import Keys, Site, as_saved
+from fewbits._checkpoints.sizes import naming_keys
+from fewbits._checkpoints.sources import ADAPTER_WEIGHTS, Source, locate
+from fewbits._checkpoints.writing import Bundles, write_json, write_shards
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.cast.dequantize import dequantize
-from fewbits._ops.cast.quantize import quantize
-from fewbits._qtensor import QTensor
-from fewbits._quant.two_levels import SPAN
-from fewbits.nn._joined import check_quantizable, quantize_weight
+from fewbits._qtensor import Calibrated, QTensor
+from fewbits.nn._joined import (
+    check_quantizable,
+    for_group,
+    input_groups,
+    largest_magnitude,
+    quantize_weight,
+    shares_a_scale,
+)
 from fewbits.nn._recipes import NAMED, Recipe, describe, matches
 from fewbits.nn._survey import list_reasons, survey
 
-_FETCHED = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.md", "LICENSE*", "NOTICE*")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot")
-_TEMPLATES = "additional_chat_templates"
-# Servers join these into one matrix, which has one global scale.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
+_OF_STORAGE = ("transformers_weights", "configuration_files")
+_REFUSING: dict[int, list[str]] = {
+    Harm.UNSERVED: ["vLLM"],
+    Harm.SERVERS_ONLY: ["transformers"],
+    Harm.PRIVATE: ["transformers", "vLLM"],
+}
 _CHUNK = 2**19  # elements decoded at once to measure the error
 _TRIM_BYTES = 2**23
 
@@ -42,7 +55,7 @@ Progress = Callable[[int, int], None]  # of the bytes done and their total
 
 
 def quantize_checkpoint(
-    source: str,
+    name: str,
     destination: Path,
     recipe: str,
     *,
@@ -54,87 +67,126 @@ def quantize_checkpoint(
     progress: Progress,
 ) -> dict[str, Any]:
     """Returns a report. Whatever can be known without reading a weight is checked first."""
-    folder, target = local_folder(source, also=_FETCHED), Path(os.path.realpath(destination.expanduser()))
-    settings = read_json(folder / CONFIG)
-    parts = [settings, *(each for each in settings.values() if isinstance(each, dict))]
-    if (
-        any(each.get("quantization_config") or each.get("compression_config") for each in parts)
-        or (folder / "hf_quant_config.json").exists()
-    ):
-        raise ValueError(f"{folder / CONFIG} is that of a quantized model; the source must be in 16 or 32 bits")
-    shards, companions = Shards(folder), _companions(folder)
-    _check_destination(folder, [folder / CONFIG, *shards.files, *companions], target, overwrite)
-    keys = Keys(empty_model(folder), {name: entry.shape for name, entry in shards.items()})
+    source, target = locate(name), Path(os.path.realpath(destination.expanduser()))
+    parts = [source.settings, *(each for each in source.settings.values() if isinstance(each, dict))]
+    if quantization_settings(source) or any(isinstance(each.get("quantization_config"), dict) for each in parts):
+        raise ValueError(f"{source.config} is that of a quantized model; the source must be in 16 or 32 bits")
+    shards = source.shards()
+    keys = _keys(empty_model(source, shards), shards)
+    generation_config(source)
+    for hub_id, folder in ((source.hub_id, source.folder), (source.adapter_id, source.adapter)):
+        if hub_id is not None and folder is not None:
+            fetch_companions(hub_id, folder)
+    weights, folders = (
+        [shards.first, *shards.files],
+        list(dict.fromkeys([source.adapter or source.folder, source.folder])),
+    )
+    companions = [find_companions(folder, weights, shards, target) for folder in folders]
+    if source.adapter is not None:
+        check_adapter(source.adapter)
+        weights.append(source.adapter / ADAPTER_WEIGHTS)
+    read = [source.config, *weights, *(path for each in companions for path in each.files.values())]
+    check_destination(folders, read, target, overwrite)
     modules = [name for name, _ in keys.model.named_modules(remove_duplicate=False)]
     for pattern in skip:
         if not any(matches(name, pattern) for name in modules):
             raise ValueError(f"the pattern {pattern!r} matches no module; their names are like {modules[-4]!r}")
-    found = survey(keys.model, Recipe(*NAMED[recipe], skip=[*Recipe.skip, *skip]))
+    chosen = Recipe(*NAMED[recipe], skip=[*Recipe.skip, *skip])
+    with naming_keys(source):
+        keys.check()
+    dtype = stored_dtype(keys.model.config, shards)
+    settings = {key: value for key, value in source.settings.items() if key not in _OF_STORAGE}
+    if source.adapter is not None:
+        shards, keys = _with_adapter(source, shards, keys, dtype, settings)
+    found = survey(keys.model, chosen)
     sites = keys.sites(found)
     _check_unquantized(keys, shards, sites)
-    keys.check()
     if not sites:
-        raise ValueError(f"{source} has nothing to quantize: {list_reasons(found.left) or 'every layer is skipped'}")
+        raise ValueError(f"{name} has nothing to quantize: {list_reasons(found.left) or 'every layer is skipped'}")
     choice = for_recipe(sites, recipe, portable)
-    job = _Job(shards, keys, [site for site in sites if site.name in choice.schemes], choice, device, progress)
+    job = _Job(shards, keys, sites, choice, dtype, device, progress)
 
-    with replacing(target, overwrite) as new:
-        size = write_shards(new, job.tensors(), shard_size)
-        for path in companions:
-            (new / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, new / path.relative_to(folder))
-        targets = {site.target: choice.schemes[site.name] for site in job.sites}
-        described = choice.encoder.config(targets, keys.plain(set(choice.schemes)))
-        write_json(new / CONFIG, settings | {"quantization_config": described})
-    scheme = next(iter(choice.schemes.values()))
-    left = [site for site in sites if site.name not in choice.schemes]
+    with replacing(target, overwrite, [*folders, source.config]) as new:
+        size = write_shards(new, job.bundles(), shard_size)
+        for path in weight_files(new):
+            restrict(path, weights)
+        spare = {key: shards[key].shape for key in keys.foreign}
+        write_json(new / CONFIG, choice.settings(settings, keys, dtype, spare, keys.foreign))
+        for each in companions:
+            each.copy_to(new)
+        check_folder(new)
+    scheme = choice.meant[choice.sites[0].name]
     return {
         "convention": choice.encoder.name,
         "formats": describe(scheme.weight, scheme.activation),
+        "stated_formats": describe(*choice.written[choice.sites[0].name][:2]),
         "source_bytes": job.total,
         "destination_bytes": size,
         "layers": job.layers,
+        "adapter": source.adapter and str(source.adapter),
         "unquantized": found.left | choice.reasons(False),
-        "dropped": dict.fromkeys(job.dropped, f"a {type(keys.model).__name__} has no such tensor"),
+        "unused": dict.fromkeys(keys.foreign, f"kept, though a {type(keys.model).__name__} has no such tensor"),
+        "dropped": {path: reason for each in companions for path, reason in each.left.items()},
         "unportable": choice.reasons(True),
-        "portable_only": portable and bool(left) and _has_more_unportable(sites, recipe, choice),
+        "refused_by": _REFUSING.get(choice.harm, []),
+        "portable_only": portable and most(sites, recipe, False) > choice.size,
     }
 
 
-def _has_more_unportable(sites: Sequence[Site], recipe: str, choice: Choice) -> bool:
-    try:
-        return for_recipe(sites, recipe, False).size > choice.size
-    except ValueError:
-        return False
+def _keys(empty: Any, shards: Shards) -> Keys:
+    return Keys(empty, {name: entry.shape for name, entry in shards.items()})
+
+
+def _with_adapter(
+    source: Source, shards: Shards, keys: Keys, dtype: torch.dtype, settings: dict[str, Any]
+) -> tuple[Shards, Keys]:
+    """Only peft knows what each kind of adapter does, so the whole model is in memory. `settings` follow its ties."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    assert source.adapter is not None
+    state = {key: read_plain(shards, key) for key in shards if key not in keys.foreign}
+    model = from_state(keys.model, state, dtype, source)
+    merge_adapter(model, source.adapter)
+    state = as_saved(keys.model, remove_tied_weights_from_state_dict(model.state_dict(), model))
+    held = Held(source.adapter / ADAPTER_WEIGHTS, state | {key: shards.read(key) for key in keys.foreign})
+    if getattr(model.config, "tie_word_embeddings", None) != getattr(keys.model.config, "tie_word_embeddings", None):
+        for each in (settings, settings.get("text_config") or {}):
+            each["tie_word_embeddings"] = False
+    (keys := _keys(build(type(model), model.config), held)).check()
+    return held, keys
 
 
 class _Job:
     def __init__(
-        self, shards: Shards, keys: Keys, sites: list[Site], choice: Choice, device: torch.device, progress: Progress
+        self,
+        shards: Shards,
+        keys: Keys,
+        sites: list[Site],
+        choice: Choice,
+        dtype: torch.dtype,
+        device: torch.device,
+        progress: Progress,
     ) -> None:
-        self.shards, self.keys, self.sites, self.choice = shards, keys, sites, choice
+        self.shards, self.keys, self.choice, self.dtype = shards, keys, choice, dtype
         self.device, self.progress = device, progress
         self.total, self.done = sum(entry.nbytes for entry in shards.values()), 0
         self.layers: list[dict[str, Any]] = []
-        self.dtype: torch.dtype = keys.model.config.dtype or shards[self._sources(sites[0])[0]].dtype
-        spare = spare_names(keys.model)  # which `load` passes over, as it does no other
-        self.dropped = [key for key in keys.foreign if not spare.search(key)]
-        self._named = {site.name: site for site in sites}
-        self._extremes: dict[tuple[str, int, int], float] = {}
+        linear = {site.name: site for site in sites if not site.experts and not site.unreachable}
+        groups = input_groups(keys.model, {name: site.parts[0].shape[1] for name, site in linear.items()})
+        self._groups = {name: [linear[each] for each in group] for group in groups for name in group}
+        self._largest: dict[tuple[str, int, int], torch.Tensor] = {}
         self._last: tuple[tuple[str, int | None], torch.Tensor] | None = None
 
-    def tensors(self) -> Tensors:
-        replaced = {*self.dropped, *(key for site in self.sites for key in self._sources(site))}
-        self._advance(sum(self.shards[key].nbytes for key in self.dropped))
-        if not self.choice.encoder.takes_plain_pieces(list(self.choice.schemes.values())):
-            for parameter in self.keys.stacked:
-                if replaced.isdisjoint(pieces := self.keys.sources(parameter)):
-                    replaced.update(pieces)
-                    yield parameter, self._stacked(parameter)
+    def bundles(self) -> Bundles:
+        replaced = {key for site in self.choice.sites for key in self._sources(site)}
+        for parameter in self.keys.stacked if self.choice.packs_experts else ():
+            if replaced.isdisjoint(pieces := self.keys.sources(parameter)):
+                replaced.update(pieces)
+                yield {parameter: self._stacked(parameter)}
         for key in self.shards:
             if key not in replaced:
-                yield key, self._copied(key)
-        for site in self.sites:
+                yield {key: self._copied(key)}
+        for site in self.choice.sites:
             yield from self._quantized(site)
 
     def _sources(self, site: Site) -> list[str]:
@@ -160,24 +212,23 @@ class _Job:
                 whole[expert, half] = self._copied(key)
         return whole.flatten(1, 2)
 
-    def _quantized(self, site: Site) -> Tensors:
-        scheme, sums, size = self.choice.schemes[site.name], [0.0, 0.0], 0
-        for key, tensor in self.choice.encoder.tensors(site, scheme, partial(self._matrix, site, sums), self.dtype):
-            size += tensor.nbytes
-            yield key, tensor
-            del tensor
+    def _quantized(self, site: Site) -> Bundles:
+        sums, size = [0.0, 0.0], 0
+        for bundle in self.choice.bundles(site, partial(self._matrix, site, sums), self.dtype):
+            size += sum(tensor.nbytes for tensor in bundle.values())
+            yield bundle
         self._last = None
         before = sum(self.shards[key].nbytes for key in self._sources(site))
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         self.layers.append({"name": site.name, "source_bytes": before, "bytes": size, "relative_error": error})
 
     def _matrix(self, site: Site, sums: list[float], expert: int, number: int) -> Matrix:
-        format = self.choice.schemes[site.name].weight
-        given = {"global_scale": self._global_scale(site, expert, number)} if format.divide_global else {}
+        format = self.choice.meant[site.name].weight
+        to = for_group(format, self._of_group(site, expert, number)) if shares_a_scale(format) else format
         weight = self._read(site, expert, number)
-        if not given and format.scale == "f32" and isinstance(self.choice.encoder, CompressedTensors):
-            given = {"scale": _rounded_up(quantize_weight(weight, format).scale, self.dtype)}
-        q = quantize(weight, format, **given)  # type: ignore[arg-type]
+        if format.scale == "f32" and isinstance(self.choice.encoder, CompressedTensors):
+            to = Calibrated(format, scale=_rounded_up(quantize_weight(weight, to).scale, self.dtype))
+        q = quantize_weight(weight, to)
         _add_error(sums, q, weight, format)
         self._advance(weight.nbytes)
         return Matrix(q)
@@ -195,22 +246,17 @@ class _Job:
             check_quantizable(called(self.shards, key), self._last[1])
         return (self._last[1].mT if site.transposed else self._last[1])[rows].contiguous()
 
-    def _global_scale(self, site: Site, expert: int, number: int) -> torch.Tensor:
-        """That of compressed-tensors, over all the matrices that are joined with this one."""
+    def _of_group(self, site: Site, expert: int, number: int) -> torch.Tensor:
+        """The largest magnitude of the matrices that share a scale with this one."""
         if site.experts:
             last = len(site.parts) - 1
-            joined = [(site, each) for each in ([last] if number == last else range(last))]
+            group = [(site, each) for each in ([last] if number == last else range(last))]
         else:
-            parent, _, own = site.name.rpartition(".")
-            names = [f"{parent}.{each}" for group in _JOINED if own in group for each in group]
-            joined = [(self._named[name], 0) for name in names if name in self._named] or [(site, 0)]
-        for other, each in joined:
-            if (other.name, expert, each) not in self._extremes:
-                low, high = self._read(other, expert, each).aminmax()
-                self._extremes[other.name, expert, each] = max(-float(low), float(high))
-        amax = max(self._extremes[other.name, expert, each] for other, each in joined)
-        factor = 1 / torch.tensor(amax, dtype=torch.float32) * SPAN
-        return factor.where(factor.isfinite(), 1.0).to(self.device)
+            group = [(other, 0) for other in self._groups[site.name]]
+        for other, each in group:
+            if (other.name, expert, each) not in self._largest:
+                self._largest[other.name, expert, each] = largest_magnitude([self._read(other, expert, each)])
+        return largest_magnitude(self._largest[other.name, expert, each] for other, each in group)
 
 
 def _trim_heap() -> None:
@@ -244,52 +290,3 @@ def _check_unquantized(keys: Keys, shards: Shards, sites: Sequence[Site]) -> Non
                 f"{called(shards, key)} has dtype {shards[key].dtype}; "
                 "the source must be unquantized, in float32, float16 or bfloat16"
             )
-
-
-def _companions(folder: Path) -> list[Path]:
-    """The tokenizer, templates, licence and so on: every file but the config and weights of any kind."""
-    paths: Iterator[Path] = (path for each in (folder, folder / _TEMPLATES) if each.is_dir() for path in each.iterdir())
-    return [
-        path
-        for path in sorted(paths)
-        if path.is_file()
-        and not path.name.startswith(".")
-        and path.name != CONFIG
-        and not path.name.removesuffix(".index.json").endswith(_WEIGHTS)
-    ]
-
-
-def _check_destination(folder: Path, files: Sequence[Path], target: Path, overwrite: bool) -> None:
-    if _is_within(target, folder):
-        raise ValueError(f"{target} is the source or lies inside it; it must be elsewhere, so that the source is kept")
-    for path in (folder, *files):
-        if any(
-            _is_within(spelling, doomed)
-            for spelling in (path.resolve(), path.absolute())
-            for doomed in (target, workplace(target))
-        ):
-            raise ValueError(f"{target} holds the source, {path}; it must be elsewhere, so that the source is kept")
-    if not target.exists():
-        return
-    if not target.is_dir():
-        raise ValueError(f"{target} is a file; it must be a folder")
-    if not overwrite:
-        raise ValueError(f"{target} exists; to replace it, pass --overwrite")
-    if _is_within(Path.cwd(), target) or os.path.ismount(target):
-        raise ValueError(f"{target} is a mount point or holds the working folder; name a new folder inside it")
-    if any(target.iterdir()) and not _holds_a_model(target):
-        raise ValueError(f"{target} has no {CONFIG} with a model_type, so it is no model; it is not overwritten")
-
-
-def _holds_a_model(folder: Path) -> bool:
-    """Many other programs have a config.json too."""
-    try:
-        return "model_type" in read_json(folder / CONFIG)
-    except ValueError:
-        return False
-
-
-def _is_within(path: Path, folder: Path) -> bool:
-    """By identity, since names may differ in case or through links and mounts."""
-    path = Path(os.path.normpath(path))
-    return folder.exists() and any(each.exists() and each.samefile(folder) for each in (path, *path.parents))

@@ -3,102 +3,139 @@
 import copy
 import os
 import warnings
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.choosing import Choice, for_layers
-from fewbits._checkpoints.encoders import Matrix, Scheme, Tensors, narrowed
-from fewbits._checkpoints.publishing import CONFIG, SHARD_SIZE, as_bytes, updating, write_json, write_shards
-from fewbits._checkpoints.shards import read_json
-from fewbits._checkpoints.sites import Keys, Part, Site, as_saved
-from fewbits._checks import check_shape
-from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks
-from fewbits._qtensor import Calibrated, QTensor, format_of
-from fewbits.nn import Experts, Linear
-from fewbits.nn._layer import QuantizedLayer, layer_called
-from fewbits.nn._recipes import Recipe
-from fewbits.nn._survey import list_reasons, survey
+from fewbits._checkpoints.choosing import Choice
+from fewbits._checkpoints.configs import forget_storage
+from fewbits._checkpoints.encoders import Harm
+from fewbits._checkpoints.loading import check_folder
+from fewbits._checkpoints.operands import Layers, State
+from fewbits._checkpoints.origins import Origin, origin_of
+from fewbits._checkpoints.permissions import restrict
+from fewbits._checkpoints.publishing import updating, weight_files
+from fewbits._checkpoints.shards import CONFIG, Held, Shards, read_json
+from fewbits._checkpoints.sites import as_saved
+from fewbits._checkpoints.sources import ADAPTER_CONFIG
+from fewbits._checkpoints.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
+from fewbits._checks import check_flag, check_shape
+from fewbits.nn._layer import QuantizedLayer, is_sharded
+from fewbits.nn._survey import list_reasons
+
+_NOT_PASSED: Any = object()
+_BIASES = ("bias", "gate_up_bias", "down_bias")
+_UNSAVED = ("attn_implementation", "experts_implementation")  # which transformers reads from a config, and never writes
 
 
 def save_pretrained(
     model: Any,
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
-    state_dict: None = None,
+    state_dict: State | None = _NOT_PASSED,
     push_to_hub: bool = False,
     max_shard_size: int | str = SHARD_SIZE,
     variant: None = None,
     *,
-    portable: bool = True,
+    portable: bool | None = None,
     **_: Any,  # transformers' own method also passes over what it does not know
 ) -> None:
-    for name, value in (("state_dict", state_dict), ("variant", variant)):
-        if value is not None:
-            raise ValueError(f"{name} is given; it must be None for a model with quantized layers")
+    """By default it refuses a model that transformers cannot read, unless the caller passes `state_dict`.
+
+    Trainers pass that, even as None, and cannot pass `portable`. A refusal would end their run and lose its work.
+    """
+    if variant is not None:
+        raise ValueError("variant is given; it must be None for a model with quantized layers")
     if push_to_hub:
         raise ValueError("push_to_hub is True; for a model with quantized layers, call model.push_to_hub")
+    if portable is not None:
+        check_flag("portable", portable)
     shard_size = as_bytes("max_shard_size", max_shard_size)
     folder = Path(os.path.realpath(save_directory))
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"save_directory is the file {folder}; it must be a folder")
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLayer)}
-    keys = Keys.usual(_unquantized_twin(model))
-    sites = [site for site in keys.sites(survey(keys.model, Recipe("fp8_row", skip=()))) if site.name in layers]
-    if strangers := sorted(layers.keys() - {site.name for site in sites}):
-        raise ValueError(f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it")
-    plain = _plain_state(model, keys, sites, layers)
-    sites = [_as_held(site, layers[site.name], model.dtype) for site in sites]
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which readers would put on this model; move it, or save elsewhere"
+        )
+    given = state_dict is not _NOT_PASSED and state_dict is not None
+    if given and not is_main_process:  # which may hold none of it
+        return
+    state = dict(state_dict if given else model.state_dict())  # type: ignore[arg-type]
+    if absent := [key for key, tensor in state.items() if tensor.is_meta or is_sharded(tensor)]:
+        raise ValueError(f"{absent[0]} is on the meta device, or sharded; the whole model must be in memory")
     try:
-        choice = for_layers(sites, {site.name: _scheme(site, layers[site.name]) for site in sites}, portable)
+        layers = Layers(model, state)
+        plain = _plain_state(model, layers, state)
+        choice = layers.choice(state_dict is _NOT_PASSED if portable is None else portable)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
-    if portable and choice.obstacles:
+    if portable is None and choice.harm > Harm.UNSERVED:
         reasons = list_reasons(choice.reasons(True))
-        warnings.warn(f"fewbits.load reads this checkpoint, but transformers may raise: {reasons}", stacklevel=3)
-    if not is_main_process:
-        return
-
-    with updating(folder) as new:
-        write_shards(new, _tensors(keys, sites, layers, plain, choice, model.dtype), shard_size)
-        if model.can_generate():
-            model.generation_config.save_pretrained(new)
-        config = _unquantized_config(model)
-        config.dtype, config.architectures = model.dtype, [type(model).__name__]
-        config.save_pretrained(new)
-        targets = {site.target: choice.schemes[site.name] for site in sites}
-        described = choice.encoder.config(targets, keys.plain(set(layers)))
-        write_json(new / CONFIG, read_json(new / CONFIG) | {"quantization_config": described})
+        warnings.warn(f"fewbits.load reads this checkpoint, and transformers refuses it: {reasons}", stacklevel=3)
+    if is_main_process:
+        _write(model, layers, plain, choice, folder, shard_size)
 
 
-def _unquantized_config(model: Any) -> Any:
-    config = copy.deepcopy(model.config)
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
-    return config
+def _write(
+    model: Any, layers: Layers, plain: dict[str, torch.Tensor], choice: Choice, folder: Path, shard_size: int
+) -> None:
+    origin = origin_of(model, layers.keys)
+    quantized, spare = origin.spare_tensors(choice, model.dtype) if origin else ([], Held(folder, {}))
+    noted = [*spare, *(key for bundle in quantized for key in bundle)]
+    shapes = {key: entry.shape for key, entry in spare.items()}
+    elsewhere = origin is not None and origin.source.folder.resolve() != folder
+    with updating(folder, origin.guards() if origin and elsewhere else ()) as new:
+        write_shards(new, _bundles(layers, plain, choice, quantized, spare), shard_size)
+        settings = _write_configs(model, origin, new)
+        write_json(new / CONFIG, choice.settings(settings, layers.keys, model.dtype, shapes, noted))
+        if origin is not None and elsewhere:
+            origin.companions(folder).copy_to(new)
+            for path in weight_files(new):
+                restrict(path, origin.weights()[0])
+        try:
+            check_folder(new, layers.keys.model if _needs_its_own_class(model, folder) else None)
+        except ValueError as error:
+            reason = str(error).replace(str(new), str(folder))
+            raise ValueError(f"the model is not saved, since it could not be loaded again: {reason}") from None
 
 
-def _unquantized_twin(model: Any) -> Any:
-    """What a reader builds from the config."""
-    with torch.device("meta"):
-        twin = type(model)(_unquantized_config(model))
-    twin.tie_weights()
-    return twin
+def _needs_its_own_class(model: Any, folder: Path) -> bool:
+    """`load` cannot build a class from outside transformers, so such a model never replaces one of another class."""
+    if type(model).__module__.startswith("transformers."):
+        return False
+    try:
+        return read_json(folder / CONFIG).get("architectures") == [type(model).__name__]
+    except ValueError:
+        return True
 
 
-def _plain_state(model: Any, keys: Keys, sites: list[Site], layers: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _write_configs(model: Any, origin: Origin | None, new: Path) -> dict[str, Any]:
+    if model.can_generate():
+        model.generation_config.save_pretrained(new)
+    forget_storage(config := copy.deepcopy(model.config))
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    if model._auto_class is not None:  # its class came with a checkpoint, and goes with this one
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, new, config=config)
+    config.save_pretrained(new)
+    kept = {key: value for key, value in (origin.source.settings if origin else {}).items() if key in _UNSAVED}
+    # The tensors are named by the rules of this type, which may not be that of the config's class.
+    return kept | read_json(new / CONFIG) | {"model_type": model.config.model_type}
+
+
+def _plain_state(model: Any, layers: Layers, whole: State) -> dict[str, torch.Tensor]:
     """All but the quantized weights, with tied tensors once."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
-    state = model.state_dict()
-    if absent := [key for key, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"{absent[0]} is on the meta device; the whole model must be in memory")
-    for name, layer in layers.items():
-        for key in layer.state_dict().keys() - layer._parameters.keys():
-            del state[f"{name}.{key}"]
+    named = {
+        name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, QuantizedLayer)
+    }
+    own = {f"{name}.{key}" for name, layer in named.items() for key in layer.state_dict() if key not in _BIASES}
+    state = {key: tensor for key, tensor in whole.items() if key not in own}
+    sites = [each.site for each in layers.operands.values()]
     for site in sites:
         if site.biased:
             joined = state.pop(f"{site.name}.gate_up_bias")
@@ -106,92 +143,41 @@ def _plain_state(model: Any, keys: Keys, sites: list[Site], layers: dict[str, An
             for part, half in zip(site.parts, joined.chunk(len(site.parts) - 1, 1), strict=False):
                 bias[:, part.rows] = half
             state[f"{site.parts[-1].parameter}_bias"] = state.pop(f"{site.name}.down_bias")
-    quantized = {part.parameter for site in sites for part in site.parts}
-    wanted = keys.model.state_dict()
+    wanted = layers.keys.model.state_dict(keep_vars=True)
+    # A tensor that is tied needs only one of its names.
+    present = {
+        id(wanted[key]) for key in (*state, *(part.parameter for site in sites for part in site.parts)) if key in wanted
+    }
     for key, expected in wanted.items():
         if key in state:
             check_shape(key, state[key].shape, expected.shape)
-        elif key not in quantized:
-            raise ValueError(f"the model has no {key}, which its config calls for")
+        elif id(expected) not in present:
+            raise ValueError(f"it has no {key}, which its config calls for")
     for key in model._keys_to_ignore_on_save or ():
         state.pop(key, None)
     if strangers := [key for key in state if key not in wanted]:
-        raise ValueError(f"the model has {strangers[0]}, which its config does not give, so nothing reads it")
+        raise ValueError(f"it has {strangers[0]}, which its config does not give, so nothing reads it")
     return remove_tied_weights_from_state_dict(state, model)
 
 
-def _tensors(
-    keys: Keys,
-    sites: list[Site],
-    layers: dict[str, Any],
-    plain: dict[str, torch.Tensor],
-    choice: Choice,
-    dtype: torch.dtype,
-) -> Tensors:
-    pieces = choice.encoder.takes_plain_pieces(list(choice.schemes.values()))
-    fused = {key: tensor for key, tensor in plain.items() if key in keys.stacked and not pieces}
-    yield from fused.items()
-    for key, tensor in as_saved(keys.model, {key: plain[key] for key in plain if key not in fused}).items():
-        yield key, _apart(tensor)
-    for site in sites:
-        get = partial(_matrix, site, layers[site.name])
-        for key, tensor in choice.encoder.tensors(site, choice.schemes[site.name], get, dtype):
-            yield key, _apart(tensor)
+def _bundles(
+    layers: Layers, plain: dict[str, torch.Tensor], choice: Choice, quantized: Bundles, spare: Shards
+) -> Bundles:
+    keys = layers.keys
+    # What transformers would join cannot be joined once a part of it is quantized.
+    is_broken_up = any(part.parameter in keys.rearranged for site in choice.sites for part in site.parts)
+    as_held = {*(keys.stacked if choice.packs_experts else ()), *(keys.rearranged if is_broken_up else ())}
+    fused = {key: tensor for key, tensor in plain.items() if key in as_held}
+    for key, tensor in (fused | as_saved(keys.model, {key: plain[key] for key in plain if key not in fused})).items():
+        yield _apart({key: tensor})
+    for site in choice.sites:
+        yield from map(_apart, choice.bundles(site, layers.operands[site.name].matrix, layers.dtype))
+    yield from map(_apart, quantized)
+    yield from ({key: spare.read(key)} for key in spare)
 
 
-def _apart(tensor: torch.Tensor) -> torch.Tensor:
+def _apart(bundle: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """safetensors refuses tensors that share memory, as experts and their scales may."""
-    return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def _operands(layer: Any, number: int, count: int) -> tuple[QTensor, Format | Calibrated | None]:
-    """The weight that holds a part, and the format of its input."""
-    if isinstance(layer, Linear):
-        return layer.weight.qtensor, layer.activation
-    assert isinstance(layer, Experts)
-    if number == count - 1:
-        return layer.down, layer.hidden_format
-    return layer.gate_up[number] if isinstance(layer.gate_up, tuple) else layer.gate_up, layer.input_format
-
-
-def _matrix(site: Site, layer: Any, expert: int, number: int) -> Matrix:
-    (weight, activation), (rows, _) = _operands(layer, number, len(site.parts)), site.parts[number].shape
-    if site.experts:
-        weight = weight[expert]
-        if number < 2 and len(site.parts) == 3 and not isinstance(layer.gate_up, tuple):
-            weight = weight[number * rows : (number + 1) * rows]
-    check_shape(f"the weight of {layer_called(site.name)}", weight.shape, site.parts[number].shape)
-    if not isinstance(activation, Calibrated):
-        return Matrix(weight)
-    two_levels = has_global_scale(activation.format)
-    given: list[Any] = [activation.global_scale] if two_levels else [activation.scale, activation.zero_point]
-    given = [each[expert % len(each)] if each.ndim == 3 else each for each in given if each is not None]
-    if (two_levels and activation.scale is not None) or any(each.numel() != 1 for each in given):
-        raise ValueError(f"the input of {layer_called(site.name)} has many given scales; every convention has one")
-    return Matrix(weight, *given)
-
-
-def _as_held(site: Site, layer: Any, dtype: torch.dtype) -> Site:
-    scales = [_operands(layer, number, len(site.parts))[0].scale for number in range(len(site.parts))]
-    site = site._replace(wide_scales=any(narrowed(scale, dtype).itemsize > dtype.itemsize for scale in scales))
-    if len(site.parts) == 3 and isinstance(layer.gate_up, QTensor):
-        rows, columns = site.parts[0].shape
-        if rows % max(axis_blocks(layer.gate_up.format, 3)[1], 1):
-            both = Part(site.parts[0].parameter, (2 * rows, columns), slice(None), ())
-            return site._replace(parts=(both, site.parts[2]), straddled=True)
-    return site
-
-
-def _scheme(site: Site, layer: Any) -> Scheme:
-    found = set()
-    for number in range(len(site.parts)):
-        weight, activation = _operands(layer, number, len(site.parts))
-        found.add(Scheme(_of_a_matrix(weight.format), format_of(activation), isinstance(activation, Calibrated)))
-    if len(found) > 1:
-        raise ValueError(f"the matrices of {layer_called(site.name)} differ in their formats")
-    return found.pop()
-
-
-def _of_a_matrix(format: Format) -> Format:
-    block = axis_blocks(format, 3)[1:]
-    return replace(format, block=None) if block == (WHOLE, WHOLE) else with_blocks(format, block)
+    return {
+        key: each.detach().to("cpu", copy=True, memory_format=torch.contiguous_format) for key, each in bundle.items()
+    }

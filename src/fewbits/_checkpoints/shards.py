@@ -7,15 +7,19 @@ kills the process.
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._checks import FLOATS, check_shape
+
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-CONFIGS = ("config.json", "generation_config.json", "hf_quant_config.json")
+CONFIG = "config.json"
+BY_RANK = re.compile(r"shard-\d{5}-model-\d{5}-of-\d{5}\.safetensors")  # which transformers prefers to all others
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -41,6 +45,18 @@ _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # the limit of the safetensors library
 
 
+class Misfit(ValueError):
+    """The tensors are not those that the config calls for.
+
+    Attributes:
+        sizes: The length of an axis and the config's for it. None where a layer is missing or has no place.
+    """
+
+    def __init__(self, message: str, sizes: tuple[int, int] | None = None) -> None:
+        super().__init__(message)
+        self.sizes = sizes
+
+
 class Entry(NamedTuple):
     """What a file's header says of one tensor."""
 
@@ -57,17 +73,21 @@ class Entry(NamedTuple):
 class Shards(Mapping[str, Entry]):
     """The tensors of a folder by name, in the order in which they are stored. Every header is checked at once."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], named: Any = None, extra: Sequence[str] = ()) -> None:
+        """`named` is a file or an index to read in place of the usual ones. `extra` files are read if they exist."""
         self.folder = Path(folder)
         self._entries: dict[str, Entry] = {}
-        promised: dict[str, str] = {}
-        if os.path.lexists(self.folder / SINGLE):  # which transformers also prefers to an index
-            self.files = [self.folder / SINGLE]
-        elif os.path.lexists(self.folder / INDEX):
-            promised = _read_index(self.folder / INDEX)
-            self.files = sorted({self.folder / name for name in set(promised.values())})
+        if self.folder.is_dir() and (ranked := next(filter(BY_RANK.fullmatch, os.listdir(self.folder)), None)):
+            raise ValueError(f"{self.folder / ranked} is one rank's part of a distributed checkpoint; consolidate it")
+        if named is not None:
+            self.first = self.folder / check_inside(self.folder / CONFIG, named, index=True)
+        elif present := [name for name in (SINGLE, INDEX) if os.path.lexists(self.folder / name)]:
+            self.first = self.folder / present[0]  # transformers also prefers the one file to an index
         else:
             raise ValueError(f"the folder {self.folder} has neither {SINGLE} nor {INDEX}; pickles are never read")
+        promised = read_index(self.first) if self.first.suffix == ".json" else {}
+        files = sorted({self.folder / name for name in set(promised.values())}) or [self.first]
+        self.files = list(dict.fromkeys([*files, *filter(Path.exists, (self.folder / name for name in extra))]))
         for path in self.files:
             for name, entry in read_header(path):
                 if name in self._entries:
@@ -75,7 +95,9 @@ class Shards(Mapping[str, Entry]):
                 self._entries[name] = entry
         for name, file in promised.items():
             if name not in self._entries:
-                raise ValueError(f"{self.folder / file} has no tensor {name!r}, which {INDEX} says that it has")
+                raise ValueError(
+                    f"{self.folder / file} has no tensor {name!r}, which {self.first.name} says that it has"
+                )
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -106,6 +128,39 @@ class Shards(Mapping[str, Entry]):
         return tensor
 
 
+class Held(Shards):
+    """Tensors in memory. Messages say that they are in `path`."""
+
+    def __init__(self, path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.folder, self.first, self.files, self._tensors = path.parent, path, [], tensors
+        self._entries = {name: Entry(path, each.dtype, tuple(each.shape), 0) for name, each in tensors.items()}
+
+    def read(self, name: str, item: int | None = None) -> torch.Tensor:
+        tensor = self._tensors[name] if item is None else self._tensors[name][item]
+        return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def called(shards: Shards, key: str) -> str:
+    return f"the tensor {key!r} in {shards[key].path}"
+
+
+def read_plain(shards: Shards, key: str) -> torch.Tensor:
+    tensor = shards.read(key)
+    if tensor.dtype in FLOATS and tensor.numel() and tensor.max().isnan():  # infinity may be a mask's
+        raise ValueError(f"{called(shards, key)} holds NaN")
+    return tensor
+
+
+def check_fit(name: str, shape: Sequence[int], wanted: Sequence[int], sizes: Sequence[int] | None = None) -> None:
+    """`sizes` are those of the config, where the tensor is packed or has an element for each block."""
+    try:
+        check_shape(name, tuple(shape), tuple(wanted))
+    except ValueError as error:
+        axes = zip(shape, wanted, sizes or wanted, strict=False)
+        wrong = [(found * size // max(due, 1), size) for found, due, size in axes if found != due]
+        raise (Misfit(str(error), wrong[0]) if wrong and len(shape) == len(wanted) else error) from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, which may begin with a byte order mark."""
     try:
@@ -114,52 +169,23 @@ def read_json(path: Path) -> dict[str, Any]:
         raise _unreadable(path, error) from error
 
 
-def local_folder(source: str | os.PathLike[str], revision: str | None = None, also: Sequence[str] = ()) -> Path:
-    """`source` if it is a folder, and otherwise the hub's copy of that model.
-
-    Only `CONFIGS`, the weights that `Shards` reads, and files that match the glob patterns in `also` are fetched.
-    """
-    if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"source is a {type(source).__name__}; it must be a folder or a hub id")
-    name = os.fspath(source)
-    if os.path.isdir(folder := os.path.expanduser(name)):
-        if revision is not None:
-            raise ValueError(f"revision is {revision!r}; it must be None, since {name} is a folder")
-        return Path(folder)
-    if os.path.exists(folder):
-        raise ValueError(f"{name} is a file; it must be a folder or a hub id")
-    if not isinstance(source, str) or os.path.isabs(name) or name[:1] in ("", ".", "~") or name.count("/") > 1:
-        raise ValueError(f"there is no folder {name}")
-    fetched = _fetch(name, revision, [*CONFIGS, SINGLE, INDEX, *also])
-    if not (fetched / SINGLE).exists() and (fetched / INDEX).exists():
-        # The folder is named after the commit, so the shards are those of this index even if the branch has moved.
-        names = set(_read_index(fetched / INDEX).values())
-        _fetch(name, fetched.name, ["".join(f"[{c}]" if c in "*?[" else c for c in each) for each in sorted(names)])
-    return fetched
-
-
-def _fetch(name: str, revision: str | None, patterns: list[str]) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError as error:
-        raise ValueError(f"there is no folder {name}, and the hub needs: pip install 'fewbits[models]'") from error
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except Exception as error:  # the hub's errors and those of the libraries under it have no common base
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise ValueError(f"there is no folder {name}, and it cannot be fetched from the hub: {reason}") from error
-
-
-def _read_index(path: Path) -> dict[str, str]:
+def read_index(path: Path) -> dict[str, str]:
     files = read_json(path).get("weight_map")
     if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{path} has no weight_map; it must have one that gives the file of each tensor")
     for file in dict.fromkeys(files.values()):
-        # Only the name is judged, since in the hub's cache every file is a link that leaves its folder.
-        parsed = PureWindowsPath(file)  # which knows both separators
-        if parsed.anchor or ".." in parsed.parts or not file.isprintable() or not file.endswith(".safetensors"):
-            raise ValueError(f"{path} names the shard {file!r}; it must be a .safetensors file inside the folder")
+        check_inside(path, file)
     return files
+
+
+def check_inside(path: Path, file: Any, index: bool = False) -> str:
+    """Only the name is judged, since in the hub's cache every file is a link that leaves its folder."""
+    parsed = PureWindowsPath(str(file))  # which knows both separators
+    endings = (".safetensors", ".safetensors.index.json") if index else ".safetensors"
+    if parsed.anchor or ".." in parsed.parts or not str(file).isprintable() or not str(file).endswith(endings):
+        what = "has the transformers_weights" if index else "names the shard"
+        raise ValueError(f"{path} {what} {file!r}; it must be a .safetensors file inside the folder")
+    return file
 
 
 def read_header(path: Path) -> list[tuple[str, Entry]]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checks import check_shape
+from fewbits._checkpoints.readers import joined_layers, passed_over_by_fp8, read_by_initialisers
+from fewbits._checkpoints.shards import Misfit, check_fit
 from fewbits.nn._float_experts import FloatExperts, holds_experts
 from fewbits.nn._survey import Survey, is_transposed
 
@@ -37,12 +38,18 @@ class Site(NamedTuple):
     experts: int = 0
     biased: bool = False  # whether experts have biases
     gpt_oss: bool = False
-    kept_wide: bool = False  # whether the model wants it in float32
-    wide_scales: bool = False  # whether it is quantized already, with scales that the model's dtype cannot hold
+    joined: tuple[str, ...] = ()  # the sites that a server holds in one matrix with it, itself included
+    passed_over: bool = False  # whether transformers' own FP8 layers do not replace it
+    initialised: bool = False  # whether transformers asks for its `weight` while it loads the model
+    unshared: bool = False  # whether it is quantized already, and the matrices that are joined differ in global scales
+    inexact: bool = False  # likewise, with a global scale that has no exact reciprocal
+    tiny: bool = False  # likewise, with scales that the model's dtype would round away
     straddled: bool = False  # whether the gate and up are one part, since quantized blocks span them
     beside_rebuilt: bool = False  # whether the model has experts that transformers rebuilds for compressed-tensors
     beside_rearranged: bool = False  # whether it has weights that transformers cuts or joins, other than by stacking
-    obstacle: str | None = None  # why no convention can hold it
+    beside_cut: bool = False  # whether it cuts one `weight` into several, which none of its quantizers can follow
+    obstacle: str | None = None  # why no public convention can hold it
+    unreachable: bool = False  # whether that also keeps the command from reading its weights
 
     @property
     def size(self) -> int:
@@ -95,6 +102,16 @@ class Keys:
         """Those that `save_pretrained` gives the model."""
         return cls(model, {key: tuple(each.shape) for key, each in as_saved(model, model.state_dict()).items()})
 
+    @property
+    def are_converted(self) -> bool:
+        """Whether transformers stacks, cuts or joins any weights of this model as it loads them."""
+        return bool(self.stacked or self._usual.stacked or self._rearranges_weights)
+
+    @property
+    def is_entered_sideways(self) -> bool:
+        """Whether its parts run without a call of the model: an encoder in `generate`, or sentence-transformers'."""
+        return self.model.config.is_encoder_decoder or not self.model.can_generate()
+
     def check(self) -> None:
         """transformers would fill whatever is missing with random numbers."""
         stored = {*self.whole, *self.stacked, *self.rearranged}
@@ -104,16 +121,17 @@ class Keys:
         optional = self.model._keys_to_ignore_on_load_missing or ()
         for names in aliases.values():
             if stored.isdisjoint(names) and not any(re.search(pattern, names[0]) for pattern in optional):
-                raise ValueError(f"the tensor {names[0]!r}, which the config calls for, is missing")
+                raise Misfit(f"the tensor {names[0]!r}, which the config calls for, is missing")
         for target, key in self.whole.items():
-            check_shape(f"the tensor {key!r}", self.shapes[key], self._state[target].shape)
+            check_fit(f"the tensor {key!r}", self.shapes[key], self._state[target].shape)
         for target, lists in self.stacked.items():
             experts, rows, *rest = self._state[target].shape
             for keys in lists:
                 if len(keys) != experts:
-                    raise ValueError(f"there are {len(keys)} tensors like {keys[0]!r}; there must be {experts}")
+                    message = f"there are {len(keys)} tensors like {keys[0]!r}; there must be {experts}"
+                    raise Misfit(message, (len(keys), experts))
                 for key in keys:
-                    check_shape(f"the tensor {key!r}", self.shapes[key], (rows // len(lists), *rest))
+                    check_fit(f"the tensor {key!r}", self.shapes[key], (rows // len(lists), *rest))
 
     def sources(self, parameter: str) -> list[str]:
         if parameter in self.whole:
@@ -124,17 +142,31 @@ class Keys:
         """In the model's order."""
         uses = Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
         sites, rebuilt = [], any(type(each).__name__ == "Llama4TextExperts" for each in self.model.modules())
+        widths = {
+            name: each.get_parameter("weight").shape[not is_transposed(each)] for name, each in found.linear.items()
+        }
+        joined, initialised = joined_layers(self.model, widths), read_by_initialisers(self.model, found.linear)
+        cut = any(
+            len(rule.target_patterns) > 1 and all(each.endswith(".weight") for each in rule.source_patterns)
+            for rule in self._converters
+        )
+        passed_over = passed_over_by_fp8(self.model, {*found.linear, *found.experts})
         for name, module in self.model.named_modules():
             if name in found.linear or name in found.experts:
                 site = self._linear(name, module) if name in found.linear else self._experts(name, found.experts[name])
                 if any(uses[id(each)] > 1 for each in module.parameters()):
-                    site = site._replace(obstacle="the weight is shared between layers")
+                    site = site._replace(obstacle="the weight is shared between layers", unreachable=True)
                 elif not all(self.sources(part.parameter) for part in site.parts):
-                    site = site._replace(obstacle="transformers rearranges the weight as it loads it")
-                sites.append(site._replace(beside_rebuilt=rebuilt, beside_rearranged=self._rearranges_weights))
+                    site = site._replace(obstacle="transformers rearranges the weight as it loads it", unreachable=True)
+                site = site._replace(
+                    joined=joined.get(name, (name,)), passed_over=name in passed_over, initialised=name in initialised
+                )
+                sites.append(
+                    site._replace(beside_rebuilt=rebuilt, beside_cut=cut, beside_rearranged=self._rearranges_weights)
+                )
         return sites
 
-    def plain(self, quantized: set[str]) -> list[str]:
+    def plain(self, quantized: set[str], spare: Shapes) -> list[str]:
         """Every name by which a reader may know a layer that it could take for a quantized one."""
         names = []
         for name, module in self.model.named_modules(remove_duplicate=False):
@@ -143,8 +175,11 @@ class Keys:
             if name not in quantized and (linear or holds_experts(module)):
                 keys = [key for own in module._parameters for key in self.sources(f"{name}.{own}")]
                 names += [name, *(key.removesuffix(".weight") for key in keys if key.endswith(".weight"))]
-        matrices = [key for key in self.foreign if key.endswith(".weight") and len(self.shapes[key]) == 2]
-        return list(dict.fromkeys(names + [key.removesuffix(".weight") for key in matrices]))
+        names += [
+            key.removesuffix(".weight") for key, shape in spare.items() if key.endswith(".weight") and len(shape) == 2
+        ]
+        names += [key.rpartition(".")[0] for key, shape in spare.items() if key.endswith("_proj") and len(shape) == 3]
+        return list(dict.fromkeys(names))
 
     def _linear(self, name: str, module: Any) -> Site:
         stem = self.whole.get(f"{name}.weight", name).removesuffix(".weight")
@@ -152,10 +187,9 @@ class Keys:
             stem = name  # a rule that spells out ".weight" would leave the scales behind
         transposed = is_transposed(module)
         rows, columns = (module.weight.mT if transposed else module.weight).shape
-        obstacle = "no convention has GPT-2's Conv1D" if transposed else None
+        obstacle = "no public convention has GPT-2's Conv1D" if transposed else None
         part = Part(f"{name}.weight", (rows, columns), slice(None), (stem,))
-        wide = any(name.endswith(each) for each in self.model._keep_in_fp32_modules or ())
-        return Site(name, (part,), transposed, kept_wide=wide, obstacle=obstacle)
+        return Site(name, (part,), transposed, obstacle=obstacle)
 
     def _experts(self, name: str, found: FloatExperts) -> Site:
         first, down, weights = f"{name}.{found.first}", f"{name}.down_proj", found.weights()

@@ -57,7 +57,7 @@ def setup(recipe: str, device: str | None, dtype: str | None) -> Setup:
         dtype = "float32" if chosen.type == "cpu" else "bfloat16"
     with failing_as("", ValueError):
         check_choice("dtype", dtype, DTYPES)
-        return Setup(recipe, as_recipe(recipe), chosen, dtype)
+        return Setup(recipe.lower(), as_recipe(recipe), chosen, dtype)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -12,7 +12,7 @@ import torch
 import typer
 
 import fewbits
-from fewbits._checkpoints.publishing import SHARD_SIZE
+from fewbits._checkpoints.writing import SHARD_SIZE
 from fewbits._cli import arguments, block, checkpoint, conformance, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED
@@ -102,14 +102,14 @@ def quantize(
     recipe: Annotated[str, typer.Option(metavar="NAME", help=f"One of {_RECIPES}.")] = "fp8",
     skip: Annotated[
         list[str] | None,
-        typer.Option(metavar="PATTERN", help="Modules to leave, besides heads and routers. It may be repeated."),
+        typer.Option(metavar="PATTERN", help="Modules to leave, besides the default ones. It may be repeated."),
     ] = None,
     device: Device = None,
     shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="The most in one file, which is held in memory.")
     ] = SHARD_SIZE,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION and all that it holds.")] = False,
-    portable: Annotated[bool, typer.Option(help="Write only what transformers reads correctly.")] = True,
+    portable: Annotated[bool, typer.Option(help="Write only what transformers reads.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Write a quantized copy of a checkpoint, in a public convention."""

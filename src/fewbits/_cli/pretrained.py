@@ -6,6 +6,11 @@ import warnings
 from typing import Any
 
 import fewbits
+from fewbits._checkpoints.adapters import check_adapter, merge_adapter
+from fewbits._checkpoints.configs import empty_model, forget_kernels, without_code
+from fewbits._checkpoints.loading import from_state
+from fewbits._checkpoints.shards import read_plain
+from fewbits._checkpoints.sources import ADAPTER_CONFIG, locate
 from fewbits._cli.arguments import Failure, Setup, failing_as
 
 _IDENTITY = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
@@ -15,7 +20,7 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
     """The small files, so that what is wrong with them shows before any weights are fetched."""
     transformers = import_transformers()
     if os.path.isdir(name):
-        if not os.path.isfile(os.path.join(name, "config.json")):
+        if not any(os.path.isfile(os.path.join(name, file)) for file in ("config.json", ADAPTER_CONFIG)):
             raise Failure(f"the folder {name} has no config.json; it must hold a model saved by transformers")
     elif os.path.exists(name):
         raise Failure(f"{name} is a file; MODEL must be a folder or a hub id")
@@ -23,7 +28,9 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
         raise Failure(f"there is no folder {name}")
     # Here and below: transformers and the libraries under it have no common base for their errors.
     with failing_as(f"cannot load {name}: ", Exception):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        source = locate(name, weights=False)
+        base = source.hub_id or str(source.folder)
+        forget_kernels(config := transformers.AutoConfig.from_pretrained(base, trust_remote_code=False))
         if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
             raise Failure(f"{name} is already quantized; MODEL must be the original, in 16 or 32 bits")
     # transformers also builds a causal model from BERT or from half of BART, and its scores mean nothing.
@@ -31,7 +38,8 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
     if masked or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise Failure(f"{name} is a {config.model_type} model; MODEL must be a causal language model")
     with failing_as(f"cannot load the tokenizer of {name}: ", Exception):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        owner = base if source.adapter is None or not _has_tokenizer(name) else name
+        tokenizer = transformers.AutoTokenizer.from_pretrained(owner, config=config, trust_remote_code=False)
     # Without its files, a tokenizer may come back with nothing but special tokens.
     if set(tokenizer.get_vocab()) <= set(tokenizer.all_special_tokens):
         raise Failure(f"cannot load the tokenizer of {name}: its files are missing")
@@ -40,7 +48,10 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
 
 def load_model(name: str, config: Any, setup: Setup) -> Any:
     transformers = import_transformers()
-    with failing_as(f"cannot load the weights of {name}: ", Exception):
+    with failing_as(f"cannot load the weights of {name}: ", Exception), without_code(config):
+        source = locate(name, weights=False)
+        if source.adapter is not None:
+            return _greedy(_with_adapter(name, setup).to(setup.device))
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             config=config,
@@ -53,6 +64,23 @@ def load_model(name: str, config: Any, setup: Setup) -> Any:
     if absent := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
         raise Failure(f"the weights of {name} do not fit its config: {absent[0]} is missing or has another shape")
     return _greedy(model.to(setup.device))
+
+
+def _with_adapter(name: str, setup: Setup) -> Any:
+    """Merged, as `fewbits quantize` has it. transformers would report on the adapter's tensors alone."""
+    source = locate(name)
+    assert source.adapter is not None
+    shards = source.shards()
+    model = from_state(
+        empty_model(source, shards), {key: read_plain(shards, key) for key in shards}, setup.dtype, source
+    )
+    check_adapter(source.adapter)
+    merge_adapter(model, source.adapter)
+    return model
+
+
+def _has_tokenizer(name: str) -> bool:
+    return bool(import_transformers().models.auto.tokenization_auto.get_tokenizer_config(name))
 
 
 def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple[Any, list[str]]:

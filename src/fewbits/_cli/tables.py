@@ -104,11 +104,15 @@ def show_language_model(report: dict[str, Any]) -> None:
 
 def show_checkpoint(report: dict[str, Any]) -> None:
     layers = report["layers"]
-    notes = [
-        (label, list_reasons(report[label])) for label in ("unquantized", "unportable", "dropped") if report[label]
-    ]
+    notes = [("merged", f"the adapter in {report['adapter']}")] if report["adapter"] else []
+    if report["stated_formats"] != report["formats"]:
+        notes.append(("other readers", report["stated_formats"]))
+    if report["refused_by"]:
+        notes.append(("refused by", ", ".join(report["refused_by"])))
+    labels = ("unquantized", "unportable", "unused", "dropped")
+    notes += [(label, list_reasons(report[label])) for label in labels if report[label]]
     if report["portable_only"]:
-        notes.append(("", "--no-portable quantizes more of them, for fewbits.load and other readers"))
+        notes.append(("", "--no-portable quantizes more of them"))
     _table(
         [
             ("source", report["source"]),

@@ -24,9 +24,9 @@ def load(
     code from the checkpoint. What is damaged, missing or cannot be honoured raises a ValueError that names it.
 
     Args:
-        folder_or_hub_id: A folder, or a model's name on the Hugging Face hub.
+        folder_or_hub_id: A folder, or a model's name on the Hugging Face hub. An adapter in it is applied.
         device: By default the current GPU if there is one, and otherwise the CPU.
-        dtype: That of the activations and of all that is not quantized. By default the config's, or bfloat16.
+        dtype: That of the activations and of all that is not quantized. By default the checkpoint's.
         activations: Whether to quantize activations as the checkpoint asks. False loads the weights alone.
         attn_implementation: As in transformers, or "fewbits".
         revision: A branch, tag or commit on the hub.
@@ -39,10 +39,10 @@ def load(
         importlib.import_module("fewbits.integrations.transformers")  # which registers the attention
     except ModuleNotFoundError as error:
         raise ImportError("load needs transformers: pip install 'fewbits[models]'") from error
-    from fewbits._checkpoints.loading import load_folder
-    from fewbits._checkpoints.shards import local_folder
+    from fewbits._checkpoints.loading import load_source
+    from fewbits._checkpoints.sources import locate
 
-    return load_folder(local_folder(folder_or_hub_id, revision), place, dtype, activations, attn_implementation)
+    return load_source(locate(folder_or_hub_id, revision), place, dtype, activations, attn_implementation)
 
 
 def _checked_device(device: Any) -> torch.device:
