@@ -56,6 +56,7 @@ ARCHITECTURES = {
     "bamba": (CAUSAL, GQA | SSM | {"num_hidden_layers": 2, "attn_layer_indices": [1]}),
     "lfm2": (CAUSAL, GQA | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}),
     "qwen3_5_text": (CAUSAL, GQA | DELTA),
+    "qwen4_text": (CAUSAL, GQA | DELTA),
     "qwen3_next": (CAUSAL, ROUTED | DELTA | {"num_experts": 3, "shared_expert_intermediate_size": 128}),
     "llava": (VISUAL, {"text_config": GQA | {"model_type": "llama"}, "vision_config": VISION, "image_token_index": 63}),
     "gemma3": (

@@ -158,6 +158,12 @@ def test_the_command(tmp_path, record_property, name, recipe, dtype):
         record_property("outcome", "same, with some layers left" if report["portable_only"] else "same")
 
 
+def test_a_layer_with_weight_in_its_name_keeps_its_scales(tmp_path):
+    model = fb.convert(tiny("qwen4_text"), "fp8")
+    assert any("inject_weight" in name and isinstance(each, fb.nn.Linear) for name, each in model.named_modules())
+    assert_saved("qwen4_text", model, tmp_path / "saved")
+
+
 @pytest.mark.parametrize("writer", ["save_pretrained", "command"])
 @pytest.mark.parametrize(("name", "recipe", "dtype"), sample(["bert"]))
 def test_a_sentence_model(tmp_path, record_property, name, recipe, dtype, writer):

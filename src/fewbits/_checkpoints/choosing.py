@@ -7,6 +7,7 @@ import torch
 
 from fewbits._checkpoints import notes
 from fewbits._checkpoints.encoders import ENCODERS, CompressedTensors, Encoder, Harm, Matrices, Obstacle, Verbatim
+from fewbits._checkpoints.readers import is_misnamed
 from fewbits._checkpoints.restating import WEIGHTS_ONLY, Matrix, Scheme, restated, stated
 from fewbits._checkpoints.sites import Keys, Shapes, Site
 from fewbits._checkpoints.writing import Bundles
@@ -73,7 +74,7 @@ class Choice(NamedTuple):
             config = self.encoder.with_plain_decoding(config)
         is_asked = any(site.initialised and self.encoder.packs(self.written[site.name]) for site in self.sites)
         is_early = isinstance(self.encoder, CompressedTensors) and (is_asked or keys.is_entered_sideways)
-        if is_early and len(set(schemes.values())) == 1:
+        if is_early and len(set(schemes.values())) == 1 and not any(map(is_misnamed, self.meant)):
             # transformers would decode the weights when the model is first called. This has it done while loading.
             config |= {"dequantize": True}
         as_stated = self.meant == self.written and not isinstance(self.encoder, Verbatim)

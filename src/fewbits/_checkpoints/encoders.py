@@ -117,7 +117,7 @@ class BlockFp8(Encoder):
             ragged = site.parts[0].shape[0] % block[0] and not site.straddled
             yield _SPANNED if scheme.static or ragged or site.parts[0].rows.step else _FUSED
         if site.passed_over:
-            yield Obstacle(Harm.PRIVATE, "on a GPU, transformers would not apply this layer's scales")
+            yield Obstacle(Harm.PRIVATE, "transformers would not apply this layer's scales")
         for part in site.parts:
             # transformers takes the size of a block from the number of scales.
             for axis, (size, length) in enumerate(zip(part.shape, block, strict=True)):
@@ -231,7 +231,7 @@ class CompressedTensors(Encoder):
         found, experts = super().obstacles(sites, meant, written), [site.name for site in sites if site.experts]
         mixed = Obstacle(Harm.SERVERS_ONLY, "transformers decodes the experts of all layers by the scheme of the first")
         more = {name: mixed for name in experts if written[name] != written[experts[0]]}
-        if len(set(written.values())) > 1 or not can_load_decoded():
+        if len(set(written.values())) > 1 or not can_load_decoded(written):
             lacking = Obstacle(
                 Harm.SERVERS_ONLY, "transformers asks for this layer's weight, which a packed layer lacks"
             )

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -50,15 +50,20 @@ def read_by_initialisers(model: Any, names: Collection[str]) -> set[str]:
             return found
 
 
-def can_load_decoded() -> bool:
-    """Whether transformers, if told to dequantize, gives layers their `weight` from the start, as 5.17 does not."""
+def can_load_decoded(names: Iterable[str]) -> bool:
+    """Whether transformers, if told to dequantize, gives these layers their `weight` from the start. 5.17 does not."""
     from transformers.quantizers import HfQuantizer
 
-    return hasattr(HfQuantizer, "get_load_operations")
+    return hasattr(HfQuantizer, "get_load_operations") and not any(map(is_misnamed, names))
+
+
+def is_misnamed(name: str) -> bool:
+    """transformers finds what to dequantize by the first "weight" in a key, and so drops such a layer's scales."""
+    return "weight" in name
 
 
 def passed_over_by_fp8(model: Any, names: Collection[str]) -> set[str]:
-    """The layers whose FP8 codes transformers would take for the weights on a GPU, since it does not replace them."""
+    """The layers whose FP8 codes transformers would take for the weights, on a GPU because it does not replace them."""
     others = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and name not in names]
     endings = (*others, *(model._keep_in_fp32_modules or ()), ".dt_proj")  # Mamba multiplies by that weight itself
 
@@ -67,4 +72,4 @@ def passed_over_by_fp8(model: Any, names: Collection[str]) -> set[str]:
             type(model.get_submodule(name)) is torch.nn.Linear or name.endswith(".experts")
         )
 
-    return {name for name in names if not is_replaced(name)}
+    return {name for name in names if is_misnamed(name) or not is_replaced(name)}

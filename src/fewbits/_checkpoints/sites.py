@@ -39,7 +39,7 @@ class Site(NamedTuple):
     biased: bool = False  # whether experts have biases
     gpt_oss: bool = False
     joined: tuple[str, ...] = ()  # the sites that a server holds in one matrix with it, itself included
-    passed_over: bool = False  # whether transformers' own FP8 layers do not replace it
+    passed_over: bool = False  # whether transformers would not apply its scales in Hugging Face's fp8
     initialised: bool = False  # whether transformers asks for its `weight` while it loads the model
     unshared: bool = False  # whether it is quantized already, and the matrices that are joined differ in global scales
     inexact: bool = False  # likewise, with a global scale that has no exact reciprocal
