@@ -118,8 +118,7 @@ def with_weights_of(model, plain):
     plain.load_state_dict({key: state[key] for key in plain.state_dict().keys() & state.keys()}, strict=False)
     for name, layer in model.named_modules():
         if isinstance(layer, fb.nn.Linear):
-            target, weight = plain.get_submodule(name), fb.dequantize(layer.weight)
-            target.weight.copy_(weight if isinstance(target, torch.nn.Linear) else weight.mT)
+            plain.get_submodule(name).weight.copy_(fb.dequantize(layer.weight))
         elif isinstance(layer, fb.nn.Experts):
             first = layer.gate_up if isinstance(layer.gate_up, tuple) else (layer.gate_up,)
             target = read_experts(plain.get_submodule(name))

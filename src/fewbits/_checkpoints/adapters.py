@@ -49,7 +49,7 @@ def merge_adapter(model: Any, folder: Path) -> None:
     tied = head is not None and getattr(model.config, "tie_word_embeddings", False)
     if tied and any(isinstance(each, BaseTunerLayer) for each in (model.get_input_embeddings(), head)):
         # An adapter on the head or on the embedding does not act on the other.
-        base = head.get_base_layer() if isinstance(head, BaseTunerLayer) else head
+        base = getattr(head, "base_layer", head)
         base.weight = torch.nn.Parameter(base.weight.detach().clone())
 
     def unwrap(parent: Any) -> None:
