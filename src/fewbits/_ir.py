@@ -190,7 +190,7 @@ def flatten(roots: Iterable[Node]) -> Program:
 
 def tensors_of(program: Program, ops: Iterable[str] = ("load", "store", "store_max")) -> list[int]:
     """The numbers of the tensors that a program reaches, in order."""
-    return list(dict.fromkeys(step.constant for step in program if step.op in ops))
+    return list(dict.fromkeys([step.constant for step in program if step.op in ops]))
 
 
 def rebuild(program: Program, change: Callable[[Node], Node]) -> list[Node]:

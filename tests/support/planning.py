@@ -37,6 +37,12 @@ def planned_by(kind, planner):
     )
 
 
+def planned_for(target):
+    """A context in which CPU tensors are planned for as if they were on a GPU."""
+    backend = "hopper" if target.is_hopper else "portable"
+    return mock.patch.multiple(backends, backend_for=lambda *_: backend, _target=lambda _: target)
+
+
 def problem_of(operation, *args, **kwargs):
     """The `Gemm` that a call would hand to its backend."""
     problems = []

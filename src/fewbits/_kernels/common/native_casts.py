@@ -6,7 +6,7 @@ neighbours which the compiler knows to be equal, so a program that may store suc
 
 from collections.abc import Sequence
 
-from fewbits._ir import PACKED, Program
+from fewbits._ir import PACKED, Program, kept
 from fewbits._kernels.problems import Access
 from fewbits._kernels.runtime.target import Target
 
@@ -15,20 +15,23 @@ _CANCELLING = ("sub", "xor", "lt", "le", "eq", "ne")  # of a value with itself
 
 
 def is_native(program: Program, tensors: Sequence[Access | None], target: Target) -> bool:
-    def has_every_element(slot: int) -> bool:
-        access = tensors[slot]
-        return access is not None and access.blocks[-2:] == (1, 2 if access.storage in PACKED else 1)
+    used = [(slot, access) for slot, access in enumerate(tensors) if access]
+    whole = frozenset([slot for slot, each in used if each.blocks[-2:] == (1, 2 if each.storage in PACKED else 1)])
+    fp8 = frozenset([slot for slot, each in used if each.storage in ("e4m3", "e5m2")])
+    return target.converts_fp8 and not _may_repeat_fp8(program, whole, fp8)
 
+
+@kept
+def _may_repeat_fp8(program: Program, whole: frozenset[int], fp8: frozenset[int]) -> bool:
+    """`whole` are the tensors with a place for every element."""
     varies: list[bool] = []
     for step in program:
         if step.op == "load":
-            varies.append(has_every_element(step.constant))
+            varies.append(step.constant in whole)
         elif step.op in _REDUCTIONS or (step.op in _CANCELLING and len(set(step.args)) == 1):
             varies.append(False)
         else:
             sources = step.args[1:] if step.op == "where" else step.args
             varies.append(step.op == "accumulator" or any(varies[arg] for arg in sources))
     stores = {step.constant: varying for step, varying in zip(program, varies, strict=True) if step.op == "store"}
-    writes_fp8 = any((access := tensors[slot]) and access.storage in ("e4m3", "e5m2") for slot in stores)
-    repeats = any(has_every_element(slot) and not varying for slot, varying in stores.items())
-    return target.converts_fp8 and not (writes_fp8 and repeats)
+    return not fp8.isdisjoint(stores) and any(slot in whole and not varying for slot, varying in stores.items())

@@ -65,14 +65,10 @@ def leading_tensor(problem: Map) -> Access | None:
 
 
 def _along(problem: Map, axes: list[_Axis]) -> Map:
-    used = [tensor for tensor in problem.tensors if tensor is not None]
-    along = [[axis.tensors[i] for axis in axes] for i in range(len(used))]
-    reached = (
-        tensor._replace(blocks=tuple(block for block, _ in pairs), strides=tuple(stride for _, stride in pairs))
-        for tensor, pairs in zip(used, along, strict=True)
-    )
-    tensors = tuple(tensor and next(reached) for tensor in problem.tensors)
-    return problem._replace(shape=tuple(a.size for a in axes), blocks=tuple(a.block for a in axes), tensors=tensors)
+    sizes, blocks, by_axis = zip(*axes, strict=True)
+    along = zip(*by_axis, strict=True)  # for each tensor, its block and stride along each axis
+    tensors = [t and Access(t.layout, t.storage, *zip(*next(along), strict=True)) for t in problem.tensors]
+    return Map(sizes, blocks, tuple(tensors), problem.numbers, problem.program)
 
 
 def _merged(outer: _Axis, inner: _Axis, packed: list[bool]) -> _Axis | None:

@@ -24,7 +24,7 @@ class Map(NamedTuple):
     program: Program
 
     def uses(self, op: str) -> bool:
-        return any(step.op == op for step in self.program)
+        return op in [step.op for step in self.program]
 
     def without_unused(self) -> "Map":
         used = tensors_of(self.program)

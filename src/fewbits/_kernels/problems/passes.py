@@ -20,9 +20,11 @@ def plan_in_passes(problem: Map, holds_blocks: Callable[[Map], bool], plan: Call
         holds_blocks: Whether the backend can compute `block_max` for a collapsed problem.
         plan: Plans a collapsed problem. It is also told whether another of our passes follows at once.
     """
-    gathered = {"tensor_max": problem.shape}
-    if problem.uses("block_max") and not holds_blocks(collapsed(problem)):
+    whole, gathered = collapsed(problem), {"tensor_max": problem.shape} if problem.uses("tensor_max") else {}
+    if problem.uses("block_max") and not holds_blocks(whole):
         gathered["block_max"] = problem.blocks
+    if not gathered:
+        return plan(whole, False)
     scratch: list[Access] = []
     stores: dict[str, list[Node]] = {}
 
@@ -35,8 +37,6 @@ def plan_in_passes(problem: Map, holds_blocks: Callable[[Map], bool], plan: Call
         return load(slot, "f32")
 
     final = [node for node in rebuild(problem.program, gather) if node.op == "store"]
-    if not scratch:
-        return plan(collapsed(problem), False)
     tensors = (*problem.tensors, *scratch)
     gathers = [plan(_pass(problem, gathered[op], tensors, roots), True) for op, roots in stores.items()]
     last = plan(_pass(problem, problem.blocks, tensors, final), False)

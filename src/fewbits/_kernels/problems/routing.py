@@ -16,25 +16,29 @@ LONGEST_BLOCK = 16384  # the most columns that a maximum in one of these program
 class Dispatch(NamedTuple):
     """Sorts the pairs, runs a program on each token's row, and stores the results at each of its places.
 
-    The plan runs on the program's tensors and then its numbers. The first tensor is the index. The last two receive the
-    places, as contiguous int32 in the index's shape, and each expert's `offs`. Rows that are no pair's place are not
-    written.
+    The plan runs on the program's tensors and then its numbers. Rows that are no pair's place are not written.
     """
 
     choices: Strided  # the index, [tokens, choices]
     experts: int
     rows: Map  # over [tokens, columns]. It stores as if to contiguous tensors with a row for each token
     targets: dict[int, Strided]  # the tensors that it really stores to, with a row for each pair
+    index_slot: int
+    places_slot: int  # which receives the places, as contiguous int32 in the index's shape
+    offs_slot: int  # which receives each expert's `offs`
 
 
 class Combine(NamedTuple):
     """Adds up each token's rows times their weights, and runs a program on the sums.
 
     A sum is in f32, starts from 0, and takes the choices in order, with each product rounded. The plan runs on the
-    program's tensors and then its numbers. The first three tensors are those below.
+    program's tensors and then its numbers.
     """
 
     rows: Strided  # contiguous, with one for each pair unless they are padded
     places: Strided  # [tokens, choices], contiguous. One past the rows adds nothing
     weights: Strided
-    result: Map  # over [tokens, columns]. It loads the sums as if they were tensor 0, in contiguous f32
+    result: Map  # over [tokens, columns]. It loads the sums as if they were in `rows_slot`, in contiguous f32
+    rows_slot: int
+    places_slot: int
+    weights_slot: int

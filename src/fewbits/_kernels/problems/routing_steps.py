@@ -13,14 +13,14 @@ from fewbits._kernels.problems.routing import Combine, Dispatch
 
 def dispatch_in_steps(problem: Dispatch, inner: Plan, sort: Callable[..., Any], scatter: Callable[..., Any]) -> Plan:
     """`inner` is the plan of `problem.rows`."""
-    slots, tokens = len(problem.rows.tensors), problem.choices.shape[0]
+    tokens = problem.choices.shape[0]
 
     def run(*given: Any) -> None:
-        arguments, (places, offs) = list(given), given[slots - 2 : slots]
+        arguments, places = list(given), given[problem.places_slot]
         for slot in problem.targets:
             arguments[slot] = given[slot].new_empty(tokens, given[slot].shape[1])
         inner.run(*arguments)
-        sort(given[0], places, offs)
+        sort(given[problem.index_slot], places, given[problem.offs_slot])
         for slot in problem.targets:
             scatter(as_bits(arguments[slot]), places, as_bits(given[slot]))
 
@@ -32,7 +32,9 @@ def combine_in_steps(problem: Combine, inner: Plan, combine: Callable[..., torch
     """`inner` is the plan of `problem.result`."""
     tokens, columns = problem.result.shape
 
-    def run(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor, *rest: Any) -> None:
-        inner.run(combine(rows, places, weights), places, weights, *rest)
+    def run(*given: Any) -> None:
+        arguments, slot = list(given), problem.rows_slot
+        arguments[slot] = combine(given[slot], given[problem.places_slot], given[problem.weights_slot])
+        inner.run(*arguments)
 
     return replace(inner, kernel="combine", run=run, workspace=inner.workspace + 4 * tokens * columns)

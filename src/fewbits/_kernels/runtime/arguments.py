@@ -42,5 +42,8 @@ class Number:
     slot: int
 
 
+_as_double, _from_int64 = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
 def bits_of_number(number: float) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0]
+    return _from_int64(_as_double(number))[0]

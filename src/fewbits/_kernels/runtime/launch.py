@@ -7,7 +7,7 @@ once. After that a call only puts addresses into a list and hands it to the comp
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -39,21 +39,30 @@ _thread = _Thread()
 
 def stored_pointer(slot: int, access: Access) -> Pointer:
     """A pointer of the type that `codecs` takes for a tensor's storage."""
-    return Pointer(slot, access.layout._replace(dtype=_POINTER_TYPES.get(access.storage, access.layout.dtype)))
+    dtype = _POINTER_TYPES.get(access.storage)
+    return Pointer(slot, access.layout if dtype is None else access.layout._replace(dtype=dtype))
 
 
 class Opaque(tuple[int, ...]):
     """Integers that the kernel gets as a tuple of int64, and that it is never compiled again for."""
 
 
-class ConstexprStruct:
+class _Interned(type):
+    @lru_cache(1 << 14, typed=True)  # noqa: B019
+    def __call__(cls, *values: Any, **named: Any) -> Any:
+        return super().__call__(*values, **named)
+
+
+class ConstexprStruct(metaclass=_Interned):
     """A base for frozen dataclasses that are passed as one `constexpr`.
 
     Triton hands a kernel their fields as they are, and wants a `constexpr` in a shape or a static range. Those are slow
-    to compare, which every new row count would pay for, so the plain values are kept too.
+    to make, to hash and to compare, which every new row count would pay for. So the same values give the same object,
+    and Triton's own lookup finds the compiled kernel by a stored hash and by identity.
     """
 
     _values: tuple[Any, ...]
+    _hash: int
 
     def __init_subclass__(cls) -> None:
         cls.__eq__, cls.__hash__ = ConstexprStruct.__eq__, ConstexprStruct.__hash__  # type: ignore[method-assign]
@@ -62,13 +71,13 @@ class ConstexprStruct:
         values = tuple(self.__dict__.values())
         if not _INTERPRETED:
             self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
-        self.__dict__["_values"] = values
+        self.__dict__.update(_values=values, _hash=hash(values))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._values == other._values
 
     def __hash__(self) -> int:
-        return hash(self._values)
+        return self._hash
 
 
 class Launch:

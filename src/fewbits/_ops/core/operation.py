@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from fewbits._checks import check_device, check_shape
 from fewbits._compat import count_dispatch_modes, in_forward_ad, in_functorch_transform, in_jit_trace
+from fewbits._ir import kept
 from fewbits._kernels.problems import Plan, strided
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import ExecContext
@@ -23,6 +24,7 @@ from fewbits._options import Settings, state
 from fewbits._qtensor import check_parts
 
 Allocated = dict[Output, list[torch.Tensor]]
+_check_shadows = kept(check_parts)  # so that a weight is checked once, and not for every row count
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -93,8 +95,8 @@ class Operation:
 
     def _prepare(self, call: Any, inputs: Inputs, numbers: int, options: str, out: Sequence[torch.Tensor]) -> Prepared:
         device, overlaps = self._device(call, inputs), None
-        shadows = [None if t is None else torch.empty(t.shape, dtype=t.dtype, device="meta") for t in inputs]
-        results = self._checked_outputs(call, shadows)
+        shadows = [None if t is None else _shadow(t.shape, t.dtype) for t in inputs]
+        results = self._checked_outputs(call, shadows, _check_shadows)
         input_layouts = [None if tensor is None else strided(tensor) for tensor in inputs]
         output_layouts = [strided(tensor) for tensor in out or results]
         if out:
@@ -105,13 +107,13 @@ class Operation:
 
     def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
         self._device(call, inputs)
-        return self._checked_outputs(call, inputs)
+        return self._checked_outputs(call, inputs, check_parts)
 
-    def _checked_outputs(self, call: Any, inputs: Inputs) -> list[torch.Tensor]:
+    def _checked_outputs(self, call: Any, inputs: Inputs, check: Callable[..., None]) -> list[torch.Tensor]:
         members = members_of(call)
         for part in (part for operand in members.operands for part in operand.parts):
             if part.format:
-                check_parts(part.format, part.shape(inputs), *[inputs[slot] for slot in part.slots])
+                check(part.format, part.shape(inputs), *[inputs[slot] for slot in part.slots])
         allocated = self._allocate(call, inputs)
         return [tensor for output in members.outputs for tensor in allocated[output]]
 
@@ -124,6 +126,11 @@ class Operation:
         for name, device in named:
             check_device(name, device, *named[0])
         return named[0][1]
+
+
+@kept
+def _shadow(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def _output_names(call: Any) -> list[str]:

@@ -126,7 +126,8 @@ def _plan_dispatch(call: DispatchCall, binding: Binding) -> Plan:
         layouts[slot] = _contiguous(shape[0], layout.shape[1], layout.dtype)
     binding.over(shape)
     rows = binding.map(binding.write(call.rows, binding.read(call.x)[0]) if call.rows else _moves(call, binding, shape))
-    return binding.plan(Dispatch(index, call.experts, rows._replace(blocks=(1, rows.blocks[1])), targets))
+    rows = rows._replace(blocks=(1, rows.blocks[1]))
+    return binding.plan(Dispatch(index, call.experts, rows, targets, call.choices.slot, places, offs))
 
 
 def _moves(call: DispatchCall, binding: Binding, shape: Shape) -> list[Node]:
@@ -148,7 +149,8 @@ def _allocate_combined(call: CombineCall, inputs: Inputs) -> Allocated:
 
 
 def _plan_combine(call: CombineCall, binding: Binding) -> Plan:
-    rows, places, weights = (binding.layouts[each.slot] for each in (call.rows, call.places, call.weights))
+    slots = call.rows.slot, call.places.slot, call.weights.slot
+    rows, places, weights = (binding.layouts[slot] for slot in slots)
     shape = (places.shape[0], rows.shape[1])
     if not places.span:
         return NOTHING_TO_DO
@@ -156,7 +158,7 @@ def _plan_combine(call: CombineCall, binding: Binding) -> Plan:
         assert each.span == each.shape[0] * each.shape[1] and 1 in (each.strides[1], each.shape[1])
     binding.layouts[call.rows.slot] = _contiguous(*shape, torch.float32)  # the sums
     result = binding.map(binding.over(shape).write(call.result, binding.load(call.rows.slot)))
-    return binding.plan(Combine(rows, places, weights, result))
+    return binding.plan(Combine(rows, places, weights, result, *slots))
 
 
 def _contiguous(rows: int, columns: int, dtype: torch.dtype) -> Strided:

@@ -4,18 +4,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
-from triton import cdiv, next_power_of_2
 
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.problems import Access
-from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.problems.attention import CAP_SLOT, FACTOR_SLOT, RESULT_SLOT, SLOTS, Attention, Heads
+from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import ConstexprStruct, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
 FP8 = ("e4m3", "e5m2")
-K_SLOT, V_SLOT, MASK_SLOT, FIRST_NUMBER = 2, 4, 6, 10
 UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
 
 
@@ -69,7 +68,7 @@ def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
 
     Quantized keys and values become f16, which is the quickest, and bf16 queries are scaled into its range for them.
     """
-    q, k, v = (each.data.storage for each in problem[:3])
+    q, k, v = (each.data.storage for each in (problem.q, problem.k, problem.v))
     wide = "f32" in (q, k, v) or ("bf16" in (k, v) and not target.multiplies_bf16)
     scores, values = ("f32" if wide else "bf16" if each == "bf16" else "f16" for each in (k, v))
     if q in FP8 and k in FP8 and (target.multiplies_fp8 if q == k else target.mixes_fp8):
@@ -78,7 +77,7 @@ def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
 
 
 def width_of(heads: Heads) -> int:
-    return max(next_power_of_2(heads.shape[3]), 32)
+    return max(next_power_of_2(heads.data.layout.shape[3]), 32)
 
 
 def tiles_of(problem: Attention, rows: int) -> int:
@@ -106,28 +105,28 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         *outer, inner = ([0] * first_axis + [*access.strides, 0, 0, 0])[:4]
         blocks = [1] * first_axis + [*access.blocks, 1, 1]
         batch, head, token = (block if stride else 1 for block, stride in zip(blocks, outer, strict=False))
-        if slot == MASK_SLOT and not outer[2]:
+        if slot == SLOTS.mask and not outer[2]:
             token = 0
-        axis = 3 if inner == 1 else 2 if slot in (K_SLOT + 1, V_SLOT + 1) and outer[2] == token == 1 else -1
+        axis = 3 if inner == 1 else 2 if slot in (SLOTS.k_scale, SLOTS.v_scale) and outer[2] == token == 1 else -1
         run = 16 // access.layout.dtype.itemsize if axis > 0 and is_aligned(access, axis) else 1
         pointers.append(stored_pointer(slot, access))
         strides.extend([*(each // run for each in outer), inner])
         return HeadsView(len(pointers) - 1, access.storage, batch, head, token, axis, run)
 
-    def operand(slot: int, heads: Heads, dot: str) -> HeadsOperand:
-        views = view(slot, heads.data), view(slot + 1, heads.scale)
+    def operand(data: int, scale: int, heads: Heads, dot: str) -> HeadsOperand:
+        views = view(data, heads.data), view(scale, heads.scale)
         dequantized = dot != heads.data.storage
         return HeadsOperand(*views, heads.shape[3], width_of(heads), TYPES[dot], dequantized, heads.has_token_scales)
 
     adds = problem.mask is not None and problem.mask.storage != "bool"
     config = AttentionConfig(
-        q=operand(0, problem.q, dots[0]),
-        k=operand(K_SLOT, problem.k, dots[1]),
-        v=operand(V_SLOT, problem.v, dots[2]),
-        mask=view(MASK_SLOT, problem.mask),
-        lengths=view(7, problem.lengths),
-        sinks=view(8, problem.sinks, first_axis=1),
-        result=view(9, problem.result),
+        q=operand(SLOTS.q, SLOTS.q_scale, problem.q, dots[0]),
+        k=operand(SLOTS.k, SLOTS.k_scale, problem.k, dots[1]),
+        v=operand(SLOTS.v, SLOTS.v_scale, problem.v, dots[2]),
+        mask=view(SLOTS.mask, problem.mask),
+        lengths=view(SLOTS.lengths, problem.lengths),
+        sinks=view(SLOTS.sinks, problem.sinks, first_axis=1),
+        result=view(RESULT_SLOT, problem.result),
         group=problem.group,
         rows=rows,
         step=step,
@@ -142,7 +141,7 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
     return {
         "pointers": tuple(pointers),
         "strides": Opaque(strides),
-        "numbers": (Number(FIRST_NUMBER), Number(FIRST_NUMBER + 1)),
+        "numbers": (Number(FACTOR_SLOT), Number(CAP_SLOT)),
         "heads": problem.k.shape[1],
         "queries": problem.q.shape[2],
         "keys": problem.k.shape[2],

@@ -3,20 +3,21 @@
 from typing import Any
 
 import torch
-from triton import cdiv
 
-from fewbits._ir import PACKED, Program
+from fewbits._ir import PACKED, Program, kept
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.common.tile_eval import TensorView, TileProgram
 from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.target import Target
 
 # The row count must never cause a compilation.
 UNSPECIALIZED = ["M", "count", "split_bits", "sizes_stride"]
 Shape = tuple[int, int, int]
+_IN_MEMORY = ("load", "store")
 
 
 def shares_scale(problem: Gemm, operand: Operand, tile_rows: int) -> bool:
@@ -89,14 +90,9 @@ class GemmArguments:
         )
 
     def tile_program(self, program: Program, shape: Shape) -> TileProgram:
-        steps = tuple(
-            evaluator.step(each, self.view(each.constant, shape, each.op == "store"))
-            if each.op in ("load", "store")
-            else evaluator.step(each)
-            for each in program
-        )
+        views = [self.view(each.constant, shape, each.op == "store") for each in program if each.op in _IN_MEMORY]
         native = is_native(program, self._problem.tensors, self._target)
-        return TileProgram(steps, len(steps), self._problem.block, native)
+        return _tile_program(program, tuple(views), self._problem.block, native)
 
     def common(self, splits: int, scratch: Strided) -> dict[str, Any]:
         """Call this last. The launch takes the scratch memory after the numbers."""
@@ -114,6 +110,14 @@ class GemmArguments:
             "N": N,
             "split_bits": splits.bit_length() - 1,
         }
+
+
+@kept
+def _tile_program(program: Program, views: tuple[TensorView, ...], block: int, native: bool) -> TileProgram:
+    """There is a view for each load and store."""
+    rest = iter(views)
+    steps = tuple(evaluator.step(each, next(rest) if each.op in _IN_MEMORY else None) for each in program)
+    return TileProgram(steps, len(steps), block, native)
 
 
 def gemm_plan(backend: str, kernel: str, tiles: dict[str, int], reason: str, launch: Launch, scratch: Strided) -> Plan:

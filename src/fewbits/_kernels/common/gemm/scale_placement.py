@@ -6,13 +6,15 @@ same all along K, the finished sum.
 """
 
 import functools
+import itertools
 import operator
+from typing import Any
 
 import torch
 
 from fewbits import _quant
 from fewbits._formats import Format
-from fewbits._ir import Node, flatten, load, rebuild
+from fewbits._ir import Node, Program, flatten, kept, load, rebuild
 from fewbits._kernels.problems import Access, Gemm, Operand
 
 
@@ -32,42 +34,61 @@ def factored(problem: Gemm, dtype: torch.dtype | None) -> Gemm:
     A quantized operand's `value` becomes what the instruction is to take, and it keeps its `scale` only if that is
     to multiply each step. The epilogue applies the rest.
     """
-    tensors = list(problem.tensors)
-
-    def loaded(slot: int | None) -> Node | None:
-        return None if slot is None else load(slot, problem.access(slot).storage)
-
-    def in_epilogue(slot: int, operand: Operand) -> Node:
+    operands, tensors = (problem.x, *problem.w), list(problem.tensors)
+    along_k = tuple([scaled_along_k(problem, each) for each in operands])
+    storages = tuple([each and each.storage for each in tensors])
+    changed, epilogue, moved = _factored_programs(operands, problem.epilogue, storages, along_k, dtype)
+    x, *w = [new if old.format else old for old, new in zip(operands, changed, strict=True)]
+    for slot, is_x in moved:
         access = problem.access(slot)
         (groups, rows, _), (group_stride, stride, _) = access.blocks, access.strides
-        if operand is problem.x:
+        if is_x:
             tensors[slot] = access._replace(blocks=(groups, rows, problem.shape[2]))
         else:
             flat = access.layout._replace(shape=(access.layout.span,), strides=(1,))  # like a bias, it has no rows
             tensors[slot] = Access(flat, access.storage, (groups, problem.shape[1], rows), (group_stride, 0, stride))
-        return load(slot, access.storage)
+    return problem._replace(x=x, w=tuple(w), tensors=tuple(tensors), epilogue=epilogue)
 
-    def split(operand: Operand) -> tuple[Operand, list[Node]]:
-        format, data = operand.format, loaded(operand.data)
-        if format is None or data is None or operand.scale is None:
+
+@kept
+def _factored_programs(
+    operands: tuple[Operand, ...],
+    epilogue: Program,
+    storages: tuple[Any, ...],
+    along_k: tuple[bool, ...],
+    dtype: torch.dtype | None,
+) -> tuple[tuple[Operand, ...], Program, tuple[tuple[int, bool], ...]]:
+    """The operands, x first, and the epilogue. Last, the tensors that have moved to it, and whether each is x's."""
+    moved: list[tuple[int, bool]] = []
+
+    def loaded(slot: int) -> Node:
+        return load(slot, storages[slot])
+
+    def in_epilogue(slot: int, place: int) -> Node:
+        moved.append((slot, place == 0))
+        return loaded(slot)
+
+    def split(place: int, operand: Operand) -> tuple[Operand, list[Node]]:
+        format, zero_point = operand.format, None if operand.zero_point is None else loaded(operand.zero_point)
+        if format is None or operand.data is None or operand.scale is None:
             return operand, []
-        value, scale, outer = _quant.steps(data, loaded(operand.zero_point)), None, []
-        if not scaled_along_k(problem, operand):
-            outer.append(_quant.block_factor(in_epilogue(operand.scale, operand), format))
+        value, scale, outer = _quant.steps(loaded(operand.data), zero_point), None, []
+        if not along_k[place]:
+            outer.append(_quant.block_factor(in_epilogue(operand.scale, place), format))
         elif scale_folds(format, dtype):
-            value *= _quant.block_factor(load(operand.scale, problem.access(operand.scale).storage), format)
+            value *= _quant.block_factor(loaded(operand.scale), format)
         else:
             scale = operand.scale
         if operand.global_scale is not None:
-            outer.append(_quant.global_factor(in_epilogue(operand.global_scale, operand), format))
+            outer.append(_quant.global_factor(in_epilogue(operand.global_scale, place), format))
         return operand._replace(value=flatten([value]), scale=scale, global_scale=None), outer
 
-    (x, x_outer), *w = map(split, (problem.x, *problem.w))
+    factored_operands, (x_outer, *w_outer) = zip(*itertools.starmap(split, enumerate(operands)), strict=True)
 
     def scaled(node: Node) -> Node:
-        if node.op != "accumulator" or not (factors := x_outer + w[node.constant][1]):
+        if node.op != "accumulator" or not (factors := x_outer + w_outer[node.constant]):
             return node
         return node * functools.reduce(operator.mul, factors)  # as one factor, since a huge scale may meet a tiny one
 
-    epilogue = flatten(node for node in rebuild(problem.epilogue, scaled) if node.op == "store")
-    return problem._replace(x=x, w=tuple(each for each, _ in w), tensors=tuple(tensors), epilogue=epilogue)
+    stores = flatten(node for node in rebuild(epilogue, scaled) if node.op == "store")
+    return factored_operands, stores, tuple(moved)

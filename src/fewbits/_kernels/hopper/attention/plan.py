@@ -3,8 +3,6 @@
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.attention.arguments import (
     FP8,
-    K_SLOT,
-    V_SLOT,
     common_arguments,
     dot_storages,
     is_aligned,
@@ -14,7 +12,7 @@ from fewbits._kernels.common.attention.arguments import (
 from fewbits._kernels.gluon import TensorDescriptor, gl
 from fewbits._kernels.hopper.attention.kernel import STAGES, prefill_attention_kernel
 from fewbits._kernels.problems import Plan
-from fewbits._kernels.problems.attention import Attention, Heads
+from fewbits._kernels.problems.attention import SLOTS, Attention, Heads
 from fewbits._kernels.runtime.launch import Launch, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -75,8 +73,8 @@ def plan_attention(problem: Attention, target: Target) -> Plan:
         values = "bf16"
     head_bytes = sum(each.shape[2] * each.shape[3] * each.data.layout.dtype.itemsize for each in (problem.k, problem.v))
     given = common_arguments(problem, target, (scores, keys, values), ROWS, step) | {
-        "k": _descriptor(K_SLOT, problem.k, keys, step),
-        "v": _descriptor(V_SLOT, problem.v, values, step),
+        "k": _descriptor(SLOTS.k, problem.k, keys, step),
+        "v": _descriptor(SLOTS.v, problem.v, values, step),
         "section": min(max(CACHED_BYTES // head_bytes, 1), problem.k.shape[0] * problem.k.shape[1]),
     }
     # Every warp starts with `maxnreg` registers. The producer then gives its own to the consumers.

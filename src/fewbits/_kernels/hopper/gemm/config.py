@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from triton import cdiv
-
 from fewbits._ir import PACKED, tensors_of
 from fewbits._kernels.common.gemm.arguments import GemmArguments
 from fewbits._kernels.common.gemm.tile_coords import tile_order
@@ -12,6 +10,7 @@ from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.gluon import gl
 from fewbits._kernels.hopper.gemm.tile_configs import TileConfig
 from fewbits._kernels.problems import Gemm
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Opaque
 
 WGMMA_M = gl.constexpr(64)  # the rows of wgmma's first operand

@@ -68,6 +68,8 @@ def _splits(workload: Workload, tile: TileConfig) -> list[int]:
     if workload.groups:
         return []
     count = tile_count(workload, tile)
+    if 2 * count > workload.num_sms:
+        return []
     if workload.dequantizes:
         powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
         return [each for each in powers if count * each <= workload.num_sms and 2 * each <= workload.steps]

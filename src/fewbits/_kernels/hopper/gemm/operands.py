@@ -1,14 +1,15 @@
 """Which operands the Hopper GEMMs take, and how TMA sees them."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
-from triton import cdiv
 
 from fewbits._formats import ELEMENTS
 from fewbits._kernels.common.gemm.scale_placement import scale_folds, scaled_along_k
 from fewbits._kernels.gluon import TensorDescriptor, gl
 from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Strided
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Pointer
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
@@ -29,12 +30,14 @@ class TmaMatrix(NamedTuple):
     group_rows: int  # from one group to the next
 
     def descriptor(self, box_rows: int, step: int, base: Pointer | None = None) -> TensorDescriptor:
-        size = self.layout.dtype.itemsize
-        layout = gl.NVMMASharedLayout(
-            swizzle_byte_width=min(step * size, STEP_BYTES), element_bitwidth=8 * size, rank=2
-        )
-        base = base or Pointer(self.slot, self.layout)
+        base, layout = base or Pointer(self.slot, self.layout), _swizzled(step, self.layout.dtype.itemsize)
         return TensorDescriptor(base, [self.rows, self.depth], [self.stride, 1], [box_rows, step], layout)
+
+
+@cache
+def _swizzled(step: int, itemsize: int) -> gl.NVMMASharedLayout:
+    width = min(step * itemsize, STEP_BYTES)
+    return gl.NVMMASharedLayout(swizzle_byte_width=width, element_bitwidth=8 * itemsize, rank=2)
 
 
 def as_matrix(problem: Gemm, operand: Operand) -> TmaMatrix:

@@ -1,11 +1,10 @@
 """Which Hopper GEMM takes a problem, and with which tile and split-K."""
 
-from triton import cdiv
-
 from fewbits._kernels.hopper.gemm import gemv, heuristics, wgmma_rs, wgmma_ss
 from fewbits._kernels.hopper.gemm.operands import dequant_dtype, element_bits, unsupported_operand
 from fewbits._kernels.hopper.gemm.tile_configs import STEP, TileChoice
 from fewbits._kernels.problems import Gemm, Plan
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.target import Target
 
 

@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from triton import cdiv
 
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.attention.arguments import (
-    FIRST_NUMBER,
     TYPES,
     common_arguments,
     dot_storages,
@@ -18,7 +16,8 @@ from fewbits._kernels.common.attention.arguments import (
 from fewbits._kernels.common.gemm.arguments import gemm_plan
 from fewbits._kernels.portable.attention.kernel import attention_kernel
 from fewbits._kernels.problems import Plan, Strided
-from fewbits._kernels.problems.attention import Attention
+from fewbits._kernels.problems.attention import SCRATCH_SLOT, Attention
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -43,7 +42,9 @@ def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
     stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
     # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
-    scattered = target.instruction_rows > FEW_ROWS and any(each.data.strides[3] != 1 for each in problem[:3])
+    scattered = target.instruction_rows > FEW_ROWS and any(
+        each.data.strides[3] != 1 for each in (problem.q, problem.k, problem.v)
+    )
     if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
         tile = AttentionTile(
             FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2
@@ -81,7 +82,7 @@ def plan_attention(problem: Attention, target: Target, tile: AttentionTile | Non
     dots = scores, _, values = dot_storages(problem, target)
     in_pairs = problem.v.scale and values == "f16" and is_aligned(problem.v.data) and problem.v.shape[3] % 2 == 0
     given = common_arguments(problem, target, dots, tile.rows, tile.step) | {
-        "scratch": Pointer(FIRST_NUMBER + 2, scratch),
+        "scratch": Pointer(SCRATCH_SLOT, scratch),
         "splits": splits,
         "TWO_LOOPS": not target.batch_invariant,
         "MAY_SPLIT": may_split,

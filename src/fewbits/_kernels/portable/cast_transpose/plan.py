@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from triton import cdiv
 
 from fewbits._formats import WHOLE
 from fewbits._ir import PACKED, Node, accumulator, flatten, rebuild, store, tensors_of
@@ -17,6 +16,7 @@ from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram
 from fewbits._kernels.portable.elementwise.plan import Extent, view_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

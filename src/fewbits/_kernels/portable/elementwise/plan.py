@@ -3,15 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from triton import cdiv, next_power_of_2
-
-from fewbits._ir import PACKED
+from fewbits._ir import PACKED, Program, kept
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram, MapView, map_kernel
 from fewbits._kernels.problems import Access, Map, Plan
 from fewbits._kernels.problems.passes import plan_in_passes
+from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -97,22 +96,27 @@ def program_arguments(problem: Map, down: Extent, across: Extent, target: Target
             pointers.append(stored_pointer(slot, tensor))
             by_axis = list(zip(tensor.blocks, tensor.strides, strict=True))[-3::-1]
             strides.append((*tensor.strides[-2:], *(each for pair in by_axis for each in pair)))
-    order = {"row_sum": target.batch_invariant}  # whether it is fixed
-    steps = tuple(
-        evaluator.step(each, views[each.constant])
-        if each.op in ("load", "store", "store_max")
-        else evaluator.step(each, order.get(each.op))
-        for each in problem.program
-    )
     return {
         "pointers": tuple(pointers),
         "numbers": tuple(Number(len(problem.tensors) + i) for i in range(problem.numbers)),
         "strides": tuple(strides),
-        "PROGRAM": MapProgram(steps, len(steps)),
+        "PROGRAM": _map_program(problem.program, tuple(views.items()), target.batch_invariant),
         "ROWS": AxisTile(*down, down.is_ragged(problem.shape[-2])),
         "COLUMNS": AxisTile(*across, across.is_ragged(problem.shape[-1])),
         "NATIVE": is_native(problem.program, problem.tensors, target),
     }
+
+
+@kept
+def _map_program(program: Program, views: tuple[tuple[int, Any], ...], batch_invariant: bool) -> MapProgram:
+    by_slot, order = dict(views), {"row_sum": batch_invariant}  # whether it is fixed
+    steps = tuple(
+        evaluator.step(
+            each, by_slot[each.constant] if each.op in ("load", "store", "store_max") else order.get(each.op)
+        )
+        for each in program
+    )
+    return MapProgram(steps, len(steps))
 
 
 def plan_passes(problem: Map, target: Target) -> Plan:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from triton import cdiv, next_power_of_2
 
 from fewbits._ir import accumulator, flatten, rebuild
 from fewbits._kernels.common import evaluator
@@ -11,6 +10,7 @@ from fewbits._kernels.portable.elementwise.plan import program_arguments, row_ti
 from fewbits._kernels.portable.moe.kernel import combine_kernel, count_kernel, dispatch_kernel, scan_kernel
 from fewbits._kernels.problems import Map, Plan, Strided
 from fewbits._kernels.problems.routing import Combine, Dispatch
+from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -36,9 +36,9 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
         tensors[slot] = access._replace(layout=layout, blocks=(1, access.blocks[1]), strides=strides)
     arguments, tiles, options = _tiled(problem.rows._replace(tensors=tuple(tensors)), DISPATCH_WIDTH, target)
     arguments |= {
-        "index": Pointer(0, problem.choices),
-        "destinations": _integers(slots - 2, pairs),
-        "offs": _integers(slots - 1, experts),
+        "index": Pointer(problem.index_slot, problem.choices),
+        "destinations": _integers(problem.places_slot, pairs),
+        "offs": _integers(problem.offs_slot, experts),
         "table": _integers(slots + problem.rows.numbers, experts * chunks) if chunks > 1 else None,
         "token_stride": problem.choices.strides[0],
         "choice_stride": problem.choices.strides[1],
@@ -68,13 +68,14 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
 
 
 def plan_combine(problem: Combine, target: Target) -> Plan:
-    nodes = rebuild(problem.result.program, lambda n: accumulator(0) if (n.op, n.constant) == ("load", 0) else n)
+    sums = "load", problem.rows_slot
+    nodes = rebuild(problem.result.program, lambda n: accumulator(0) if (n.op, n.constant) == sums else n)
     result = problem.result._replace(program=flatten(node for node in nodes if node.op == "store")).without_unused()
     arguments, tiles, options = _tiled(result, COMBINE_WIDTH, target)
     arguments |= {
-        "rows": Pointer(0, problem.rows),
-        "destinations": Pointer(1, problem.places),
-        "weights": Pointer(2, problem.weights),
+        "rows": Pointer(problem.rows_slot, problem.rows),
+        "destinations": Pointer(problem.places_slot, problem.places),
+        "weights": Pointer(problem.weights_slot, problem.weights),
         "token_stride": problem.weights.strides[0],
         "choice_stride": problem.weights.strides[1],
         "padded_rows": None if problem.rows.shape[0] == problem.places.span else problem.rows.shape[0],

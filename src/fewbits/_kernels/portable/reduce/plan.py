@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
-from triton import cdiv, next_power_of_2
 
 from fewbits._ir import PACKED, Node, Program, accumulator, apply, constant, flatten, load, rebuild, store, substituted
 from fewbits._kernels.common import evaluator
@@ -19,6 +18,7 @@ from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.problems.axes import leading_tensor
 from fewbits._kernels.problems.passes import grid_access, plan_in_passes
 from fewbits._kernels.problems.reduce import Reduce, Softmax, identity, only_stores
+from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from triton import cdiv
-
-from fewbits._ir import PACKED, tensors_of
+from fewbits._ir import PACKED, kept, tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm.arguments import GemmArguments
 from fewbits._kernels.common.gemm.scale_placement import factored, scale_folds, scaled_along_k
@@ -20,6 +18,7 @@ from fewbits._kernels.hopper.gemm.gemv.kernel import MAX_ROWS, STAGES, SUMS_BYTE
 from fewbits._kernels.hopper.gemm.operands import HALVES, MAX_SIZE, element_bits, unsupported_operand
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER
 from fewbits._kernels.problems import Gemm, Operand, Plan
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Opaque, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -95,14 +94,27 @@ def scale_words(problem: Gemm) -> int:
     return SPAN.value // problem.access(problem.w[0].scale).blocks[2] // 4 if folds_scale(problem) else 0
 
 
-def smem_layout(problem: Gemm, partition: GemvPartition) -> GemvSmem:
-    (tiles, across, width, cluster), weights = partition, len(problem.w)
+class GemvWeights(NamedTuple):
+    """All that shared memory depends on, beside the partition."""
+
+    number: int
+    scale_words: int
+    has_zero_points: bool
+
+
+def weights_of(problem: Gemm) -> GemvWeights:
+    return GemvWeights(len(problem.w), scale_words(problem), problem.w[0].zero_point is not None)
+
+
+@kept
+def smem_layout(w: GemvWeights, partition: GemvPartition) -> GemvSmem:
+    (tiles, across, width, cluster), weights = partition, w.number
     weight = partition.columns * partition.step // 2
     stage = weights * weight + MAX_ROWS * partition.step * 2
-    entry = 8 * scale_words(problem) or 4
+    entry = 8 * w.scale_words or 4
     # Every thread writes its entries, even past the last row. The excess puts the spans in different banks.
     span = 32 * across * cdiv(tiles, 4) * entry + 128 // width
-    parameters = width * span * (1 if problem.w[0].zero_point is None else 2)
+    parameters = width * span * (2 if w.has_zero_points else 1)
     table = weights * parameters
     team = cdiv(STAGES.value * (stage + table), 1024) * 1024
     inbox = partition.teams * team
@@ -132,7 +144,7 @@ def configure(given: Gemm, problem: Gemm, arguments: GemmArguments, partition: G
         splits=cluster > 1,
         columns=partition.columns,
         weights=len(given.w),
-        smem=smem_layout(given, partition),
+        smem=smem_layout(weights_of(given), partition),
         dequant=dequant,
         quick=replace(dequant, lifts_scales=True) if is_mx else None,
         scale_words=words,
@@ -159,13 +171,16 @@ def usable(problem: Gemm, target: Target) -> list[GemvPartition]:
     """
     if target.batch_invariant or not _takes(problem):
         return []
-    tiles = range(1, MOST_TILES[scale_words(problem)] // len(problem.w) + 1)
+    return list(_fitting(weights_of(problem), problem.shape[2], problem.depth, target.shared_memory))
+
+
+@kept
+def _fitting(w: GemvWeights, columns: int, k: int, shared_memory: int) -> list[GemvPartition]:
+    tiles = range(1, MOST_TILES[w.scale_words] // w.number + 1)
     return [
         partition
         for partition in itertools.starmap(GemvPartition, itertools.product(tiles, ACROSS, WIDTHS, CLUSTERS))
-        if partition.columns <= problem.shape[2]
-        and problem.depth % partition.step == 0
-        and smem_layout(problem, partition).total <= target.shared_memory
+        if partition.columns <= columns and k % partition.step == 0 and smem_layout(w, partition).total <= shared_memory
     ]
 
 

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
-from triton import cdiv
 
-from fewbits._ir import tensors_of
+from fewbits._ir import kept, tensors_of
 from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles, shares_scale
 from fewbits._kernels.common.gemm.scale_placement import factored
 from fewbits._kernels.common.tile_eval import TensorView
@@ -30,6 +29,7 @@ from fewbits._kernels.hopper.gemm.wgmma_ss.mainloop import lone_mainloop, mainlo
 from fewbits._kernels.hopper.gemm.wgmma_ss.producers import prefetch_maps_ptx, scales_ptx, tma_ptx
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem import ROW_BYTES, WGMMA_M, OperandTile, SmemLayout, init_barriers_ptx
 from fewbits._kernels.problems import Gemm, Operand, Plan
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.arguments import Boxed
 from fewbits._kernels.runtime.launch import Launch
 from fewbits._kernels.runtime.pdl import pdl_mode
@@ -58,10 +58,15 @@ def _staged_result(problem: Gemm, target: Target) -> int | None:
     arguments, stored = GemmArguments(problem, target), tensors_of(problem.epilogue, ["store"])
     slots = {*tensors_of(problem.epilogue), *stored, *tensors_of(problem.rest)}
     views = {slot: arguments.view(slot, problem.shape, slot in stored) for slot in slots}
-    wide = [slot for slot, view in views.items() if view.wide or view.packed]
+    wide = [slot for slot, view in views.items() if _is_taken_in_runs(view)]
     if problem.block or problem.groups or len(wide) != 1 or wide[0] not in stored:
         return None
     return wide[0] if problem.access(wide[0]).layout.dtype in (torch.bfloat16, torch.float16) else None
+
+
+@kept
+def _is_taken_in_runs(view: TensorView) -> bool:
+    return bool(view.wide or view.packed)
 
 
 def _element(operand: Operand) -> str:
@@ -113,7 +118,13 @@ def smem_layout(needs: Requirements, choice: TileChoice) -> SmemLayout:
 
 
 def usable(problem: Gemm, target: Target) -> frozenset[TileChoice]:
-    return _usable(requirements_of(factored(problem, None), target))
+    return _usable(_examined(problem, target)[1])
+
+
+@lru_cache(1)  # a problem is examined to choose its tile, and then again to plan with it
+def _examined(given: Gemm, target: Target) -> tuple[Gemm, Requirements]:
+    problem = factored(given, None)
+    return problem, requirements_of(problem, target)
 
 
 @cache
@@ -178,7 +189,12 @@ def _scale(problem: Gemm, arguments: GemmArguments, operand: Operand) -> TensorV
         return None
     view = arguments.view(operand.scale, arguments.shape_of(operand))
     is_usual = view.row_block != 0 and problem.access(operand.scale).blocks[1] == USUAL_BLOCK
-    return replace(view, row_block=USUAL_BLOCK) if is_usual else view
+    return _with_usual_block(view) if is_usual else view
+
+
+@kept
+def _with_usual_block(view: TensorView) -> TensorView:
+    return replace(view, row_block=USUAL_BLOCK)
 
 
 def configure(
@@ -249,9 +265,8 @@ def _l2_policy(problem: Gemm, tile: TileConfig, steps: int) -> int:
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: TileChoice, reason: str) -> Plan:
-    (tile, splits), groups, problem = choice, problem.groups, factored(problem, None)
+    (tile, splits), groups, (problem, needs) = choice, problem.groups, _examined(problem, target)
     arguments, (x, *w) = GemmArguments(problem, target), [as_matrix(problem, each) for each in (problem.x, *problem.w)]
-    needs = requirements_of(problem, target)
     smem = smem_layout(needs, choice)
     step = ROW_BYTES // x.layout.dtype.itemsize
     config = configure(problem, arguments, target, choice, needs, step)
