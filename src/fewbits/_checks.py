@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 FLOATS = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 
@@ -23,7 +24,7 @@ def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
     # Dynamo takes no sparse tensor, and forbids asking for a layout in a backward pass.
-    if value.is_nested or not (torch.compiler.is_dynamo_compiling() or value.layout == torch.strided):
+    if value.is_nested or not (is_dynamo_compiling() or value.layout is torch.strided):
         raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
 
 

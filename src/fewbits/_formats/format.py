@@ -96,7 +96,7 @@ class Format:
         return isinstance(other, Format) and canonical(self) == canonical(other)
 
     def __hash__(self) -> int:
-        return hash(canonical(self))
+        return hash(self._text)  # type: ignore[attr-defined]
 
     def __str__(self) -> str:
         return _PRESET_NAMES.get(canonical(self), canonical(self))

@@ -23,8 +23,7 @@ from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.binding import ZERO, Binding, loaded
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.library import Inputs
-from fewbits._ops.core.operands import natural_dtype
+from fewbits._ops.core.operands import Inputs, natural_dtype
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._qtensor import QTensor, check_parts

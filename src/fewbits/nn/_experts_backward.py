@@ -7,7 +7,7 @@ import torch
 from fewbits._fusion import Fused
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.gemm.api import grouped_gemm
-from fewbits._ops.gemm.dgrad import grouped_dgrad
+from fewbits._ops.gemm.dgrad import dgrad
 from fewbits._ops.moe.backward import Route, activate, activation_gradient, route_of, sum_by_expert
 from fewbits._ops.moe.by_expert import differs_by_expert, for_rows
 from fewbits._options import state
@@ -67,11 +67,11 @@ def _gradients(
     if of_bias:
         results[3] = sum_by_expert(rows, offs).to(bias.dtype)
     if of_x or of_first_bias:
-        rows = activation_gradient(frozen.activation, arguments, kept, grouped_dgrad(rows, frozen.down, offs), halves)
+        rows = activation_gradient(frozen.activation, arguments, kept, dgrad(rows, frozen.down, offs), halves)
     if of_first_bias:
         results[2] = sum_by_expert(rows, offs).to(first_bias.dtype)
     if of_x:
-        parts = [grouped_dgrad(rows[:, half], w, offs) for w, half in zip(frozen.first, halves, strict=True)]
+        parts = [dgrad(rows[:, half], w, offs) for w, half in zip(frozen.first, halves, strict=True)]
         results[0] = route.sum_by_token(parts[0] + parts[1] if parts[1:] else parts[0], x.dtype)
     return results
 

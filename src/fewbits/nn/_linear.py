@@ -10,7 +10,7 @@ from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.gemm.api import gemm
-from fewbits._ops.gemm.dgrad import dense_dgrad
+from fewbits._ops.gemm.dgrad import dgrad
 from fewbits._options import state
 from fewbits._qtensor import Arrangement, Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
 from fewbits.nn._adapters import watch_adapters
@@ -163,7 +163,7 @@ class _Frozen(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         of_x = of_bias = None
         if ctx.needs_input_grad[0]:
-            of_x = dense_dgrad(gradient.to(ctx.dtypes[2]), saved_operands(ctx)[0], ctx.dtypes[0], ctx.settings)
+            of_x = dgrad(gradient.to(ctx.dtypes[2]), saved_operands(ctx)[0], None, ctx.dtypes[0], ctx.settings)
         if ctx.needs_input_grad[1]:
             rows = gradient.reshape(math.prod(gradient.shape[:-1]), gradient.shape[-1])
             of_bias = rows.sum(0, dtype=torch.float32).to(ctx.dtypes[1])

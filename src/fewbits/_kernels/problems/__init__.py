@@ -6,10 +6,10 @@ the target. `Operation` keeps plans under the call, the options and the tensors'
 
 from fewbits._kernels.problems.gemm import INT32_DEPTH, K_GROUP_UNIT, Gemm, Groups, Operand
 from fewbits._kernels.problems.map import Map
-from fewbits._kernels.problems.plan import NOTHING_TO_DO, Plan
+from fewbits._kernels.problems.plan import NOTHING_TO_DO, Plan, in_sequence
 from fewbits._kernels.problems.tensors import Access, Strided, strided
 
 __all__ = [
     "INT32_DEPTH", "K_GROUP_UNIT", "NOTHING_TO_DO", "Access", "Gemm", "Groups", "Map", "Operand", "Plan", "Strided",
-    "strided",
+    "in_sequence", "strided",
 ]  # fmt: skip

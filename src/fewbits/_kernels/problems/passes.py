@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from fewbits._ir import Node, flatten, load, rebuild
-from fewbits._kernels.problems import Access, Map, Plan, Strided
+from fewbits._kernels.problems import Access, Map, Plan, Strided, in_sequence
 from fewbits._kernels.problems.axes import collapsed
 
 
@@ -40,22 +39,10 @@ def plan_in_passes(problem: Map, holds_blocks: Callable[[Map], bool], plan: Call
     tensors = (*problem.tensors, *scratch)
     gathers = [plan(_pass(problem, gathered[op], tensors, roots), True) for op, roots in stores.items()]
     last = plan(_pass(problem, problem.blocks, tensors, final), False)
-    sizes, count = [access.layout.span for access in scratch], len(problem.tensors)
-
-    def run(*arguments: Any) -> None:
-        device = next(argument.device for argument in arguments if argument is not None)
-        zeros = [torch.zeros(size, dtype=torch.float32, device=device) for size in sizes]
-        for each in (*gathers, last):
-            each.run(*arguments[:count], *zeros, *arguments[count:])
-
-    return replace(
-        last,
-        kernel=" + ".join(each.kernel for each in (*gathers, last)),
-        reason="a scale covers more than a tile, so its maximum takes a pass of its own",
-        run=run,
-        workspace=4 * sum(sizes),
-        launches=tuple(launch for each in (*gathers, last) for launch in each.launches),
-    )
+    slots = range(len(problem.tensors), len(tensors))
+    whole_plan = in_sequence([*gathers, last], slots.start, [access.layout for access in scratch], zeroed=slots)
+    reason = "a scale covers more than a tile, so its maximum takes a pass of its own"
+    return replace(whole_plan, tiles=last.tiles, reason=reason)
 
 
 def _pass(problem: Map, blocks: tuple[int, ...], tensors: tuple[Access | None, ...], roots: list[Node]) -> Map:

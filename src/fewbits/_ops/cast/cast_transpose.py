@@ -10,8 +10,7 @@ from fewbits._ops.cast.cast_transpose_passes import CastTransposeCall, plan_pass
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.cast.hadamard import rotated
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.library import Inputs
-from fewbits._ops.core.operands import Shape, Source
+from fewbits._ops.core.operands import Inputs, Shape, Source
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output, result_of
 from fewbits._qtensor import Calibrated, QTensor

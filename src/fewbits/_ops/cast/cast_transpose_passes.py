@@ -88,7 +88,8 @@ class _Passes:
         return copy._replace(stores=copy.stores._replace(program=program))
 
     def _scratch(self, access: Access) -> int:
-        slot = self.binding.scratch(access)
+        slot = self.binding.scratch()
+        self.binding.layouts[slot], self.binding.accesses[slot] = access.layout, access
         self._upright.add(slot)
         return slot
 

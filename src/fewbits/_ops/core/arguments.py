@@ -34,12 +34,9 @@ class Arguments:
         self.inputs.append(tensor)
         return Stored(name, len(self.inputs) - 1)
 
-    def optional(self, name: str, tensor: torch.Tensor | None) -> Stored | None:
-        return None if tensor is None else self.tensor(name, tensor)
-
     def quantized(self, name: str, q: QTensor) -> Stored:
         slot = len(self.inputs)
-        self.inputs.extend((q.data, q.scale, q.zero_point, q.global_scale))
+        self.inputs += (q.data, q.scale, q.zero_point, q.global_scale)
         return Stored(name, slot, q.format, q._odd)
 
     def fused(self, name: str, fused: Fused) -> Computed:

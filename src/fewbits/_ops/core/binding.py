@@ -4,14 +4,13 @@ Only the `Access`es depend on sizes. The programs are `kept`, so a new row count
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fewbits._formats import ELEMENTS, block_sizes
 from fewbits._ir import PACKED, STORAGES, Node, Program, accumulator, constant, flatten, kept, load
-from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan, Strided, strided
+from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan, Strided, in_sequence, strided
 from fewbits._ops.core import backends
 from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.operands import Dtypes, OperandSpec, values_of
@@ -66,16 +65,12 @@ class Binding:
     def load(self, slot: int, blocks: Sequence[int] = (), storage: str | None = None) -> Node:
         return loaded(slot, self.place(slot, blocks, storage).storage)
 
-    def scratch(self, access: Access | None = None) -> int:
-        """The slot of a further tensor, by default contiguous f32 of the present shape."""
-        slot = len(self.layouts)
-        self.layouts.append(
-            access.layout if access else strided(torch.empty(self.shape, dtype=torch.float32, device="meta"))
-        )
-        self.accesses.append(access)
-        if access is None:
-            self.place(slot)
-        return slot
+    def scratch(self) -> int:
+        """The slot of a further tensor: contiguous f32, in the present shape."""
+        self.layouts.append(strided(torch.empty(self.shape, dtype=torch.float32, device="meta")))
+        self.accesses.append(None)
+        self.place(len(self.layouts) - 1)
+        return len(self.layouts) - 1
 
     def read(self, operand: OperandSpec, accumulators: tuple[Node, ...] = ()) -> tuple[Node, ...]:
         """The value of an operand, or the results of an epilogue."""
@@ -128,31 +123,10 @@ class Binding:
         return NOTHING_TO_DO if is_empty else backends.plan(problem, self.context)
 
     def in_sequence(self, plans: Sequence[Plan], zeroed: Sequence[int] = ()) -> Plan:
-        """One plan that supplies the scratch tensors, clears those in the slots `zeroed`, and runs all the plans.
-
-        It is described as the first, which is taken for a kernel that cannot quantize its own results.
-        """
-        plans, given = [each for each in plans if each is not NOTHING_TO_DO], self.first_scratch
-        scratch = self.layouts[given:]
-        if len(plans) < 2 and not scratch and not zeroed:
-            return plans[0] if plans else NOTHING_TO_DO
-
-        def run(*arguments: Any) -> None:
-            device = arguments[0].device
-            tensors = [*arguments[:given], *[torch.empty(t.shape, dtype=t.dtype, device=device) for t in scratch]]
-            for slot in zeroed:
-                tensors[slot].zero_()
-            for each in plans:
-                each.run(*tensors, *arguments[given:])
-
-        first = plans[0] if plans else NOTHING_TO_DO
-        return replace(
-            first.because("a scale covers more than a tile, so the result is quantized by a pass of its own"),
-            kernel=" + ".join(each.kernel for each in plans) or first.kernel,
-            run=run,
-            workspace=sum(t.span * t.dtype.itemsize for t in scratch) + max((p.workspace for p in plans), default=0),
-            launches=tuple(launch for each in plans for launch in each.launches),
-        )
+        """All the plans, with their scratch tensors. A second one quantizes what the first could not."""
+        whole = in_sequence(plans, self.first_scratch, self.layouts[self.first_scratch :], zeroed)
+        cause = "a scale covers more than a tile, so the result is quantized by a pass of its own"
+        return whole.because(cause) if len(self.layouts) > self.first_scratch else whole
 
     def _along_axes(self, blocks: Sequence[int]) -> tuple[int, ...]:
         return (1,) * (len(self.shape) - len(blocks)) + tuple(blocks)

@@ -7,11 +7,10 @@ from typing import Any
 from fewbits._ir import Node, kept, number
 from fewbits._kernels.problems import Plan
 from fewbits._ops.core.binding import Binding
-from fewbits._ops.core.calls import members_of
-from fewbits._ops.core.library import Derivative, Inputs
-from fewbits._ops.core.operands import Dtypes, OperandSpec, values_of
+from fewbits._ops.core.library import Derivative
+from fewbits._ops.core.operands import Dtypes, Inputs, OperandSpec, values_of
 from fewbits._ops.core.operation import Allocated, Operation
-from fewbits._ops.core.outputs import Output
+from fewbits._ops.core.outputs import Output, members_of
 
 Results = dict[Output | None, Node]  # that of None is not wanted
 
@@ -30,11 +29,7 @@ class Values:
 class ElementwiseOp(Operation):
     """The first operand among the call's fields gives every output its shape, and the others broadcast against it.
 
-    Args:
-        name: As in `Operation`.
-        formula: Takes the call and its `Values`, and gives the value of each output.
-        check: Takes the call and the inputs, and raises if their shapes do not fit.
-        derivative: As in `Operation`.
+    `formula` gives the value of each output. `check` takes the call and the inputs, and raises if they do not fit.
     """
 
     def __init__(

@@ -1,14 +1,15 @@
 """Registration with `torch.library`, which takes only tensors, numbers and strings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fewbits._ir import kept
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.calls import members_of
 from fewbits._ops.core.encoding import decode, encode
+from fewbits._ops.core.operands import Inputs, Numbers
+from fewbits._ops.core.outputs import members_of
 from fewbits._options import restored
 from fewbits._source import IMPORTED
 
@@ -26,8 +27,6 @@ _RARE = {
 _INTO_OUT = " out"  # follows the inputs' kinds where the results are to be copied to `out`
 _encode_once = kept(encode)
 
-Inputs = Sequence[Any]  # tensors, and None for absent ones
-Numbers = Sequence[float]
 # The backward pass of a call whose operands and outputs are plain tensors. It takes the call, the inputs, the numbers,
 # the outputs' gradients, and for each input its dtype, or None if it needs no gradient. It gives gradients by slot.
 Derivative = Callable[[Any, Inputs, Numbers, list[torch.Tensor], list[Any]], dict[int, Any]]

@@ -17,6 +17,8 @@ from fewbits._ops.core.encoding import static
 from fewbits._qtensor import QTensor, assemble, logical_shape
 
 Source = torch.Tensor | QTensor | Fused
+Inputs = Sequence[Any]  # tensors or their layouts, and None for absent ones
+Numbers = Sequence[float]
 Shape = tuple[int, ...]
 Dtypes = tuple[Any, ...]  # of each input, or None for an absent one
 PARTS = ("data", "scale", "zero_point", "global_scale")
@@ -43,12 +45,11 @@ class Stored(NamedTuple):
         suffixes = [""] if self.format is None else [f".{part}" for part in PARTS]
         return {slot: self.name + suffix for slot, suffix in zip(self.slots, suffixes, strict=True)}
 
-    def shape(self, inputs: Sequence[Any]) -> Shape:
-        """`inputs` are tensors or their layouts."""
+    def shape(self, inputs: Inputs) -> Shape:
         data = inputs[self.slot]
         return tuple(data.shape if self.format is None else logical_shape(data, self.format, self.odd))
 
-    def qtensor(self, inputs: Sequence[Any]) -> QTensor:
+    def qtensor(self, inputs: Inputs) -> QTensor:
         assert self.format
         data, scale, zero_point, global_scale = [inputs[slot] for slot in self.slots]
         return assemble(data, scale, self.format, zero_point, global_scale, self.odd)
@@ -72,7 +73,7 @@ class Computed(NamedTuple):
         named = [part._replace(name=f"{self.name}.tensors[{i}]") for i, part in enumerate(self.parts)]
         return {slot: name for part in named for slot, name in part.names().items()}
 
-    def shape(self, inputs: Sequence[Any]) -> Shape:
+    def shape(self, inputs: Inputs) -> Shape:
         return tuple(broadcast_shapes([part.shape(inputs) for part in self.parts]))
 
 

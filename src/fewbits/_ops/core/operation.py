@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import empty_strided, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -14,10 +15,10 @@ from fewbits._kernels.problems import Plan, strided
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Binding
-from fewbits._ops.core.calls import members_of, outputs_in
 from fewbits._ops.core.explain import recorder
-from fewbits._ops.core.library import Derivative, Inputs, Numbers, Operator
-from fewbits._ops.core.outputs import Output
+from fewbits._ops.core.library import Derivative, Operator
+from fewbits._ops.core.operands import Inputs, Numbers
+from fewbits._ops.core.outputs import Output, members_of, outputs_in
 from fewbits._ops.core.overlap import Overlaps
 from fewbits._ops.core.plan_cache import PlanCache, Prepared
 from fewbits._options import Settings, state
@@ -25,7 +26,7 @@ from fewbits._qtensor import check_parts
 
 Allocated = dict[Output, list[torch.Tensor]]
 _check_shadows = kept(check_parts)  # so that a weight is checked once, and not for every row count
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 
 
 class Operation:
@@ -58,9 +59,10 @@ class Operation:
 
     def __call__(self, call: Any, arguments: Arguments) -> Sequence[torch.Tensor]:
         """The outputs, by slot."""
-        out = arguments.out
-        if not is_compiling() and not _needs_dispatcher(arguments.inputs + out):
-            return self._run(call, arguments.inputs, arguments.numbers, state.text, out)
+        inputs, out = arguments.inputs, arguments.out
+        is_direct = not is_compiling() and not _needs_dispatcher(inputs + out if out else inputs)
+        if is_direct and (results := self._run(call, inputs, arguments.numbers, state.text, out)):
+            return results
         results = self.operator(call, arguments, state.text)
         if not out:
             return results
@@ -68,11 +70,13 @@ class Operation:
         return [target.copy_(result) for target, result in zip(out, results, strict=True)]
 
     def _run(self, call: Any, inputs: Inputs, numbers: Numbers, options: str, out: Sequence[torch.Tensor] = ()) -> Any:
-        tensors = (*inputs, *out)
-        layouts = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
-        key = (call, options, *layouts)
-        prepared = self._cache.find(key)
-        if prepared is None:
+        """The outputs, or None for meta tensors, which the dispatcher serves."""
+        tensors, parts = [*inputs, *out], [call, options]
+        for t in tensors:
+            parts.append(t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15))
+        if (prepared := self._cache.find(key := tuple(parts))) is None:
+            if any(t is not None and t.is_meta for t in tensors):  # asked here, so that a cached call need not
+                return None
             prepared = self._prepare(call, inputs, len(numbers), options, out)
             self._cache.add(key, prepared)
         else:
@@ -82,7 +86,7 @@ class Operation:
             # A plan is explained without the memory for its result.
             device, out = torch.device("meta") if explained is not None and recorder.alone else prepared.device, []
             for shape, strides, dtype, _ in prepared.outputs:
-                out.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+                out.append(empty_strided(shape, strides, dtype=dtype, device=device))
         else:
             prepared.overlaps.check(tensors)
             if explained is None:
@@ -101,7 +105,7 @@ class Operation:
         output_layouts = [strided(tensor) for tensor in out or results]
         if out:
             _check_out(call, out, results, device)
-            overlaps = Overlaps(self._input_names(call), _output_names(call), input_layouts, output_layouts)
+            overlaps = Overlaps(self._input_names(call) + _output_names(call), input_layouts, output_layouts)
         binding = Binding(ExecContext(device, Settings.parse(options)), input_layouts, output_layouts, numbers)
         return Prepared(self._plan(call, binding), device, output_layouts, overlaps)
 
@@ -155,10 +159,10 @@ def _needs_dispatcher(tensors: Inputs) -> bool:
         raise NotImplementedError("torch.jit.trace cannot record our operations; use torch.compile or torch.export")
     if count_dispatch_modes() or in_functorch_transform():
         return True
-    recording = torch.is_grad_enabled()
+    recording = is_grad_enabled()
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_neg() or tensor.is_meta
+            type(tensor) not in _PLAIN or (recording and tensor.requires_grad) or tensor.is_neg()
         ):
             return True
     return False

@@ -10,7 +10,7 @@ from fewbits._checks import output_dtype
 from fewbits._formats import WHOLE, Format, as_format, axis_blocks, has_global_scale
 from fewbits._ir import Node, kept, number, store
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.operands import Dtypes, Stored, values_of
+from fewbits._ops.core.operands import Computed, Dtypes, Inputs, OperandSpec, Stored, values_of
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
@@ -51,7 +51,7 @@ class Output(NamedTuple):
     def computes(self, parameter: str) -> bool:
         return all(each.name != parameter for each in self.given)
 
-    def allocate(self, shape: Sequence[int], inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def allocate(self, shape: Sequence[int], inputs: Inputs) -> list[torch.Tensor]:
         if isinstance(self.to, torch.dtype):
             return [torch.empty(shape, dtype=self.to, device=inputs[0].device)]
         empty = QTensor.empty(shape, self.to, device=inputs[0].device)
@@ -112,3 +112,34 @@ def stores_of(output: Output, dtypes: Dtypes, value: Node) -> tuple[Node, ...]:
     noise = _quant.uniform(*(values_of(each, dtypes)[0] for each in output.noise)) if output.noise else None
     parts = _quant.quantized(value, output.format, _quant.Given(**given), noise)
     return tuple(store(slot, part) for slot, part in enumerate((each for each in parts if each is not None), first))
+
+
+class Members(NamedTuple):
+    """What is found among the fields of any call."""
+
+    operands: tuple[OperandSpec, ...]  # in the order of the fields
+    outputs: tuple[Output, ...]  # in the order of their slots
+    input_names: dict[int, str]  # by slot
+
+    @property
+    def are_plain(self) -> bool:
+        return all(not isinstance(each, Computed) and each.format is None for each in (*self.operands, *self.outputs))
+
+
+@kept
+def members_of(call: Any) -> Members:
+    found = _specs(call)
+    operands = tuple(each for each in found if not isinstance(each, Output))
+    return Members(operands, outputs_in(call), {slot: name for each in found for slot, name in each.names().items()})
+
+
+def outputs_in(call: Any) -> tuple[Output, ...]:
+    """`Members.outputs`, for where Dynamo is watching."""
+    by_slot = {each.slot: each for each in _specs(call) if isinstance(each, Output)}
+    return tuple([by_slot[slot] for slot in sorted(by_slot)])
+
+
+def _specs(value: Any) -> list[Any]:
+    if isinstance(value, (Stored, Computed, Output)):
+        return [value]
+    return [spec for item in value for spec in _specs(item)] if isinstance(value, tuple) else []

@@ -9,16 +9,10 @@ from fewbits._kernels.problems import Strided
 class Overlaps:
     """The checks for one set of layouts, of which only the addresses are left to each call."""
 
-    def __init__(
-        self,
-        input_names: Sequence[str],
-        output_names: Sequence[str],
-        inputs: Sequence[Strided | None],
-        outputs: Sequence[Strided],
-    ) -> None:
-        for name, layout in zip(output_names, outputs, strict=True):
+    def __init__(self, names: Sequence[str], inputs: Sequence[Strided | None], outputs: Sequence[Strided]) -> None:
+        for name, layout in zip(names[len(inputs) :], outputs, strict=True):
             _check_distinct_elements(name, layout)
-        self._names = [*input_names, *output_names]
+        self._names = names
         extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
         self._outputs = [(*extents[n], extents[:n]) for n in range(len(extents)) if extents[n][0] >= len(inputs)]
 

@@ -156,7 +156,7 @@ def _biases_of_pair(w: Any, bias: Any) -> tuple[Any, ...]:
 
 
 def take_operand(arguments: Arguments, name: str, source: Any) -> OperandSpec:
-    if isinstance(source, QTensor):
+    if type(source) is QTensor:
         return arguments.quantized(name, source)
     return arguments.operand(name, unwrapped(source) if isinstance(source, Wrapper) else source)
 

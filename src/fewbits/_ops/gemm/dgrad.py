@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fewbits._formats import ELEMENTS, axis_blocks
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.library import Inputs, Numbers, Operator
-from fewbits._ops.core.operands import Stored
+from fewbits._ops.core.library import Operator
+from fewbits._ops.core.operands import Inputs, Numbers, Stored
 from fewbits._ops.gemm.api import gemm, grouped_gemm
 from fewbits._options import restored, state
 from fewbits._qtensor import QTensor
@@ -32,27 +33,19 @@ class DgradCall(NamedTuple):
     to: torch.dtype
 
 
-def dense_dgrad(gradient: torch.Tensor, weight: QTensor, to: torch.dtype, settings: str) -> torch.Tensor:
-    """[..., N] by [N, K], whose values are rounded to the dtype of `gradient`.
+def dgrad(gradient: Tensor, weight: QTensor, offs: Any = None, to: Any = None, settings: str | None = None) -> Tensor:
+    """[..., N] by [N, K], or with `offs` each group of rows by its matrix of [E, N, K].
 
-    It is one operator, so that a compiler can neither keep the slabs nor make them all at once. `settings` are the
-    options of the forward pass, which a backward pass is outside of.
+    The weight's values are rounded to the dtype of `gradient`. It is one operator, so that a compiler can neither keep
+    the slabs nor make them all at once. `settings` are the forward pass's options, if not in force.
     """
-    return _apply(_dense, gradient, None, weight, to, settings)
-
-
-def grouped_dgrad(gradient: torch.Tensor, weight: QTensor, offs: torch.Tensor) -> torch.Tensor:
-    """`dense_dgrad` for each group of rows and its matrix of [E, N, K]."""
-    return _apply(_grouped, gradient, offs, weight, gradient.dtype, state.text)
-
-
-def _apply(operator: Operator, gradient: Any, offs: Any, weight: QTensor, to: torch.dtype, settings: str) -> Any:
     arguments = Arguments()
-    tensors = arguments.tensor("gradient", gradient), arguments.optional("offs", offs)
-    return operator(DgradCall(*tensors, arguments.quantized("weight", weight), to), arguments, settings)[0]
+    tensors = arguments.tensor("gradient", gradient), None if offs is None else arguments.tensor("offs", offs)
+    call = DgradCall(*tensors, arguments.quantized("weight", weight), gradient.dtype if to is None else to)
+    return (_dense if offs is None else _grouped)(call, arguments, state.text if settings is None else settings)[0]
 
 
-def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Tensor]]:
+def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
     """Runs of the columns of a [..., N, K] weight, each as [..., columns, N]. Each overwrites the one before."""
     *groups, rows, columns = weight.shape
     unit = math.lcm(_TILE, axis_blocks(weight.format, weight.ndim)[-1])
@@ -69,12 +62,12 @@ def slabs(weight: QTensor, dtype: torch.dtype) -> Iterator[tuple[slice, torch.Te
         yield run, slab
 
 
-def _allocate(call: DgradCall, inputs: Inputs, *_: Any) -> list[torch.Tensor]:
+def _allocate(call: DgradCall, inputs: Inputs, *_: Any) -> list[Tensor]:
     gradient = inputs[call.gradient.slot]
     return [gradient.new_empty((*gradient.shape[:-1], call.weight.shape(inputs)[-1]), dtype=call.to)]
 
 
-def _run(call: DgradCall, inputs: Inputs, numbers: Numbers, settings: str) -> list[torch.Tensor]:
+def _run(call: DgradCall, inputs: Inputs, numbers: Numbers, settings: str) -> list[Tensor]:
     gradient, (result,) = inputs[call.gradient.slot], _allocate(call, inputs)
     gradient = gradient if call.offs else gradient.contiguous()
     with restored(settings), torch.no_grad():

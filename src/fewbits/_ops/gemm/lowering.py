@@ -12,8 +12,7 @@ from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, 
 from fewbits._ops.core import backends
 from fewbits._ops.core.binding import ZERO, Binding, loaded, program_of
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.library import Inputs
-from fewbits._ops.core.operands import Computed, OperandSpec, Shape, Stored
+from fewbits._ops.core.operands import Computed, Inputs, OperandSpec, Shape, Stored
 from fewbits._ops.core.operation import Allocated
 from fewbits._ops.core.outputs import Output
 from fewbits._ops.gemm.batches import plan_folded
@@ -66,7 +65,7 @@ def check_matrices(name: str, w: Shape, grouped: bool) -> None:
 
 
 def plain_dtype(operand: OperandSpec, inputs: Inputs) -> torch.dtype | None:
-    """What an operand is multiplied as, unless it is a QTensor. `inputs` are tensors or their layouts."""
+    """What an operand is multiplied as, unless it is a QTensor."""
     return operand.dtype if isinstance(operand, Computed) else None if operand.format else inputs[operand.slot].dtype
 
 

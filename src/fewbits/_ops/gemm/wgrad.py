@@ -8,8 +8,7 @@ from fewbits._kernels.problems import NOTHING_TO_DO, Access, Gemm, Groups, Plan
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.binding import ACCUMULATOR, ZERO, Binding, program_of
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.library import Inputs
-from fewbits._ops.core.operands import OperandSpec, Source, Stored
+from fewbits._ops.core.operands import Inputs, OperandSpec, Source, Stored
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output
 from fewbits._ops.gemm.api import take_operand

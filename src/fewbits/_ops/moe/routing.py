@@ -13,8 +13,7 @@ from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.binding import Binding
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.library import Inputs
-from fewbits._ops.core.operands import PARTS, OperandSpec, Shape, Source, Stored, natural_dtype
+from fewbits._ops.core.operands import PARTS, Inputs, OperandSpec, Shape, Source, Stored, natural_dtype
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output, Resolved, result_of
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd

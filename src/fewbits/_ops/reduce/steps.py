@@ -1,13 +1,12 @@
 """Planning a `Reduce` or a `Softmax`, with a second step where the backend cannot finish its own results."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fewbits._ir import STORAGES, TORCH_TYPES, accumulator, flatten, load, store, substituted, tensors_of
-from fewbits._kernels.problems import Access, Map, Plan, Strided, strided
+from fewbits._kernels.problems import Access, Map, Plan, Strided, in_sequence, strided
 from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
 from fewbits._ops.core import backends
 from fewbits._ops.core.backends import ExecContext
@@ -21,13 +20,14 @@ def plan_reduce(problem: Reduce, result: Map, context: ExecContext) -> Plan:
         own = problem._replace(terms=_with(problem.terms, spread), finish=finish.program)
         return backends.plan(own.simplified(context.settings.batch_invariant), context)
 
+    planner: Any = backends.planner_for(Reduce, context.backend)
     is_dtype = len(tensors_of(result.program, ["store"])) == 1
-    direct = is_dtype and (only_stores(result.program) or not _only_stores(Reduce, context))
+    direct = is_dtype and (only_stores(result.program) or not planner.only_stores)
     return plan(result) if direct else _in_two_steps(result, problem.type, plan, context)
 
 
 def plan_softmax(problem: Softmax, context: ExecContext) -> Plan:
-    if not _only_stores(Softmax, context):
+    if (planner := backends.planner_for(Softmax, context.backend)) and not planner.only_stores:
         return backends.plan(problem, context)
 
     def plan(finish: Map) -> Plan:
@@ -36,11 +36,6 @@ def plan_softmax(problem: Softmax, context: ExecContext) -> Plan:
 
     result = problem.logits._replace(program=problem.finish).without_unused()
     return plan(result) if only_stores(result.program) else _in_two_steps(result, "f32", plan, context)
-
-
-def _only_stores(kind: type, context: ExecContext) -> bool:
-    planner = backends.planner_for(kind, context.backend)
-    return planner is not None and planner.only_stores
 
 
 def _with(values: Map, tensors: list[Access | None]) -> Map:
@@ -68,17 +63,5 @@ def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], context: 
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
     both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
     first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())
-    second = backends.plan(both._replace(program=flatten(substituted(result.program, load(slot, storage)))), context)
-
-    def run(*given: Any) -> None:
-        scratch = torch.empty(layout.shape, dtype=layout.dtype, device=context.device)
-        for step in (first, second):
-            step.run(*given[:slot], scratch, *given[slot:])
-
-    return replace(
-        first,
-        kernel=f"{first.kernel} + {second.kernel}",
-        run=run,
-        workspace=first.workspace + second.workspace + layout.span * layout.dtype.itemsize,
-        launches=first.launches + second.launches,
-    )
+    second = both._replace(program=flatten(substituted(result.program, load(slot, storage))))
+    return in_sequence([first, backends.plan(second, context)], slot, [layout])
