@@ -46,7 +46,7 @@ def test_gemm(device, kinds):
 
 
 @kinds
-def test_grouped_gemm_equals_the_dense_product_whatever_the_groups(device, kinds):
+def test_grouped_gemm_equals_the_dense_gemm_whatever_the_groups(device, kinds):
     x = operand(70, depth(device), kind=kinds[0], device=device)
     w = operand(2, 48, depth(device), kind=kinds[1], device=device)
     alone = fb.gemm(x[69:], w[1], to=F32)
@@ -77,7 +77,7 @@ PRODUCERS = {
 @pytest.mark.parametrize(
     ("name", "columns"), [("rms_norm", 576), ("rms_norm", 330), ("layer_norm", 330), ("glu", 330), ("quantize", 80)]
 )
-def test_producers(device, name, columns):
+def test_elementwise_operations(device, name, columns):
     x, weight = varied(33, columns, device=device, dtype=torch.bfloat16), varied(columns, device=device)
     assert_rows_stand_alone(lambda x: PRODUCERS[name](x, weight), x, parts=[slice(32, 33), slice(5, 22)])
 

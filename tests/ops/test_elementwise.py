@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from producer_check import assert_near, assert_normalized
+from elementwise_check import assert_near, assert_normalized
 from tensors import OperatorCalls, assert_same_bits, assert_same_values, operand, poisoned, relaid, varied
 
 import fewbits as fb
@@ -83,7 +83,7 @@ def test_a_norm_quantizes_its_unrounded_result(device, to):
     assert_same_bits(total, x + residual)
 
 
-def test_calibrated_sinks_take_one_kernel(device):
+def test_calibrated_outputs_take_one_kernel(device):
     x, scale = varied(9, 160, device=device), torch.tensor(0.01, device=device)
     values = fb.glu(x, x).cpu()
     for to, given in [

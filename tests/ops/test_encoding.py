@@ -43,7 +43,7 @@ def test_calls_come_back_from_text_with_their_types():
         calls()
     assert len({type(call) for call in seen}) == 14
     for call in seen:
-        assert repr(encoding.decode(encoding.encode(call))) == repr(call)
+        assert repr(encoding.from_text(encoding.to_text(call))) == repr(call)
 
 
 def test_two_parts_cannot_share_a_name():

@@ -1,4 +1,4 @@
-"""Fused operands and epilogues, in dense and grouped products."""
+"""Fused operands and epilogues, in dense and grouped GEMMs."""
 
 import pytest
 import torch
@@ -66,7 +66,7 @@ def test_a_result_that_is_the_same_all_along_a_row(device, to):
     assert_same_bits(fb.quantize(same, to), fb.quantize(row.expand_as(x).contiguous(), to))
 
 
-def test_results_are_allocated_like_any_producers(device):
+def test_results_are_allocated_like_those_of_quantize(device):
     x, w = (whole_numbers(rows, 64, kind=torch.float16, device=device) for rows in (5, 256))
     plain, q = fb.gemm(x, w, epilogue=fb.fuse(lambda acc: (acc, acc)), to=(None, "fp8_1x128"))
     expected = fb.quantize(plain, "fp8_1x128")

@@ -1,4 +1,4 @@
-"""Every backend's product is within its error bound of float64, in every element."""
+"""Every backend's GEMM is within its error bound of float64, in every element."""
 
 import random
 
@@ -115,7 +115,7 @@ def test_batch_axes(device, kind, layout):
 
 @pytest.mark.parametrize("shape", [(0, 64, 128), (4, 0, 128), (4, 64, 0), (0, 0, 0)], ids=str)
 @pytest.mark.parametrize("format", PRESETS)
-def test_empty_products(device, format, shape):
+def test_empty_gemms(device, format, shape):
     x, w = operands(*shape, device, format, format)
     bias = varied(shape[1], device=device)
     assert torch.equal(check(x, w, bias), bias.expand(shape[:2]))

@@ -1,4 +1,4 @@
-"""`grouped_gemm` equals a loop of products, whatever the sizes of the groups."""
+"""`grouped_gemm` equals a loop of GEMMs, whatever the sizes of the groups."""
 
 import random
 
@@ -132,7 +132,7 @@ def test_random_groups(device, seed):
 @depths
 @pytest.mark.parametrize("processors", [1, 7, None])
 @pytest.mark.parametrize("sizes", [[0, 1, 9, 17], [0, 63, 64, 65, 129, 500]], ids=["small", "large"])
-def test_programs_share_out_many_uneven_tiles(sizes, processors, k, layout):
+def test_ctas_share_out_many_uneven_tiles(sizes, processors, k, layout):
     case = Case(Rows(layout, sizes * 33, 130), 272, k, EPILOGUES["none"], torch.device("cuda", 0))
     with fb.options(processors=processors):
         case.check(case.run())

@@ -1,4 +1,4 @@
-"""`moe`. Its products and its routing have tests of their own, so these are about how it joins them."""
+"""`moe`. Its GEMMs and its routing have tests of their own, so these are about how it joins them."""
 
 import weakref
 from unittest import mock
@@ -58,7 +58,7 @@ def assert_moe(result, x, gate_up, down, index, weights, **options):
 
 
 def step_by_step(x, gate_up, down, index, weights, input_format=None, hidden_format=None):
-    """The same products, with the routing in plain PyTorch."""
+    """The same GEMMs, with the routing in plain PyTorch."""
     places, offs = sort_pairs(index, len(down))
     tokens = places.flatten().argsort(stable=True) // index.shape[1]
     rows = (x if input_format is None else fb.quantize(x, input_format))[tokens]

@@ -317,7 +317,7 @@ def test_a_first_call_during_capture(gpu):
 def test_split_k_ignores_what_its_scratch_memory_held(gpu, leftover):
     x, w = split_problem(gpu)
     x, w, out = x.bfloat16(), fb.quantize(w, "int8_row"), poisoned(8, 256, device=gpu)
-    # The allocator hands the same block to the call that follows. Hopper has one only for decoded weights.
+    # The allocator hands the same block to the call that follows. Hopper has one only for dequantized weights.
     torch.full((fb.explain(fb.gemm, x, w).workspace // 8,), leftover, device=gpu)
     assert_product(fb.gemm(x, w, out=out), x, w)
 

@@ -84,7 +84,7 @@ def test_every_half_precision_input(device, dtype, element):
 
 @pytest.mark.parametrize("element", ["e4m3", "e5m2"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_every_code_decodes(device, dtype, element):
+def test_every_code_dequantizes(device, dtype, element):
     format = fb.Format(element, (1, -1))
     codes = torch.arange(256, dtype=torch.uint8).repeat(5, 1).view(fb.QTensor.empty((1,), format).data.dtype)
     q = fb.QTensor(codes, torch.tensor([1.0, 0.3, 2.0**-126, 1e36, 777.7]), format)
@@ -115,7 +115,7 @@ def test_zero_blocks_have_finite_scales(device, format):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("format", PRESETS)
-def test_a_block_that_is_not_finite_decodes_to_nan_alone(device, format, bad):
+def test_a_block_that_is_not_finite_dequantizes_to_nan_alone(device, format, bad):
     x = torch.ones(130, 256, device=device)
     x[1, 3] = bad
     rows, columns = {"fp8_tensor": (130, 256), "fp8_row": (1, 256), "fp8_1x128": (1, 128)}.get(format, (128, 128))

@@ -103,7 +103,7 @@ def test_long_axes_are_split(device, shape, dim, kind, dtype):
     assert_reduced(x, kind, [dim])
 
 
-def test_columns_enough_for_every_processor(device):
+def test_columns_enough_for_every_sm(device):
     check((70, 70000 if HAS_GPU else 2100), "sum", [0], F32, device)
 
 
@@ -219,7 +219,7 @@ def test_no_rows_and_empty_rows(device):
 
 
 @pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128", "mxfp4", "nvfp4", "int4_1x128"])
-def test_a_qtensor_is_decoded(device, format):
+def test_a_qtensor_is_dequantized(device, format):
     q = operand(2, 5, 161, kind=format, device=device)
     for dims in ([2], [0, 1]):
         assert_reduced(q, "max", dims, _reference.dequantize(q))

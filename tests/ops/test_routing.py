@@ -1,4 +1,4 @@
-"""The steps of `moe` around its products, which are exact: sorting, moving rows, and adding them up."""
+"""The steps of `moe` around its GEMMs, which are exact: sorting, moving rows, and adding them up."""
 
 from unittest import mock
 

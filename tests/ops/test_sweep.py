@@ -1,4 +1,4 @@
-"""Seeded random calls of every producer, over the shapes of tile that a GPU's compiler lays out differently.
+"""Seeded random calls of every elementwise operation, over the tiles that a GPU's compiler lays out differently.
 
 Set FEWBITS_TEST_CASES for a longer sweep, and FEWBITS_TEST_SEED for other cases.
 """
@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from producer_check import assert_near, assert_normalized
+from elementwise_check import assert_near, assert_normalized
 from tensors import FLOATS, LAYOUTS, assert_same_bits, assert_same_values, operand, relaid, varied
 
 import fewbits as fb
@@ -47,7 +47,7 @@ def whole_numbers(shape, device, dtype):
     return rows[..., torch.randperm(shape[-1])].to(device, dtype)
 
 
-def check_producer(kind, shape, layout, dtype, device):
+def check_elementwise(kind, shape, layout, dtype, device):
     """Checks an operation's float32 values, and returns them with the call that gave them."""
     if kind == "glu":
         gate, up = (relaid(varied(*shape, device=device, dtype=dtype), layout) for _ in range(2))
@@ -77,7 +77,7 @@ def random_call(kind, rows, choose, device):
         values = x * by_row + by_column
         call = partial(fb.quantize, fb.fuse(lambda x, a, b: x * a + b, x, by_row, by_column))
     else:
-        values, call = check_producer(kind, shape, layout, dtype, device)
+        values, call = check_elementwise(kind, shape, layout, dtype, device)
 
     def check(q):
         expected = _reference.quantize(values.cpu(), to)
@@ -97,5 +97,5 @@ def test_random_calls(real_device, case):
 
 @pytest.mark.parametrize("length", [2**power for power in range(4, 14)])
 def test_norms_in_tiles_of_every_height(real_device, length):
-    values, call = check_producer("rms_norm", (19, length), "contiguous", torch.bfloat16, real_device)
+    values, call = check_elementwise("rms_norm", (19, length), "contiguous", torch.bfloat16, real_device)
     assert_same_bits(call("fp8_1x128"), _reference.quantize(values.cpu(), PRESETS["fp8_1x128"]))

@@ -145,7 +145,7 @@ def is_native(x, w, target):
     if not target.is_hopper:
         return portable.instruction(x, w, target).native
     problem = planning.gemm_problem(256, 1024, 1024, x, w)
-    assert hopper.unsupported_reason(problem) is None
+    assert hopper.unsupported_reason(problem, target) is None
     return dequant_dtype(problem) is None
 
 

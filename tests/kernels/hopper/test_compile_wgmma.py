@@ -47,7 +47,7 @@ CASES = [
 
 def built(choice, kinds, layout, to):
     problem = product_problem(kinds, choice.tile.rows, layout, choice.tile.weights == 2, to)
-    assert hopper.unsupported_reason(problem) is None
+    assert hopper.unsupported_reason(problem, TARGETS["sm90"]) is None
     plan = hopper.plan_gemm(problem, TARGETS["sm90"], choice)
     return machine_code(checked_kernels(TARGETS["sm90"], plan)[-1])
 

@@ -43,7 +43,7 @@ def for_every_plan(plans_for, run):
 @cache
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
-    if hopper.unsupported_reason(problem):  # as for dequantized weights with blocks of 128 columns
+    if hopper.unsupported_reason(problem, card):  # as for dequantized weights with blocks of 128 columns
         return [plan_on(problem, card, "hopper")]
     # With three SMs each CTA takes many tiles.
     return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]

@@ -48,7 +48,7 @@ class Attention(NamedTuple):
     The plan runs on the `AttentionInputs`, with None for what is absent, then the result and the two numbers. It may
     take only addresses from tensors.
 
-    k and v may be a KV cache. With GQA, query head h reads KV head `h // group`. With n keys in use, query i is at
+    k and v may be a KV cache. With GQA, query head h reads KV head `h // gqa_group`. With n keys in use, query i is at
     position `n - queries + i`.
 
     A score is `factor * q . k`, then `cap * tanh(score / cap)` if `capped`, and then an additive mask joins it. A key
@@ -67,5 +67,6 @@ class Attention(NamedTuple):
     capped: bool
 
     @property
-    def group(self) -> int:
+    def gqa_group(self) -> int:
+        """The query heads that share a KV head."""
         return self.q.shape[1] // self.k.shape[1]

@@ -9,7 +9,7 @@ from fewbits._ir import Program
 from fewbits._kernels.problems.tensors import Access
 
 K_GROUP_UNIT = 128  # every kernel's step along K divides it
-INT32_DEPTH = 1 << 17  # from this K on, a sum of products of int8 can overflow int32
+INT32_K = 1 << 17  # from this K on, a sum of products of int8 can overflow int32
 
 
 class Operand(NamedTuple):
@@ -52,7 +52,7 @@ class Gemm(NamedTuple):
     """
 
     shape: tuple[int, int, int]  # groups, rows, and the columns of the result
-    depth: int
+    k: int
     x: Operand
     w: tuple[Operand, ...]
     groups: Groups | None

@@ -30,8 +30,8 @@ def plan_gemm(problem: Gemm, _: bool = False) -> Plan:
     count, rows, columns = problem.shape
 
     def values(operand: Operand, size: int, group: range, within: range, arguments: Sequence[Any]) -> torch.Tensor:
-        each = Map((count, size, problem.depth), (1, 1, 1), problem.tensors, problem.numbers, operand.value)
-        return evaluate(each, arguments, (group, within, range(problem.depth))).double().expand(1, len(within), -1)
+        each = Map((count, size, problem.k), (1, 1, 1), problem.tensors, problem.numbers, operand.value)
+        return evaluate(each, arguments, (group, within, range(problem.k))).double().expand(1, len(within), -1)
 
     def finish(program: Program, group: range, within: range, arguments: Sequence[Any], *products: Any) -> None:
         each = Map(problem.shape, (1, 1, problem.block or 1), problem.tensors, problem.numbers, program)
@@ -50,7 +50,7 @@ def plan_gemm(problem: Gemm, _: bool = False) -> Plan:
 
     def run_along_k(*arguments: Any) -> None:
         assert problem.groups is not None
-        ends = arguments[problem.groups.tensor].clamp(0, problem.depth) // K_GROUP_UNIT * K_GROUP_UNIT
+        ends = arguments[problem.groups.tensor].clamp(0, problem.k) // K_GROUP_UNIT * K_GROUP_UNIT
         sides = (problem.x, rows), (problem.w[0], columns)
         x, w = (values(operand, size, range(1), range(size), arguments) for operand, size in sides)
         for index, (first, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):

@@ -27,7 +27,7 @@ def static(kind: T) -> T:
     return kind
 
 
-def encode(value: Any) -> str:
+def to_text(value: Any) -> str:
     """JSON, written so that Dynamo can follow. No name has a character that would need escaping."""
     if value is None:
         return "null"
@@ -41,11 +41,11 @@ def encode(value: Any) -> str:
         return f'["dtype","{value}"]'
     if isinstance(value, Format):
         return f'["Format","{canonical(value)}"]'
-    return "[" + ",".join([f'"{type(value).__name__}"', *[encode(item) for item in value]]) + "]"
+    return "[" + ",".join([f'"{type(value).__name__}"', *[to_text(item) for item in value]]) + "]"
 
 
 @kept
-def decode(text: str) -> Any:
+def from_text(text: str) -> Any:
     return _read(json.loads(text))
 
 

@@ -7,7 +7,7 @@ import torch
 
 from fewbits._ir import kept
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.encoding import decode, encode
+from fewbits._ops.core.encoding import from_text, to_text
 from fewbits._ops.core.operands import Inputs, Numbers
 from fewbits._ops.core.outputs import members_of
 from fewbits._options import restored
@@ -25,7 +25,7 @@ _RARE = {
 }
 
 _INTO_OUT = " out"  # follows the inputs' kinds where the results are to be copied to `out`
-_encode_once = kept(encode)
+_kept_text = kept(to_text)
 
 # The backward pass of a call whose operands and outputs are plain tensors. It takes the call, the inputs, the numbers,
 # the outputs' gradients, and for each input its dtype, or None if it needs no gradient. It gives gradients by slot.
@@ -45,7 +45,7 @@ class Operator:
     ) -> None:
         self._name, self.derivative = name, derivative
         schema = f"{name}(Tensor[] inputs, str kinds, str call, str source, float[] numbers, str options) -> Tensor[]"
-        self._operator = _define(schema, _decoding(run), _decoding(fake))
+        self._operator = _define(schema, _taking_text(run), _taking_text(fake))
         torch.library.register_autograd(self._operator, self._backward, setup_context=self._remember, lib=_library)
 
     def __call__(self, call: Any, arguments: Arguments, options: str) -> list[torch.Tensor]:
@@ -60,7 +60,7 @@ class Operator:
             else:
                 tensors.append(tensor)
                 kinds.append("tensor")
-        text = encode(call) if torch.compiler.is_dynamo_compiling() else _encode_once(call)
+        text = to_text(call) if torch.compiler.is_dynamo_compiling() else _kept_text(call)
         listed = " ".join(kinds) + (_INTO_OUT if arguments.out else "")
         return self._operator(tensors, listed, text, IMPORTED, arguments.numbers, options)
 
@@ -69,7 +69,7 @@ class Operator:
         ctx.inputs = [(x.shape, x.dtype) if x.requires_grad else None for x in tensors]
         ctx.numbers = None if numbers else []  # autograd takes an empty list for a list of tensors
         ctx.call = None
-        if self.derivative and not kinds.endswith(_INTO_OUT) and members_of(decode(text)).are_plain:
+        if self.derivative and not kinds.endswith(_INTO_OUT) and members_of(from_text(text)).are_plain:
             ctx.call = text, numbers, options
             ctx.save_for_backward(*tensors)
 
@@ -80,19 +80,19 @@ class Operator:
         else:
             (text, numbers, options), dtypes = ctx.call, [like and like[1] for like in ctx.inputs]
             with restored(options):
-                found = self.derivative(decode(text), ctx.saved_tensors, numbers, gradients, dtypes)
+                found = self.derivative(from_text(text), ctx.saved_tensors, numbers, gradients, dtypes)
             results = [found[slot] for slot in range(len(dtypes))]
         return results, None, None, None, ctx.numbers, None
 
 
-def _decoding(function: Implementation) -> Callable[..., Any]:
+def _taking_text(function: Implementation) -> Callable[..., Any]:
     def call(tensors: list[torch.Tensor], kinds: str, text: str, _: str, numbers: Numbers, options: str) -> Any:
         rest = iter(tensors)
         inputs = [
             None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
             for kind in kinds.removesuffix(_INTO_OUT).split()
         ]
-        return function(decode(text), inputs, numbers, options)
+        return function(from_text(text), inputs, numbers, options)
 
     return call
 

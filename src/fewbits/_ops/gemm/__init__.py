@@ -1,1 +1,1 @@
-"""`gemm` and `grouped_gemm`, and the products of their backward pass."""
+"""`gemm` and `grouped_gemm`, and their dgrad and wgrad."""

@@ -18,7 +18,7 @@ def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan
     A tensor in which no one stride steps through all the rows goes through a copy.
     """
     tensors, copies = list(problem.tensors), {}
-    for program, length in ((problem.x.value, problem.depth), (problem.epilogue, problem.shape[2])):
+    for program, length in ((problem.x.value, problem.k), (problem.epilogue, problem.shape[2])):
         for slot in tensors_of(program):
             access = problem.access(slot)
             if (rows := _folded(access, batch)) is None:

@@ -81,7 +81,7 @@ def width_of(heads: Heads) -> int:
 
 
 def tiles_of(problem: Attention, rows: int) -> int:
-    (batch, heads, _, _), packed = problem.k.shape, problem.q.shape[2] * problem.group
+    (batch, heads, _, _), packed = problem.k.shape, problem.q.shape[2] * problem.gqa_group
     if max(packed, batch * heads * cdiv(packed, rows)) >= 1 << 30:
         raise ValueError(
             f"q has shape {problem.q.shape}; it must have fewer than 2^30 tiles, and queries to a key head"
@@ -127,7 +127,7 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         lengths=view(SLOTS.lengths, problem.lengths),
         sinks=view(SLOTS.sinks, problem.sinks, first_axis=1),
         result=view(RESULT_SLOT, problem.result),
-        group=problem.group,
+        group=problem.gqa_group,
         rows=rows,
         step=step,
         causal=problem.causal,

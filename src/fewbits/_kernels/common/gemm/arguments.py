@@ -47,7 +47,7 @@ class GemmArguments:
 
     def shape_of(self, operand: Operand) -> Shape:
         count, M, N = self._problem.shape
-        return count, M if operand is self._problem.x else N, self._problem.depth
+        return count, M if operand is self._problem.x else N, self._problem.k
 
     def view(self, slot: int | None, shape: Shape, stored: bool = False) -> TensorView:
         assert slot is not None

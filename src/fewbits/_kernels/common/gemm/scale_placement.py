@@ -19,7 +19,7 @@ from fewbits._kernels.problems import Access, Gemm, Operand
 
 
 def scaled_along_k(problem: Gemm, operand: Operand) -> bool:
-    return operand.scale is not None and problem.access(operand.scale).blocks[2] < problem.depth
+    return operand.scale is not None and problem.access(operand.scale).blocks[2] < problem.k
 
 
 def scale_folds(format: Format, dtype: torch.dtype | None) -> bool:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from fewbits._kernels.problems import K_GROUP_UNIT
+from fewbits._kernels.problems.sizes import cdiv
 
 BAND = tl.constexpr(8)  # row tiles visited together, so that their operands stay in L2
 WINDOW = tl.constexpr(128)  # groups searched at once
@@ -47,7 +48,7 @@ def tile_count(size, TILE: tl.constexpr):
 
 def tile_order(row_tiles: int, column_tiles: int, band: int) -> TileOrder:
     divisors = band * column_tiles, row_tiles % band or band
-    return TileOrder(row_tiles, column_tiles, *(triton.cdiv(ONE.value, each) for each in divisors))
+    return TileOrder(row_tiles, column_tiles, *(cdiv(ONE.value, each) for each in divisors))
 
 
 @triton.jit

@@ -73,7 +73,7 @@ class AttentionParams(NamedTuple):
 
 def plan_attention(problem: Attention, batch_invariant: bool = False) -> Plan:
     (batch, _, queries, size), (_, heads, keys, v_size) = problem.q.shape, problem.v.shape
-    rows = queries * problem.group
+    rows = queries * problem.gqa_group
     is_decode = rows <= DECODE_ROWS
     transposes = batch_invariant or not is_decode
     strip = _even_share(rows, DECODE_STRIP) if is_decode else STRIP
@@ -115,7 +115,7 @@ def plan_attention(problem: Attention, batch_invariant: bool = False) -> Plan:
         task_rows=task_rows,
         strip_rows=strip,
         kv_heads=heads,
-        group=problem.group,
+        group=problem.gqa_group,
         queries=queries,
         keys=keys,
         ahead=0 if problem.causal else LONGEST,

@@ -102,14 +102,14 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     direct = [operand for operand, each in zip(problem.w, w, strict=True) if each.direct]
     microkernel = _direct_microkernel(problem, how, direct[0]) if direct and not how.exact else fallback
 
-    depth = min(how.slice, problem.depth + -problem.depth % how.step)
+    depth = min(how.slice, problem.k + -problem.k % how.step)
     size = 2 if how.exact else 4
     rows = min(rows + -rows % tallest, TASK_ROWS, max(INPUT_BYTES // (size * depth * tallest), 2) * tallest)
-    columns = TASK_COLUMNS if depth < problem.depth else min(max(TASK_WEIGHTS // (weights * depth), 1), TASK_COLUMNS)
+    columns = TASK_COLUMNS if depth < problem.k else min(max(TASK_WEIGHTS // (weights * depth), 1), TASK_COLUMNS)
     columns += -columns % tasks.column_unit(problem)
     buffers, scratch = _buffers(how, rows, columns, depth, weights)
 
-    sizes = problem.depth, how.slice, how.step, how.piece, how.period or problem.depth
+    sizes = problem.k, how.slice, how.step, how.piece, how.period or problem.k
     fields = tuple(field for each in w for field in each)
     params = GemvParams(*sizes, x, x_scales, fields, weights, epilogue, microkernel, fallback, buffers)
     routines = [x, x_scales, epilogue, *[routine for each in w for routine in (each.dequantize, each.scales)]]
@@ -120,7 +120,7 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
 def _summation(problem: Gemm) -> _Summation:
     exact, w = is_exact(problem), problem.w[0]
     scaled = [access for each in (*problem.w, *[problem.x] * exact) for access in _parameters(problem, each)]
-    period = math.gcd(*[access.blocks[2] for access in scaled if access.blocks[2] < problem.depth])  # 0 for whole rows
+    period = math.gcd(*[access.blocks[2] for access in scaled if access.blocks[2] < problem.k])  # 0 for whole rows
     assert period % WIDTH == 0, "a step must not span two blocks"
     step = NIBBLE_STEP if w.data is not None and problem.access(w.data).storage in PACKED else WIDTH
     piece = math.gcd(period, step) if period % step else period if 0 < period <= SLICE else math.gcd(period, SLICE)
@@ -146,7 +146,7 @@ def _weight(problem: Gemm, how: _Summation, w: Operand) -> Weight:
     scales = _scales(problem, w, how.piece) if w.format else 0
     rows = [access.blocks[1] for access in _parameters(problem, w)]
     shares = all(block % CHUNK == 0 or block >= problem.shape[2] for block in rows)
-    if w.data is None or (data := problem.access(w.data)).strides[2] != 1 or (how.exact and problem.depth % WIDTH):
+    if w.data is None or (data := problem.access(w.data)).strides[2] != 1 or (how.exact and problem.k % WIDTH):
         return Weight(dequantize, scales if how.exact else 0, shares, direct=False)
     bits = 4 if data.storage in PACKED else 8 * STORED[data.storage].size
     strides = axis_stride(data, 0).stride, axis_stride(data, 1).stride
@@ -158,7 +158,7 @@ def _scale_lines(problem: Gemm, w: Operand) -> tuple[int, ...]:
     if w.scale is None or (scale := problem.access(w.scale)).blocks[1] > 1:
         return ()
     group, row, along = (axis_stride(scale, axis).stride for axis in range(3))
-    stride, last = (along, along * ((problem.depth - 1) // scale.blocks[2])) if row < along else (64, CHUNK * row)
+    stride, last = (along, along * ((problem.k - 1) // scale.blocks[2])) if row < along else (64, CHUNK * row)
     return w.scale, w.scale if w.zero_point is None else w.zero_point, group, row, stride, last
 
 

@@ -49,8 +49,8 @@ def kernel(problem: Gemm, epilogue: Routine) -> Kernel:
     unit = K_GROUP_UNIT if groups else DEPTH
     x, *w = (dequant_routine(problem, [element(operand.value)], "f32", unit) for operand in (problem.x, *problem.w))
     panels, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
-    panel_size, sums_size = (min(problem.depth, DEPTH) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
-    params = PanelParams(problem.depth, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width)
+    panel_size, sums_size = (min(problem.k, DEPTH) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
+    params = PanelParams(problem.k, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width)
     scratch = ROWS * _PITCH + panels * (panel_size + weights * sums_size)
     spare = max(routine.scratch for routine in (x, *w, epilogue))
     if groups:

@@ -67,7 +67,7 @@ def _launch(problem: Gemm, kernels: list[Kernel], gemv_rows: int) -> Launch:
         scratch=spare + max(kernel.spare for kernel in kernels + rest),
     )
     all_rows = groups * problem.groups.expected_rows if problem.groups and masked else rows
-    work = (all_rows + 3 * params.busy_groups) * columns * problem.depth * len(problem.w)
+    work = (all_rows + 3 * params.busy_groups) * columns * problem.k * len(problem.w)
     count = (params.busy_groups + all_rows // kernels[-1].rows) * -(-columns // unit)
     workers = min(work // WORKER_PRODUCTS, count)
     return Launch(deferred(tasks.schedule_tasks), [params], workers, params.scratch, problem.numbers)

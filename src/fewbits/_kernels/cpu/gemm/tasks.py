@@ -191,7 +191,7 @@ def dequant_routine(problem: Gemm, values: Sequence[Node], storage: str, unit: i
     for place in tensors_of(program, ["load"]):
         groups, rows, block = problem.access(place).blocks
         tensors[place] = problem.access(place)._replace(blocks=(groups, rows, -(-block // piece)))
-    return _routine(problem, tensors, program, [storage] * len(values), -(-problem.depth // piece), unit)
+    return _routine(problem, tensors, program, [storage] * len(values), -(-problem.k // piece), unit)
 
 
 def element(program: Program) -> Node:

@@ -27,7 +27,7 @@ def unsupported_reason(problem: Attention, target: Target) -> str | None:
     dots = dot_storages(problem, target)
     if target.batch_invariant:
         return "the Hopper kernel's tiles move with the number of keys"
-    if problem.q.shape[2] * problem.group <= ROWS // 2:
+    if problem.q.shape[2] * problem.gqa_group <= ROWS // 2:
         return "few queries need flash-decoding, which splits their keys"
     if "f32" in dots:
         return "wgmma has no float32"

@@ -58,7 +58,7 @@ def shared_fields(problem: Gemm, arguments: GemmArguments, tile: TileConfig, box
 
 
 def _band(problem: Gemm, tile: TileConfig) -> int:
-    return SHORT_BAND if problem.depth <= SHORT_K else BANDS[tile.width > 160]
+    return SHORT_BAND if problem.k <= SHORT_K else BANDS[tile.width > 160]
 
 
 def dense_order(problem: Gemm, tile: TileConfig) -> Opaque:

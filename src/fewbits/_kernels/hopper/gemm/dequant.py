@@ -54,7 +54,7 @@ class DequantConfig(ConstexprStruct):
 
 def dequant_config(problem: Gemm, arguments: GemmArguments, dtype: torch.dtype) -> DequantConfig:
     """Takes the problem before it was factored."""
-    w, shape = problem.w[0], (problem.shape[0], problem.shape[2], problem.depth)
+    w, shape = problem.w[0], (problem.shape[0], problem.shape[2], problem.k)
     assert w.format
     along_k, scale = scaled_along_k(problem, w), problem.access(w.scale)
     folds_scale = along_k and scale_folds(w.format, dtype)

@@ -8,7 +8,7 @@ import torch
 from fewbits._formats import ELEMENTS
 from fewbits._kernels.common.gemm.scale_placement import scale_folds, scaled_along_k
 from fewbits._kernels.gluon import TensorDescriptor, gl
-from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Strided
+from fewbits._kernels.problems import INT32_K, Gemm, Operand, Strided
 from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Pointer
 
@@ -44,7 +44,7 @@ def as_matrix(problem: Gemm, operand: Operand) -> TmaMatrix:
     assert operand.data is not None
     access, rows = problem.access(operand.data), problem.shape[1 if operand is problem.x else 2]
     group_stride, stride, _ = access.strides
-    depth = cdiv(problem.depth, 2) if element_bits(problem, operand) == 4 else problem.depth
+    depth = cdiv(problem.k, 2) if element_bits(problem, operand) == 4 else problem.k
     if rows == 1:  # a single row may have any stride, so it is given one that TMA accepts
         stride = group_stride or cdiv(depth, 16) * 16
     apart = group_stride // max(stride, 1)
@@ -88,11 +88,11 @@ def unsupported_operand(problem: Gemm) -> str | None:
         if operand.format and operand.format.element not in DEQUANTIZED_ELEMENTS:
             return f"the Hopper kernels do not dequantize {operand.format.element}, the element of {name}"
     if dtype is not None:
-        if dtype not in HALVES or max(problem.shape[0] * problem.shape[1], problem.depth) > MAX_SIZE:
+        if dtype not in HALVES or max(problem.shape[0] * problem.shape[1], problem.k) > MAX_SIZE:
             return "x cannot be permuted in 16 bits"
         if x.format and scaled_along_k(problem, x) and not scale_folds(x.format, dtype):
             return "the scales of x cannot be folded into its elements"
-    elif x.format and x.format.element == "int8" and problem.depth >= INT32_DEPTH:
+    elif x.format and x.format.element == "int8" and problem.k >= INT32_K:
         return "K is too long for sums in int32"
     for name, operand in weights if dtype else [("x", x), *weights]:
         if operand.data is None:
@@ -112,7 +112,7 @@ def unsupported_operand(problem: Gemm) -> str | None:
 
 def _unsupported_by_tma(problem: Gemm, name: str, operand: Operand) -> str | None:
     matrix, strides = as_matrix(problem, operand), problem.access(operand.data).strides
-    if max(matrix.rows, problem.depth) > MAX_SIZE:
+    if max(matrix.rows, problem.k) > MAX_SIZE:
         return f"an axis of {name} is too long for TMA"
     aligned = matrix.layout.aligned and matrix.stride * matrix.layout.dtype.itemsize % 16 == 0
     if strides[2] != 1 or not aligned or matrix.stride < matrix.depth:

@@ -8,7 +8,7 @@ from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.target import Target
 
 
-def unsupported_reason(problem: Gemm, target: Target | None = None) -> str | None:
+def unsupported_reason(problem: Gemm, target: Target) -> str | None:
     """Why no Hopper kernel can take a problem, if none can."""
     if problem.groups and problem.groups.along_k:
         return "the Hopper kernel has no groups along K"
@@ -36,8 +36,8 @@ def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Ti
 
 def workload_of(problem: Gemm, target: Target) -> heuristics.Workload:
     (count, M, N), groups, dequantizes = problem.shape, problem.groups, dequant_dtype(problem) is not None
-    row_bytes = cdiv(problem.depth * element_bits(problem, problem.w[0]), 8)
-    steps, rows = cdiv(problem.depth if dequantizes else row_bytes, STEP), groups.expected_rows if groups else M
+    row_bytes = cdiv(problem.k * element_bits(problem, problem.w[0]), 8)
+    steps, rows = cdiv(problem.k if dequantizes else row_bytes, STEP), groups.expected_rows if groups else M
     gpu = target.num_sms, target.bytes_per_ns
     return heuristics.Workload(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, dequantizes, *gpu)
 
@@ -47,6 +47,6 @@ def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -
         return gemv.plan_gemm(problem, target, partition)
     choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
-    reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.depth} on {target.num_sms} SMs"
+    reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.k} on {target.num_sms} SMs"
     reason += ", with swap-AB" * choice.tile.swap_ab
     return (wgmma_rs if choice.tile.dequantizes else wgmma_ss).plan_gemm(problem, target, choice, reason)

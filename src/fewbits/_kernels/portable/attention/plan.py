@@ -36,7 +36,7 @@ class AttentionTile(NamedTuple):
 
 def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     """The largest that fits. With `batch_invariant` it does not depend on the lengths."""
-    rows, dots = problem.q.shape[2] * problem.group, dot_storages(problem, target)
+    rows, dots = problem.q.shape[2] * problem.gqa_group, dot_storages(problem, target)
     wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
     # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
     crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
@@ -91,5 +91,7 @@ def plan_attention(problem: Attention, target: Target, tile: AttentionTile | Non
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    reason = f"{problem.q.shape[2] * problem.group} rows to a KV head, with scores in {scores} and values in {values}"
+    reason = (
+        f"{problem.q.shape[2] * problem.gqa_group} rows to a KV head, with scores in {scores} and values in {values}"
+    )
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

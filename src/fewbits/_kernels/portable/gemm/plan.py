@@ -14,7 +14,7 @@ from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, mos
 from fewbits._kernels.common.gemm.scale_placement import factored
 from fewbits._kernels.common.tile_eval import with_literals
 from fewbits._kernels.portable.gemm.kernel import GemmConfig, GemmOperand, gemm_kernel
-from fewbits._kernels.problems import INT32_DEPTH, Gemm, Operand, Plan
+from fewbits._kernels.problems import INT32_K, Gemm, Operand, Plan
 from fewbits._kernels.runtime.launch import Launch
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -109,7 +109,7 @@ def sums_of(problem: Gemm) -> tl.dtype:
     """The type of the accumulators. Without an instruction for int8, the product of one step is exact in fp32."""
     if not all(is_symmetric_int8(each.format) and each.scale is None for each in (problem.x, *problem.w)):
         return tl.float32
-    return tl.int32 if problem.depth < INT32_DEPTH else tl.int64
+    return tl.int32 if problem.k < INT32_K else tl.int64
 
 
 def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int) -> GemmTile:
@@ -166,7 +166,7 @@ def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Ge
         for slot in tensors_of(operand.value) + ([] if operand.scale is None else [operand.scale]):
             access = problem.access(slot)
             block = access.blocks[2]
-            if slot != operand.data and (block >= problem.depth or block % step == 0):
+            if slot != operand.data and (block >= problem.k or block % step == 0):
                 values = 1
             else:  # each element loads its own copy of a block that straddles steps
                 values = step // block if step % block == 0 else step
@@ -194,7 +194,7 @@ _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfl
 
 
 def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Plan:
-    chosen = instruction(_kind(problem.x), _kind(problem.w[0]), target, problem.depth)
+    chosen = instruction(_kind(problem.x), _kind(problem.w[0]), target, problem.k)
     problem = factored(problem, chosen.dtype)
     operands, groups = (problem.x, *problem.w), problem.groups
     rows = groups.expected_rows if groups else problem.shape[1]
@@ -207,7 +207,7 @@ def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Pl
     # The hand-over of parts is tested on NVIDIA's memory model.
     may_split = rows <= SOME_ROWS and target.vendor != "hip" and not (groups or target.batch_invariant)
     may_split &= sums != tl.int64
-    splits = _splits(tiles, problem.depth, target) if may_split else 1
+    splits = _splits(tiles, problem.k, target) if may_split else 1
     scratch = split_k.scratch_layout(tiles, splits, tile.x_rows * tile.w_rows * len(problem.w))
     arguments = GemmArguments(problem, target)
     x, *w = [_operand(problem, arguments, chosen, each, tile) for each in operands]
@@ -231,7 +231,7 @@ def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Pl
         rest=arguments.tile_program(problem.rest, problem.shape) if problem.rest else None,
     )
     num_ctas = min(tiles, target.num_sms * resident) if groups and not groups.along_k else tiles * splits
-    given = arguments.common(splits, scratch) | {"K": problem.depth, "C": config}
+    given = arguments.common(splits, scratch) | {"K": problem.k, "C": config}
     options: dict[str, int] = {**evaluator.options(target), "num_warps": tile.warps, "num_stages": stages}
     if tile.resident > 1 and target.vendor == "cuda":
         options["maxnreg"] = min(target.registers // (tile.resident * tile.warps * target.warp_size) // 8 * 8, 255)
@@ -251,8 +251,8 @@ def _operand(
 ) -> GemmOperand:
     rows = tile.x_rows // tile.boxes if operand is problem.x else tile.w_rows
     shape, stored, format = arguments.shape_of(operand), is_stored(operand, chosen), operand.format
-    half_byte = format is not None and ELEMENTS[format.element].packed and problem.depth % 2 == 1
-    shifted = operand.zero_point is not None and problem.depth % LONGEST_STEP != 0
+    half_byte = format is not None and ELEMENTS[format.element].packed and problem.k % 2 == 1
+    shifted = operand.zero_point is not None and problem.k % LONGEST_STEP != 0
     near = stored and problem.access(operand.data).strides[1] * rows < 1 << 30  # so that int32 spans the tile
     tile_program = None if stored else arguments.tile_program(operand.value, shape)
     return GemmOperand(

@@ -171,7 +171,7 @@ def usable(problem: Gemm, target: Target) -> list[GemvPartition]:
     """
     if target.batch_invariant or not _takes(problem):
         return []
-    return list(_fitting(weights_of(problem), problem.shape[2], problem.depth, target.shared_memory))
+    return list(_fitting(weights_of(problem), problem.shape[2], problem.k, target.shared_memory))
 
 
 @kept
@@ -225,7 +225,7 @@ def count_ctas(problem: Gemm, partition: GemvPartition) -> int:
 
 
 def estimate(problem: Gemm, partition: GemvPartition) -> float:
-    rounds = cdiv(problem.depth // partition.step, partition.teams * partition.cluster)
+    rounds = cdiv(problem.k // partition.step, partition.teams * partition.cluster)
     each = len(problem.w) * partition.tiles + ROUND + FILLING_X / partition.across
     return SPLIT_K_COST * (partition.cluster - 1) + rounds * each
 
@@ -251,7 +251,7 @@ def plan_gemm(given: Gemm, target: Target, partition: GemvPartition) -> Plan:
         "x_stride": given.access(x).strides[1],
         "weights": tuple(stored_pointer(slot, given.access(slot)) for slot in weights),
         "w_strides": Opaque(given.access(slot).strides[1] for slot in weights),
-        "steps": given.depth // partition.step,
+        "steps": given.k // partition.step,
         "C": config,
     }
     options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": target.registers // (32 * WARPS.value)}

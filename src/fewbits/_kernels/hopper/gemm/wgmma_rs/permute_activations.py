@@ -14,6 +14,7 @@ from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, operand_va
 from fewbits._kernels.hopper.gemm.config import SPAN
 from fewbits._kernels.hopper.gemm.operands import TmaMatrix, element_bits
 from fewbits._kernels.problems import Gemm, Plan, Strided
+from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode, pdl_wait
 from fewbits._kernels.runtime.target import Target
@@ -44,7 +45,7 @@ def permute_activations_kernel(
 def permuted_matrix(problem: Gemm, dtype: torch.dtype, tile_rows: int, step: int) -> TmaMatrix:
     """Where x is written. Rows past the last, which no result needs, are there because TMA is slow to make them up."""
     (count, M, _), masked = problem.shape, bool(problem.groups and problem.groups.masked)
-    rows, width = (count if masked else 1) * M + tile_rows - 1, triton.cdiv(problem.depth, step) * step
+    rows, width = (count if masked else 1) * M + tile_rows - 1, cdiv(problem.k, step) * step
     slot = len(problem.tensors) + problem.numbers + 1
     return TmaMatrix(slot, Strided((rows, width), (width, 1), dtype, True), rows, width, width, M * masked)
 
@@ -54,9 +55,9 @@ def with_permute(plan: Plan, problem: Gemm, target: Target, permuted: TmaMatrix,
     arguments, M = GemmArguments(problem, target), problem.shape[1]
     program = arguments.tile_program(problem.x.value, arguments.shape_of(problem.x))
     values = arguments.common(1, scratch) | {"permuted": Pointer(permuted.slot, permuted.layout)}
-    values |= {"width": permuted.depth, "K": problem.depth, "X": program, "BITS": element_bits(problem, problem.w[0])}
-    num_ctas = (problem.shape[0] if permuted.group_rows else 1) * triton.cdiv(M, ROWS.value)
-    num_ctas *= triton.cdiv(permuted.depth, COLUMNS.value)
+    values |= {"width": permuted.depth, "K": problem.k, "X": program, "BITS": element_bits(problem, problem.w[0])}
+    num_ctas = (problem.shape[0] if permuted.group_rows else 1) * cdiv(M, ROWS.value)
+    num_ctas *= cdiv(permuted.depth, COLUMNS.value)
     options = evaluator.options(target) | {"num_warps": 4}
     permute = Launch(permute_activations_kernel, num_ctas, values, pdl_mode(target, True), **options)
     (multiply,), (shape, _, dtype, _) = plan.launches, permuted.layout

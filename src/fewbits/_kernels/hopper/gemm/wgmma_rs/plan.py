@@ -92,7 +92,7 @@ def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str) -> P
         "w_group": weights[0].group_rows,
         "second_group": weights[-1].group_rows,
         "items": tiles * splits,
-        "K": problem.depth,
+        "K": problem.k,
         "order": dense_order(problem, tile),
         "C": config,
     }

@@ -273,7 +273,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: TileChoice, reason: str) ->
     # TMA is slow to fill rows past the end, and no result needs them.
     x_rows = min(WGMMA_M if groups else tile.rows, x.rows)
     w_rows = min(tile.columns, *(each.rows for each in w))
-    tiles, steps = most_tiles(problem, tile.rows, tile.columns), cdiv(problem.depth, step)
+    tiles, steps = most_tiles(problem, tile.rows, tile.columns), cdiv(problem.k, step)
     stages, scratch = cdiv(steps, smem.steps), COUNTER if groups else _NO_SCRATCH
     values = arguments.common(1, scratch) | {
         "x": _descriptor(x, x_rows),
