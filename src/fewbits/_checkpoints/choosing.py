@@ -73,6 +73,8 @@ class Choice(NamedTuple):
         if isinstance(self.encoder, CompressedTensors) and keys.are_converted and not self.packs_experts:
             config = self.encoder.with_plain_decoding(config)
         is_asked = any(site.initialised and self.encoder.packs(self.written[site.name]) for site in self.sites)
+        # peft, too, asks for the weight of a layer before its first call.
+        is_asked |= all(self.encoder.packs(each) and each.activation is None for each in self.written.values())
         is_early = isinstance(self.encoder, CompressedTensors) and (is_asked or keys.is_entered_sideways)
         if is_early and len(set(schemes.values())) == 1 and not any(map(is_misnamed, self.meant)):
             # transformers would decode the weights when the model is first called. This has it done while loading.

@@ -1,6 +1,6 @@
 """A model's quantized layers as the matrices of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -85,8 +85,9 @@ class Operands:
 class Layers:
     """The quantized layers of a model, and the unquantized twin that a reader builds from its config."""
 
-    def __init__(self, model: Any, state: State) -> None:
-        self.modules = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLayer)}
+    def __init__(self, model: Any, state: State, left: Collection[str] = ()) -> None:
+        found_in = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLayer)}
+        self.modules = {name: each for name, each in found_in.items() if name not in left}
         self.keys, self.dtype = Keys.usual(_twin(model)), model.dtype
         found = survey(self.keys.model, Recipe("fp8_row", skip=()))
         own = found._replace(

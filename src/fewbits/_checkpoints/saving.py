@@ -3,6 +3,7 @@
 import copy
 import os
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +67,7 @@ def save_pretrained(
     if absent := [key for key, tensor in state.items() if tensor.is_meta or is_sharded(tensor)]:
         raise ValueError(f"{absent[0]} is on the meta device, or sharded; the whole model must be in memory")
     try:
-        layers = Layers(model, state)
-        plain = _plain_state(model, layers, state)
-        choice = layers.choice(state_dict is _NOT_PASSED if portable is None else portable)
+        layers, plain, choice = _chosen(model, state, state_dict is _NOT_PASSED if portable is None else portable)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
     if portable is None and choice.harm > Harm.UNSERVED:
@@ -76,6 +75,24 @@ def save_pretrained(
         warnings.warn(f"fewbits.load reads this checkpoint, and transformers refuses it: {reasons}", stacklevel=3)
     if is_main_process:
         _write(model, layers, plain, choice, folder, shard_size)
+
+
+def _chosen(
+    model: Any, state: dict[str, torch.Tensor], portable: bool
+) -> tuple[Layers, dict[str, torch.Tensor], Choice]:
+    """Mamba multiplies by the values of dt_proj's weight, so where no convention has its codes, those will do."""
+    layers = Layers(model, state)
+    plain = _plain_state(model, layers, state)
+    try:
+        return layers, plain, layers.choice(portable)
+    except ValueError as error:
+        read = [name for name in layers.modules if name.endswith(".dt_proj")]
+        with suppress(ValueError):
+            if read:
+                values = {f"{name}.weight": layers.modules[name].get_parameter("weight").clone() for name in read}
+                rest = Layers(model, state, read)
+                return rest, _plain_state(model, rest, state | values), rest.choice(portable)
+        raise error
 
 
 def _write(

@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct, whose hidden size of 576 ends inside a block and whose activations have outliers.
 
-For a machine with no network, `python tests/test_real_model.py FILE` saves the layers that are tested, and
+For a machine with no network, `python tests/integrations/test_real_model.py FILE` saves the layers that are tested, and
 FEWBITS_TEST_LAYERS=FILE uses them.
 """
 

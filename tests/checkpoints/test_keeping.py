@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 import transformers
 from loaded_cases import block_fp8, edit, in_blocks, load, tensors_of, write
-from test_cli import fewbits, report  # noqa: F401
 from written_cases import assert_same_layers, described, small_model
 
 import fewbits as fb
+from tests.cli.test_cli import fewbits, report  # noqa: F401
 
 CPU = ("--device", "cpu")
 FURTHER = {"model.layers.1.eh_proj.weight": torch.ones(4, 8), "mtp.norm.weight": torch.arange(4.0)}

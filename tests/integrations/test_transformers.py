@@ -1,6 +1,6 @@
 """`attn_implementation="fewbits"` against transformers' `eager`, and the FP8 cache against a simulation of it.
 
-`python tests/test_transformers.py` prints the divergence that docs/attention.md gives.
+`python tests/integrations/test_transformers.py` prints the divergence that docs/attention.md gives.
 """
 
 import copy
@@ -14,13 +14,13 @@ import pytest
 import torch
 import transformers
 from attention_check import assert_attention
-from test_real_model import MODEL, model_and_tokens
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, StaticCache
 
 import fewbits as fb
 from fewbits import _reference
 from fewbits._cli.fidelity import Totals
 from fewbits.integrations.transformers import FP8Cache, _attention, _masks
+from tests.integrations.test_real_model import MODEL, model_and_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name for it
 
@@ -441,7 +441,7 @@ def test_a_real_model(real_device):
 
 @pytest.mark.hub
 def test_the_manuals_example():
-    page, names = (Path(__file__).parents[1] / "docs/attention.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/attention.md").read_text(), {}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     assert "Paris" in transformers.AutoTokenizer.from_pretrained(MODEL).decode(names["tokens"][0])
 

@@ -311,7 +311,7 @@ def test_tied_linear_layers_share_the_weight_that_is_stored_once(tmp_path):
 @pytest.mark.parametrize("name", ["llama-nvfp4", "mixtral-int8"])
 def test_what_the_first_release_wrote_opens_whole(tmp_path, name):
     """In ModelOpt's convention with a global scale for each projection, and with packed int8 experts."""
-    folder = Path(__file__).parent / "project" / "stored" / f"{name}-0.1.0"
+    folder = Path(__file__).parents[1] / "project" / "stored" / f"{name}-0.1.0"
     model, expected = load(folder), safetensors.torch.load_file(f"{folder}.safetensors")
     state = model.state_dict()
     assert state.keys() == expected.keys()

@@ -7,10 +7,10 @@ import torch
 from architectures import ARCHITECTURES, tiny
 from loaded_cases import compressed, edit, load, tensors_of, write
 from served import assert_served, failures, misreadings
-from test_cli import fewbits, report  # noqa: F401
 from written_cases import assert_same_layers, assert_same_weights, described, our_weights, small_model
 
 import fewbits as fb
+from tests.cli.test_cli import fewbits, report  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("reference")
 ATTENTION = "model.layers.0.self_attn"

@@ -158,6 +158,10 @@ def test_the_command(tmp_path, record_property, name, recipe, dtype):
         record_property("outcome", "same, with some layers left" if report["portable_only"] else "same")
 
 
+def test_a_weight_that_is_only_read_does_not_stop_a_save(tmp_path):
+    assert_saved("jamba", fb.convert(tiny("jamba"), "fp8"), tmp_path / "saved")
+
+
 def test_a_layer_with_weight_in_its_name_keeps_its_scales(tmp_path):
     model = fb.convert(tiny("qwen4_text"), "fp8")
     assert any("inject_weight" in name and isinstance(each, fb.nn.Linear) for name, each in model.named_modules())

@@ -13,10 +13,10 @@ import torch
 import transformers
 from architectures import tiny
 from loaded_cases import load, tensors_of, write
-from test_cli import fewbits, refusal, report  # noqa: F401
 from written_cases import TOKENS, small_model, with_tokenizer
 
 import fewbits as fb
+from tests.cli.test_cli import fewbits, refusal, report  # noqa: F401
 
 INT8 = ("--recipe", "int8_weights", "--device", "cpu")
 

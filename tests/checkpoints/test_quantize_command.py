@@ -16,8 +16,6 @@ import safetensors.torch
 import torch
 import transformers
 from filelock import FileLock
-from test_cli import fewbits, refusal, report  # noqa: F401
-from test_real_model import MIXTURE, MODEL
 from written_cases import assert_same_weights, described, our_weights, small_model, their_weights
 
 import fewbits as fb
@@ -25,6 +23,8 @@ from fewbits._checkpoints import publishing
 from fewbits._checkpoints.shards import INDEX, SINGLE, Shards
 from fewbits._checkpoints.sources import locate
 from fewbits.nn._recipes import NAMED
+from tests.cli.test_cli import fewbits, refusal, report  # noqa: F401
+from tests.integrations.test_real_model import MIXTURE, MODEL
 
 CPU = ("--device", "cpu")
 QUERY = "model.layers.0.self_attn.q_proj.weight"
