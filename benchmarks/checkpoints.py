@@ -18,8 +18,8 @@ REAL = [
 # In a process of its own, since a child's peak starts at its parent's size.
 _MAKE = """
 import sys, torch, transformers
-from fewbits._checkpoints.shards import Shards
-from fewbits._checkpoints.sources import locate
+from fewbits._checkpoints.folder.shards import Shards
+from fewbits._checkpoints.folder.sources import locate
 folder, what = sys.argv[1:]
 if what.isdigit():
     sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_experts": 32, "num_attention_heads": 4}

@@ -10,7 +10,7 @@ import torch
 from loaded_cases import EXPERTS, FP8, Q, block_fp8, compressed, edit, load, saved, tensors_of, write
 from written_cases import assert_same_layers, described
 
-from fewbits._checkpoints.shards import Shards
+from fewbits._checkpoints.folder.shards import Shards
 
 SMALL = {"num_experts": 3, "hidden_size": 128}
 SCALE, UP, NORM = f"{Q}.weight_scale_inv", f"{EXPERTS}.1.up_proj.weight", "model.norm.weight"

@@ -16,9 +16,9 @@ import transformers
 from written_cases import small_model
 
 import fewbits as fb
-from fewbits._checkpoints import publishing
+from fewbits._checkpoints.folder.sources import Source
+from fewbits._checkpoints.output import publishing
 from fewbits._checkpoints.quantizing import quantize_checkpoint
-from fewbits._checkpoints.sources import Source
 
 OPERATIONS = [
     *((os, name) for name in ("rename", "replace", "link", "unlink", "rmdir", "mkdir", "fsync")),

@@ -19,9 +19,9 @@ from filelock import FileLock
 from written_cases import assert_same_weights, described, our_weights, small_model, their_weights
 
 import fewbits as fb
-from fewbits._checkpoints import publishing
-from fewbits._checkpoints.shards import INDEX, SINGLE, Shards
-from fewbits._checkpoints.sources import locate
+from fewbits._checkpoints.folder.shards import INDEX, SINGLE, Shards
+from fewbits._checkpoints.folder.sources import locate
+from fewbits._checkpoints.output import publishing
 from fewbits.nn._recipes import NAMED
 from tests.cli.test_cli import fewbits, refusal, report  # noqa: F401
 from tests.integrations.test_real_model import MIXTURE, MODEL
@@ -299,7 +299,7 @@ def test_a_full_disk_leaves_the_old_destination(report, refusal, source, out):
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from fewbits._checkpoints.publishing import replacing
+from fewbits._checkpoints.output.publishing import replacing
 with replacing(Path(sys.argv[1]), overwrite=True) as new:
     (new / "model.safetensors").write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)

@@ -21,7 +21,7 @@ from written_cases import (
 
 import fewbits as fb
 from fewbits._checkpoints import saving
-from fewbits._checkpoints.shards import SINGLE, Shards
+from fewbits._checkpoints.folder.shards import SINGLE, Shards
 from fewbits.integrations.transformers import FewbitsConfig
 from fewbits.nn._recipes import NAMED
 

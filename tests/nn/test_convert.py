@@ -230,7 +230,7 @@ def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
         seen.append((len(weight), sum(alive() is not None for alive in weights)))
         return fb.quantize(weight, format)
 
-    monkeypatch.setattr("fewbits.nn._joined.quantize_weight", watched)
+    monkeypatch.setattr("fewbits.nn._convert.joined.quantize_weight", watched)
     fb.convert(model)
     assert seen == [(64, 3), (32, 2), (16, 1)]
 

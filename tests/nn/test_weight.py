@@ -185,7 +185,7 @@ def test_linear_runs_on_the_codes_and_has_gradients(real_device, rows, mode, mon
     weight, values = new(device=real_device)
     x, bias = (torch.randn(*shape, device=real_device, requires_grad=True) for shape in ((2, 3, 96), (160,)))
     with mode(), monkeypatch.context() as patch:
-        patch.delattr("fewbits.nn._weight_ops.decoded")
+        patch.delattr("fewbits.nn._weight.ops.decoded")
         result = F.linear(x, weight[rows], bias[rows])
     assert_product(result.detach(), x.detach(), weight.qtensor[rows], bias.detach()[rows])
     if result.requires_grad:

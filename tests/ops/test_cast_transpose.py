@@ -17,7 +17,7 @@ from fewbits._ops.cast.cast_transpose import cast_transpose
 from fewbits._ops.cast.hadamard import rotated
 from fewbits._ops.core import backends
 from fewbits._ops.core.explain import recorder
-from fewbits.nn._joined import by_expert
+from fewbits.nn._convert.joined import by_expert
 
 WIDE = fb.Format("e5m2", None)
 NAMED = {

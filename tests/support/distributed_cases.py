@@ -24,7 +24,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fewbits as fb
-from fewbits.nn._state import gathered
+from fewbits.nn._weight.state import gathered
 from fewbits.parallel import ColwiseParallel, RowwiseParallel, sync_history
 
 STYLES = {"column": ColwiseParallel, "row": RowwiseParallel}

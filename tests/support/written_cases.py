@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import fewbits as fb
-from fewbits.nn._float_experts import read_experts
+from fewbits.nn._experts.float_experts import read_experts
 from fewbits.nn._layer import QuantizedLayer
 
 COMMON = {

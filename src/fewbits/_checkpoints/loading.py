@@ -13,19 +13,26 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checkpoints.adapters import add_adapter, check_adapter
-from fewbits._checkpoints.configs import empty_model, generation_config, nested, one_line, stored_dtype, without_code
-from fewbits._checkpoints.conventions import Convention, quantization_settings, read_convention
-from fewbits._checkpoints.decoders import group_tensors, is_quantized
-from fewbits._checkpoints.layers import Groups, Parameter, failure, find_layers
-from fewbits._checkpoints.origins import Origin, spare_names
-from fewbits._checkpoints.shards import Misfit, Shards, called, read_plain
-from fewbits._checkpoints.sites import Keys
-from fewbits._checkpoints.sizes import naming_keys
-from fewbits._checkpoints.sources import Source
-from fewbits.nn._arrange import arrange
-from fewbits.nn._experts import become, experts_like
-from fewbits.nn._float_experts import read_experts
+from fewbits._checkpoints.conventions.decoders import group_tensors, is_quantized
+from fewbits._checkpoints.conventions.parsing import Convention, quantization_settings, read_convention
+from fewbits._checkpoints.folder.adapters import add_adapter, check_adapter
+from fewbits._checkpoints.folder.configs import (
+    empty_model,
+    generation_config,
+    nested,
+    one_line,
+    stored_dtype,
+    without_code,
+)
+from fewbits._checkpoints.folder.shards import Misfit, Shards, called, read_plain
+from fewbits._checkpoints.folder.sizes import naming_keys
+from fewbits._checkpoints.folder.sources import Source
+from fewbits._checkpoints.model.layers import Groups, Parameter, failure, find_layers
+from fewbits._checkpoints.model.origins import Origin, spare_names
+from fewbits._checkpoints.model.sites import Keys
+from fewbits.nn._convert.arrange import arrange
+from fewbits.nn._experts.float_experts import read_experts
+from fewbits.nn._experts.layer import become, experts_like
 from fewbits.nn._linear import adopt
 
 _OF_CACHE = re.compile(r".*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_(scale|zero_point)))")

@@ -11,27 +11,27 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.adapters import check_adapter, merge_adapter
-from fewbits._checkpoints.choosing import Choice, for_recipe, most
-from fewbits._checkpoints.companions import fetch_companions, find_companions
-from fewbits._checkpoints.configs import build, empty_model, generation_config, stored_dtype
-from fewbits._checkpoints.conventions import quantization_settings
-from fewbits._checkpoints.destinations import check_destination
-from fewbits._checkpoints.encoders import CompressedTensors, Harm
+from fewbits._checkpoints.conventions.choosing import Choice, for_recipe, most
+from fewbits._checkpoints.conventions.encoders import CompressedTensors, Harm
+from fewbits._checkpoints.conventions.parsing import quantization_settings
+from fewbits._checkpoints.conventions.restating import Matrix
+from fewbits._checkpoints.folder.adapters import check_adapter, merge_adapter
+from fewbits._checkpoints.folder.companions import fetch_companions, find_companions
+from fewbits._checkpoints.folder.configs import build, empty_model, generation_config, stored_dtype
+from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards, called, read_plain
+from fewbits._checkpoints.folder.sizes import naming_keys
+from fewbits._checkpoints.folder.sources import ADAPTER_WEIGHTS, Source, locate
 from fewbits._checkpoints.loading import check_folder, from_state
-from fewbits._checkpoints.permissions import restrict
-from fewbits._checkpoints.publishing import replacing, weight_files
-from fewbits._checkpoints.restating import Matrix
-from fewbits._checkpoints.shards import CONFIG, Held, Shards, called, read_plain
-from fewbits._checkpoints.sites import Keys, Site, as_saved
-from fewbits._checkpoints.sizes import naming_keys
-from fewbits._checkpoints.sources import ADAPTER_WEIGHTS, Source, locate
-from fewbits._checkpoints.writing import Bundles, write_json, write_shards
+from fewbits._checkpoints.model.sites import Keys, Site, as_saved
+from fewbits._checkpoints.output.destinations import check_destination
+from fewbits._checkpoints.output.permissions import restrict
+from fewbits._checkpoints.output.publishing import replacing, weight_files
+from fewbits._checkpoints.output.writing import Bundles, write_json, write_shards
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._qtensor import Calibrated, QTensor
-from fewbits.nn._joined import (
+from fewbits.nn._convert.joined import (
     check_quantizable,
     for_group,
     input_groups,
@@ -39,8 +39,8 @@ from fewbits.nn._joined import (
     quantize_weight,
     shares_a_scale,
 )
+from fewbits.nn._convert.survey import list_reasons, survey
 from fewbits.nn._recipes import NAMED, Recipe, describe, matches
-from fewbits.nn._survey import list_reasons, survey
 
 _OF_STORAGE = ("transformers_weights", "configuration_files")
 _REFUSING: dict[int, list[str]] = {

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions import read_convention
-from fewbits._checkpoints.decoders import Stored, group_tensors, is_quantized
-from fewbits._checkpoints.layers import failure
-from fewbits._checkpoints.operands import Layers, Operands
-from fewbits._checkpoints.origins import origin_of
-from fewbits._checkpoints.shards import Held
-from fewbits._checkpoints.sites import Keys, as_saved, matrices
+from fewbits._checkpoints.conventions.decoders import Stored, group_tensors, is_quantized
+from fewbits._checkpoints.conventions.parsing import read_convention
+from fewbits._checkpoints.folder.shards import Held
+from fewbits._checkpoints.model.layers import failure
+from fewbits._checkpoints.model.operands import Layers, Operands
+from fewbits._checkpoints.model.origins import origin_of
+from fewbits._checkpoints.model.sites import Keys, as_saved, matrices
 from fewbits._formats import raw
 from fewbits._qtensor import QTensor, assemble, is_odd, part_names
 

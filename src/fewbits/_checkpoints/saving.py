@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.choosing import Choice
-from fewbits._checkpoints.configs import forget_storage
-from fewbits._checkpoints.encoders import Harm
+from fewbits._checkpoints.conventions.choosing import Choice
+from fewbits._checkpoints.conventions.encoders import Harm
+from fewbits._checkpoints.folder.configs import forget_storage
+from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards, read_json
+from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG
 from fewbits._checkpoints.loading import check_folder
-from fewbits._checkpoints.operands import Layers, State
-from fewbits._checkpoints.origins import Origin, origin_of
-from fewbits._checkpoints.permissions import restrict
-from fewbits._checkpoints.publishing import updating, weight_files
-from fewbits._checkpoints.shards import CONFIG, Held, Shards, read_json
-from fewbits._checkpoints.sites import as_saved
-from fewbits._checkpoints.sources import ADAPTER_CONFIG
-from fewbits._checkpoints.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
+from fewbits._checkpoints.model.operands import Layers, State
+from fewbits._checkpoints.model.origins import Origin, origin_of
+from fewbits._checkpoints.model.sites import as_saved
+from fewbits._checkpoints.output.permissions import restrict
+from fewbits._checkpoints.output.publishing import updating, weight_files
+from fewbits._checkpoints.output.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
 from fewbits._checks import check_flag, check_shape
+from fewbits.nn._convert.survey import list_reasons
 from fewbits.nn._layer import QuantizedLayer, is_sharded
-from fewbits.nn._survey import list_reasons
 
 _NOT_PASSED: Any = object()
 _BIASES = ("bias", "gate_up_bias", "down_bias")

@@ -9,8 +9,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from fewbits._checkpoints.output.writing import as_bytes
 from fewbits._checkpoints.quantizing import quantize_checkpoint
-from fewbits._checkpoints.writing import as_bytes
 from fewbits._cli import pretrained
 from fewbits._cli.arguments import Failure, Setup, failing_as
 

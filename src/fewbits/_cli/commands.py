@@ -12,7 +12,7 @@ import torch
 import typer
 
 import fewbits
-from fewbits._checkpoints.writing import SHARD_SIZE
+from fewbits._checkpoints.output.writing import SHARD_SIZE
 from fewbits._cli import arguments, block, checkpoint, conformance, environment, experts, language_model, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED

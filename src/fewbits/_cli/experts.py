@@ -11,8 +11,8 @@ from fewbits._cli.arguments import Setup
 from fewbits._cli.measures import relative_error, seconds, size
 from fewbits._ops.core.explain import explain
 from fewbits._ops.moe.api import moe
-from fewbits.nn._experts import Experts
-from fewbits.nn._joined import quantize_experts
+from fewbits.nn._convert.joined import quantize_experts
+from fewbits.nn._experts.layer import Experts
 
 # Experts, choices of a token, hidden size, intermediate size and token counts. The GPU's are Qwen3-30B-A3B's.
 _SHAPES = {"cpu": (16, 4, 1024, 256, (1, 16, 256)), "cuda": (128, 8, 2048, 768, (16, 512, 4096))}

@@ -11,7 +11,7 @@ from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
-from fewbits.nn._convert import formats_held
+from fewbits.nn._convert.convert import formats_held
 from fewbits.nn._recipes import describe
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from fewbits._cli.arguments import failing_as
-from fewbits.nn._convert import convert
+from fewbits.nn._convert.convert import convert
 from fewbits.nn._recipes import Recipe
 
 _SECONDS_PER_TIMING = 0.2

@@ -6,11 +6,11 @@ import warnings
 from typing import Any
 
 import fewbits
-from fewbits._checkpoints.adapters import check_adapter, merge_adapter
-from fewbits._checkpoints.configs import empty_model, forget_kernels, without_code
+from fewbits._checkpoints.folder.adapters import check_adapter, merge_adapter
+from fewbits._checkpoints.folder.configs import empty_model, forget_kernels, without_code
+from fewbits._checkpoints.folder.shards import read_plain
+from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, locate
 from fewbits._checkpoints.loading import from_state
-from fewbits._checkpoints.shards import read_plain
-from fewbits._checkpoints.sources import ADAPTER_CONFIG, locate
 from fewbits._cli.arguments import Failure, Setup, failing_as
 
 _IDENTITY = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")

@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fewbits._ops.core.explain import Explanation
-from fewbits.nn._survey import list_reasons
+from fewbits.nn._convert.survey import list_reasons
 
 _WORST = 5
 

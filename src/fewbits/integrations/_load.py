@@ -39,8 +39,8 @@ def load(
         importlib.import_module("fewbits.integrations.transformers")  # which registers the attention
     except ModuleNotFoundError as error:
         raise ImportError("load needs transformers: pip install 'fewbits[models]'") from error
+    from fewbits._checkpoints.folder.sources import locate
     from fewbits._checkpoints.loading import load_source
-    from fewbits._checkpoints.sources import locate
 
     return load_source(locate(folder_or_hub_id, revision), place, dtype, activations, attn_implementation)
 

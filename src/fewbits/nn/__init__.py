@@ -1,9 +1,9 @@
 """Layers that hold quantized weights."""
 
-from fewbits.nn._experts import Experts
+from fewbits.nn._experts.layer import Experts
 from fewbits.nn._linear import Linear
-from fewbits.nn._trainable_experts import TrainableExperts
-from fewbits.nn._trainable_linear import TrainableLinear
-from fewbits.nn._weight import Weight
+from fewbits.nn._training.experts import TrainableExperts
+from fewbits.nn._training.linear import TrainableLinear
+from fewbits.nn._weight.tensor import Weight
 
 __all__ = ["Experts", "Linear", "TrainableExperts", "TrainableLinear", "Weight"]

@@ -12,11 +12,11 @@ from fewbits._formats import Format, as_bits
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import Calibrated, format_of, part_names
-from fewbits.nn._adapters import watch_adapters
-from fewbits.nn._callers import called_from
-from fewbits.nn._offloading import ByParameter, offloaders
-from fewbits.nn._state import load_weight, read_weight, saved_names, weight_state, whole_weight
-from fewbits.nn._weight import Weight, as_float
+from fewbits.nn._interop.adapters import watch_adapters
+from fewbits.nn._interop.callers import called_from
+from fewbits.nn._interop.offloading import ByParameter, offloaders
+from fewbits.nn._weight.state import load_weight, read_weight, saved_names, weight_state, whole_weight
+from fewbits.nn._weight.tensor import Weight, as_float
 
 Input = Format | Calibrated | None  # what a layer quantizes an input to
 

@@ -13,8 +13,9 @@ from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.dgrad import dgrad
 from fewbits._options import state
 from fewbits._qtensor import Arrangement, Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
-from fewbits.nn._adapters import watch_adapters
-from fewbits.nn._joined import check_quantizable, quantize_weight
+from fewbits.nn._convert.joined import check_quantizable, quantize_weight
+from fewbits.nn._interop.adapters import watch_adapters
+from fewbits.nn._interop.offloading import change_class
 from fewbits.nn._layer import (
     Input,
     QuantizedLayer,
@@ -24,11 +25,10 @@ from fewbits.nn._layer import (
     result_dtype,
     through_quantizing,
 )
-from fewbits.nn._offloading import change_class
 from fewbits.nn._recipes import Recipe, as_recipe, check_formats
-from fewbits.nn._state import whole_weight
-from fewbits.nn._trainable import TrainableLayer, save_operands, saved_operands
-from fewbits.nn._weight import Weight, in_place_of
+from fewbits.nn._training.layer import TrainableLayer, save_operands, saved_operands
+from fewbits.nn._weight.state import whole_weight
+from fewbits.nn._weight.tensor import Weight, in_place_of
 
 
 class Linear(QuantizedLayer, torch.nn.Linear):

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from fewbits._checks import check_module
 from fewbits._compat import foreach_copy_
-from fewbits.nn._trainable import TrainableLayer
+from fewbits.nn._training.layer import TrainableLayer
 
 
 def sync_history(model: torch.nn.Module, group: dist.ProcessGroup | None = None) -> None:

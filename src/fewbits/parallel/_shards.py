@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from fewbits._formats import ELEMENTS, WHOLE, axis_blocks
 from fewbits._qtensor import format_of
 from fewbits.nn import Linear, TrainableLinear, Weight
-from fewbits.nn._state import gathered
+from fewbits.nn._weight.state import gathered
 
 OUTPUTS, INPUTS = range(2)  # the axes of a weight
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, paralle
 from fewbits._checks import check_floats
 from fewbits.nn import Linear, TrainableLinear
 from fewbits.nn._layer import is_sharded, result_dtype
-from fewbits.nn._trainable_linear import linear, with_batch_axes
+from fewbits.nn._training.linear import linear, with_batch_axes
 from fewbits.parallel._shards import INPUTS, OUTPUTS, check_shards, shard
 
 

@@ -14,17 +14,17 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fewbits._checkpoints.folder.shards import read_header
 from fewbits._checkpoints.loading import stand_in
-from fewbits._checkpoints.shards import read_header
 from fewbits._checks import check_shape
 from fewbits._formats import canonical
 from fewbits._qtensor import QTensor
-from fewbits.nn._convert import checked_survey, freeze, weight_groups
-from fewbits.nn._float_experts import FloatExperts
-from fewbits.nn._joined import check_quantizable, quantize_experts, quantize_group
-from fewbits.nn._offloading import fetched
+from fewbits.nn._convert.convert import checked_survey, freeze, weight_groups
+from fewbits.nn._convert.joined import check_quantizable, quantize_experts, quantize_group
+from fewbits.nn._convert.survey import is_transposed
+from fewbits.nn._experts.float_experts import FloatExperts
+from fewbits.nn._interop.offloading import fetched
 from fewbits.nn._recipes import Recipe, as_recipe
-from fewbits.nn._survey import is_transposed
 
 METHOD = "fewbits"
 

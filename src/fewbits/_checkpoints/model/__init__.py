@@ -1,0 +1,1 @@
+"""Matching the layers of a model with the tensors of a checkpoint."""

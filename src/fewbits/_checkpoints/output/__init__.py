@@ -1,0 +1,1 @@
+"""Writing a folder that appears whole or not at all."""

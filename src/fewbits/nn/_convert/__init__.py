@@ -1,0 +1,1 @@
+"""Changing a model's layers in place, and changing them back."""

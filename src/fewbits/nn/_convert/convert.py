@@ -1,0 +1,181 @@
+"""`convert`."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+
+from fewbits._checks import check_flag, check_module
+from fewbits._formats import Format
+from fewbits._qtensor import QTensor
+from fewbits.nn._convert.arrange import arrange
+from fewbits.nn._convert.joined import (
+    by_expert,
+    check_quantizable,
+    input_groups,
+    quantize_experts,
+    quantize_group,
+    shares_a_scale,
+)
+from fewbits.nn._convert.migration import follow_state, follow_states
+from fewbits.nn._convert.survey import Survey, is_transposed, list_reasons, survey
+from fewbits.nn._experts.float_experts import FloatExperts
+from fewbits.nn._experts.layer import Experts, become, experts_like
+from fewbits.nn._interop.offloading import fetched, onloaded
+from fewbits.nn._layer import Input, describe_input, layer_called
+from fewbits.nn._linear import adopt
+from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
+from fewbits.nn._training.experts import adopt_trainable_experts
+from fewbits.nn._training.linear import adopt_trainable
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def convert(
+    model: Model, recipe: Recipe | str = "fp8", *, trainable: bool = False, generator: torch.Generator | None = None
+) -> Model:
+    """Turns the model's linear layers into `fewbits.nn.Linear` and transformers' experts into `fewbits.nn.Experts`.
+
+    It works in place and returns the model. Every check comes before the first change. Layers that cannot be
+    converted safely stay as they are, and a warning says why.
+
+    Args:
+        model: A module, on a real device or on the meta device.
+        recipe: A `Recipe`, or a name. "fp8", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4" and "int8" quantize
+            weights and activations. "fp8_weights", "int8_weights", "int4_weights", "mxfp4_weights" and
+            "nvfp4_weights" quantize weights alone.
+        trainable: Whether the layers keep their parameters, and quantize them for each product. The names "fp8",
+            "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
+        generator: For a recipe that rounds gradients at random. By default it is the device's own.
+    """
+    check_module("model", model)
+    check_flag("trainable", trainable)
+    recipe = as_recipe(recipe, trainable)
+    if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
+        raise ValueError("generator is given; it must be a torch.Generator, for training that rounds at random")
+    found, doubts = checked_survey(model, recipe, trainable)
+    for doubt in doubts:
+        warnings.warn(doubt, stacklevel=2)
+    if trainable:
+        make_trainable(model, found, recipe, generator)
+    else:
+        freeze(model, found, recipe, {})
+    return model
+
+
+# A converted model holds this function, and pickles name the public path.
+vars(convert)["follow_state"], follow_state.__module__, follow_state.__qualname__ = (
+    follow_state,
+    "fewbits",
+    "convert.follow_state",
+)
+
+
+def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list[list[list[str]]]:
+    """The linear layers that are quantized together: for each weight of a group, the names of those that have it."""
+    sharing: dict[tuple[int, bool], list[str]] = defaultdict(list)
+    for name, layer in found.linear.items():
+        sharing[id(layer.weight), is_transposed(layer)].append(name)
+    tied = {names[0]: names for names in sharing.values()}
+    widths = {name: _matrix(found.linear[name]).shape[1] for name in tied}
+    groups = input_groups(model, widths) if shares_a_scale(format) else [[name] for name in tied]
+    return [[tied[name] for name in group] for group in groups]
+
+
+def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    """`ready` has what is quantized already, by the name of its parameter."""
+    jobs = [(each.size, partial(_freeze_experts, name, each)) for name, each in found.experts.items()]
+    for group in weight_groups(model, found, recipe.weight):
+        size = sum(found.linear[names[0]].get_parameter("weight").numel() for names in group)
+        jobs.append((size, partial(_freeze_group, group, found.linear)))
+    try:
+        # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
+        for _, job in sorted(jobs, key=lambda job: -job[0]):
+            job(recipe, ready)
+    finally:
+        arrange(model)
+        follow_states(model, recipe)
+
+
+def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> tuple[Survey, list[str]]:
+    """What the recipe converts, and what to warn of."""
+    found = survey(model, recipe, trainable)
+    if trainable and found.converted:
+        raise ValueError(
+            f"{layer_called(next(iter(found.converted)))} has lost its master weights; skip it to train the rest"
+        )
+    _check(found, recipe)
+    return found, list(_doubts(model, found, recipe))
+
+
+def make_trainable(model: torch.nn.Module, found: Survey, recipe: Recipe, generator: torch.Generator | None) -> None:
+    for layer in found.linear.values():
+        adopt_trainable(layer, is_transposed(layer), recipe, generator)
+    for experts in found.experts.values():
+        adopt_trainable_experts(experts, recipe, generator)
+    arrange(model)
+    follow_states(model, recipe, generator)
+
+
+def formats_held(layer: Any) -> tuple[Format, Input]:
+    """Those of a frozen layer's weights and of its input."""
+    if isinstance(layer, Experts):
+        return layer.down.format, layer.input_format
+    return layer.weight.format, layer.activation
+
+
+def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    with onloaded(layers[name] for names in group for name in names):
+        weights = [ready[key][0] for names in group if (key := f"{names[0]}.weight") in ready]
+        weights = weights or quantize_group([_matrix(layers[names[0]]) for names in group], recipe.weight)
+        for (first, *others), weight in zip(group, weights, strict=True):
+            adopt(layers[first], weight, recipe.activation)
+            for name in others:
+                adopt(layers[name], layers[first].weight, recipe.activation)
+
+
+def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+    with onloaded([found.module]):
+        *first, down = found.weights()
+        stacks = {found.first: first, "down_proj": [down]}
+        weights = [
+            q
+            for key, each in stacks.items()
+            for q in ready.get(f"{name}.{key}") or quantize_experts(each, recipe.weight)
+        ]
+        become(found.module, experts_like(found, weights, recipe.activation, recipe.activation))
+
+
+def _matrix(layer: torch.nn.Module) -> torch.Tensor:
+    weight = layer.get_parameter("weight").detach()
+    return weight.mT if is_transposed(layer) else weight
+
+
+def _check(found: Survey, recipe: Recipe) -> None:
+    if not found.linear and not found.experts and not found.converted:
+        reason = list_reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
+        raise ValueError(f"model has nothing to convert: {reason}")
+    for name, done in found.converted.items():
+        has, wanted = formats_held(done), by_expert(recipe.weight) if isinstance(done, Experts) else recipe.weight
+        if has != (wanted, recipe.activation):
+            inputs = None if has[1] is None else describe_input(has[1])
+            raise ValueError(
+                f"{layer_called(name)} already has {describe(has[0], inputs)}; "
+                f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
+            )
+    for name, layer in found.linear.items():
+        check_quantizable(f"the weight of {layer_called(name)}", fetched(layer, "weight"))
+    for name, experts in found.experts.items():
+        experts.check(layer_called(name))
+
+
+def _doubts(model: torch.nn.Module, found: Survey, recipe: Recipe) -> Iterable[str]:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    for pattern in recipe.skip:
+        if pattern not in Recipe.skip and not any(matches(name, pattern) for name in names):
+            yield f"the pattern {pattern!r} in skip matches no module"
+    if found.left:
+        yield f"some layers stay unquantized: {list_reasons(found.left)}"

@@ -1,0 +1,1 @@
+"""The frozen mixture of experts, and the float modules that it replaces."""

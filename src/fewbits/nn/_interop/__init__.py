@@ -1,0 +1,1 @@
+"""What peft, transformers and accelerate need of a converted model."""

@@ -1,0 +1,1 @@
+"""Layers that keep master weights and run all three products in low precision."""
