@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from fewbits.nn._interop import pretrained
 from fewbits.nn._interop.adapters import notice
 from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._training.layer import TrainableLayer
