@@ -16,7 +16,9 @@ from triton.runtime import JITFunction, driver
 
 import fewbits as fb
 from fewbits import _ir
+from fewbits._kernels.cpu.elementwise.tiling import choose
 from fewbits._kernels.problems import NOTHING_TO_DO
+from fewbits._kernels.problems.axes import collapsed
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._ops.core import backends, plan_cache
 from fewbits._ops.core.explain import plan_of
@@ -153,8 +155,9 @@ def norm_plans(norm, width):
 
 
 @pytest.mark.parametrize("norm", [fb.rms_norm, fb.layer_norm])
-def test_norms_of_every_width_have_one_program(norm):
-    assert len({problem.program for width in (7, 100, 101, 4096) for problem, _ in norm_plans(norm, width)}) == 2
+def test_every_width_shares_a_norms_cpu_kernels(norm):
+    problems = [problem for width in (7, 100, 101, 4096) for problem, _ in norm_plans(norm, width)]
+    assert len({choose(collapsed(problem)).variant for problem in problems}) == 2
 
 
 def count_norm_kernels(norm):

@@ -13,7 +13,7 @@ from torch.utils import _pytree
 import fewbits as fb
 from fewbits import _reference
 from fewbits._formats import as_format
-from fewbits._kernels.portable.moe import plan as routing_plan
+from fewbits._kernels.portable.moe import plan as moe_plan
 from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._ops.core.explain import recorder
 from fewbits._ops.moe.routing import combine, dispatch
@@ -63,9 +63,9 @@ def test_the_sort_is_stable(device, tokens, count, experts, dtype):
 
 
 def test_chunks_are_joined_in_order(device, monkeypatch):
-    # Small chunks and scans give the interpreter many of each in few programs.
+    # Small chunks and scans give the interpreter many of each in few CTAs.
     for name, value in (("CHUNK", 4), ("LONE_CHUNK", 4), ("SCAN_WIDTH", 8)):
-        monkeypatch.setattr(routing_plan, name, value)
+        monkeypatch.setattr(moe_plan, name, value)
     x, index = varied(19, 8, device=device), choices(19, 3, 10, device)
     assert_dispatched(dispatch(x, index, 10), x, index, 10)
 
@@ -152,13 +152,13 @@ def routing_launches(target, tokens, format="fp8_1x128", to=torch.bfloat16):
     plans = []
 
     def recorded(planner):
-        return lambda problem, site: plans.append(planner(problem, target)) or plans[-1]
+        return lambda problem, context: plans.append(planner(problem, target)) or plans[-1]
 
     x, index = planning.operand((tokens, 2048), torch.bfloat16), planning.operand((tokens, 8), torch.int64)
     rows, places = planning.operand((tokens * 8, 2048), x.dtype), planning.operand((tokens, 8), torch.int32)
     with (
-        planning.planned_by(Dispatch, recorded(routing_plan.plan_dispatch)),
-        planning.planned_by(Combine, recorded(routing_plan.plan_combine)),
+        planning.planned_by(Dispatch, recorded(moe_plan.plan_dispatch)),
+        planning.planned_by(Combine, recorded(moe_plan.plan_combine)),
         mock.patch.object(recorder, "plans", []),
         fb.options(processors=target.num_sms),  # so that no other target's plan is remembered
     ):
