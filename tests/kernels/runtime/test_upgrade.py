@@ -21,8 +21,8 @@ assert f"-{launch.own_memory};" in compiled.asm["ptx"], "the kernel expects othe
 print(launch.own_memory, compiled.hash)
 """
 ANOTHER_KERNEL = "from fewbits._kernels.portable.elementwise.kernel import map_kernel; map_kernel.cache_key"
-GEOMETRY = "fewbits/_kernels/hopper/gemm/wgmma_ss/smem_layout.py"
-LESS_MEMORY = "Geometry.nbytes = property(lambda self, before=Geometry.nbytes.fget: before(self) - 1024)\n"
+SMEM = "fewbits/_kernels/hopper/gemm/wgmma_ss/smem.py"
+LESS_MEMORY = "SmemLayout.nbytes = property(lambda self, before=SmemLayout.nbytes.fget: before(self) - 1024)\n"
 
 GRADIENT = """
 import torch, fewbits as fb
@@ -61,7 +61,7 @@ def append(path, text):
 def test_a_kernel_is_reused_until_the_source_changes(run, tmp_path):
     first = run(KERNEL)
     assert run(KERNEL) == first
-    append(tmp_path / GEOMETRY, LESS_MEMORY)
+    append(tmp_path / SMEM, LESS_MEMORY)
     assert int(run(KERNEL)[0]) == int(first[0]) - 1024
 
 
@@ -71,9 +71,9 @@ def test_a_kernel_is_reused_whatever_was_compiled_before(run):
 
 
 def test_an_upgrade_under_a_running_program_leaves_nothing_for_the_old_version(run, tmp_path):
-    original = (tmp_path / GEOMETRY).read_text()
-    mixed = run(f"import fewbits; print({LESS_MEMORY!r}, file=open({GEOMETRY!r}, 'a'), flush=True){KERNEL}")
-    (tmp_path / GEOMETRY).write_text(original)
+    original = (tmp_path / SMEM).read_text()
+    mixed = run(f"import fewbits; print({LESS_MEMORY!r}, file=open({SMEM!r}, 'a'), flush=True){KERNEL}")
+    (tmp_path / SMEM).write_text(original)
     assert int(run(KERNEL)[0]) == int(mixed[0]) + 1024
 
 
