@@ -77,7 +77,7 @@ def numbers_for(format):
 
 
 def codes(q):
-    return _reference.decode(q.data.cpu(), q.format.element, q.shape[-1]).tolist()
+    return _reference.from_codes(q.data.cpu(), q.format.element, q.shape[-1]).tolist()
 
 
 @pytest.mark.parametrize("arithmetic", ARITHMETICS)

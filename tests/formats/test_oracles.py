@@ -27,7 +27,7 @@ def cast_inputs(element):
     """Every bfloat16 and float16, and each tie between two elements with the float32 on either side."""
     patterns = torch.arange(-(2**15), 2**15).short()
     codes = torch.arange(ELEMENTS[element].max_code + 1).to(torch.uint8).view(ELEMENTS[element].dtype)
-    grid = _reference.decode(codes, element).unique()
+    grid = _reference.from_codes(codes, element).unique()
     ties = (grid[1:] + grid[:-1]) / 2
     ties = torch.cat([ties, ties.nextafter(grid[1:]), ties.nextafter(grid[:-1])])
     return [patterns.view(torch.bfloat16), patterns.view(torch.float16), torch.cat([ties, -ties])]
@@ -59,7 +59,7 @@ def test_hardware_casts_agree_with_the_reference(real_device, element):
     """A GPU converts with instructions of its own, and its machine may have no oracle installed."""
     check_casts(
         element,
-        lambda x: _reference.decode(_reference.encode(torch.from_numpy(x), element), element).numpy(),
+        lambda x: _reference.from_codes(_reference.to_codes(torch.from_numpy(x), element), element).numpy(),
         real_device,
     )
 

@@ -66,7 +66,7 @@ def test_moe(device, format, kind):
     assert_rows_stand_alone(layer, x, index, torch.rand(tokens, 2, device=device), parts=[slice(7, 8)])
 
 
-PRODUCERS = {
+ELEMENTWISE = {
     "rms_norm": lambda x, weight: fb.rms_norm(x, weight, to=F32),
     "layer_norm": lambda x, weight: fb.layer_norm(x, weight, weight, to=F32),
     "glu": lambda x, weight: fb.glu(x, x, to="fp8_row"),
@@ -79,7 +79,7 @@ PRODUCERS = {
 )
 def test_elementwise_operations(device, name, columns):
     x, weight = varied(33, columns, device=device, dtype=torch.bfloat16), varied(columns, device=device)
-    assert_rows_stand_alone(lambda x: PRODUCERS[name](x, weight), x, parts=[slice(32, 33), slice(5, 22)])
+    assert_rows_stand_alone(lambda x: ELEMENTWISE[name](x, weight), x, parts=[slice(32, 33), slice(5, 22)])
 
 
 def test_a_norm_is_still_right(device):

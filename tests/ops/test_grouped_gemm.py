@@ -16,8 +16,8 @@ from fewbits._ops.core.backends import plan_on
 
 KINDS = [FP8, BF16, (torch.float16, torch.float16)]
 layouts = pytest.mark.parametrize("layout", ["offs", "counts"])
-# In `hopper/stored`, programs take the tiles of a short K in turn, and draw those of a long one from a counter.
-depths = pytest.mark.parametrize("k", [384, 4608])
+# In `wgmma_ss`, CTAs take the tiles of a short K in turn, and draw those of a long one from a counter.
+each_k = pytest.mark.parametrize("k", [384, 4608])
 
 
 def integers(values, device):
@@ -129,7 +129,7 @@ def test_random_groups(device, seed):
 
 @pytest.mark.gpu
 @layouts
-@depths
+@each_k
 @pytest.mark.parametrize("processors", [1, 7, None])
 @pytest.mark.parametrize("sizes", [[0, 1, 9, 17], [0, 63, 64, 65, 129, 500]], ids=["small", "large"])
 def test_ctas_share_out_many_uneven_tiles(sizes, processors, k, layout):
@@ -153,7 +153,7 @@ def test_offs_of_int64_and_any_stride_with_a_shared_bias(device, layout):
     assert torch.equal(result, F.pad((16 + bias).expand(4, 3), (0, 0, 0, 1)))
 
 
-def test_no_rows_and_no_depth(device):
+def test_no_rows_and_no_k(device):
     x, w = operands(Rows("offs", [0, 0]), 16, 128, device)
     assert fb.grouped_gemm(x, w, integers([0, 0], device), to="fp8_1x128").shape == (0, 16)
     bias = varied(2, 4, device=device)
@@ -267,7 +267,7 @@ def test_all_row_counts_need_few_kernels(compiler, name, backend):
 
 
 @pytest.mark.gpu
-@depths
+@each_k
 @pytest.mark.parametrize("backend", [None, "portable"])
 def test_graphs_replay_with_other_groups_on_two_streams(backend, k):
     x, w = operands(Rows("offs", [128, 128]), 8704, k, "cuda")

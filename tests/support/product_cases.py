@@ -38,7 +38,7 @@ def whole_numbers(*shape, kind, device):
     if isinstance(kind, torch.dtype):
         return values.to(kind)
     format = as_format(kind)
-    data = _reference.encode(values, format.element)
+    data = _reference.to_codes(values, format.element)
     return fb.QTensor(data, 2.0 ** torch.randint(-1, 2, scale_shape(format, shape), device=device), format)
 
 

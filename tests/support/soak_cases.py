@@ -43,7 +43,7 @@ def _widths(choose, grouped):
     return choose(narrow if grouped else sizes), choose(sizes)
 
 
-def producer(choose, vary, device):
+def elementwise(choose, vary, device):
     return test_sweep.random_call(choose(test_sweep.KINDS), vary(choose([1, 8, 40])), choose, device)
 
 
@@ -124,4 +124,4 @@ def attention(choose, vary, device):
     return partial(fb.attention, *given, **options), lambda result: assert_attention(result, *given, **options)
 
 
-OPERATIONS = [producer, dense, grouped, epilogue, moe, reduction, softmax, attention]
+OPERATIONS = [elementwise, dense, grouped, epilogue, moe, reduction, softmax, attention]

@@ -12,7 +12,7 @@ class Element:
 
     name: str
     dtype: torch.dtype
-    storage: str  # a key of `_program.VALUE_TYPES`
+    storage: str  # a key of `_ir.VALUE_TYPES`
     bits: int
     min: float
     max: float

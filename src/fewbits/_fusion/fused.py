@@ -45,7 +45,7 @@ def fuse(function: Callable[..., Any], *tensors: torch.Tensor | QTensor) -> Fuse
 
     Args:
         function: Elementwise PyTorch code: a function, a module or any other callable.
-        tensors: Its arguments, which broadcast against each other. A `QTensor` arrives decoded.
+        tensors: Its arguments, which broadcast against each other. A `QTensor` arrives dequantized.
     """
     kinds, shapes = [], []
     tensors = tuple([unwrapped(tensor) for tensor in tensors])

@@ -1,16 +1,15 @@
 """Each operation in plain PyTorch. This is the specification that every backend is tested against."""
 
 from fewbits._reference.blocks import block_amax, spread
-from fewbits._reference.casts import decode, encode
+from fewbits._reference.casts import from_codes, to_codes
 from fewbits._reference.operations import dequantize, exact, gemm, glu, layer_norm, quantize, rms_norm
 from fewbits._reference.routing import moe
 
 __all__ = [
     "block_amax",
-    "decode",
     "dequantize",
-    "encode",
     "exact",
+    "from_codes",
     "gemm",
     "glu",
     "layer_norm",
@@ -18,4 +17,5 @@ __all__ = [
     "quantize",
     "rms_norm",
     "spread",
+    "to_codes",
 ]

@@ -1,4 +1,4 @@
-"""Between values and the storages of `_program`."""
+"""Between values and the storages of `_ir`."""
 
 import torch
 
@@ -8,7 +8,7 @@ _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
-def encode(values: torch.Tensor, storage: str) -> torch.Tensor:
+def to_codes(values: torch.Tensor, storage: str) -> torch.Tensor:
     """Floats round to nearest even, and FP8 and FP4 saturate and have one code for NaN. Integers must be in range."""
     if storage in _FLOATS:
         return values.to(_FLOATS[storage])
@@ -28,7 +28,7 @@ def encode(values: torch.Tensor, storage: str) -> torch.Tensor:
     return torch.where(values.isnan(), NAN_CODE, codes).view(element.dtype)
 
 
-def decode(stored: torch.Tensor, storage: str, length: int | None = None) -> torch.Tensor:
+def from_codes(stored: torch.Tensor, storage: str, length: int | None = None) -> torch.Tensor:
     """float32 (float64 from "f64") or int32. `length` is that of a row of 4-bit values, if it may be odd."""
     if storage in _FLOATS:
         return stored if storage == "f64" else stored.float()

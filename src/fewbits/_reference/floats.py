@@ -6,7 +6,7 @@ import torch
 
 from fewbits._formats import ELEMENTS, MAX_FLOAT, MIN_GLOBAL_SCALE, MIN_SCALE, Format
 from fewbits._reference.blocks import block_amax, divide, spread
-from fewbits._reference.casts import encode
+from fewbits._reference.casts import to_codes
 
 Tensor = torch.Tensor
 
@@ -61,7 +61,7 @@ def two_levels(x: Tensor, format: Format, given: Tensor | None, outer: Tensor | 
 
 
 def _in_e4m3(scale: Tensor) -> Tensor:
-    return encode(scale, "e4m3").float()
+    return to_codes(scale, "e4m3").float()
 
 
 def _power(x: Tensor, direction: str) -> Tensor:

@@ -7,7 +7,7 @@ from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_sca
 from fewbits._qtensor import Calibrated, QTensor, fit_parameter
 from fewbits._reference import floats, integers
 from fewbits._reference.blocks import spread
-from fewbits._reference.casts import decode, encode
+from fewbits._reference.casts import from_codes, to_codes
 
 Tensor = torch.Tensor
 
@@ -43,13 +43,13 @@ def quantize(
         outer = outer.masked_fill(outer.isnan(), torch.nan)
     else:
         data, scales = floats.one_level(x, format, scales)
-    stored = encode(data, element.name), _stored_scale(scales.expand(grid).contiguous(), format)
+    stored = to_codes(data, element.name), _stored_scale(scales.expand(grid).contiguous(), format)
     return QTensor(*stored, format, zero_point=zero, global_scale=outer, shape=x.shape)
 
 
 def _stored_scale(scale: Tensor, format: Format) -> Tensor:
     if format.scale == "e4m3":
-        return encode(scale, "e4m3")
+        return to_codes(scale, "e4m3")
     scale = scale.to(torch.float64 if format.scale == "f64" else torch.float32).masked_fill(scale.isnan(), torch.nan)
     return (scale.view(torch.int32) >> 23).to(torch.uint8).view(SCALES["e8m0"]) if format.scale == "e8m0" else scale
 
@@ -68,7 +68,7 @@ def _scale(q: QTensor, dtype: torch.dtype) -> Tensor:
 
 
 def _elements(q: QTensor) -> Tensor:
-    return decode(q.data, q.format.element, q.shape[-1] if q.ndim else None)
+    return from_codes(q.data, q.format.element, q.shape[-1] if q.ndim else None)
 
 
 def _zero_point(q: QTensor) -> Tensor:

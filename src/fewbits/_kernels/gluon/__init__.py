@@ -24,6 +24,7 @@ async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _newest(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 barrier = _newest(gl, "barrier", "thread_barrier")
 arrive_when_loaded = async_copy.mbarrier_arrive
+keep_alive = gl.shared_memory_descriptor._keep_alive
 
 __all__ = [
     "TensorDescriptor",
@@ -34,6 +35,7 @@ __all__ = [
     "fence_async_shared",
     "gl",
     "jit",
+    "keep_alive",
     "mbarrier",
     "reinterpret",
     "tma_load",

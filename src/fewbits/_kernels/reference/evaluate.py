@@ -59,7 +59,7 @@ def evaluate(
         elif step.op == "bitcast":
             value = args[0].view(dtype)
         elif step.op == "round_to":
-            value = _reference.decode(_reference.encode(args[0], step.constant), step.constant, 0)
+            value = _reference.from_codes(_reference.to_codes(args[0], step.constant), step.constant, 0)
         else:
             value = (_RENAMED.get(step.op) or getattr(torch, step.op))(*args)
         values.append(value)
@@ -98,7 +98,7 @@ def _load(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: 
     storage, blocks = access.storage, (*access.blocks[:-1], 1) if access.storage in PACKED else access.blocks
     grid = grid_of(tensor, access, shape)
     if storage in PACKED:
-        grid = _reference.decode(spread(grid, blocks[:-1], window[:-1]), storage, shape[-1])
+        grid = _reference.from_codes(spread(grid, blocks[:-1], window[:-1]), storage, shape[-1])
     else:
         grid = spread(grid.view(getattr(torch, storage)) if storage in ("uint8", "uint16") else grid, blocks, window)
     return grid.to(TORCH_TYPES[VALUE_TYPES[storage]])
@@ -107,7 +107,7 @@ def _load(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: 
 def _store(tensor: torch.Tensor, access: Access, shape: tuple[int, ...], window: Window, values: torch.Tensor) -> None:
     grid, storage, blocks = as_bits(grid_of(tensor, access, shape)), access.storage, access.blocks
     if storage in PACKED or (VALUE_TYPES[storage] == "f32" and storage != "f32"):
-        values = _reference.encode(values, storage)
+        values = _reference.to_codes(values, storage)
     if storage in PACKED:
         blocks, window = (*blocks[:-1], 1), [*window[:-1], range(values.shape[-1])]
     collect(grid, blocks, window, as_bits(values) if values.is_floating_point() else values)

@@ -2,7 +2,7 @@
 
 They live in the call's own uninitialised scratch memory, so streams and graphs share nothing and no launch is spent
 on them. A counter in use is `TAG` plus its count. Any other value is left over from earlier use of the memory, and
-the first program to see one replaces it. Whoever takes the last ticket clears the tag. Leftover bytes could mislead
+the first CTA to see one replaces it. Whoever takes the last ticket clears the tag. Leftover bytes could mislead
 only by equalling `TAG + count`: for random bytes, 2^-64 for each count that the counter can reach.
 """
 
@@ -15,7 +15,7 @@ TAG = tl.constexpr(0x7FF5B3C9_7FA6D1E0)
 
 @triton.jit
 def open_counter(counter, limit):
-    """Readies a counter that stays below `limit`. A program that calls this must later take a ticket."""
+    """Readies a counter that stays below `limit`. A CTA that calls this must later take a ticket."""
     seen = tl.atomic_add(counter, 0, sem="relaxed")
     if (seen < TAG) | (seen - TAG >= limit):
         tl.atomic_cas(counter, seen, seen * 0 + TAG, sem="relaxed")

@@ -89,7 +89,7 @@ def pdl_faults(ptx: str) -> list[Fault]:
 
 
 class _Role(Enum):
-    """Which warps take a path. A program ends with its last warp, so it is enough that the default ones wait."""
+    """Which warps take a path. A CTA ends with its last warp, so it is enough that the default ones wait."""
 
     UNDECIDED = 0  # before the kernel's first branch
     DEFAULT = 1

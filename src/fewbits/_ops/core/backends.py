@@ -76,7 +76,7 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Combine, "portable"): Planner("portable.moe.plan", "plan_combine"),
     (Combine, "cpu"): Planner("cpu", "plan_combine"),
     (Combine, "reference"): Planner("reference.plan", "plan_combine"),
-    (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_copies"),  # elsewhere it is `Map`s
+    (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_cast_transpose"),  # elsewhere, `Map`s
 }
 
 

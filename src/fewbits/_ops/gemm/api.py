@@ -12,7 +12,7 @@ from fewbits._ops.core.operands import PARTS, Computed, OperandSpec, Source, Sto
 from fewbits._ops.core.operation import Operation
 from fewbits._ops.core.outputs import To, resolve, result_of
 from fewbits._ops.gemm import lowering
-from fewbits._ops.gemm.lowering import GemmCall, GroupSizes
+from fewbits._ops.gemm.lowering import GemmCall, GroupsSpec
 from fewbits._qtensor import Calibrated, QTensor, Wrapper, unwrapped
 
 Weights = Source | tuple[Source, Source]
@@ -109,7 +109,7 @@ def _multiply(
         weights, biases = (take_operand(arguments, "w", w),), (None if bias is None else _take_bias(arguments, bias),)
     groups = None
     if sizes is not None:
-        groups = GroupSizes(arguments.tensor("counts" if masked else "offs", sizes), masked, expected_rows)
+        groups = GroupsSpec(arguments.tensor("counts" if masked else "offs", sizes), masked, expected_rows)
     function = None if epilogue is None and len(weights) == 1 else _take_epilogue(arguments, epilogue, len(weights))
     several, default = epilogue is not None and epilogue.returns_tuple, natural_dtype(x)
     if several:

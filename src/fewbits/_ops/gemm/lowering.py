@@ -22,7 +22,7 @@ BLOCKS_IN_KERNEL = (16, 32, 64, 128)
 
 
 @static
-class GroupSizes(NamedTuple):
+class GroupsSpec(NamedTuple):
     tensor: Stored
     masked: bool  # whether it is `counts`, and not `offs`
     expected_rows: int  # or 0
@@ -33,7 +33,7 @@ class GemmCall(NamedTuple):
     x: OperandSpec
     w: tuple[OperandSpec, ...]  # one, or a pair
     bias: tuple[Stored | None, ...]  # for each w
-    groups: GroupSizes | None
+    groups: GroupsSpec | None
     epilogue: Computed | None
     results: tuple[Output, ...]
 
@@ -190,7 +190,7 @@ def _epilogue(*stores: Node, instead: Node | None = None) -> Program:
     return flatten(node for node in rebuild(flatten(stores), change) if node.op == "store")
 
 
-def _grouped(problem: Gemm, groups: GroupSizes, sizes: Strided, stores: list[Node]) -> Gemm:
+def _grouped(problem: Gemm, groups: GroupsSpec, sizes: Strided, stores: list[Node]) -> Gemm:
     (count, rows, columns), masked, slot = problem.shape, groups.masked, groups.tensor.slot
     tensors = [
         each._replace(blocks=(count, *each.blocks), strides=(0, *each.strides))
@@ -206,7 +206,7 @@ def _grouped(problem: Gemm, groups: GroupSizes, sizes: Strided, stores: list[Nod
     )
 
 
-def _checking_groups(inner: Plan, groups: GroupSizes, rows: int) -> Plan:
+def _checking_groups(inner: Plan, groups: GroupsSpec, rows: int) -> Plan:
     name, slot, masked = groups.tensor.name, groups.tensor.slot, groups.masked
 
     def run(*arguments: Any) -> None:

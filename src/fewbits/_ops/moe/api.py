@@ -131,14 +131,14 @@ def check_experts(gate_up: Any, down: Any, gate_up_bias: Any, down_bias: Any, pr
         )
     experts, columns, inner = shape
     named = []
-    for name, value, check, depth in (
+    for name, value, check, k in (
         ("gate_up", gate_up, _check_weight, (columns,)),
         ("gate_up_bias", gate_up_bias, check_floats, ()),
     ):
         if isinstance(value, tuple | list) and len(value) == products == 2:
-            named += [(f"{name}[{i}]", value[i], check, (experts, inner, *depth)) for i in range(2)]
-        elif value is not None or depth:
-            named.append((name, value, check, (experts, products * inner, *depth)))
+            named += [(f"{name}[{i}]", value[i], check, (experts, inner, *k)) for i in range(2)]
+        elif value is not None or k:
+            named.append((name, value, check, (experts, products * inner, *k)))
     if down_bias is not None:
         named.append(("down_bias", down_bias, check_floats, (experts, columns)))
     for name, value, check, expected in named:
@@ -158,7 +158,7 @@ def as_pair(fused: Any) -> tuple[Any, Any]:
         return fused[0], fused[1]
     if isinstance(fused, torch.Tensor):
         return fused.chunk(2, 1)  # type: ignore[return-value]
-    (_, rows, depth), format = fused.shape, fused.format
+    (_, rows, k), format = fused.shape, fused.format
     outer, block, across = axis_blocks(format, 3)
     grids = [fused.scale, fused.zero_point, fused.global_scale]
     if 1 < block < rows and rows // 2 % block:
@@ -167,7 +167,7 @@ def as_pair(fused: Any) -> tuple[Any, Any]:
         grids = [_repeated(grid, block // unit, rows // unit) if _has_rows(grid) else grid for grid in grids]
         format = with_blocks(format, (outer, unit, across))
     halves = [part.chunk(2, 1) if _has_rows(part) else (part, part) for part in (fused.data, *grids)]
-    odd = is_odd(format, (depth,))
+    odd = is_odd(format, (k,))
     gate, up = [
         assemble(data, scale, format, zero, whole, odd) for data, scale, zero, whole in zip(*halves, strict=True)
     ]

@@ -62,7 +62,7 @@ class Matmul(NamedTuple):
     right: Any
     pitch: Any
     step: Any
-    depth: Any
+    k: Any
     columns: Any
     to: Any
     to_pitch: Any
@@ -138,10 +138,10 @@ def outer_products(storage: str, rows: int, width: int, prefetches: bool, addres
                     total.value = total.value.plus_product(part, factor)
             right.value += product.pitch
 
-        with loop(0, product.depth & -2, 2) as k:
+        with loop(0, product.k & -2, 2) as k:
             add(k)
             add(k + 1)
-        with loop(product.depth & -2, product.depth) as k:
+        with loop(product.k & -2, product.k) as k:
             add(k)
         places = [
             (row, product.to + product.to_pitch * row + column * 4 + part * LINE, total.value)
@@ -158,13 +158,13 @@ def outer_products(storage: str, rows: int, width: int, prefetches: bool, addres
 
 
 def dot_products(storage: str, rows: int, address: Value) -> None:
-    """`left @ right.T`, for up to four rows. The depth is whole steps, and the last column may be written again."""
+    """`left @ right.T`, for up to four rows. K is whole steps, and the last column may be written again."""
     product, codec = read(Matmul, address), STORED[storage]
     count = SQUARE >> (rows - 1).bit_length()
     with loop(0, product.columns, count) as column:
         keys = [product.right + (column + i).min(product.columns - 1) * product.pitch for i in range(count)]
         totals = [[Variable(address.constant(0, F32, LANES)) for _ in keys] for _ in range(rows)]
-        with loop(0, product.depth, WIDTH) as k:
+        with loop(0, product.k, WIDTH) as k:
             for i, key in enumerate(keys):
                 start = key + k * codec.size
                 (start + product.pitch * KEYS).prefetch()

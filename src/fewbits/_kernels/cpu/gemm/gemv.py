@@ -45,7 +45,7 @@ class Weight(NamedTuple):
 
 
 class GemvParams(NamedTuple):
-    depth: int
+    k: int
     slice: int  # the part of K for which x is dequantized at once
     step: int  # of the microkernel
     piece: int  # the elements along K for each column of scales
@@ -102,12 +102,12 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     direct = [operand for operand, each in zip(problem.w, w, strict=True) if each.direct]
     microkernel = _direct_microkernel(problem, how, direct[0]) if direct and not how.exact else fallback
 
-    depth = min(how.slice, problem.k + -problem.k % how.step)
+    k_size = min(how.slice, problem.k + -problem.k % how.step)
     size = 2 if how.exact else 4
-    rows = min(rows + -rows % tallest, TASK_ROWS, max(INPUT_BYTES // (size * depth * tallest), 2) * tallest)
-    columns = TASK_COLUMNS if depth < problem.k else min(max(TASK_WEIGHTS // (weights * depth), 1), TASK_COLUMNS)
+    rows = min(rows + -rows % tallest, TASK_ROWS, max(INPUT_BYTES // (size * k_size * tallest), 2) * tallest)
+    columns = TASK_COLUMNS if k_size < problem.k else min(max(TASK_WEIGHTS // (weights * k_size), 1), TASK_COLUMNS)
     columns += -columns % tasks.column_unit(problem)
-    buffers, scratch = _buffers(how, rows, columns, depth, weights)
+    buffers, scratch = _buffers(how, rows, columns, k_size, weights)
 
     sizes = problem.k, how.slice, how.step, how.piece, how.period or problem.k
     fields = tuple(field for each in w for field in each)
@@ -182,13 +182,13 @@ def _direct_microkernel(problem: Gemm, how: _Summation, w: Operand) -> Any:
     return deferred(microkernels.dot_float, storage, w.format is not None, shifted)
 
 
-def _buffers(how: _Summation, rows: int, columns: int, depth: int, weights: int) -> tuple[tuple[int, ...], int]:
+def _buffers(how: _Summation, rows: int, columns: int, k_size: int, weights: int) -> tuple[tuple[int, ...], int]:
     """The fields of each `Buffer`, and the bytes of them all."""
-    pieces, padding = -(-depth // how.piece), how.step + WIDTH  # which also keeps rows out of each other's cache sets
+    pieces, padding = -(-k_size // how.piece), how.step + WIDTH  # which also keeps rows out of each other's cache sets
     shapes = Buffers(
-        x=(rows, (2 if how.exact else 4) * (depth + padding)),
+        x=(rows, (2 if how.exact else 4) * (k_size + padding)),
         x_scales=(rows * how.exact, 4 * pieces),
-        w=(CHUNK, depth + 64 if how.exact else 4 * (min(depth, TILE_COLUMNS) + padding)),
+        w=(CHUNK, k_size + 64 if how.exact else 4 * (min(k_size, TILE_COLUMNS) + padding)),
         scales=(CHUNK, 4 * pieces),
         zero_points=(CHUNK, 4 * pieces),
         first_try=(rows, 4 * CHUNK),
@@ -208,13 +208,13 @@ class _Slice:
 
     def __init__(self, task: Any, params: Any, buffers: Buffers, k: Value) -> None:
         self.task, self.params, self.buffers, self.k = task, params, buffers, k
-        self.depth = (params.depth - k).min(params.slice)
-        self.pieces = k // params.piece, (self.depth - 1) // params.piece + 1
+        self.k_size = (params.k - k).min(params.slice)
+        self.pieces = k // params.piece, (self.k_size - 1) // params.piece + 1
 
     def dequantize_x(self, exact: bool) -> None:
         task, (x, x_scales, *_) = self.task, self.buffers
-        run(self.params.x, task, (task.row, task.rows), (self.k, self.depth), x.start, x.pitch)
-        self._arrange(x, task.rows, self.depth, 2 if exact else 4)
+        run(self.params.x, task, (task.row, task.rows), (self.k, self.k_size), x.start, x.pitch)
+        self._arrange(x, task.rows, self.k_size, 2 if exact else 4)
         if exact:
             run(self.params.x_scales, task, (task.row, task.rows), self.pieces, x_scales.start, x_scales.pitch)
 
@@ -230,7 +230,7 @@ class _Slice:
         parameters = scales.start, shared.select(0, scales.pitch), buffers.zero_points.start
         ahead = task.group * w.scale_group_stride + (column + CHUNK) * w.scale_row_stride
         lines = self._tensor(w.scale) + ahead, self._tensor(w.zero_point) + ahead, w.line_stride, w.last_line
-        return Dot(task.rows, count, self.depth & -self.params.step, *matrices, self.params.piece, *parameters, *lines)
+        return Dot(task.rows, count, self.k_size & -self.params.step, *matrices, self.params.piece, *parameters, *lines)
 
     def _tensor(self, place: Value) -> Value:
         return (self.task.arguments + place * 8).load(I64)
@@ -238,23 +238,23 @@ class _Slice:
     def add_integers(self, w: Any, column: Value, count: Value, sums: Value, carried: Value) -> None:
         params, buffers, direct = self.params, self.buffers, w.direct > 0
         with only_if(~direct):
-            run(w.dequantize, self.task, (column, count), (self.k, self.depth), buffers.w.start, buffers.w.pitch)
-        dot, end = self.describe(w, column, count, sums, buffers.sums.pitch), self.k + self.depth
+            run(w.dequantize, self.task, (column, count), (self.k, self.k_size), buffers.w.start, buffers.w.pitch)
+        dot, end = self.describe(w, column, count, sums, buffers.sums.pitch), self.k + self.k_size
         dot = dot._replace(
-            depth=self._whole(self.depth),
+            k=self._whole(self.k_size),
             w=direct.select(dot.w, buffers.w.start),
             w_pitch=direct.select(dot.w_pitch, buffers.w.pitch),
             x_scales=buffers.x_scales.start,
             x_scales_pitch=buffers.x_scales.pitch,
             carried=carried,
-            closes=(end.equals(params.depth) | (end % params.period).equals(0)).cast("zext", I64),
+            closes=(end.equals(params.k) | (end % params.period).equals(0)).cast("zext", I64),
         )
         invoke(params.microkernel, dot)
 
     def add_floats(self, w: Any, column: Value, count: Value, sums: Value) -> None:
         """Sums that the direct path leaves infinite or NaN are taken again, from weights that are already scaled."""
         rows, first, second = self.task.rows, self.buffers.first_try, self.buffers.second_try
-        done = (w.direct > 0).select(self.depth & -self.params.step, self.depth.like(0))
+        done = (w.direct > 0).select(self.k_size & -self.params.step, self.k_size.like(0))
         clear(first.start, rows * first.pitch)
         with provided(done > 0):
             invoke(self.params.microkernel, self.describe(w, column, count, first.start, first.pitch))
@@ -274,23 +274,23 @@ class _Slice:
 
     def _add_dequantized(self, w: Any, column: Value, count: Value, start: Value, sums: Buffer) -> None:
         x, staged = self.buffers.x, self.buffers.w
-        with loop(start, self.depth, TILE_COLUMNS) as k:
-            depth = (self.depth - k).min(TILE_COLUMNS)
-            run(w.dequantize, self.task, (column, count), (self.k + k, depth), staged.start, staged.pitch)
-            self._arrange(staged, count, depth, 4)
+        with loop(start, self.k_size, TILE_COLUMNS) as k:
+            k_size = (self.k_size - k).min(TILE_COLUMNS)
+            run(w.dequantize, self.task, (column, count), (self.k + k, k_size), staged.start, staged.pitch)
+            self._arrange(staged, count, k_size, 4)
             matrices = x.start + k * 4, x.pitch, staged.start, staged.pitch, sums.start, sums.pitch
-            whole = self._whole(depth)
+            whole = self._whole(k_size)
             invoke(self.params.fallback, Dot(self.task.rows, count, whole, *matrices, whole))
 
-    def _whole(self, depth: Value) -> Value:
-        return depth + self.params.step - 1 & -self.params.step
+    def _whole(self, k_size: Value) -> Value:
+        return k_size + self.params.step - 1 & -self.params.step
 
-    def _arrange(self, buffer: Buffer, rows: Value, depth: Value, size: int) -> None:
+    def _arrange(self, buffer: Buffer, rows: Value, k_size: Value, size: int) -> None:
         """Pads dequantized rows to whole steps with zeros, and puts them in the order in which 4-bit data is read."""
         with loop(0, rows) as row:
             start = buffer.start + row * buffer.pitch
-            clear(start + depth * size, (self._whole(depth) - depth) * size)
-            with provided(self.params.step.equals(NIBBLE_STEP)), loop(start, start + depth * 4, 4 * NIBBLE_STEP) as at:
+            clear(start + k_size * size, (self._whole(k_size) - k_size) * size)
+            with provided(self.params.step.equals(NIBBLE_STEP)), loop(start, start + k_size * 4, 4 * NIBBLE_STEP) as at:
                 at.store(interleaved(at.load(F32, NIBBLE_STEP)))
 
 
@@ -301,9 +301,9 @@ def _task(exact: bool, address: Value) -> None:
     buffers = Buffers(*[each._replace(start=task.scratch + each.start) for each in offsets])
     sums, carried, gap = buffers.sums, buffers.carried, buffers.sums.size // params.weights
     clear(sums.start, sums.size + carried.size)
-    with loop(0, params.depth, params.slice) as k:
+    with loop(0, params.k, params.slice) as k:
         part = _Slice(task, params, buffers, k)
-        with provided((task.fresh > 0) | (params.slice < params.depth)):
+        with provided((task.fresh > 0) | (params.slice < params.k)):
             part.dequantize_x(exact)
         with loop(0, params.weights) as weight, loop(0, task.columns, CHUNK) as column:
             chunk = read(Weight, params.w + weight * size_of(Weight)), task.column + column

@@ -25,7 +25,7 @@ class Dot(NamedTuple):
 
     rows: Any
     columns: Any
-    depth: Any  # whole steps
+    k: Any  # whole steps
     x: Any
     x_pitch: Any
     w: Any
@@ -54,10 +54,10 @@ def dot_float(storage: str, scaled: bool, shifted: bool, address: Value) -> None
     for _, _, rows, columns in _tiles(dot):
         inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
         totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
-        with loop(0, dot.depth, dot.piece) as first:
+        with loop(0, dot.k, dot.piece) as first:
             places = [column * dot.scales_pitch + offset.value for column in columns]
             partials = _accumulators(rows, columns, F32, LANES) if scaled else totals
-            with loop(first, dot.depth.min(first + dot.piece), WIDTH) as k:
+            with loop(first, dot.k.min(first + dot.piece), WIDTH) as k:
                 _prefetch(dot, starts, k, WIDTH, 8 * codec.size)
                 for start, place, sums in zip(starts, places, partials, strict=True):
                     weights = codec.widen(packed(start, codec).codes(Step(k)))
@@ -87,7 +87,7 @@ def dot_4bit(storage: str, span: int, shifted: bool, address: Value) -> None:
         inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
         totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
         left = Variable(dot.piece)
-        with loop(0, dot.depth, NIBBLE_STEP) as k:
+        with loop(0, dot.k, NIBBLE_STEP) as k:
             _prefetch(dot, starts, k, NIBBLE_STEP, 4)
             for line in (dot.next_scales, dot.next_zero_points)[: 1 + shifted]:
                 (line + fetched.value).prefetch()
@@ -140,9 +140,9 @@ def dot_int8(address: Value) -> None:
         slot = dot.carried + top * dot.sums_pitch * 2 + left * 32
         carried, offset = Variable(slot.load(F64, _CELLS)), Variable(address.like(0))
         totals = Variable(address.constant(0, F64, _CELLS))
-        with loop(0, dot.depth, dot.piece) as first:
+        with loop(0, dot.k, dot.piece) as first:
             partials = _accumulators(rows, columns, I32, _CELLS)
-            with loop(first, dot.depth.min(first + dot.piece), WIDTH) as k:
+            with loop(first, dot.k.min(first + dot.piece), WIDTH) as k:
                 _prefetch(dot, starts, k, WIDTH, 8)
                 for start, sums in zip(starts, partials, strict=True):
                     weights = (start + k).load(I8, WIDTH).cast("sext", I32)

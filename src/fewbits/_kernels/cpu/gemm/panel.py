@@ -17,18 +17,18 @@ from fewbits._kernels.cpu.jit.simd import F32, I32, I64, Value, Variable, loop, 
 from fewbits._kernels.problems import K_GROUP_UNIT, Gemm
 
 ROWS, COLUMNS = 2 * LANES, 6  # twelve accumulators, two vectors of x and a weight: fifteen registers
-DEPTH = 512
+SLICE = 512
 TASK_ROWS, TASK_COLUMNS = 128, 1024  # at most. A pair of weights share the columns
 _UNROLL = 4
 
 _LINE = 4 * ROWS  # the bytes of one K of a panel, or of one column of its sums
-_PITCH = 4 * max(DEPTH, TASK_COLUMNS) + 64  # the extra cache line keeps rows out of each other's cache sets
+_PITCH = 4 * max(SLICE, TASK_COLUMNS) + 64  # the extra cache line keeps rows out of each other's cache sets
 
 
 class PanelParams(NamedTuple):
     """A thread's scratch memory holds ROWS dequantized rows, the panels of x, and their sums with each w."""
 
-    depth: int
+    k: int
     x: Any
     w: Any
     weights: int
@@ -46,10 +46,10 @@ class PanelParams(NamedTuple):
 def kernel(problem: Gemm, epilogue: Routine) -> Kernel:
     (_, rows, columns), weights = problem.shape, len(problem.w)
     groups = problem.groups if problem.groups and problem.groups.along_k else None
-    unit = K_GROUP_UNIT if groups else DEPTH
+    unit = K_GROUP_UNIT if groups else SLICE
     x, *w = (dequant_routine(problem, [element(operand.value)], "f32", unit) for operand in (problem.x, *problem.w))
     panels, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
-    panel_size, sums_size = (min(problem.k, DEPTH) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
+    panel_size, sums_size = (min(problem.k, SLICE) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
     params = PanelParams(problem.k, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width)
     scratch = ROWS * _PITCH + panels * (panel_size + weights * sums_size)
     spare = max(routine.scratch for routine in (x, *w, epilogue))
@@ -63,7 +63,7 @@ def kernel(problem: Gemm, epilogue: Routine) -> Kernel:
 def _range_of_k(task: Any, params: Any) -> tuple[Value, Value]:
     ends = (task.arguments + params.ends * 8).load(I64)
     first, end = [
-        (ends + group * params.ends_stride).load(I32).cast("sext", I64).max(0).min(params.depth) & -K_GROUP_UNIT
+        (ends + group * params.ends_stride).load(I32).cast("sext", I64).max(0).min(params.k) & -K_GROUP_UNIT
         for group in ((task.group - 1).max(0), task.group)
     ]
     return task.group.equals(0).select(0, first), end
@@ -82,25 +82,25 @@ def _task(along_k: bool, address: Value) -> None:
 
     with loop(0, params.weights) as weight, loop(0, panels) as panel:
         clear(sums(weight, panel), (task.columns + COLUMNS) * _LINE)
-    start, end = _range_of_k(task, params) if along_k else (0, params.depth)
+    start, end = _range_of_k(task, params) if along_k else (0, params.k)
     epilogue = (end > start).select(params.epilogue, params.for_empty) if along_k else params.epilogue
-    with loop(start, end, DEPTH) as k:
-        depth = (end - k).min(DEPTH)
+    with loop(start, end, SLICE) as k:
+        k_size = (end - k).min(SLICE)
 
         def dequantize(routine: Value, first: Value, count: Value, wanted: int) -> None:
-            run(routine, task, (first, count), (k, depth), staged, _PITCH)
+            run(routine, task, (first, count), (k, k_size), staged, _PITCH)
             # The sums of the other rows are dropped, but stale subnormals would slow some processors.
             with only_if(count < wanted), loop(count, count.like(wanted)) as row:
-                clear(staged + row * _PITCH, depth * 4)
+                clear(staged + row * _PITCH, k_size * 4)
 
         with loop(0, panels) as panel:
             dequantize(params.x, *rows_of(panel), ROWS)
-            transpose(FLOAT32, (staged, _PITCH), (inputs + panel * params.panel_size, _LINE), k.like(ROWS), depth)
+            transpose(FLOAT32, (staged, _PITCH), (inputs + panel * params.panel_size, _LINE), k.like(ROWS), k_size)
         with loop(0, params.weights) as weight, loop(0, task.columns, COLUMNS) as column:
             count = (task.columns - column).min(COLUMNS)
             dequantize((params.w + weight * 8).load(I64), task.column + column, count, COLUMNS)
             with loop(0, panels) as panel:
-                _microkernel(inputs + panel * params.panel_size, staged, depth, sums(weight, panel) + column * _LINE)
+                _microkernel(inputs + panel * params.panel_size, staged, k_size, sums(weight, panel) + column * _LINE)
     with loop(0, panels) as panel:
         with loop(0, params.weights) as weight:
             to = staged + weight * params.gap, _PITCH
@@ -108,7 +108,7 @@ def _task(along_k: bool, address: Value) -> None:
         run(epilogue, task, rows_of(panel), (task.column, task.columns), staged, _PITCH, params.gap)
 
 
-def _microkernel(panel: Value, weights: Value, depth: Value, sums: Value) -> None:
+def _microkernel(panel: Value, weights: Value, k_size: Value, sums: Value) -> None:
     totals = [[Variable(sums.constant(0, F32, LANES)) for _ in range(0, ROWS, LANES)] for _ in range(COLUMNS)]
     for column in range(COLUMNS):
         (sums + column * _LINE).prefetch()
@@ -120,10 +120,10 @@ def _microkernel(panel: Value, weights: Value, depth: Value, sums: Value) -> Non
             for total, lanes in zip(column_totals, inputs, strict=True):
                 total.value = total.value.plus_product(lanes, weight)
 
-    with loop(0, depth & -_UNROLL, _UNROLL) as k:
+    with loop(0, k_size & -_UNROLL, _UNROLL) as k:
         for ahead in range(_UNROLL):
             add(k + ahead)
-    with loop(depth & -_UNROLL, depth) as k:
+    with loop(k_size & -_UNROLL, k_size) as k:
         add(k)
     for column, column_totals in enumerate(totals):
         for part, total in enumerate(column_totals):

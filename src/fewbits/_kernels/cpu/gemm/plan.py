@@ -35,7 +35,7 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
         tiles = {"rows": height, "columns": microkernels.COLUMNS[height]}
     if gemv_rows < rows:
         kernels["gemm_panel"] = panel.kernel(problem, epilogue)
-        tiles = {"rows": panel.ROWS, "columns": panel.COLUMNS, "depth": panel.DEPTH}
+        tiles = {"rows": panel.ROWS, "columns": panel.COLUMNS, "depth": panel.SLICE}
     launch = _launch(problem, list(kernels.values()), gemv_rows)
     return Plan("cpu", " or ".join(kernels), tiles, reason, launch, launch.workspace)
 

@@ -143,8 +143,8 @@ def kv_producer(arguments, k, v, pipes, vectors, sizes, section, C: gl.constexpr
 
 @jit
 def zeros(COLUMNS: gl.constexpr, TYPE: gl.constexpr):
-    DEPTH: gl.constexpr = 256 // TYPE.primitive_bitwidth
-    return gl.zeros((WGMMA_M, COLUMNS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, DEPTH]))
+    MMA_K: gl.constexpr = 256 // TYPE.primitive_bitwidth
+    return gl.zeros((WGMMA_M, COLUMNS), gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, MMA_K]))
 
 
 @jit

@@ -1,8 +1,7 @@
 """Running the epilogue on a warpgroup's accumulators.
 
 It is computed in the accumulators' layout, where a thread has two neighbouring columns. Whole tiles of narrow
-elements are loaded and stored in runs of 16 bytes instead, and change layout within each warp. Prefetching a
-residual, to L2 or a box ahead, would gain under 1%.
+elements are loaded and stored in runs of 16 bytes instead, and change layout within each warp.
 """
 
 from collections import namedtuple

@@ -25,13 +25,13 @@ class TmaMatrix(NamedTuple):
     slot: int
     layout: Strided
     rows: int
-    depth: int
+    k: int
     stride: int
     group_rows: int  # from one group to the next
 
     def descriptor(self, box_rows: int, step: int, base: Pointer | None = None) -> TensorDescriptor:
         base, layout = base or Pointer(self.slot, self.layout), _swizzled(step, self.layout.dtype.itemsize)
-        return TensorDescriptor(base, [self.rows, self.depth], [self.stride, 1], [box_rows, step], layout)
+        return TensorDescriptor(base, [self.rows, self.k], [self.stride, 1], [box_rows, step], layout)
 
 
 @cache
@@ -44,11 +44,11 @@ def as_matrix(problem: Gemm, operand: Operand) -> TmaMatrix:
     assert operand.data is not None
     access, rows = problem.access(operand.data), problem.shape[1 if operand is problem.x else 2]
     group_stride, stride, _ = access.strides
-    depth = cdiv(problem.k, 2) if element_bits(problem, operand) == 4 else problem.k
+    k = cdiv(problem.k, 2) if element_bits(problem, operand) == 4 else problem.k
     if rows == 1:  # a single row may have any stride, so it is given one that TMA accepts
-        stride = group_stride or cdiv(depth, 16) * 16
+        stride = group_stride or cdiv(k, 16) * 16
     apart = group_stride // max(stride, 1)
-    return TmaMatrix(operand.data, access.layout, (problem.shape[0] - 1) * apart + rows, depth, stride, apart)
+    return TmaMatrix(operand.data, access.layout, (problem.shape[0] - 1) * apart + rows, k, stride, apart)
 
 
 def element_bits(problem: Gemm, operand: Operand) -> int:
@@ -115,7 +115,7 @@ def _unsupported_by_tma(problem: Gemm, name: str, operand: Operand) -> str | Non
     if max(matrix.rows, problem.k) > MAX_SIZE:
         return f"an axis of {name} is too long for TMA"
     aligned = matrix.layout.aligned and matrix.stride * matrix.layout.dtype.itemsize % 16 == 0
-    if strides[2] != 1 or not aligned or matrix.stride < matrix.depth:
+    if strides[2] != 1 or not aligned or matrix.stride < matrix.k:
         return f"TMA needs the rows of {name} contiguous and aligned to 16 bytes"
     if strides[0] % matrix.stride:
         return f"TMA needs the groups of {name} a whole number of rows apart"

@@ -50,7 +50,7 @@ def choose_tile(rows: Copy | None, columns: Copy | None, target: Target) -> Cast
     return CastTile(_SIDE, width, (256 if is_wide or is_long else 128) // target.warp_size)
 
 
-def plan_copies(problem: CastTranspose, target: Target, tile: CastTile) -> Plan:
+def plan_cast_transpose(problem: CastTranspose, target: Target, tile: CastTile) -> Plan:
     source, transposed = problem.source, problem.columns
     *outer, rows, columns = source.shape
     alike = transposed is not None and problem.alike and _is_fp8(transposed)

@@ -23,7 +23,7 @@ from fewbits._kernels.runtime.target import Target
 
 BLOCK_SCALED, FP8, INT8 = "block-scaled", "FP8", "int8"
 _SCALED_BLOCKS = {"e8m0": 32, "e4m3": 16}  # what a block-scaled instruction takes
-_LEAST_DEPTH = 32  # of an instruction for 8-bit elements
+_LEAST_K = 32  # of an instruction for 8-bit elements
 
 Kind = Format | torch.dtype
 
@@ -41,14 +41,14 @@ class MatrixInstruction(NamedTuple):
         return f"{self.name} instructions ({'native' if self.native else 'emulated'})"
 
 
-def instruction(x: Kind | str, w: Kind | str, target: Target, depth: int | None = None) -> MatrixInstruction:
+def instruction(x: Kind | str, w: Kind | str, target: Target, k: int | None = None) -> MatrixInstruction:
     """The best instruction that takes both operands exactly. Each is a format, or the dtype of a plain tensor."""
     kinds = [each if isinstance(each, torch.dtype) else as_format(each) for each in (x, w)]
     formats = [each for each in kinds if isinstance(each, Format)]
     if plain := [each for each in kinds if isinstance(each, torch.dtype)]:
         return _floating(plain[0], target, native=not formats)
     elements, scales = {each.element for each in formats}, {each.scale for each in formats}
-    blocks = [_k_block(each, depth) for each in formats]
+    blocks = [_k_block(each, k) for each in formats]
     mixed = len(elements) > 1
     if (
         len(scales) == 1
@@ -57,7 +57,7 @@ def instruction(x: Kind | str, w: Kind | str, target: Target, depth: int | None 
         and (target.mixes_block_scaled_widths or len({ELEMENTS[each].bits for each in elements}) == 1)
     ):
         return MatrixInstruction(BLOCK_SCALED, True)
-    if math.gcd(*blocks) % _LEAST_DEPTH == 0:
+    if math.gcd(*blocks) % _LEAST_K == 0:
         if elements <= {"e4m3", "e5m2"} and (target.mixes_fp8 if mixed else target.multiplies_fp8):
             return MatrixInstruction(FP8, "e8m0" not in scales)
         if all(map(is_symmetric_int8, formats)) and target.multiplies_int8:
@@ -75,10 +75,10 @@ def _floating(dtype: torch.dtype, target: Target, native: bool) -> MatrixInstruc
     return MatrixInstruction(str(dtype).removeprefix("torch."), native)
 
 
-def _k_block(format: Format, depth: int | None) -> int:
+def _k_block(format: Format, k: int | None) -> int:
     """0 if one scale covers all of K."""
     block = WHOLE if format.block is None else (1, *format.block)[-1]
-    return 0 if block == WHOLE or (depth is not None and block >= depth) else block
+    return 0 if block == WHOLE or (k is not None and block >= k) else block
 
 
 # The tile of the portable GEMM, from a target's limits. Problems here are `factored`.
@@ -266,6 +266,6 @@ def _operand(
     )
 
 
-def _splits(tiles: int, depth: int, target: Target) -> int:
+def _splits(tiles: int, k: int, target: Target) -> int:
     """Enough to give every SM a CTA, while each still has 1024 of K."""
-    return 1 << max(1, min(target.num_sms // tiles, depth // 1024, split_k.MAX_SPLITS)).bit_length() - 1
+    return 1 << max(1, min(target.num_sms // tiles, k // 1024, split_k.MAX_SPLITS)).bit_length() - 1

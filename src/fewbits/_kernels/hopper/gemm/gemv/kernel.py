@@ -9,7 +9,7 @@ since only the warps that have a tile run it.
 
 from fewbits._kernels.common.codecs import scale_value
 from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, column_offsets, row_ptrs, run, strides_of
-from fewbits._kernels.gluon import barrier, gl, jit, mbarrier
+from fewbits._kernels.gluon import barrier, gl, jit, keep_alive, mbarrier
 from fewbits._kernels.gluon.inline_ptx import END_BLOCK, prefetch_to_l2, run_assembly
 from fewbits._kernels.gluon.pipeline import cluster_arrive, cluster_wait
 from fewbits._kernels.hopper.gemm.config import SPAN
@@ -353,4 +353,4 @@ def gemv_kernel(
     cluster_wait(C)  # from here the first CTA's inbox is known to be open
     barrier()
     finish(arguments, start, own, rank, M, N, C)
-    smem._keep_alive()
+    keep_alive(smem)

@@ -140,7 +140,7 @@ def await_products(pending):
 @jit
 def mainloop(arguments, pipe, work, sched, steps, state, WG: gl.constexpr, C: gl.constexpr):
     first, last = steps
-    BOXES: gl.constexpr = C.weights
+    WEIGHTS: gl.constexpr = C.weights
     accumulators = zero_accumulators(C)
     MMA: gl.constexpr = accumulators[0].type.layout
     following = load_parameters(arguments, work, sched, first, MMA, C)
@@ -148,19 +148,19 @@ def mainloop(arguments, pipe, work, sched, steps, state, WG: gl.constexpr, C: gl
         parameters, following = following, load_parameters(arguments, work, sched, step + 1, MMA, C)
         mbarrier.wait(pipe.full.index(state.stage), state.phase)
         started = ()
-        for i in gl.static_range(C.spans * BOXES):
-            w = dequantize_span(pipe, state.stage * BOXES + i % BOXES, parameters[i], i // BOXES, WG, MMA, C)
-            x = pipe.x_tiles.index(state.stage * C.spans + i // BOXES).permute((1, 0))
+        for i in gl.static_range(C.spans * WEIGHTS):
+            w = dequantize_span(pipe, state.stage * WEIGHTS + i % WEIGHTS, parameters[i], i // WEIGHTS, WG, MMA, C)
+            x = pipe.x_tiles.index(state.stage * C.spans + i // WEIGHTS).permute((1, 0))
             if C.pingpong and i == 0:
                 pingpong_wait(WG)
             if C.dequant.promotes:
                 product = warpgroup_mma(w, x, gl.zeros_like(accumulators[0]), use_acc=False, is_async=True)
             else:
-                product = warpgroup_mma(w, x, accumulators[i] if i < BOXES else started[i - BOXES], is_async=True)
+                product = warpgroup_mma(w, x, accumulators[i] if i < WEIGHTS else started[i - WEIGHTS], is_async=True)
             started += (product,)
         if C.pingpong:
             pingpong_pass(WG)
-        finished = await_products(started if C.dequant.promotes else started[len(started) - BOXES :])
+        finished = await_products(started if C.dequant.promotes else started[len(started) - WEIGHTS :])
         mbarrier.arrive(pipe.empty.index(state.stage))
         if C.dequant.promotes:
             for i in gl.static_range(len(finished)):
@@ -170,7 +170,7 @@ def mainloop(arguments, pipe, work, sched, steps, state, WG: gl.constexpr, C: gl
             finished = accumulators[len(finished) :]
         accumulators, state = finished, advance(state, C)
     if C.dequant.lifts_scales:
-        for _ in gl.static_range(BOXES):
+        for _ in gl.static_range(WEIGHTS):
             accumulators = accumulators[1:] + (accumulators[0] * (2.0**126 / LIFT),)  # noqa: RUF005
     return accumulators, state
 

@@ -55,9 +55,9 @@ def with_permute(plan: Plan, problem: Gemm, target: Target, permuted: TmaMatrix,
     arguments, M = GemmArguments(problem, target), problem.shape[1]
     program = arguments.tile_program(problem.x.value, arguments.shape_of(problem.x))
     values = arguments.common(1, scratch) | {"permuted": Pointer(permuted.slot, permuted.layout)}
-    values |= {"width": permuted.depth, "K": problem.k, "X": program, "BITS": element_bits(problem, problem.w[0])}
+    values |= {"width": permuted.k, "K": problem.k, "X": program, "BITS": element_bits(problem, problem.w[0])}
     num_ctas = (problem.shape[0] if permuted.group_rows else 1) * cdiv(M, ROWS.value)
-    num_ctas *= cdiv(permuted.depth, COLUMNS.value)
+    num_ctas *= cdiv(permuted.k, COLUMNS.value)
     options = evaluator.options(target) | {"num_warps": 4}
     permute = Launch(permute_activations_kernel, num_ctas, values, pdl_mode(target, True), **options)
     (multiply,), (shape, _, dtype, _) = plan.launches, permuted.layout

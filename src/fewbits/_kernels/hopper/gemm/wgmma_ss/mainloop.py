@@ -118,14 +118,14 @@ class _Mainloop:
 
     def _start(self, mma: Wgmma, registers: list[str], adds: bool) -> None:
         a, b = (side.element for side in self._sides)
-        depth, sums = 16 if a in HALVES else 32, "s32" if a == "s8" else "f32"
+        mma_k, sums = 16 if a in HALVES else 32, "s32" if a == "s8" else "f32"
         modifiers = "" if a == "s8" else ", 1, 1, 0, 0" if a in HALVES else ", 1, 1"
         for k in range(0, ROW_BYTES, 32):
             for name, row in (("a", mma.a), ("b", mma.b)):
                 at = mma.step * self.smem.step_bytes + row * ROW_BYTES + k
                 self.body.append(f"add.u32 t, tile, {at >> 4}; mov.b64 {name}, {{t, {_SWIZZLED}}};")
             self.body.append(
-                f"wgmma.mma_async.sync.aligned.m64n{mma.columns}k{depth}.{sums}.{a}.{b} "
+                f"wgmma.mma_async.sync.aligned.m64n{mma.columns}k{mma_k}.{sums}.{a}.{b} "
                 f"{vector(registers)}, a, b, {int(adds or k > 0)}{modifiers};"
             )
 
