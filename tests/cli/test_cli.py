@@ -20,7 +20,7 @@ import transformers
 from written_cases import with_tokenizer
 
 import fewbits as fb
-from fewbits._cli import conformance, fidelity, main
+from fewbits._cli import checks, language_model, main
 from fewbits._cli.checks import CHECKS
 from fewbits._kernels.problems import Gemm, Map
 from fewbits._kernels.problems.attention import Attention
@@ -139,7 +139,7 @@ def planted(monkeypatch):
             return replace(found, run=partial(fault, found.run)) if is_planted else found
 
         other = "glu" if kind is Gemm else "gemm, int8"
-        monkeypatch.setattr(conformance, "CHECKS", {each: CHECKS[each] for each in (name, other)})
+        monkeypatch.setattr(checks, "CHECKS", {each: CHECKS[each] for each in (name, other)})
         monkeypatch.setattr(backends, "plan", plan)
 
     with planning.afresh():
@@ -245,7 +245,7 @@ def test_the_figures_are_those_of_the_two_models(report, folder, text, real_devi
 def test_a_large_vocabulary_is_scored_in_steps_and_masked_tokens_add_nothing():
     original, converted = torch.full((2, 5, 2**21), -torch.inf)
     original[:, :2], converted[:, :2] = torch.tensor([[0.75, 0.25], [0.25, 0.75]]).log()
-    totals = fidelity.Totals()
+    totals = language_model.Totals()
     totals.add(original, converted, torch.zeros(5, dtype=torch.int64))
     assert (totals.predictions, totals.agreements) == (5, 0)
     assert totals.divergence == pytest.approx(5 * 0.5 * torch.tensor(3.0).log().item())

@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._cli.fidelity import Totals
+from fewbits._cli.language_model import Totals
 from fewbits.integrations.transformers import FP8Cache, _attention, _masks
 from tests.integrations.test_real_model import MODEL, model_and_tokens
 

@@ -9,7 +9,7 @@ from attention_check import assert_attention, attend, operands
 from tensors import LAYOUTS, assert_same_bits, in_layout, poisoned, relaid
 
 import fewbits as fb
-from fewbits._reference.attention import attention as reference
+from fewbits._reference.operations import attention as reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 E5M2_ROW, INT8_TENSOR = fb.Format("e5m2", (1, -1)), fb.Format("int8", None)

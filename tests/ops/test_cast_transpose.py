@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_map
 from undefined import undefined_stores
 
 import fewbits as fb
-from fewbits._ops.cast.cast_transpose import cast_transpose
-from fewbits._ops.cast.hadamard import rotated
+from fewbits._ops.cast.cast_transpose import cast_transpose, rotated
 from fewbits._ops.core import backends
 from fewbits._ops.core.explain import recorder
 from fewbits.nn._convert.joined import by_expert

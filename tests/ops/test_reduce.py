@@ -22,7 +22,7 @@ from tensors import (
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._reference import reductions
+from fewbits._reference import operations
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -185,7 +185,7 @@ def test_init_joins_once(device, kind):
     x = terms((3, 33000 if kind == "sum" else 40), kind, [1], F32, device)
     given = torch.tensor([-64, torch.nan, 0.5], device=device)
     for init, column in ((-32, torch.full_like(given, -32)), (given, given)):
-        expected = reductions.reduce(torch.cat([x, column[:, None]], 1), kind, [1])
+        expected = operations.reduce(torch.cat([x, column[:, None]], 1), kind, [1])
         assert_same_values(fb.reduce(x, kind, init=init), expected.float())
 
 
@@ -201,7 +201,7 @@ def test_init_joins_last(device):
 )
 def test_an_integer_init(device, kind, dtype, init):
     x = terms((4, 20), kind, [1], dtype, "cpu")
-    expected = reductions.reduce(torch.cat([x.long(), torch.full((4, 1), init)], 1), kind, [1])
+    expected = operations.reduce(torch.cat([x.long(), torch.full((4, 1), init)], 1), kind, [1])
     result = fb.reduce(x.to(device), kind, init=init)
     assert torch.equal(result.cpu().long(), expected)
     given = torch.tensor([init]).to(result.dtype).to(device)
@@ -307,7 +307,7 @@ def test_large_shapes(shape, kind, dtype):
     x = torch.randint(-100, 101, shape, device="cuda").to(dtype)
     x = x if kind == "sum" else torch.where(torch.rand(shape, device="cuda") < 0.002, x, 0)
     for dim in (0, 1):
-        assert torch.equal(fb.reduce(x, kind, dim, to=F32), reductions.reduce(x, kind, [dim]).float())
+        assert torch.equal(fb.reduce(x, kind, dim, to=F32), operations.reduce(x, kind, [dim]).float())
 
 
 @pytest.mark.gpu

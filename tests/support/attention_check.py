@@ -5,7 +5,7 @@ from tensors import operand, poisoned
 
 import fewbits as fb
 from fewbits._reference import exact
-from fewbits._reference.attention import attention as reference
+from fewbits._reference.operations import attention as reference
 
 
 def operands(device, kinds, batch=2, heads=(4, 2), lengths=(5, 70), size=32, v_size=None):

@@ -4,7 +4,7 @@ import torch
 from tensors import assert_same_values, poisoned
 
 import fewbits as fb
-from fewbits._reference import reductions
+from fewbits._reference import operations
 
 FLOAT_KINDS = ["sum", "prod", "mean", "min", "max", "nanmin", "nanmax", "absmax"]
 INTEGER_KINDS = [kind for kind in FLOAT_KINDS if kind != "mean"] + ["and", "or", "xor"]
@@ -33,7 +33,7 @@ def terms(shape, kind, dims, dtype, device):
 def assert_reduced(x, kind, dims, values=None, **options):
     """Writes over NaN or a pattern, and expects the exact result, rounded once to f32 and then to its dtype."""
     values = (x if values is None else values).cpu()
-    expected = reductions.reduce(values, "sum" if kind == "mean" else kind, dims)
+    expected = operations.reduce(values, "sum" if kind == "mean" else kind, dims)
     device = x.device if hasattr(x, "device") else x.tensors[0].device
     if values.is_floating_point():
         expected = (expected / (values.numel() // expected.numel()) if kind == "mean" else expected).float()
@@ -58,7 +58,7 @@ def assert_softmax(result, logits, dim):
     In the sum those are weighted, and come to at most 3 log(n). Its additions, rescalings and the rest get 64 units.
     """
     logits = logits.double()
-    expected, info = reductions.softmax(logits, dim), torch.finfo(result.dtype)
+    expected, info = operations.softmax(logits, dim), torch.finfo(result.dtype)
     gap = (logits.amax(dim, keepdim=True) - logits).clamp(max=100)
     units = 3 * gap + 3 * (logits.numel() // logits.amax(dim).numel()).bit_length() + 64
     bound = expected * units * 2.0**-24 + (expected + info.smallest_normal) * info.eps / 2 + 2.0**-126

@@ -13,7 +13,7 @@ import typer
 
 import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
-from fewbits._cli import arguments, block, checkpoint, conformance, environment, experts, language_model, tables
+from fewbits._cli import arguments, checkpoint, checks, environment, language_model, offline, tables
 from fewbits._cli.arguments import Failure
 from fewbits.nn._recipes import NAMED
 
@@ -90,7 +90,7 @@ def compare(
     elif text is not None or tokens is not None:
         raise Failure("--text and --tokens need a MODEL; the built-in block reads no text")
     else:
-        _report(lambda: block.compare(setup) | {"expert_layer": experts.compare(setup)}, tables.show_block, as_json)
+        _report(lambda: offline.compare(setup), tables.show_block, as_json)
 
 
 @app.command()
@@ -133,7 +133,7 @@ def info(
     chosen = arguments.choose_device(device)
     if not check:
         _report(lambda: environment.describe(chosen), tables.show_environment, as_json)
-    elif _report(lambda: conformance.run_checks(chosen), tables.show_checks, as_json)["failed"]:
+    elif _report(lambda: checks.run_checks(chosen), tables.show_checks, as_json)["failed"]:
         raise typer.Exit(1)
 
 

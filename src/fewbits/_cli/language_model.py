@@ -1,13 +1,13 @@
 """The comparison of a causal language model with its converted twin."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fewbits._cli import pretrained
 from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
-from fewbits._cli.fidelity import Totals
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
@@ -19,6 +19,29 @@ _TIMED_PROMPT = 512
 _SAMPLE_PROMPT = 16
 _SAMPLE = 32
 _MAX_LOSS = 700  # exp of more overflows a float
+_ELEMENTS_PER_STEP = 2**22  # bounds the float64 copies of the logits, whatever the vocabulary
+
+
+@dataclass
+class Totals:
+    """How closely one model follows another, summed over predicted tokens. Divergence and losses are in nats."""
+
+    predictions: int = 0
+    agreements: int = 0
+    divergence: float = 0.0
+    original_loss: float = 0.0
+    converted_loss: float = 0.0
+
+    def add(self, original: torch.Tensor, converted: torch.Tensor, targets: torch.Tensor) -> None:
+        """Takes both models' logits, [tokens, vocabulary], and the tokens that really came next."""
+        rows = max(_ELEMENTS_PER_STEP // original.shape[1], 1)
+        for left, right, target in zip(original.split(rows), converted.split(rows), targets.split(rows), strict=True):
+            p, q = left.double().log_softmax(-1), right.double().log_softmax(-1)
+            self.predictions += len(target)
+            self.agreements += int((left.argmax(-1) == right.argmax(-1)).sum())
+            self.divergence += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum().item()
+            self.original_loss -= p.gather(1, target[:, None]).sum().item()
+            self.converted_loss -= q.gather(1, target[:, None]).sum().item()
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """The derivative of a program's value, as more of the program.
 
-An activation in it is recognised, and takes its slope from `activation_grads`. As in PyTorch, `abs` has none at 0,
+An activation in it is recognised, and takes its slope from `SLOPES`. As in PyTorch, `abs` has none at 0,
 and the gradient passes a cast to a float. A bare `min` or `max` is a `clamp` by a number.
 """
 
@@ -13,8 +13,7 @@ from dataclasses import replace
 import torch
 
 from fewbits._compat import CLAMP_PASSES_AT_BOUNDS, mark_constant_result
-from fewbits._fusion.activation_grads import SLOPES
-from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.activations import ACTIVATIONS, SLOPES
 from fewbits._fusion.arithmetic import invert, sign
 from fewbits._fusion.fused import Fused
 from fewbits._fusion.text import UNKNOWN_SLOPE, as_text, read_text

@@ -7,16 +7,15 @@ import torch
 
 from fewbits._checks import check_choice, check_number, check_shape
 from fewbits._fusion import Fused
-from fewbits._fusion.activation_grads import SLOPES
-from fewbits._fusion.activations import ACTIVATIONS
+from fewbits._fusion.activations import ACTIVATIONS, SLOPES
 from fewbits._fusion.autodiff import is_clamped
 from fewbits._fusion.text import as_text
 from fewbits._ir import Node, apply, load, number, where
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import Inputs, Numbers, OperandSpec, Source, Stored, natural_dtype
+from fewbits._ops.core.operation import ElementwiseOp, Results, Values
 from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._qtensor import QTensor
 

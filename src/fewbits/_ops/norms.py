@@ -8,10 +8,10 @@ import torch
 from fewbits._checks import check_number, check_shape, output_dtype
 from fewbits._ir import Node, apply, number
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import Inputs, Numbers, OperandSpec, Source, Stored, natural_dtype
+from fewbits._ops.core.operation import ElementwiseOp, Results, Values
 from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._ops.reduce.api import reduce
 from fewbits._qtensor import QTensor

@@ -6,22 +6,7 @@ from fewbits._qtensor.qtensor import ODD, QTensor, assemble, check_overwritable,
 from fewbits._qtensor.wrapper import Arrangement, Wrapper, pieces_of, unwrapped
 
 __all__ = [
-    "ODD",
-    "Arrangement",
-    "Calibrated",
-    "QTensor",
-    "Wrapper",
-    "as_input",
-    "assemble",
-    "check_given",
-    "check_overwritable",
-    "check_parts",
-    "fit_parameter",
-    "format_of",
-    "is_odd",
-    "logical_shape",
-    "part_names",
-    "pieces_of",
-    "read_description",
-    "unwrapped",
-]
+    "ODD", "Arrangement", "Calibrated", "QTensor", "Wrapper", "as_input", "assemble", "check_given",
+    "check_overwritable", "check_parts", "fit_parameter", "format_of", "is_odd", "logical_shape", "part_names",
+    "pieces_of", "read_description", "unwrapped",
+]  # fmt: skip

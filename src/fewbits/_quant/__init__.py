@@ -15,16 +15,8 @@ from fewbits._quant.stochastic import uniform
 from fewbits._quant.two_levels import global_factor
 
 __all__ = [
-    "Given",
-    "Parts",
-    "block_factor",
-    "dequantized",
-    "fp8_quotient",
-    "global_factor",
-    "quantized",
-    "steps",
-    "uniform",
-]
+    "Given", "Parts", "block_factor", "dequantized", "fp8_quotient", "global_factor", "quantized", "steps", "uniform",
+]  # fmt: skip
 
 
 def quantized(x: Node, format: Format, given: Given, noise: Node | None = None) -> Parts:

@@ -6,16 +6,6 @@ from fewbits._reference.operations import dequantize, exact, gemm, glu, layer_no
 from fewbits._reference.routing import moe
 
 __all__ = [
-    "block_amax",
-    "dequantize",
-    "exact",
-    "from_codes",
-    "gemm",
-    "glu",
-    "layer_norm",
-    "moe",
-    "quantize",
-    "rms_norm",
-    "spread",
-    "to_codes",
-]
+    "block_amax", "dequantize", "exact", "from_codes", "gemm", "glu", "layer_norm", "moe", "quantize", "rms_norm",
+    "spread", "to_codes",
+]  # fmt: skip

@@ -1,5 +1,7 @@
 """The twins of the public operations."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 
@@ -10,6 +12,7 @@ from fewbits._reference.blocks import spread
 from fewbits._reference.casts import from_codes, to_codes
 
 Tensor = torch.Tensor
+_BITWISE = {"and": torch.bitwise_and, "or": torch.bitwise_or, "xor": torch.bitwise_xor}
 
 
 def quantize(
@@ -145,3 +148,57 @@ def _norm(
     y = y if weight is None else y * weight.double()
     y = y if bias is None else y + bias.double()
     return y.float() if residual is None else (y.float(), total)
+
+
+def reduce(x: Tensor, kind: str, dims: Sequence[int]) -> Tensor:
+    """In float64 or int64, without the reduced axes, which must not be empty."""
+    x = x.double() if x.is_floating_point() else x.long()
+    x = x.movedim(tuple(dims), tuple(range(-len(dims), 0))).flatten(-len(dims))
+    if kind in _BITWISE:
+        while (half := x.shape[-1] // 2) > 0:
+            x = torch.cat([_BITWISE[kind](x[..., :half], x[..., half : 2 * half]), x[..., 2 * half :]], -1)
+        return x[..., 0]
+    if kind.startswith("nan") and x.is_floating_point():
+        best = reduce(x.masked_fill(x.isnan(), torch.inf if kind == "nanmin" else -torch.inf), kind[3:], [-1])
+        return best.masked_fill(x.isnan().all(-1), torch.nan)
+    if kind.endswith(("min", "max")):
+        return getattr(x.abs() if kind == "absmax" else x, "a" + kind[-3:])(-1)
+    return getattr(x, kind)(-1)
+
+
+def softmax(x: Tensor, dim: int) -> Tensor:
+    """In float64."""
+    return x.double().softmax(dim)
+
+
+def attention(
+    q: Tensor | QTensor,
+    k: Tensor | QTensor,
+    v: Tensor | QTensor,
+    *,
+    mask: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    lengths: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """In float64. It holds every score at once."""
+    (batch, heads, queries, size), count = q.shape, k.shape[2]
+    keys, values = (exact(each).repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
+    scores = exact(q) @ keys.mT * (size**-0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    columns = torch.arange(count, device=q.device)
+    used = count if lengths is None else lengths.clamp(0, count).view(batch, 1, 1, 1)
+    behind = used - queries + torch.arange(queries, device=q.device)[:, None] - columns
+    allowed = (columns < used) & ((behind >= 0) | (not causal)) & (behind < (window or torch.inf))
+    if mask is not None and mask.dtype == torch.bool:
+        allowed = allowed & mask
+    elif mask is not None:
+        scores = scores + mask
+    sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
+    scores = torch.cat([scores.where(allowed, -torch.inf), sink.view(heads, 1, 1).expand(batch, -1, queries, 1)], -1)
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    return weights[..., :-1] @ values.where(columns[:, None] < used, 0)

@@ -15,8 +15,7 @@ from fewbits._kernels.cpu.jit.launch import JOB_SIZE, run_here
 from fewbits._kernels.cpu.jit.memory import Run, packed, steps
 from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, when
 from fewbits._kernels.problems import Plan
-from fewbits._kernels.problems.routing import Combine, Dispatch
-from fewbits._kernels.problems.routing_steps import combine_in_steps, dispatch_in_steps
+from fewbits._kernels.problems.routing import Combine, Dispatch, combine_in_steps, dispatch_in_steps
 
 
 def plan_dispatch(problem: Dispatch, batch_invariant: bool) -> Plan:

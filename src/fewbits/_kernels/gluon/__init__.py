@@ -27,18 +27,6 @@ arrive_when_loaded = async_copy.mbarrier_arrive
 keep_alive = gl.shared_memory_descriptor._keep_alive
 
 __all__ = [
-    "TensorDescriptor",
-    "arrive_when_loaded",
-    "async_load",
-    "barrier",
-    "constexpr_function",
-    "fence_async_shared",
-    "gl",
-    "jit",
-    "keep_alive",
-    "mbarrier",
-    "reinterpret",
-    "tma_load",
-    "warpgroup_mma",
-    "warpgroup_mma_wait",
-]
+    "TensorDescriptor", "arrive_when_loaded", "async_load", "barrier", "constexpr_function", "fence_async_shared", "gl",
+    "jit", "keep_alive", "mbarrier", "reinterpret", "tma_load", "warpgroup_mma", "warpgroup_mma_wait",
+]  # fmt: skip

@@ -4,10 +4,8 @@ A problem holds everything about a call but the addresses and the run-time numbe
 the target. `Operation` keeps plans under the call, the options and the tensors' layouts, from which both follow.
 """
 
+from fewbits._kernels.problems.core import NOTHING_TO_DO, Access, Map, Plan, Strided, in_sequence, strided
 from fewbits._kernels.problems.gemm import INT32_K, K_GROUP_UNIT, Gemm, Groups, Operand
-from fewbits._kernels.problems.map import Map
-from fewbits._kernels.problems.plan import NOTHING_TO_DO, Plan, in_sequence
-from fewbits._kernels.problems.tensors import Access, Strided, strided
 
 __all__ = [
     "INT32_K", "K_GROUP_UNIT", "NOTHING_TO_DO", "Access", "Gemm", "Groups", "Map", "Operand", "Plan", "Strided",

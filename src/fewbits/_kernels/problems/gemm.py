@@ -6,7 +6,7 @@ import torch
 
 from fewbits._formats import Format
 from fewbits._ir import Program
-from fewbits._kernels.problems.tensors import Access
+from fewbits._kernels.problems.core import Access
 
 K_GROUP_UNIT = 128  # every kernel's step along K divides it
 INT32_K = 1 << 17  # from this K on, a sum of products of int8 can overflow int32

@@ -14,12 +14,11 @@ from fewbits._ir import Program
 from fewbits._kernels.problems import K_GROUP_UNIT, Gemm, Map, Operand, Plan
 from fewbits._kernels.problems.attention import RESULT_SLOT, Attention, AttentionInputs, Heads
 from fewbits._kernels.problems.reduce import Reduce, Softmax
-from fewbits._kernels.problems.routing import Combine, Dispatch
-from fewbits._kernels.problems.routing_steps import combine_in_steps, dispatch_in_steps
+from fewbits._kernels.problems.routing import Combine, Dispatch, combine_in_steps, dispatch_in_steps
 from fewbits._kernels.reference.evaluate import evaluate
-from fewbits._reference import reductions, routing
-from fewbits._reference.attention import attention
+from fewbits._reference import routing
 from fewbits._reference.blocks import spread
+from fewbits._reference.operations import attention, reduce, softmax
 
 
 def plan_map(problem: Map, _: bool = False) -> Plan:
@@ -69,11 +68,8 @@ def plan_attention(problem: Attention, _: bool = False) -> Plan:
 
     def run(*given: Any) -> None:
         t, (result, factor, cap) = AttentionInputs(*given[:RESULT_SLOT]), given[RESULT_SLOT:]
-        q, k, v = (
-            values(problem.q, t.q, t.q_scale),
-            values(problem.k, t.k, t.k_scale),
-            values(problem.v, t.v, t.v_scale),
-        )
+        q = values(problem.q, t.q, t.q_scale)
+        k, v = values(problem.k, t.k, t.k_scale), values(problem.v, t.v, t.v_scale)
         options = {"causal": problem.causal, "window": problem.window, "softcap": cap * problem.capped}
         result.copy_(attention(q, k, v, mask=t.mask, scale=factor, lengths=t.lengths, sinks=t.sinks, **options))
 
@@ -84,14 +80,14 @@ def plan_reduce(problem: Reduce, _: bool = False) -> Plan:
     dims = [axis for axis, gone in enumerate(problem.reduced) if gone]
     shape = [1 if gone else size for size, gone in zip(problem.terms.shape, problem.reduced, strict=True)]
 
-    def reduce(terms: torch.Tensor) -> torch.Tensor:
-        return reductions.reduce(terms, problem.kind, dims).to(terms.dtype).reshape(shape)
+    def reduced(terms: torch.Tensor) -> torch.Tensor:
+        return reduce(terms, problem.kind, dims).to(terms.dtype).reshape(shape)
 
-    return _between("reduce", problem.terms, reduce, problem.finish)
+    return _between("reduce", problem.terms, reduced, problem.finish)
 
 
 def plan_softmax(problem: Softmax, _: bool = False) -> Plan:
-    return _between("softmax", problem.logits, lambda x: reductions.softmax(x, problem.axis).float(), problem.finish)
+    return _between("softmax", problem.logits, lambda x: softmax(x, problem.axis).float(), problem.finish)
 
 
 def plan_dispatch(problem: Dispatch, _: bool = False) -> Plan:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 
 from fewbits._formats import Format, data_shape, has_global_scale
+from fewbits._fusion import fuse
 from fewbits._ops.cast.cast_transpose_passes import CastTransposeCall, plan_passes, transposed
 from fewbits._ops.cast.dequantize import dequantize
-from fewbits._ops.cast.hadamard import rotated
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.operands import Inputs, Shape, Source
 from fewbits._ops.core.operation import Allocated, Operation
@@ -16,6 +17,7 @@ from fewbits._ops.core.outputs import Output, result_of
 from fewbits._qtensor import Calibrated, QTensor
 
 Quantized = Format | Calibrated | None
+_HADAMARD_ROWS, _SIGNS = 16, "+++-+------+-+--"
 
 
 class Copies(NamedTuple):
@@ -107,6 +109,31 @@ def _allocate(call: CastTransposeCall, inputs: Inputs) -> Allocated:
                 parts[-1] = parts[-1].new_empty((shape[0], 1, 1))
     totals = (call.sums, (*shape[:-2], shape[-1])), (call.amax, ())
     return allocated | {output: output.allocate(own, inputs) for output, own in totals if output}
+
+
+def rotated(x: torch.Tensor) -> torch.Tensor:
+    """TransformerEngine's Hadamard transform, which spreads an outlier over the 16 rows that share a scale.
+
+    In float32, with zero rows up to a multiple of 16: each 16 rows times the signs and then Sylvester's H16 / 4.
+    """
+    *leading, rows, columns = x.shape
+    groups = (rows + _HADAMARD_ROWS - 1) // _HADAMARD_ROWS
+    if torch.compiler.is_compiling() or rows % _HADAMARD_ROWS:  # the question would be a guard
+        x = F.pad(x, (0, 0, 0, groups * _HADAMARD_ROWS - rows))
+    x = x.reshape(*leading, groups, _HADAMARD_ROWS, columns)
+    places = torch.arange(_HADAMARD_ROWS, dtype=torch.float32, device=x.device)[:, None]
+    result = dequantize(fuse(_butterflies, places, *x.split(1, -2)))
+    return result.view(*leading, groups * _HADAMARD_ROWS, columns)
+
+
+def _butterflies(place: torch.Tensor, *rows: torch.Tensor) -> torch.Tensor:
+    """Each bit of a result's place says whether one level adds or subtracts."""
+    terms = [row * (0.25 if sign == "+" else -0.25) for row, sign in zip(rows, _SIGNS, strict=True)]
+    while len(terms) > 1:
+        half = torch.floor(place * 0.5)
+        sign, place = 1.0 - 2.0 * (place - 2.0 * half), half
+        terms = [terms[i] + sign * terms[i + 1] for i in range(0, len(terms), 2)]
+    return terms[0]
 
 
 _operation = Operation("cast_transpose", _allocate, plan_passes)

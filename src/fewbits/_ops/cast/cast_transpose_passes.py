@@ -30,9 +30,7 @@ class CastTransposeCall(NamedTuple):
     columns: Output | None
     sums: Output | None
     amax: Output | None
-    padded: (
-        bool  # whether the rows of the column-wise data may be longer than the matrix has rows, and be written there
-    )
+    padded: bool  # whether the rows of the column-wise data may be longer than x has rows, and be written there
     always_padded: bool  # for a compiler, to which their being contiguous would be a guard on the row count
     alike: bool  # whether the two copies have one format and the same given parameters, and round to nearest
 

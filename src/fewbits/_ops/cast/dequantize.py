@@ -7,10 +7,10 @@ import torch
 from fewbits._checks import output_dtype
 from fewbits._fusion import Fused, fuse
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import OperandSpec
+from fewbits._ops.core.operation import ElementwiseOp, Results, Values
 from fewbits._ops.core.outputs import Output, check_qtensor
 from fewbits._qtensor import QTensor, Wrapper, unwrapped
 

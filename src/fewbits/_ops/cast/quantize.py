@@ -11,9 +11,9 @@ from fewbits._fusion.autodiff import through
 from fewbits._ops.cast.cast_transpose import cast_transpose
 from fewbits._ops.cast.dequantize import CastCall, cast_formula, itself
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.elementwise_op import ElementwiseOp
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import Source
+from fewbits._ops.core.operation import ElementwiseOp
 from fewbits._ops.core.outputs import check_qtensor, resolve, result_of
 from fewbits._qtensor import Calibrated, QTensor, Wrapper, as_input, unwrapped
 

@@ -16,9 +16,9 @@ from fewbits._ir import number, where
 from fewbits._kernels.problems import K_GROUP_UNIT
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.core.arguments import Arguments
-from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.operands import OperandSpec, natural_dtype
+from fewbits._ops.core.operation import ElementwiseOp, Results, Values
 from fewbits._ops.core.outputs import Output, resolve, result_of
 from fewbits._ops.gemm.wgrad import grouped_wgrad
 from fewbits._ops.moe.by_expert import experts_of_rows

@@ -12,11 +12,10 @@ from fewbits._kernels.problems import Plan
 from fewbits._kernels.problems.reduce import Softmax
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.binding import ACCUMULATOR, Binding, program_of
-from fewbits._ops.core.elementwise_op import ElementwiseOp, Results, Values
 from fewbits._ops.core.encoding import static
 from fewbits._ops.core.explain import explainable
 from fewbits._ops.core.operands import Inputs, Numbers, OperandSpec, Source, Stored, natural_dtype
-from fewbits._ops.core.operation import Allocated, Operation
+from fewbits._ops.core.operation import Allocated, ElementwiseOp, Operation, Results, Values
 from fewbits._ops.core.outputs import Output, To, resolve, result_of
 from fewbits._ops.reduce.api import reduce
 from fewbits._ops.reduce.steps import plan_softmax
