@@ -20,7 +20,7 @@ CPU = ("--device", "cpu")
 FURTHER = {"model.layers.1.eh_proj.weight": torch.ones(4, 8), "mtp.norm.weight": torch.arange(4.0)}
 CODE = {"AutoModelForCausalLM": "own.Model"}
 KEPT = ["own.py", "tokenizer.json", "modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "head.pt"]
-KEPT += ["2_Dense/pytorch_model.bin", "a/b/c.txt"]
+KEPT += ["2_Dense/pytorch_model.bin", "a/b/c.txt", "model_head.safetensors", "model_heads/a.safetensors"]
 LEFT = ["pytorch_model.bin", "model.fp16.safetensors", "consolidated.00.pth", "model.gguf", "onnx/model.onnx"]
 LEFT += ["original/params.json", "checkpoint-5/model.safetensors", "optimizer.pt", ".git/config", "a/.secret"]
 
@@ -41,7 +41,14 @@ def names_in(folder):
 
 
 def assert_kept(folder, others=()):
-    assert names_in(folder) == {*KEPT, *others, "config.json", "generation_config.json", "model.safetensors"}
+    assert names_in(folder) == {
+        *KEPT,
+        *others,
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "model.safetensors.index.json",
+    }
     assert all((folder / name).read_text() == f"raise SystemExit({name!r})" for name in KEPT)
     assert all(torch.equal(tensors_of(folder)[key], tensor) for key, tensor in FURTHER.items())
     assert "model.layers.1.eh_proj" in described(folder)["modules_to_not_convert"]
@@ -68,6 +75,7 @@ def test_checkpoints_within_the_source_do_not_copy_each_other(source):
         model.save_pretrained(source / name)
         assert not [each for each in names_in(source / name) if "checkpoint" in each]
     assert_kept(source / "run/final")
+    assert_kept(source / "final")
 
 
 def test_a_model_that_transformers_read(source, tmp_path):
@@ -76,7 +84,7 @@ def test_a_model_that_transformers_read(source, tmp_path):
     assert_kept(tmp_path / "new")
     for _ in range(2):
         model.save_pretrained(source)
-        assert_kept(source, [*LEFT, "model.safetensors.index.json"])  # which keeps servers from the other file
+        assert_kept(source, LEFT)
 
 
 def test_a_layer_that_was_taken_off_does_not_pass_for_one_that_predicts(tmp_path):

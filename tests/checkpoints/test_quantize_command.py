@@ -191,7 +191,11 @@ def test_a_cache_of_links_keeps_its_other_files_and_spare_layers(report, source,
     assert written.keys() == {*kept, "additional_chat_templates", "config.json", "generation_config.json", SINGLE}
     assert all(written[name] == before[name] for name in (*kept, "generation_config.json"))
     config = json.loads(written["config.json"])
-    assert config.pop("quantization_config")["modules_to_not_convert"] == ["lm_head", "model.layers.1.proj"]
+    assert config.pop("quantization_config")["modules_to_not_convert"] == [
+        "lm_head",
+        "model.layers.1.proj",
+        "layers.1.proj",
+    ]
     assert config == json.loads(before["config.json"])
     assert Shards(out).read("model.layers.1.proj.weight").eq(1).all()
 

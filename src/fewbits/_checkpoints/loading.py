@@ -211,6 +211,8 @@ def from_state(
     # transformers fills these with random numbers.
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise ValueError(f"the tensor {absent[0]!r} is missing from {folder}, or has another shape than its config's")
+    if generation is not None and model.can_generate():  # transformers saves doubtful settings only if they are as read
+        model.generation_config._original_object_hash = hash(model.generation_config)
     model.name_or_path = model.config.name_or_path = source.hub_id or str(folder)
     for ours, theirs in zip(nested(model.config), nested(empty.config), strict=False):
         if "auto_map" in vars(theirs):

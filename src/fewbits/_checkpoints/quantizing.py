@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -230,11 +231,11 @@ class _Job:
             to = Calibrated(format, scale=_rounded_up(quantize_weight(weight, to).scale, self.dtype))
         q = quantize_weight(weight, to)
         _add_error(sums, q, weight, format)
-        self._advance(weight.nbytes)
+        self._advance(weight.numel() * self.shards[self.keys.sources(site.parts[number].parameter)[0]].dtype.itemsize)
         return Matrix(q)
 
     def _read(self, site: Site, expert: int, number: int) -> torch.Tensor:
-        """As [N, K] on the device."""
+        """As [N, K] on the device, in the dtype that transformers would load it in."""
         part = site.parts[number]
         if part.parameter in self.keys.stacked:
             key, item, rows = self.keys.stacked[part.parameter][1 if part.rows.start else 0][expert], None, slice(None)
@@ -242,7 +243,9 @@ class _Job:
             key, item, rows = self.keys.whole[part.parameter], expert if site.experts else None, part.rows
         if self._last is None or self._last[0] != (key, item):
             self._last = None
-            self._last = (key, item), self.shards.read(key, item).to(self.device)
+            plan = self.keys.model._get_dtype_plan(self.dtype)
+            dtype = next((each for pattern, each in plan.items() if re.search(pattern, part.parameter)), self.dtype)
+            self._last = (key, item), self.shards.read(key, item).to(self.device, dtype)
             check_quantizable(called(self.shards, key), self._last[1])
         return (self._last[1].mT if site.transposed else self._last[1])[rows].contiguous()
 

@@ -11,18 +11,20 @@ import torch
 
 from fewbits._checkpoints.conventions.choosing import Choice
 from fewbits._checkpoints.conventions.encoders import Harm
+from fewbits._checkpoints.folder.companions import fold_tokenizer
 from fewbits._checkpoints.folder.configs import forget_storage
 from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards, read_json
 from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG
 from fewbits._checkpoints.loading import check_folder
 from fewbits._checkpoints.model.operands import Layers, State
-from fewbits._checkpoints.model.origins import Origin, origin_of
+from fewbits._checkpoints.model.origins import Origin, origin_of, replaced_origin
 from fewbits._checkpoints.model.sites import as_saved
 from fewbits._checkpoints.output.permissions import restrict
 from fewbits._checkpoints.output.publishing import updating, weight_files
 from fewbits._checkpoints.output.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
 from fewbits._checks import check_flag, check_shape
 from fewbits.nn._convert.survey import list_reasons
+from fewbits.nn._interop.pretrained import ORIGIN
 from fewbits.nn._layer import QuantizedLayer, is_sharded
 
 _NOT_PASSED: Any = object()
@@ -77,6 +79,23 @@ def save_pretrained(
         _write(model, layers, plain, choice, folder, shard_size)
 
 
+def save_reverted(
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: State | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """transformers' own method, with the spare tensors of a model from `load`."""
+    origin = vars(model)[ORIGIN]
+    # Their files may be overwritten, so they can no longer be mapped.
+    (origin := origin._replace(spare=_apart(origin.spare))).attach(model)
+    _, spare = origin.spare_tensors(None, model.dtype)
+    state = {**(model.state_dict() if state_dict is None else state_dict), **{key: spare.read(key) for key in spare}}
+    type(model).save_pretrained(model, save_directory, is_main_process, state, *args, **kwargs)
+
+
 def _chosen(
     model: Any, state: dict[str, torch.Tensor], portable: bool
 ) -> tuple[Layers, dict[str, torch.Tensor], Choice]:
@@ -98,8 +117,9 @@ def _chosen(
 def _write(
     model: Any, layers: Layers, plain: dict[str, torch.Tensor], choice: Choice, folder: Path, shard_size: int
 ) -> None:
-    origin = origin_of(model, layers.keys)
-    quantized, spare = origin.spare_tensors(choice, model.dtype) if origin else ([], Held(folder, {}))
+    origin = origin_of(model, layers.keys, folder)
+    holder = origin if origin and origin.spare else replaced_origin(model, layers.keys, folder)
+    quantized, spare = holder.spare_tensors(choice, model.dtype) if holder else ([], Held(folder, {}))
     noted = [*spare, *(key for bundle in quantized for key in bundle)]
     shapes = {key: entry.shape for key, entry in spare.items()}
     elsewhere = origin is not None and origin.source.folder.resolve() != folder
@@ -109,6 +129,7 @@ def _write(
         write_json(new / CONFIG, choice.settings(settings, layers.keys, model.dtype, shapes, noted))
         if origin is not None and elsewhere:
             origin.companions(folder).copy_to(new)
+            fold_tokenizer(new, folder)
             for path in weight_files(new):
                 restrict(path, origin.weights()[0])
         try:

@@ -76,7 +76,11 @@ class Choice(NamedTuple):
     def config(
         self, keys: Keys, spare: Shapes, noted: Sequence[str] = (), dtype: torch.dtype | None = None
     ) -> dict[str, Any]:
-        schemes = {site.target: self.written[site.name] for site in self.sites}
+        schemes = {
+            site._replace(name=name).target: self.written[site.name]
+            for site in self.sites
+            for name in keys.spellings(site.name)
+        }
         config = self.encoder.config(schemes, keys.plain(set(self.meant), spare))
         if isinstance(self.encoder, CompressedTensors) and keys.are_converted and not self.packs_experts:
             config = self.encoder.with_plain_decoding(config)

@@ -27,6 +27,12 @@ class Source(NamedTuple):
         path = _config_path(folder)
         return cls(folder, path, read_json(path))
 
+    @property
+    def model_types(self) -> set[str]:
+        """A model may be built from the text part of its config."""
+        parts = (self.settings, *self.settings.values())
+        return {str(each["model_type"]) for each in parts if isinstance(each, dict) and each.get("model_type")}
+
     def shards(self) -> Shards:
         return Shards(self.folder, self.settings.get("transformers_weights"), self.extra_files)
 

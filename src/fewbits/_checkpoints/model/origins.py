@@ -17,9 +17,12 @@ from fewbits._checkpoints.folder.companions import Companions, fetch_companions,
 from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards
 from fewbits._checkpoints.folder.sources import Source, cached
 from fewbits._checkpoints.model.sites import Keys, Part, Site
+from fewbits._checks import FLOATS
 from fewbits._ops.cast.dequantize import dequantize
+from fewbits.nn._interop.pretrained import FOLDERS, ORIGIN
+from fewbits.nn._layer import is_sharded
 
-_ATTRIBUTE = "_fewbits_origin"
+_UNRELATED = 0.5  # a distance halfway from the same weights to independent ones
 _FURTHER = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -38,7 +41,7 @@ class Origin(NamedTuple):
         return cls(source, {key: tensors[key] for key in spare}, quantization_settings(source))
 
     def attach(self, model: Any) -> None:
-        vars(model)[_ATTRIBUTE] = self
+        vars(model)[ORIGIN] = self
 
     def guards(self) -> list[Path]:
         """What says who may read the model."""
@@ -58,17 +61,15 @@ class Origin(NamedTuple):
             return Companions({}, {})
         if self.source.hub_id is not None:
             fetch_companions(self.source.hub_id, folder)
-        found = find_companions(folder, *self.weights(), destination)
-        lacking = {name: path for name, path in found.files.items() if not os.path.lexists(destination / name)}
-        return found._replace(files=lacking)
+        return find_companions(folder, *self.weights(), destination).lacking_in(destination)
 
-    def spare_tensors(self, choice: Choice, dtype: torch.dtype) -> tuple[list[dict[str, torch.Tensor]], Shards]:
+    def spare_tensors(self, choice: Choice | None, dtype: torch.dtype) -> tuple[list[dict[str, torch.Tensor]], Shards]:
         """Those that the choice can hold quantized, in its convention; and the rest, unquantized."""
         held = Held(self.source.folder, self.spare)
         if self.quantization is None or not self.spare:
             return [], held
-        first = choice.sites[0].name
-        convention = read_convention(*self.quantization, activations=choice.meant[first].activation is not None)
+        activations = choice is not None and choice.meant[choice.sites[0].name].activation is not None
+        convention = read_convention(*self.quantization, activations=activations)
         bundles: list[dict[str, torch.Tensor]] = []
         plain: dict[str, torch.Tensor] = {}
         for name, keys in group_tensors(held, lambda _: False, True).items():
@@ -77,9 +78,10 @@ class Origin(NamedTuple):
                 plain |= {key: self.spare[key] for key in keys.values()}
                 continue
             stored, stem = stored_alone(held, convention, name, keys), name.removesuffix(".weight")
-            site = Site(first, (Part(name, (stored.shape[-2], stored.shape[-1]), slice(None), (stem,)),), False)
-            alike = len(stored.shape) == 2 and set(choice.meant.values()) == {stored.meant}
-            if alike and not choice.encoder.obstacles([site], choice.meant, choice.written):
+            part = Part(name, (stored.shape[-2], stored.shape[-1]), slice(None), (stem,))
+            site = Site(choice.sites[0].name if choice else stem, (part,), False)
+            alike = choice and len(stored.shape) == 2 and set(choice.meant.values()) == {stored.meant}
+            if choice and alike and not choice.encoder.obstacles([site], choice.meant, choice.written):
                 matrix = Matrix(stored.weight(), *stored.given().values())
                 bundles += choice.bundles(site, lambda *_, matrix=matrix: matrix, dtype)  # type: ignore[misc]
             else:
@@ -87,32 +89,101 @@ class Origin(NamedTuple):
         return bundles, Held(self.source.folder, plain)
 
 
-def origin_of(model: Any, keys: Keys) -> Origin | None:
-    """That which `load` left, or else the folder that transformers read, if it still holds this kind of model."""
-    if (origin := vars(model).get(_ATTRIBUTE)) is not None:
+def origin_of(model: Any, keys: Keys, destination: Path | None = None) -> Origin | None:
+    """That which `load` left, or else the folder that transformers read.
+
+    transformers records neither the subfolder nor the revision, so it is the one whose weights are nearest the model's.
+    """
+    if (origin := vars(model).get(ORIGIN)) is not None:
         return origin
-    name = str(model.name_or_path or "")
-    folder = Path(name) if os.path.isdir(name) else cached(name, None) if name else None
+    found = [each for folder in _candidates(model) if (each := _ranked(model, keys, folder))]
+    best = min((rank for rank, _ in found), default=None)
+    tied = [origin for rank, origin in found if rank == best]
+    tied = [each for each in tied if each.source.folder.resolve() == destination] or tied
+    for other in tied[1:]:
+        if tied[0].spare and other.spare and not _are_equal(tied[0].spare, other.spare):
+            raise ValueError(
+                f"{tied[0].source.config} and {other.source.config} both describe this model, but differ in the "
+                "tensors that it does not use; set model.name_or_path to the one of these files that it was read with"
+            )
+    if not tied:
+        return None
+    # Once a save has replaced its weights, another folder's may be nearer.
+    vars(model)[FOLDERS] = {str(model.name_or_path): str(tied[0].source.config.absolute())}
+    return tied[0]
+
+
+def replaced_origin(model: Any, keys: Keys, destination: Path) -> Origin | None:
+    """The destination, if it holds this model. It may have the only copy of the spare tensors."""
+    found = _ranked(model, keys, destination)
+    return found[1] if found else None
+
+
+def _candidates(model: Any) -> list[Path]:
+    """With the likeliest first."""
+    from huggingface_hub import constants
+
+    if not (name := str(model.name_or_path or "")):
+        return []
+    path = Path(vars(model).get(FOLDERS, {}).get(name, name))
+    if os.path.isfile(path):
+        return [path.parent]
+    roots = [path]
+    if not os.path.isdir(path):
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+        commit = getattr(model.config, "_commit_hash", None)  # which only older versions of transformers keep
+        roots = [*filter(None, [cached(name, commit)]), *sorted(snapshots.glob(commit or "*"))]
+    inner = [each.parent for root in roots for depth in (1, 2) for each in sorted(root.glob("*/" * depth + CONFIG))]
+    return list(dict.fromkeys([*roots, *(each for each in inner if not each.name.startswith("checkpoint-"))]))
+
+
+def _ranked(model: Any, keys: Keys, folder: Path) -> tuple[tuple[bool, float], Origin] | None:
+    """None if the folder holds another model. A quantized one ranks last, since few of its weights are compared."""
     try:
-        source = None if folder is None else Source.of(folder)
+        source = Source.of(folder)
     except ValueError:
         return None
-    if source is None or model.config.model_type not in _model_types(source.settings):
+    if model.config.model_type not in source.model_types:
         return None
     try:
         shards = source.shards()
     except ValueError:
-        return Origin(source, {}, None)
+        return (True, _UNRELATED), Origin(source, {}, None)
+    stored = Keys(keys.model, dict.fromkeys(shards, ()))
+    if (distance := _distance(model, shards, stored)) > _UNRELATED:
+        return None
     # Had layers been taken off the model, the next ones would pass for those that predict further tokens.
     depth = (source.settings.get("text_config") or source.settings).get("num_hidden_layers")
     spare = spare_names(keys.model, depth if isinstance(depth, int) else None)
-    foreign = Keys(keys.model, dict.fromkeys(shards, ())).foreign
     noted = (
         read_convention(*found, activations=False).spare
         if (found := quantization_settings(source)) and "fewbits" in found[1]
         else ()
     )
-    return Origin.of(source, shards, [key for key in foreign if key in noted or spare.search(key)])
+    names = [key for key in stored.foreign if key in noted or spare.search(key)]
+    return (bool(found), distance), Origin.of(source, shards, names)
+
+
+def _distance(model: Any, shards: Shards, stored: Keys) -> float:
+    """Over a row of each matrix: 0 for the same weights, little after training, and about 1 for unrelated ones."""
+    found = []
+    for name, weight in model.named_parameters():
+        key = stored.whole.get(name)
+        if key is None or weight.is_meta or is_sharded(weight) or shards[key].dtype not in FLOATS:
+            continue
+        if weight.ndim == 2 and weight.numel() and shards[key].shape[1:] == weight.shape[1:]:
+            row = min(len(weight), shards[key].shape[0]) // 2
+            ours, theirs = weight.detach()[row].to("cpu", torch.float64), shards.read(key, row).double()
+            found.append(float(((ours - theirs).square().sum() / (ours.square() + theirs.square()).sum()).nan_to_num()))
+        elif weight.ndim == 2:
+            found.append(1.0)
+    return sum(found) / max(len(found), 1)
+
+
+def _are_equal(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> bool:
+    return first.keys() == second.keys() and all(
+        torch.equal(*(each[key].flatten().view(torch.uint8) for each in (first, second))) for key in first
+    )
 
 
 def spare_names(model: Any, depth: int | None = None) -> re.Pattern[str]:
@@ -124,8 +195,3 @@ def spare_names(model: Any, depth: int | None = None) -> re.Pattern[str]:
     for number in range(min(max((each for each in counts if isinstance(each, int)), default=0), 64)):
         patterns.append(rf"(^|\.)layers\.{(depth or config.num_hidden_layers) + number}\.")
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
-
-
-def _model_types(settings: dict[str, Any]) -> list[Any]:
-    """A model may have been built from the text part of its config."""
-    return [each.get("model_type") for each in (settings, *settings.values()) if isinstance(each, dict)]

@@ -179,7 +179,22 @@ class Keys:
             key.removesuffix(".weight") for key, shape in spare.items() if key.endswith(".weight") and len(shape) == 2
         ]
         names += [key.rpartition(".")[0] for key, shape in spare.items() if key.endswith("_proj") and len(shape) == 3]
+        if self.model.base_model is self.model:
+            names.append("lm_head")  # which a class with a head ties to the embedding
+        taken = {each for name in quantized for each in self.spellings(name)}
+        text = " ".join(taken)
+        for other in [each for name in names for each in self.spellings(name)[1:] if each not in taken]:
+            # Some readers match a part of a name, so one that lies within a quantized layer's is anchored.
+            names += [f"{other}$", f"re:{other}$"] if other in text else [other]
         return list(dict.fromkeys(names))
+
+    def spellings(self, name: str) -> list[str]:
+        """A layer's name, then those in other classes for the folder: with or without a head, or of text alone."""
+        prefix = f"{self.model.base_model_prefix}."
+        found = [name, name.replace("language_model.", "", 1)]
+        is_base = self.model.base_model is self.model and prefix != "."
+        found += [prefix + each if is_base else each.removeprefix(prefix) for each in found]
+        return list(dict.fromkeys(each for each in found if each == name or f"{each}.weight" not in self._state))
 
     def _linear(self, name: str, module: Any) -> Site:
         stem = self.whole.get(f"{name}.weight", name).removesuffix(".weight")

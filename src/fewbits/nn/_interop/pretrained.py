@@ -5,6 +5,7 @@ What reads and writes checkpoints lies in a higher layer, which this one does no
 
 import copy
 import importlib
+import os
 from functools import partial
 from typing import Any
 
@@ -16,13 +17,20 @@ from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._training.layer import TrainableLayer
 from fewbits.nn._weight.tensor import Weight
 
+# Attributes of a model: the checkpoint that `load` read, and where `name_or_path` was found to lead.
+ORIGIN, FOLDERS = "_fewbits_origin", "_fewbits_folders"
+
 
 def adapt(model: Any) -> None:
     """Gives the model those methods while it has converted layers, and takes them away when it has none."""
     is_converted = _has(model, QuantizedLayer | TrainableLayer)
+    if not is_converted:
+        vars(model).pop(FOLDERS, None)
+    elif os.path.isdir(path := str(getattr(model, "name_or_path", ""))):
+        vars(model).setdefault(FOLDERS, {path: os.path.abspath(path)})
     for method in (_save_pretrained, _dequantize, _get_memory_footprint, __init_weights):
         name = method.__name__[1:]
-        if is_converted:
+        if is_converted or (method is _save_pretrained and _has_spare(model)):
             vars(model)[name] = partial(method, model)
         elif getattr(vars(model).get(name), "func", None) is method:
             del vars(model)[name]
@@ -37,15 +45,21 @@ def _has(model: torch.nn.Module, kind: Any) -> bool:
     return any(isinstance(module, kind) for module in model.modules())
 
 
+def _has_spare(model: Any) -> bool:
+    return ORIGIN in vars(model) and bool(vars(model)[ORIGIN].spare)
+
+
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     """transformers' own would write names that `from_pretrained` passes over. With an adapter it writes only that."""
-    if not _has(model, QuantizedLayer) or getattr(model, "_hf_peft_config_loaded", False):
+    is_quantized = _has(model, QuantizedLayer)
+    if not (is_quantized or _has_spare(model)) or getattr(model, "_hf_peft_config_loaded", False):
         return type(model).save_pretrained(model, *args, **kwargs)
     if any("_tensor_parallel" in vars(module) for module in model.modules()):
         raise ValueError(
             "the model has tensor-parallel layers; save it before sharding, or with distributed checkpoints"
         )
-    importlib.import_module("fewbits._checkpoints.saving").save_pretrained(model, *args, **kwargs)
+    saving = importlib.import_module("fewbits._checkpoints.saving")
+    (saving.save_pretrained if is_quantized else saving.save_reverted)(model, *args, **kwargs)
 
 
 def _before_loading(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
