@@ -11,6 +11,7 @@ from planning import gemm_problem, operand, problem_of, product_problem
 
 import fewbits as fb
 from fewbits._kernels.hopper.gemm import gemv
+from fewbits._kernels.hopper.gemm.gemv.plan import most_tiles
 from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
@@ -81,7 +82,7 @@ def built(kinds, partition, pdl="safe"):
     [
         *((kinds, partition) for kinds in PRESETS for partition in (USUAL, FOR_A_PAIR)),
         *zip(OTHERS, [USUAL, *UNUSUAL] * 3, strict=True),
-        (INT4, USUAL._replace(tiles=8, cluster=1), "eager"),
+        (INT4, USUAL._replace(tiles=most_tiles(1, "eager"), cluster=1), "eager"),
     ],
     ids=str,
 )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import triton
+
 from fewbits._ir import PACKED, kept, tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm.arguments import GemmArguments
@@ -158,10 +160,15 @@ def configure(given: Gemm, problem: Gemm, arguments: GemmArguments, partition: G
 
 # Which problems the kernel can take, and with which partitions.
 
-# The tiles of all the weights that a warp has registers for, by `scale_words`. A spilled address would be reloaded
-# behind the loads of the scales, and hold up the next copies.
-MOST_TILES = (8, 8, 7)
 ACROSS, WIDTHS, CLUSTERS = (2, 4), (2, 4), (1, 2)
+
+
+def most_tiles(scale_words: int, pdl: str) -> int:
+    """The tiles of all the weights that a warp has registers for.
+
+    A spilled address would be reloaded behind the loads of the scales, and hold up the next copies.
+    """
+    return 7 if scale_words == 2 or (pdl == "eager" and triton.__version__.startswith("3.8")) else 8
 
 
 def usable(problem: Gemm, target: Target) -> list[GemvPartition]:
@@ -171,12 +178,13 @@ def usable(problem: Gemm, target: Target) -> list[GemvPartition]:
     """
     if target.batch_invariant or not _takes(problem):
         return []
-    return list(_fitting(weights_of(problem), problem.shape[2], problem.k, target.shared_memory))
+    w = weights_of(problem)
+    return list(_fitting(w, most_tiles(w.scale_words, target.pdl), problem.shape[2], problem.k, target.shared_memory))
 
 
 @kept
-def _fitting(w: GemvWeights, columns: int, k: int, shared_memory: int) -> list[GemvPartition]:
-    tiles = range(1, MOST_TILES[w.scale_words] // w.number + 1)
+def _fitting(w: GemvWeights, most: int, columns: int, k: int, shared_memory: int) -> list[GemvPartition]:
+    tiles = range(1, most // w.number + 1)
     return [
         partition
         for partition in itertools.starmap(GemvPartition, itertools.product(tiles, ACROSS, WIDTHS, CLUSTERS))
