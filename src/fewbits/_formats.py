@@ -152,9 +152,8 @@ class Format:
         check_choice("scale", self.scale, SCALES)
         check_choice("arithmetic", self.arithmetic, ARITHMETICS)
         check_choice("scale_rounding", self.scale_rounding, ("up", "down"))
-        if not isinstance(self.zero_point, bool) and not (
-            isinstance(self.zero_point, str) and self.zero_point == "midpoint"
-        ):
+        is_midpoint = isinstance(self.zero_point, str) and self.zero_point == "midpoint"
+        if not isinstance(self.zero_point, bool) and not is_midpoint:
             raise TypeError(
                 f"zero_point is {self.zero_point!r}; it must be True, False or 'midpoint'. "
                 "Give its value to quantize or Calibrated"
@@ -390,17 +389,13 @@ def axis_blocks(format: Format, ndim: int) -> tuple[int, ...]:
 
 def block_sizes(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
     """The elements in a full block along every axis: at least 1, and at most the axis."""
-    blocks = axis_blocks(format, len(shape))
-    return tuple(
-        max(size if block == WHOLE else min(block, size), 1) for size, block in zip(shape, blocks, strict=True)
-    )
+    axes = zip(shape, axis_blocks(format, len(shape)), strict=True)
+    return tuple(max(size if block == WHOLE else min(block, size), 1) for size, block in axes)
 
 
 def scale_shape(format: Format, shape: Sequence[int]) -> tuple[int, ...]:
     """The shape of the block grid. One scale for the whole tensor has no axes."""
     if format.block is None:
         return ()
-    blocks = axis_blocks(format, len(shape))
-    return tuple(
-        [1 if block == WHOLE else (size + block - 1) // block for size, block in zip(shape, blocks, strict=True)]
-    )
+    axes = zip(shape, axis_blocks(format, len(shape)), strict=True)
+    return tuple([1 if block == WHOLE else (size + block - 1) // block for size, block in axes])

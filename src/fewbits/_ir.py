@@ -201,7 +201,15 @@ def rebuild(program: Program, change: Callable[[Node], Node]) -> list[Node]:
     return nodes
 
 
-def substituted(program: Program, result: Node) -> list[Node]:
-    """A program's stores, with `result` in the place of its accumulator."""
-    nodes = rebuild(program, lambda node: result if node.op == "accumulator" else node)
-    return [node for node in nodes if node.op == "store"]
+def rewritten(program: Program, change: Callable[[Node], Node]) -> Program:
+    """The same stores, of values that have passed through `change`."""
+    return flatten(node for node in rebuild(program, change) if node.op == "store")
+
+
+def substituted(program: Program, result: Node) -> Program:
+    """With `result` in the place of its accumulator."""
+    return rewritten(program, lambda node: result if node.op == "accumulator" else node)
+
+
+def last_value(program: Program) -> Node:
+    return rebuild(program, lambda node: node)[-1]

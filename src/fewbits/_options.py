@@ -20,9 +20,8 @@ class Settings(NamedTuple):
         # A nested context appends its pairs, so the last of a name wins.
         pairs = dict(pair.split("=") for pair in text.split())
         processors = int(pairs["processors"]) if "processors" in pairs else None
-        return Settings(
-            pairs.get("backend"), pairs.get("pdl", "safe"), pairs.get("batch_invariant") == "True", processors
-        )
+        invariant = pairs.get("batch_invariant") == "True"
+        return Settings(pairs.get("backend"), pairs.get("pdl", "safe"), invariant, processors)
 
 
 class _State(threading.local):

@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -114,11 +115,8 @@ def quantize(
 ) -> None:
     """Write a quantized copy of a checkpoint, in a public convention."""
     setup = arguments.setup(recipe, device, None)
-    _report(
-        lambda: checkpoint.quantize(source, destination, setup, skip or (), shard_size, overwrite, portable),
-        tables.show_checkpoint,
-        as_json,
-    )
+    write = partial(checkpoint.quantize, source, destination, setup, skip or (), shard_size, overwrite, portable)
+    _report(write, tables.show_checkpoint, as_json)
 
 
 @app.command()

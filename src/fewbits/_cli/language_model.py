@@ -59,10 +59,8 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
     totals = Totals()
     for window in windows:
         totals.add(_logits(original, window)[:-1], _logits(converted, window)[:-1], window[1:])
-    losses = {
-        "original": totals.original_loss / totals.predictions,
-        "converted": totals.converted_loss / totals.predictions,
-    }
+    sums = {"original": totals.original_loss, "converted": totals.converted_loss}
+    losses = {side: total / totals.predictions for side, total in sums.items()}
     for side, loss in losses.items():
         if not (loss < _MAX_LOSS and (side == "original" or math.isfinite(totals.divergence))):
             raise Failure(f"the {side} model's predictions are NaN or infinite in {setup.dtype_name}")

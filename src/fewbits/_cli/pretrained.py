@@ -71,9 +71,8 @@ def _with_adapter(name: str, setup: Setup) -> Any:
     source = locate(name)
     assert source.adapter is not None
     shards = source.shards()
-    model = from_state(
-        empty_model(source, shards), {key: read_plain(shards, key) for key in shards}, setup.dtype, source
-    )
+    empty = empty_model(source, shards)
+    model = from_state(empty, {key: read_plain(shards, key) for key in shards}, setup.dtype, source)
     check_adapter(source.adapter)
     merge_adapter(model, source.adapter)
     return model

@@ -54,12 +54,11 @@ def show_block(report: dict[str, Any]) -> None:
 def _show_layer(title: str, report: dict[str, Any], sides: tuple[str, str], kernel: str) -> None:
     original, converted = report["original"]["bytes"], report["converted"]["bytes"]
     print()
-    _table(
-        [
-            ("model", f"{title}, {report['hidden']} to {report['intermediate']}, seeded weights"),
-            ("size", f"{_megabytes(original)} to {_megabytes(converted)} ({converted / original:.2f}x)"),
-        ]
-    )
+    facts = [
+        ("model", f"{title}, {report['hidden']} to {report['intermediate']}, seeded weights"),
+        ("size", f"{_megabytes(original)} to {_megabytes(converted)} ({converted / original:.2f}x)"),
+    ]
+    _table(facts)
     rows = [
         (
             str(run["rows"]),
@@ -77,29 +76,26 @@ def _show_layer(title: str, report: dict[str, Any], sides: tuple[str, str], kern
 
 def show_language_model(report: dict[str, Any]) -> None:
     sides, experts = (report["original"], report["converted"]), report["expert_layers"]
-    _table(
-        [
-            ("model", report["model"]),
-            *([("against", report["against"])] if report["against"] else []),
-            *_setup(report),
-            ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
-            ("scored", f"{report['tokens']} tokens"),
-            ("prompt", report["prompt"]),
-            *[("warning", warning) for warning in report["warnings"]],
-        ]
-    )
-    _table(
-        [
-            ("size", *[_megabytes(side["bytes"]) for side in sides]),
-            ("KL divergence", "", f"{report['kl_divergence']:.4g}"),
-            ("top-1 agreement", "", f"{report['top1_agreement']:.1%}"),
-            ("perplexity", *[f"{side['perplexity']:.2f}" for side in sides]),
-            ("prefill tokens/s", *[f"{side['prefill_tokens_per_second']:.0f}" for side in sides]),
-            ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
-            ("sample", *[side["sample"].strip() for side in sides]),
-        ],
-        ("", f"original ({report['dtype']})", "quantized" if report["against"] else report["recipe"]),
-    )
+    facts = [
+        ("model", report["model"]),
+        *([("against", report["against"])] if report["against"] else []),
+        *_setup(report),
+        ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
+        ("scored", f"{report['tokens']} tokens"),
+        ("prompt", report["prompt"]),
+        *[("warning", warning) for warning in report["warnings"]],
+    ]
+    _table(facts)
+    rows = [
+        ("size", *[_megabytes(side["bytes"]) for side in sides]),
+        ("KL divergence", "", f"{report['kl_divergence']:.4g}"),
+        ("top-1 agreement", "", f"{report['top1_agreement']:.1%}"),
+        ("perplexity", *[f"{side['perplexity']:.2f}" for side in sides]),
+        ("prefill tokens/s", *[f"{side['prefill_tokens_per_second']:.0f}" for side in sides]),
+        ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
+        ("sample", *[side["sample"].strip() for side in sides]),
+    ]
+    _table(rows, ("", f"original ({report['dtype']})", "quantized" if report["against"] else report["recipe"]))
 
 
 def show_checkpoint(report: dict[str, Any]) -> None:
@@ -113,16 +109,15 @@ def show_checkpoint(report: dict[str, Any]) -> None:
     notes += [(label, list_reasons(report[label])) for label in labels if report[label]]
     if report["portable_only"]:
         notes.append(("", "--no-portable quantizes more of them"))
-    _table(
-        [
-            ("source", report["source"]),
-            ("destination", report["destination"]),
-            *_setup(report),
-            ("written as", f"{report['convention']}: {report['formats']}"),
-            ("time", f"{report['seconds']:.1f} s"),
-            *notes,
-        ]
-    )
+    facts = [
+        ("source", report["source"]),
+        ("destination", report["destination"]),
+        *_setup(report),
+        ("written as", f"{report['convention']}: {report['formats']}"),
+        ("time", f"{report['seconds']:.1f} s"),
+        *notes,
+    ]
+    _table(facts)
     before, after = (sum(layer[key] for layer in layers) for key in ("source_bytes", "bytes"))
     sizes = [
         (f"{len(layers)} quantized layers", before, after),

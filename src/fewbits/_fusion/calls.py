@@ -45,10 +45,6 @@ def _promoted(function: Rule) -> Rule:
     return rule
 
 
-def _binary(op: str) -> Rule:
-    return lambda x, other: apply(op, x, other)
-
-
 def _comparison(op: str, reflected: bool = False) -> Rule:
     def rule(call: Call, x: Any, other: Any) -> Node:
         dtype = torch.result_type(*call.samples)
@@ -149,7 +145,7 @@ _PROMOTED: dict[str, Rule] = {
     "add __add__ __radd__ __iadd__": _add,
     "sub subtract __sub__ __isub__": _sub,
     "rsub __rsub__": lambda x, other, *, alpha=None: _sub(other, x, alpha=alpha),
-    "mul multiply __mul__ __rmul__ __imul__": _binary("mul"),
+    "mul multiply __mul__ __rmul__ __imul__": lambda x, other: x * other,
     "div divide true_divide __truediv__ __itruediv__ __idiv__": _div,
     "__rtruediv__ __rdiv__": lambda x, other: other / x,
     "neg negative __neg__": operator.neg,

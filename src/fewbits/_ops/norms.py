@@ -150,14 +150,12 @@ def _gradients(call: Any, inputs: Inputs, numbers: Numbers, gradients: Inputs, d
     for_x, for_residual, for_weight, for_bias = [each and dtypes[each.slot] for each in operands]
     x, residual, weight = [each and arguments.tensor(each.name, inputs[each.slot]) for each in operands[:3]]
     gradient = gradients[call.result.slot]
-    given = (
-        arguments.tensor("the gradient", gradient),
-        call.sum and arguments.tensor("that of the sum", gradients[call.sum.slot]),
-    )
+    of_result = arguments.tensor("the gradient", gradient)
+    of_sum = call.sum and arguments.tensor("that of the sum", gradients[call.sum.slot])
     # Where the two have one dtype they get one tensor, as from an addition.
     kinds = for_x, None if for_residual == for_x else for_residual, for_weight and torch.float32
     wanted: list[Any] = [dtype and arguments.plain_output("out", dtype) for dtype in kinds]
-    backward = NormBackwardCall(x, residual, weight, *given, call.centred, call.eps, *wanted)
+    backward = NormBackwardCall(x, residual, weight, of_result, of_sum, call.centred, call.eps, *wanted)
     outputs = _backward(backward, arguments) if any(wanted) else ()
     of_x, of_residual, terms = [output and outputs[output.slot] for output in wanted]
     of_residual = of_x if for_residual == for_x else of_residual

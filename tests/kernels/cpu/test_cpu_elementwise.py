@@ -12,7 +12,7 @@ from fewbits._ir import PACKED, STORAGES, apply, constant, flatten, load, number
 from fewbits._kernels import cpu
 from fewbits._kernels.cpu.jit.compile import _native
 from fewbits._kernels.problems import Access, Map, strided
-from fewbits._kernels.reference.evaluate import evaluate
+from fewbits._kernels.reference import evaluate
 
 DTYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
 FLOATS = [0.0, 2.0**-149, 2.0**-127, 0.1, 0.5, 1.0, 1.5, 2.5, 3.0, 2.0**23 + 1, 3e38, math.inf, math.nan]

@@ -147,9 +147,8 @@ class Launch:
         if self._launcher is None:
             compiled = self.compile()
             if compiled.metadata.target.arch == DIRECT and is_known_triton():
-                self._launcher = DirectLauncher(
-                    compiled, self.arguments, self.num_ctas, self.cluster, self.shared_bytes(compiled), device
-                )
+                shared = self.shared_bytes(compiled)
+                self._launcher = DirectLauncher(compiled, self.arguments, self.num_ctas, self.cluster, shared, device)
             else:
                 self._launcher = _TritonLauncher(compiled, self.arguments, self.num_ctas)
         self._launcher(current_raw_stream(device), given)

@@ -132,11 +132,9 @@ def _multiply(
         part.copy_(values)
     if out is not None:
         return out
-    return (
-        tuple([result_of(each, shape, outputs) for each in results])
-        if several
-        else result_of(results[0], shape, outputs)
-    )
+    if several:
+        return tuple([result_of(each, shape, outputs) for each in results])
+    return result_of(results[0], shape, outputs)
 
 
 def _own_parameters(to: Any, out: Any) -> list[torch.Tensor]:

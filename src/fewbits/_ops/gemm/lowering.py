@@ -10,9 +10,19 @@ import torch
 
 from fewbits._checks import broadcasts, check_shape
 from fewbits._formats import as_bits
-from fewbits._ir import STORAGES, Node, Program, accumulator, flatten, kept, rebuild, store, tensors_of
+from fewbits._ir import (
+    STORAGES,
+    Node,
+    Program,
+    accumulator,
+    flatten,
+    kept,
+    rewritten,
+    store,
+    tensors_of,
+)
 from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided
-from fewbits._kernels.reference.evaluate import collect, grid_of, spread
+from fewbits._kernels.reference import collect, grid_of, spread
 from fewbits._ops.core import backends
 from fewbits._ops.core.binding import ZERO, Binding, loaded, program_of
 from fewbits._ops.core.encoding import static
@@ -190,17 +200,15 @@ def _epilogue(*stores: Node, instead: Node | None = None) -> Program:
     def change(node: Node) -> Node:
         return node if node.op != "result" else node.args[0] if instead is None else instead
 
-    return flatten(node for node in rebuild(flatten(stores), change) if node.op == "store")
+    return rewritten(flatten(stores), change)
 
 
 def _grouped(problem: Gemm, groups: GroupsSpec, sizes: Strided, stores: list[Node]) -> Gemm:
     (count, rows, columns), masked, slot = problem.shape, groups.masked, groups.tensor.slot
-    tensors = [
-        each._replace(blocks=(count, *each.blocks), strides=(0, *each.strides))
-        if each and len(each.blocks) == 2
-        else each
-        for each in problem.tensors
-    ]
+    tensors = list(problem.tensors)
+    for i, each in enumerate(tensors):
+        if each and len(each.blocks) == 2:
+            tensors[i] = each._replace(blocks=(count, *each.blocks), strides=(0, *each.strides))
     tensors[slot] = Access(sizes, STORAGES[sizes.dtype], (1, rows, columns), (sizes.strides[0], 0, 0))
     return problem._replace(
         tensors=tuple(tensors),
@@ -241,9 +249,8 @@ def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan
                 layout = Strided((problem.shape[1], columns), (columns, 1), access.layout.dtype, True)
                 copies[slot] = access, (*batch, length), columns
                 access, rows = access._replace(layout=layout, strides=(int(columns > 1),)), (1, columns)
-            tensors[slot] = access._replace(
-                blocks=(1, rows[0], access.blocks[-1]), strides=(0, rows[1], access.strides[-1])
-            )
+            blocks, strides = (1, rows[0], access.blocks[-1]), (0, rows[1], access.strides[-1])
+            tensors[slot] = access._replace(blocks=blocks, strides=strides)
     inner = plan(problem._replace(tensors=tuple(tensors)))
     if not copies:
         return inner

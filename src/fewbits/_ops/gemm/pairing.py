@@ -48,7 +48,6 @@ def _nearest(format: Format, other_block: int, k: int | None) -> Format:
         return format
     unit = K_BLOCK_UNIT if other_block == WHOLE else other_block
     sizes = [block // unit * unit or unit, -(-block // unit) * unit]
-    sizes += [
-        size for size in range(K_BLOCK_UNIT, min(unit, 2 * block + K_BLOCK_UNIT), K_BLOCK_UNIT) if unit % size == 0
-    ]
+    smaller = range(K_BLOCK_UNIT, min(unit, 2 * block + K_BLOCK_UNIT), K_BLOCK_UNIT)
+    sizes += [size for size in smaller if unit % size == 0]
     return with_blocks(format, (*(format.block or ())[:-1], min(sizes, key=lambda size: abs(size - block))))

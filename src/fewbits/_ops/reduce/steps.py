@@ -5,7 +5,16 @@ from typing import Any
 
 import torch
 
-from fewbits._ir import STORAGES, TORCH_TYPES, accumulator, flatten, load, store, substituted, tensors_of
+from fewbits._ir import (
+    STORAGES,
+    TORCH_TYPES,
+    accumulator,
+    flatten,
+    load,
+    store,
+    substituted,
+    tensors_of,
+)
 from fewbits._kernels.problems import Access, Map, Plan, Strided, in_sequence, strided
 from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
 from fewbits._ops.core import backends
@@ -47,12 +56,10 @@ def _with(values: Map, tensors: list[Access | None]) -> Map:
 def _spread(tensor: Access, shape: tuple[int, ...], reduced: tuple[bool, ...]) -> Access:
     """An access to a result, with or without its reduced axes, along the axes of the terms."""
     axes = list(zip(tensor.blocks, tensor.strides, strict=True))
-    kept = iter(
-        [axis for axis, gone in zip(axes, reduced, strict=True) if not gone] if len(axes) == len(shape) else axes
-    )
-    blocks, strides = zip(
-        *[(size, 0) if gone else next(kept) for size, gone in zip(shape, reduced, strict=True)], strict=True
-    )
+    if len(axes) == len(shape):
+        axes = [axis for axis, gone in zip(axes, reduced, strict=True) if not gone]
+    along = [(size, 0) if gone else axes.pop(0) for size, gone in zip(shape, reduced, strict=True)]
+    blocks, strides = zip(*along, strict=True)
     return tensor._replace(blocks=blocks, strides=strides)
 
 
@@ -63,5 +70,5 @@ def _in_two_steps(result: Map, type: str, plan: Callable[[Map], Plan], context: 
     strides = tuple(stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
     both = result._replace(tensors=(*result.tensors, Access(layout, storage, (1,) * len(strides), strides)))
     first = plan(both._replace(program=flatten([store(slot, accumulator(0, type))])).without_unused())
-    second = both._replace(program=flatten(substituted(result.program, load(slot, storage))))
+    second = both._replace(program=substituted(result.program, load(slot, storage)))
     return in_sequence([first, backends.plan(second, context)], slot, [layout])

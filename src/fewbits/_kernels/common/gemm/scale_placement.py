@@ -14,7 +14,7 @@ import torch
 
 from fewbits import _quant
 from fewbits._formats import Format
-from fewbits._ir import Node, Program, flatten, kept, load, rebuild
+from fewbits._ir import Node, Program, flatten, kept, load, rewritten
 from fewbits._kernels.problems import Access, Gemm, Operand
 
 
@@ -90,5 +90,4 @@ def _factored_programs(
             return node
         return node * functools.reduce(operator.mul, factors)  # as one factor, since a huge scale may meet a tiny one
 
-    stores = flatten(node for node in rebuild(epilogue, scaled) if node.op == "store")
-    return factored_operands, stores, tuple(moved)
+    return factored_operands, rewritten(epilogue, scaled), tuple(moved)

@@ -83,11 +83,8 @@ def plan_attention(problem: Attention, batch_invariant: bool = False) -> Plan:
     task_rows = strip * _even_share(-(-rows // strip), most_rows // strip)
     blocks = -(-rows // task_rows)
 
-    q, k, v = (
-        _head_tensor(problem.q, False),
-        _head_tensor(problem.k, not transposes),
-        _head_tensor(problem.v, is_decode),
-    )
+    q = _head_tensor(problem.q, False)
+    k, v = _head_tensor(problem.k, not transposes), _head_tensor(problem.v, is_decode)
     key_width, value_width = _width(strip, KEYS), _width(strip, v_size)
     if transposes:
         qk = deferred(microkernels.outer_products, "f32", strip, key_width, False)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fewbits._ir import PACKED, Instruction, Node, Program, flatten, rebuild, tensors_of
+from fewbits._ir import PACKED, Instruction, Node, Program, flatten, tensors_of
 from fewbits._kernels.cpu.elementwise.kernel import evaluate_once, evaluate_tile, find_buffers
 from fewbits._kernels.cpu.elementwise.memory import Along, Corner, Tile
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, Level, TensorKind, Variant, axis_stride, place_buffers
@@ -192,10 +192,6 @@ def dequant_routine(problem: Gemm, values: Sequence[Node], storage: str, unit: i
         groups, rows, block = problem.access(place).blocks
         tensors[place] = problem.access(place)._replace(blocks=(groups, rows, -(-block // piece)))
     return _routine(problem, tensors, program, [storage] * len(values), -(-problem.k // piece), unit)
-
-
-def element(program: Program) -> Node:
-    return rebuild(program, lambda node: node)[-1]
 
 
 def _routine(

@@ -53,9 +53,8 @@ def _step(problem: Attention, target: Target) -> int:
     )
     key += 4 * sum([problem.k.has_token_scales, problem.v.has_token_scales, problem.mask is not None])
     room = target.shared_memory - SMALL_ITEMS - ROWS * width_of(problem.q) * sizes[0]
-    return next(
-        (step for step in (128, 64) if STAGES.value * step * key <= room and step * width_of(problem.v) <= 16384), 0
-    )
+    fitting = [step for step in (128, 64) if STAGES.value * step * key <= room and step * width_of(problem.v) <= 16384]
+    return max(fitting, default=0)
 
 
 def _descriptor(slot: int, heads: Heads, dot: str, step: int) -> TensorDescriptor:

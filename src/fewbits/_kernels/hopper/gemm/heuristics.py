@@ -8,14 +8,8 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from fewbits._kernels.common.gemm.split_k import MAX_SPLITS
-from fewbits._kernels.hopper.gemm.tile_configs import (
-    CLUSTERS,
-    RS_TILES,
-    SS_TILES,
-    KernelVariant,
-    TileChoice,
-    TileConfig,
-)
+from fewbits._kernels.hopper.gemm import tile_configs
+from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, KernelVariant, TileChoice, TileConfig
 
 OF_PEAK = 0.96  # the part of the memory's peak that long reads reach
 SHORT_RUNS = 0.11  # how much longer it takes to read 128 bytes of each row at a time
@@ -45,7 +39,8 @@ class Workload(NamedTuple):
 
 def tiles(workload: Workload) -> list[TileConfig]:
     """Any group may turn out to be large, so a grouped GEMM takes only tiles with two warpgroups."""
-    offered = [tile for tile in (RS_TILES if workload.dequantizes else SS_TILES) if tile.weights == workload.weights]
+    known = tile_configs.RS_TILES if workload.dequantizes else tile_configs.SS_TILES
+    offered = [tile for tile in known if tile.weights == workload.weights]
     if workload.groups:
         return [tile for tile in offered if tile.warpgroups == 2]
     if workload.dequantizes:
@@ -74,11 +69,8 @@ def _splits(workload: Workload, tile: TileConfig) -> list[int]:
         powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
         return [each for each in powers if count * each <= workload.num_sms and 2 * each <= workload.steps]
     stages = ceil(workload.steps / tile.steps)
-    return [
-        each
-        for each, part in CLUSTERS.items()
-        if count * each <= workload.num_sms * part and (each - 1) * ceil(stages / each) < stages
-    ]
+    fitting = [each for each, part in CLUSTERS.items() if count * each <= workload.num_sms * part]
+    return [each for each in fitting if (each - 1) * ceil(stages / each) < stages]
 
 
 def tile_count(workload: Workload, tile: TileConfig) -> int:

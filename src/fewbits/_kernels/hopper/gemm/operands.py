@@ -60,13 +60,9 @@ def element_bits(problem: Gemm, operand: Operand) -> int:
 def dequant_dtype(problem: Gemm) -> torch.dtype | None:
     """The type that the weights are dequantized to, or None where wgmma takes both operands as they are stored."""
     x, w = problem.x, problem.w[0]
-    if (
-        w.format is None
-        or all(_is_fp8(problem, each) for each in (x, w))
-        or all(_is_int8(problem, each) for each in (x, w))
-    ):
+    if w.format is None or (_is_fp8(problem, x) and _is_fp8(problem, w)):
         return None
-    return x.dtype or torch.bfloat16
+    return None if _is_int8(problem, x) and _is_int8(problem, w) else x.dtype or torch.bfloat16
 
 
 def _is_fp8(problem: Gemm, operand: Operand) -> bool:

@@ -42,13 +42,11 @@ def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
     stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
     # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
-    scattered = target.instruction_rows > FEW_ROWS and any(
-        each.data.strides[3] != 1 for each in (problem.q, problem.k, problem.v)
-    )
+    by_columns = any(each.data.strides[3] != 1 for each in (problem.q, problem.k, problem.v))
+    scattered = target.instruction_rows > FEW_ROWS and by_columns
     if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
-        tile = AttentionTile(
-            FEW_ROWS, step // 2 if scattered or stages == 1 else step if wide else 2 * step, 4, stages, 2
-        )
+        keys = step // 2 if scattered or stages == 1 else step if wide else 2 * step
+        tile = AttentionTile(FEW_ROWS, keys, 4, stages, 2)
     elif rows <= SOME_ROWS or wide or target.batch_invariant:
         tile = AttentionTile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
     else:
@@ -91,7 +89,6 @@ def plan_attention(problem: Attention, target: Target, tile: AttentionTile | Non
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    reason = (
-        f"{problem.q.shape[2] * problem.gqa_group} rows to a KV head, with scores in {scores} and values in {values}"
-    )
+    rows = problem.q.shape[2] * problem.gqa_group
+    reason = f"{rows} rows to a KV head, with scores in {scores} and values in {values}"
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)

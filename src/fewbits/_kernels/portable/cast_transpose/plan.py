@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._formats import WHOLE
-from fewbits._ir import PACKED, Node, accumulator, flatten, rebuild, store, tensors_of
+from fewbits._ir import PACKED, Node, accumulator, flatten, rebuild, rewritten, store, tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.portable.cast_transpose.kernel import CastProgram, cast_transpose_kernel
@@ -54,8 +54,8 @@ def plan_cast_transpose(problem: CastTranspose, target: Target, tile: CastTile) 
     source, transposed = problem.source, problem.columns
     *outer, rows, columns = source.shape
     alike = transposed is not None and problem.alike and _is_fp8(transposed)
-    if transposed and alike:
-        transposed = _taking_elements(transposed)
+    if transposed and alike:  # its `accumulator` is then already what its data stores
+        transposed = _with_data(transposed, lambda _: accumulator(0))
     tensors = _Tensors()
     row_tiles, column_tiles = cdiv(rows, tile.rows), cdiv(columns, tile.columns)
     programs = {
@@ -68,9 +68,7 @@ def plan_cast_transpose(problem: CastTranspose, target: Target, tile: CastTile) 
     arguments = programs | {
         "pointers": tuple(tensors.pointers),
         "numbers": tuple(Number(len(source.tensors) + i) for i in range(source.numbers)),
-        "fixed": tuple(
-            stride if is_fixed else 0 for stride, is_fixed in zip(tensors.loose, tensors.fixed, strict=True)
-        ),
+        "fixed": tuple(stride * is_fixed for stride, is_fixed in zip(tensors.loose, tensors.fixed, strict=True)),
         "FIXED": sum(is_fixed << i for i, is_fixed in enumerate(tensors.fixed)),
         "loose": Opaque(tensors.loose),
         "sums": problem.sums and Pointer(problem.sums, partial_sums),
@@ -95,18 +93,12 @@ def plan_cast_transpose(problem: CastTranspose, target: Target, tile: CastTile) 
     return Plan("portable", "cast_transpose", tile._asdict(), "one read for all the results", launch, 0, (launch,))
 
 
-def _taking_elements(copy: Copy) -> Copy:
-    """The same copy, with an `accumulator` that is already what its data stores."""
-    return _with_data(copy, lambda _: accumulator(0))
-
-
 def _without_division(copy: Copy) -> Copy:
     """Each division has a branch, which keeps a thread's blocks from overlapping, and a slow path for zeros."""
     if not _is_fp8(copy):
         return copy
     copy = _with_data(copy, lambda value: fp8_quotient(*value.args) if value.op == "div" else value)
-    program = flatten(node for node in rebuild(copy.stores.program, _without_branch) if node.op == "store")
-    return copy._replace(stores=copy.stores._replace(program=program))
+    return copy._replace(stores=copy.stores._replace(program=rewritten(copy.stores.program, _without_branch)))
 
 
 def _without_branch(node: Node) -> Node:
@@ -133,9 +125,8 @@ def _data(copy: Copy) -> int:
 
 def _is_plain(source: Map) -> bool:
     access = source.tensors[source.program[0].constant] if [step.op for step in source.program] == ["load"] else None
-    return (
-        access is not None and access.storage == "bf16" and access.blocks[-2:] == (1, 1) and 1 not in source.shape[-2:]
-    )
+    is_bf16 = access is not None and access.storage == "bf16" and access.blocks[-2:] == (1, 1)
+    return is_bf16 and 1 not in source.shape[-2:]
 
 
 def _writable(copy: Copy) -> int:
@@ -165,9 +156,8 @@ class _Tensors:
         accesses: Any = copy.stores.tensors
         blocks = {data: (1, 1 + (accesses[data].storage in PACKED)), scale: copy.blocks[-2:]}
         blocks |= {slot: blocks[scale] for slot in rest if accesses[slot].storage == "int32"}  # zero points
-        return self.program_of(
-            copy.stores, blocks, Extent(height // rows, rows, rows), Extent(width // columns, columns, columns)
-        )
+        down, across = Extent(height // rows, rows, rows), Extent(width // columns, columns, columns)
+        return self.program_of(copy.stores, blocks, down, across)
 
     def program_of(self, problem: Map, blocks: dict[int, Any], down: Extent, across: Extent) -> CastProgram:
         """`blocks` has those of the tensors whose blocks may be longer than an axis."""

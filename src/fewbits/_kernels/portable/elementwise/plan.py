@@ -43,9 +43,8 @@ class Extent(NamedTuple):
 
 def holds_blocks(problem: Map) -> bool:
     *outer, row_block, _ = problem.blocks
-    return set(outer) <= {1} and (
-        (row_block == 1 and problem.uses("row_sum")) or math.prod(_least_tile(problem)) <= MAX_BLOCK_SIZE
-    )
+    holds_rows = row_block == 1 and problem.uses("row_sum")
+    return set(outer) <= {1} and (holds_rows or math.prod(_least_tile(problem)) <= MAX_BLOCK_SIZE)
 
 
 def _least_tile(problem: Map, holding_blocks: bool = True) -> tuple[int, int]:
@@ -110,12 +109,9 @@ def program_arguments(problem: Map, down: Extent, across: Extent, target: Target
 @kept
 def _map_program(program: Program, views: tuple[tuple[int, Any], ...], batch_invariant: bool) -> MapProgram:
     by_slot, order = dict(views), {"row_sum": batch_invariant}  # whether it is fixed
-    steps = tuple(
-        evaluator.step(
-            each, by_slot[each.constant] if each.op in ("load", "store", "store_max") else order.get(each.op)
-        )
-        for each in program
-    )
+    in_memory = "load", "store", "store_max"
+    details = [by_slot[each.constant] if each.op in in_memory else order.get(each.op) for each in program]
+    steps = tuple(map(evaluator.step, program, details))
     return MapProgram(steps, len(steps))
 
 

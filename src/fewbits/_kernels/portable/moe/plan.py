@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fewbits._ir import accumulator, flatten, rebuild
+from fewbits._ir import accumulator, rewritten
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.portable.elementwise.plan import program_arguments, row_tile
 from fewbits._kernels.portable.moe.kernel import combine_kernel, count_kernel, dispatch_kernel, scan_kernel
@@ -69,8 +69,8 @@ def plan_dispatch(problem: Dispatch, target: Target) -> Plan:
 
 def plan_combine(problem: Combine, target: Target) -> Plan:
     sums = "load", problem.rows_slot
-    nodes = rebuild(problem.result.program, lambda n: accumulator(0) if (n.op, n.constant) == sums else n)
-    result = problem.result._replace(program=flatten(node for node in nodes if node.op == "store")).without_unused()
+    program = rewritten(problem.result.program, lambda n: accumulator(0) if (n.op, n.constant) == sums else n)
+    result = problem.result._replace(program=program).without_unused()
     arguments, tiles, options = _tiled(result, COMBINE_WIDTH, target)
     arguments |= {
         "rows": Pointer(problem.rows_slot, problem.rows),

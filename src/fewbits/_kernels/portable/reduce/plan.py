@@ -7,16 +7,28 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from fewbits._ir import PACKED, Node, Program, accumulator, apply, constant, flatten, load, rebuild, store, substituted
+from fewbits._ir import (
+    PACKED,
+    Node,
+    Program,
+    accumulator,
+    apply,
+    constant,
+    flatten,
+    last_value,
+    load,
+    store,
+    substituted,
+)
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.tile_eval import TileProgram
-from fewbits._kernels.portable.elementwise.plan import holds_blocks, plan_map
+from fewbits._kernels.portable.elementwise.plan import plan_passes
 from fewbits._kernels.portable.reduce import warp_reduce
 from fewbits._kernels.portable.reduce.kernel import Grain, ReduceMethod, ReduceTile, ReduceView, reduce_kernel
 from fewbits._kernels.problems import Access, Map, Plan, Strided
 from fewbits._kernels.problems.axes import leading_tensor
-from fewbits._kernels.problems.passes import grid_access, plan_in_passes
+from fewbits._kernels.problems.passes import grid_access
 from fewbits._kernels.problems.reduce import Reduce, Softmax, identity, only_stores
 from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
@@ -56,17 +68,15 @@ class ReduceTiling(NamedTuple):
 
 
 def sizes_of(terms: Map, reduced: tuple[bool, ...]) -> ReduceSizes:
-    counts = [
-        math.prod(size for size, gone in zip(terms.shape, reduced, strict=True) if gone is each)
-        for each in (False, True)
-    ]
+    count = math.prod(size for size, gone in zip(terms.shape, reduced, strict=True) if gone)
+    kept = math.prod(terms.shape) // count
     if (tensor := leading_tensor(terms)) is None:
-        return ReduceSizes(counts[0], counts[1], True, 4, 1)
+        return ReduceSizes(kept, count, True, 4, 1)
     inner = min(range(len(reduced)), key=lambda axis: (tensor.strides[axis] or math.inf, -terms.shape[axis]))
     itemsize, others = tensor.layout.dtype.itemsize, tensor.strides[:inner] + tensor.strides[inner + 1 :]
     dense = tensor.layout.aligned and (tensor.blocks[inner], tensor.strides[inner]) == (1, 1)
     vector = math.gcd(max(16 // itemsize, 1), terms.shape[inner], *others) if dense else 1
-    return ReduceSizes(counts[0], counts[1], reduced[inner], itemsize, vector)
+    return ReduceSizes(kept, count, reduced[inner], itemsize, vector)
 
 
 def choose_tiling(sizes: ReduceSizes, target: Target, lanes: int) -> ReduceTiling:
@@ -228,7 +238,7 @@ def _in_32_bits(problem: Reduce, count: int) -> Reduce:
     tensor: Any = problem.terms.tensors[loaded.constant]
     if problem.type != "i64" or count << 8 * tensor.layout.dtype.itemsize > 1 << 31:
         return problem
-    finish = flatten(substituted(problem.finish, accumulator(0, "i32").to("i64")))
+    finish = substituted(problem.finish, accumulator(0, "i32").to("i64"))
     return problem._replace(terms=problem.terms._replace(program=(loaded,)), finish=finish)
 
 
@@ -244,8 +254,8 @@ def plan_tiled(problem: Reduce, sizes: ReduceSizes, tiling: ReduceTiling, target
         raise ValueError(f"the result needs {tiles * tiling.splits} tiles; it must need fewer than 2^31")
     part_bytes = (1 + softmax) * tiling.kept * int(problem.type[1:]) // 8
     int64s = tiles + 1 + cdiv(tiles * tiling.splits * part_bytes, 8) if tiling.splits > 1 else 0
-    padding = constant(identity("max" if softmax else problem.kind, problem.type), problem.type)
-    padding_step = evaluator.step(flatten([padding])[0])
+    nothing = constant(identity("max" if softmax else problem.kind, problem.type), problem.type)
+    type, padding = evaluator.TYPES[problem.type], evaluator.step(flatten([nothing])[0]).detail
     threads = sharing_threads(tiling, sizes, _lanes(problem)) if problem.narrow else 1
     arguments = memory_arguments(problem, sizes, tiling, target, sweeps) | _combiners(problem, threads, target)
     arguments |= {
@@ -253,14 +263,7 @@ def plan_tiled(problem: Reduce, sizes: ReduceSizes, tiling: ReduceTiling, target
         "tiles": tiles,
         "splits": tiling.splits,
         "steps": tiling.steps(sizes) if tiling.steps(sizes) * tiling.splits > 1 else None,
-        "M": ReduceMethod(
-            softmax,
-            evaluator.TYPES[problem.type],
-            padding_step.detail,
-            is_ordered(problem, target),
-            sweeps,
-            target.converts_fp8,
-        ),
+        "M": ReduceMethod(softmax, type, padding, is_ordered(problem, target), sweeps, target.converts_fp8),
     }
     warps, pdl = max(tiling.threads // target.warp_size, 1), pdl_mode(target, followed_by_ours=softmax and not sweeps)
     options: dict[str, Any] = {"num_warps": warps, **evaluator.options(target)}
@@ -316,7 +319,7 @@ def plan_softmax(problem: Softmax, target: Target) -> Plan:
             return plan_tiled(own, sizes, tiling, target, sweeps=True).because("each row is swept twice")
     if not fits:
         return _plan_two_kernels(problem, target)
-    logit = _logit(problem)
+    logit = last_value(problem.logits.program)
     weight = _weight(logit, apply("row_max", logit))
     plan = _plan_map(problem, problem.logits, weight * (1 / apply("row_sum", weight)), target)
     return plan.because("a tile holds whole rows")
@@ -347,15 +350,14 @@ def _softmax_tiling(sizes: ReduceSizes, target: Target) -> ReduceTiling:
 
 def _plan_two_kernels(problem: Softmax, target: Target) -> Plan:
     logits, slot = problem.logits, len(problem.logits.tensors)
-    grid = grid_access(
-        logits.shape, tuple(size if gone else 1 for size, gone in zip(logits.shape, problem.reduced, strict=True))
-    )
+    blocks = tuple(size if gone else 1 for size, gone in zip(logits.shape, problem.reduced, strict=True))
+    grid = grid_access(logits.shape, blocks)
     finish = flatten(store(slot + i, accumulator(i)) for i in range(2))
     terms = logits._replace(tensors=(*logits.without_unused().tensors, grid, grid))
     own = Reduce(terms, problem.reduced, SOFTMAX, finish).simplified(target.batch_invariant)
     sizes = sizes_of(own.terms, own.reduced)
     first = plan_tiled(own, sizes, _softmax_tiling(sizes, target), target)
-    probability = _weight(_logit(problem), load(slot, "f32")) * load(slot + 1, "f32")
+    probability = _weight(last_value(problem.logits.program), load(slot, "f32")) * load(slot + 1, "f32")
     second = _plan_map(problem, logits._replace(tensors=(*logits.tensors, grid, grid)), probability, target)
 
     def run(*given: Any) -> None:
@@ -372,14 +374,9 @@ def _plan_two_kernels(problem: Softmax, target: Target) -> Plan:
     )
 
 
-def _logit(problem: Softmax) -> Node:
-    return rebuild(problem.logits.program, lambda node: node)[-1]
-
-
 def _weight(logit: Node, largest: Node) -> Node:
     return apply("exp2", (logit - largest) * math.log2(math.e))
 
 
 def _plan_map(problem: Softmax, over: Map, probability: Node, target: Target) -> Plan:
-    whole = over._replace(program=flatten(substituted(problem.finish, probability)))
-    return plan_in_passes(whole, holds_blocks, lambda each, followed: plan_map(each, target, followed))
+    return plan_passes(over._replace(program=substituted(problem.finish, probability)), target)

@@ -18,12 +18,7 @@ from fewbits._kernels.hopper.gemm.epilogue import LONG, LONG_BOX
 from fewbits._kernels.hopper.gemm.operands import TmaMatrix, as_matrix
 from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, SS_TILES, TileChoice, TileConfig
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER, launch_options
-from fewbits._kernels.hopper.gemm.wgmma_ss.cluster_split_k import (
-    add_partials_ptx,
-    has_room,
-    part_bytes,
-    send_partials_ptx,
-)
+from fewbits._kernels.hopper.gemm.wgmma_ss import cluster_split_k
 from fewbits._kernels.hopper.gemm.wgmma_ss.kernel import store_rows_ptx, wgmma_ss_kernel
 from fewbits._kernels.hopper.gemm.wgmma_ss.mainloop import lone_mainloop, mainloop_ptx, uses_pingpong
 from fewbits._kernels.hopper.gemm.wgmma_ss.producers import prefetch_maps_ptx, scales_ptx, tma_ptx
@@ -135,7 +130,7 @@ def _usable(needs: Requirements) -> frozenset[TileChoice]:
 
 
 def _suits(needs: Requirements, smem: SmemLayout, splits: int) -> bool:
-    if needs.block > smem.box or (splits > 1 and not has_room(smem, splits)):
+    if needs.block > smem.box or (splits > 1 and not cluster_split_k.has_room(smem, splits)):
         return False
     if smem.staged and (needs.staged is None or splits > 1):
         return False
@@ -223,7 +218,7 @@ def configure(
         early=early,
         draws_ahead=DRAWS_AHEAD,
         integers=smem.x.element == "s8",
-        part_bytes=part_bytes(smem),
+        part_bytes=cluster_split_k.part_bytes(smem),
         x_scale=x_scale,
         w_scale=w_scale,
         second_scale=second_scale,
@@ -237,8 +232,8 @@ def configure(
         second_mainloop=mainloop_ptx(smem, 1) if smem.warpgroups == 2 else None,
         lone_mainloop=lone_mainloop(smem) if grouped and uses_pingpong(smem) else None,
         store_rows_ptx=store_rows_ptx(smem) if smem.staged else None,
-        send_partials_ptx=send_partials_ptx(smem) if splits else None,
-        add_partials_ptx=add_partials_ptx(smem) if splits else None,
+        send_partials_ptx=cluster_split_k.send_partials_ptx(smem) if splits else None,
+        add_partials_ptx=cluster_split_k.add_partials_ptx(smem) if splits else None,
     )
 
 

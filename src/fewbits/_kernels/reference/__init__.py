@@ -1,1 +1,0 @@
-"""The plain-PyTorch reference as a backend."""
