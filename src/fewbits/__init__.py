@@ -22,28 +22,7 @@ from fewbits.nn._recipes import Recipe
 
 __version__ = "0.1.0"
 __all__ = [
-    "Calibrated",
-    "Explanation",
-    "Format",
-    "QTensor",
-    "Recipe",
-    "attention",
-    "convert",
-    "dequantize",
-    "explain",
-    "fuse",
-    "gemm",
-    "glu",
-    "grouped_gemm",
-    "layer_norm",
-    "load",
-    "moe",
-    "nn",
-    "options",
-    "quantize",
-    "reduce",
-    "revert",
-    "rms_norm",
-    "softmax",
-    "testing",
-]
+    "Calibrated", "Explanation", "Format", "QTensor", "Recipe", "attention", "convert", "dequantize", "explain", "fuse",
+    "gemm", "glu", "grouped_gemm", "layer_norm", "load", "moe", "nn", "options", "quantize", "reduce", "revert",
+    "rms_norm", "softmax", "testing",
+]  # fmt: skip

@@ -211,5 +211,6 @@ def substituted(program: Program, result: Node) -> Program:
     return rewritten(program, lambda node: result if node.op == "accumulator" else node)
 
 
-def last_value(program: Program) -> Node:
+def as_node(program: Program) -> Node:
+    """Its last value."""
     return rebuild(program, lambda node: node)[-1]

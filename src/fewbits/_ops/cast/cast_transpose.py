@@ -10,19 +10,7 @@ import torch.nn.functional as F
 
 from fewbits._formats import ELEMENTS, Format, axis_blocks, data_shape, has_global_scale
 from fewbits._fusion import fuse
-from fewbits._ir import (
-    PACKED,
-    Node,
-    Program,
-    accumulator,
-    flatten,
-    load,
-    rebuild,
-    rewritten,
-    store,
-    substituted,
-    where,
-)
+from fewbits._ir import PACKED, Node, Program, accumulator, flatten, load, rebuild, rewritten, store, substituted, where
 from fewbits._kernels.problems import NOTHING_TO_DO, Access, Map, Plan
 from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
 from fewbits._kernels.problems.passes import grid_access

@@ -10,17 +10,7 @@ import torch
 
 from fewbits._checks import broadcasts, check_shape
 from fewbits._formats import as_bits
-from fewbits._ir import (
-    STORAGES,
-    Node,
-    Program,
-    accumulator,
-    flatten,
-    kept,
-    rewritten,
-    store,
-    tensors_of,
-)
+from fewbits._ir import STORAGES, Node, Program, accumulator, flatten, kept, rewritten, store, tensors_of
 from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided
 from fewbits._kernels.reference import collect, grid_of, spread
 from fewbits._ops.core import backends

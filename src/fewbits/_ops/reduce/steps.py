@@ -5,16 +5,7 @@ from typing import Any
 
 import torch
 
-from fewbits._ir import (
-    STORAGES,
-    TORCH_TYPES,
-    accumulator,
-    flatten,
-    load,
-    store,
-    substituted,
-    tensors_of,
-)
+from fewbits._ir import STORAGES, TORCH_TYPES, accumulator, flatten, load, store, substituted, tensors_of
 from fewbits._kernels.problems import Access, Map, Plan, Strided, in_sequence, strided
 from fewbits._kernels.problems.reduce import Reduce, Softmax, only_stores
 from fewbits._ops.core import backends

@@ -7,7 +7,7 @@ Weights that are fused or strided are first dequantized into the cache. The orde
 import math
 from typing import Any, NamedTuple
 
-from fewbits._ir import PACKED, Node, constant, last_value, load, rebuild
+from fewbits._ir import PACKED, Node, as_node, constant, load, rebuild
 from fewbits._kernels.cpu.elementwise.tiling import axis_stride
 from fewbits._kernels.cpu.gemm import microkernels, tasks
 from fewbits._kernels.cpu.gemm.microkernels import NIBBLE_STEP, Dot, interleaved
@@ -138,7 +138,7 @@ def _dequantizer(problem: Gemm, how: _Summation, operand: Operand, integer: str)
     unit = math.gcd(how.slice, TILE_COLUMNS)
     if how.exact and operand.data is not None:
         return dequant_routine(problem, [load(operand.data, "int8")], integer, unit)
-    return dequant_routine(problem, [last_value(operand.value)], "f32", unit)
+    return dequant_routine(problem, [as_node(operand.value)], "f32", unit)
 
 
 def _weight(problem: Gemm, how: _Summation, w: Operand) -> Weight:

@@ -7,19 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from fewbits._ir import (
-    PACKED,
-    Node,
-    Program,
-    accumulator,
-    apply,
-    constant,
-    flatten,
-    last_value,
-    load,
-    store,
-    substituted,
-)
+from fewbits._ir import PACKED, Node, Program, accumulator, apply, as_node, constant, flatten, load, store, substituted
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.common.tile_eval import TileProgram
@@ -319,7 +307,7 @@ def plan_softmax(problem: Softmax, target: Target) -> Plan:
             return plan_tiled(own, sizes, tiling, target, sweeps=True).because("each row is swept twice")
     if not fits:
         return _plan_two_kernels(problem, target)
-    logit = last_value(problem.logits.program)
+    logit = as_node(problem.logits.program)
     weight = _weight(logit, apply("row_max", logit))
     plan = _plan_map(problem, problem.logits, weight * (1 / apply("row_sum", weight)), target)
     return plan.because("a tile holds whole rows")
@@ -357,7 +345,7 @@ def _plan_two_kernels(problem: Softmax, target: Target) -> Plan:
     own = Reduce(terms, problem.reduced, SOFTMAX, finish).simplified(target.batch_invariant)
     sizes = sizes_of(own.terms, own.reduced)
     first = plan_tiled(own, sizes, _softmax_tiling(sizes, target), target)
-    probability = _weight(last_value(problem.logits.program), load(slot, "f32")) * load(slot + 1, "f32")
+    probability = _weight(as_node(problem.logits.program), load(slot, "f32")) * load(slot + 1, "f32")
     second = _plan_map(problem, logits._replace(tensors=(*logits.tensors, grid, grid)), probability, target)
 
     def run(*given: Any) -> None:
