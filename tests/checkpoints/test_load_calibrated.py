@@ -48,7 +48,7 @@ def test_a_linear_layer_uses_the_given_parameters(real_device, case):
     layer, (x,) = linear(case, real_device)
     to = calibrated(case, real_device, 0)
     given = {name: getattr(to, name).view(()) for name in CASES[case][2]}
-    assert_product(layer(x), _reference.quantize(x, to.format, **given), layer.weight)
+    assert_product(layer(x), _reference.quantize(x, to.format, **given), layer.weight.qtensor)
     assert isinstance(layer.activation, fb.Calibrated) and "(calibrated)" in repr(layer)
 
 
