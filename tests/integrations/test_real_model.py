@@ -63,6 +63,8 @@ def test_real_layers_match_the_reference_on_their_real_inputs(layers, real_devic
         layer.weight = torch.nn.Parameter(weight)
         fb.convert(layer, recipe)
         w = _reference.quantize(weight, layer.weight.format)
+        if w.global_scale is not None:  # which `convert` rounds up to a power of two
+            w = _reference.quantize(weight, w.format, global_scale=w.global_scale.log2().ceil().exp2())
         for x in (inputs[:1], inputs[:16], inputs[:100], inputs) if recipe == "fp8" else (inputs[:1], inputs):
             operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
             assert_product(layer(x), operand, w)
