@@ -15,14 +15,15 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
-# Every kernel is compiled with the oldest Triton. The rest of the Triton tests are sampled, to keep this to 20 minutes.
+# The Triton tests are sampled, to keep this to 20 minutes. Every Hopper kernel is compiled and held to its digest.
 test: lint $(VENV)/triton-$(OLDEST_TRITON)/installed
 	$(PYTEST) -m 'not alone' --compile-one-in 16 --interpret-one-in 5
 	$(BIN)/pytest -m alone
-	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --interpret-one-in 16
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton tests/kernels/hopper
 
-# A sample, with a case of every test, on the oldest PyTorch and on the newest Triton.
-test-versions: $(VENV)/triton-$(NEWEST_TRITON)/installed
+# Compiles all other kernels with the oldest Triton. Then samples every test on the newest Triton and the oldest PyTorch.
+test-versions: $(VENV)/triton-$(OLDEST_TRITON)/installed $(VENV)/triton-$(NEWEST_TRITON)/installed
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --ignore tests/kernels/hopper --interpret-one-in 16
 	PYTHONPATH=$(VENV)/triton-$(NEWEST_TRITON) $(PYTEST) -m triton --compile-one-in 32 --interpret-one-in 64
 	$(MAKE) VENV=$(VENV)/oldest-torch TORCH='torch==$(OLDEST_TORCH)' test-without-triton
 
