@@ -73,6 +73,8 @@ def test_an_edge_graph_matches_itself_and_executorchs_own_runtime(reference):
         assert_identical(actual, expected)
     assert len(report(module).swapped) == len(own)
 
+    if torch.__version__ < "2.13":
+        pytest.skip("ExecuTorch's own quantized kernels are built for a newer PyTorch, and do not load")
     program = runtime.Runtime.get().load_program(edge.to_executorch().buffer)
     method = program.load_method("forward")
     portable = method.execute(inputs)
