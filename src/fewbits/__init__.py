@@ -16,8 +16,7 @@ from fewbits._ops.reduce.softmax import softmax
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.integrations._load import load
-from fewbits.nn._convert.convert import convert
-from fewbits.nn._convert.revert import revert
+from fewbits.nn._convert.convert import convert, revert
 from fewbits.nn._recipes import Recipe
 
 __version__ = "0.1.0"

@@ -19,14 +19,13 @@ from fewbits._checkpoints.folder.adapters import add_adapter, check_adapter
 from fewbits._checkpoints.folder.configs import (
     empty_model,
     generation_config,
+    naming_keys,
     nested,
-    one_line,
     stored_dtype,
     without_code,
 )
 from fewbits._checkpoints.folder.shards import Misfit, Shards, called, read_plain
-from fewbits._checkpoints.folder.sizes import naming_keys
-from fewbits._checkpoints.folder.sources import Source
+from fewbits._checkpoints.folder.sources import Source, one_line
 from fewbits._checkpoints.model.layers import Groups, Parameter, failure, find_layers
 from fewbits._checkpoints.model.origins import Origin, spare_names
 from fewbits._checkpoints.model.sites import Keys

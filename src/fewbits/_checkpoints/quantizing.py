@@ -18,15 +18,13 @@ from fewbits._checkpoints.conventions.parsing import quantization_settings
 from fewbits._checkpoints.conventions.restating import Matrix
 from fewbits._checkpoints.folder.adapters import check_adapter, merge_adapter
 from fewbits._checkpoints.folder.companions import fetch_companions, find_companions
-from fewbits._checkpoints.folder.configs import build, empty_model, generation_config, stored_dtype
+from fewbits._checkpoints.folder.configs import build, empty_model, generation_config, naming_keys, stored_dtype
 from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards, called, read_plain
-from fewbits._checkpoints.folder.sizes import naming_keys
 from fewbits._checkpoints.folder.sources import ADAPTER_WEIGHTS, Source, locate
 from fewbits._checkpoints.loading import check_folder, from_state
 from fewbits._checkpoints.model.sites import Keys, Site, as_saved
-from fewbits._checkpoints.output.destinations import check_destination
 from fewbits._checkpoints.output.permissions import restrict
-from fewbits._checkpoints.output.publishing import replacing, weight_files
+from fewbits._checkpoints.output.publishing import check_destination, replacing, weight_files
 from fewbits._checkpoints.output.writing import Bundles, write_json, write_shards
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.folder.configs import one_line
 from fewbits._checkpoints.folder.shards import Shards, read_plain
-from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, one_line
 
 
 def check_adapter(folder: Path) -> None:

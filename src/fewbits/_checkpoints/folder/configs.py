@@ -1,15 +1,16 @@
-"""A folder's config as transformers' objects. Nothing that it names is fetched or run."""
+"""A folder's config as transformers' objects, and whether its tensors fit it. Nothing it names is fetched or run."""
 
-from collections.abc import Iterator
+import re
+import threading
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.folder.shards import Shards, read_json
-from fewbits._checkpoints.folder.sizes import check_counts, oversized, within_reason
-from fewbits._checkpoints.folder.sources import GENERATION, Source
+from fewbits._checkpoints.folder.shards import Misfit, Shards, read_json
+from fewbits._checkpoints.folder.sources import GENERATION, Source, one_line
 from fewbits._checkpoints.model.sites import Keys
 from fewbits._checks import FLOATS
 
@@ -19,6 +20,13 @@ _BUILT_IN = {
     "_experts_implementation_internal": ("eager", "batched_mm", "grouped_mm"),
 }
 _KINDS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
+_LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|depths?|(en|de)coder_layers")
+_EXPERTS = re.compile(r"(\w+_)?experts")
+_WIDTHS = re.compile(
+    r"\w*(size|dims?|heads?|experts|rank|channels|width|labels|embeddings|positions|groups)\w*|[dn]_\w+"
+)
+_SHARED = 64  # layers that a model may have beyond its tensors', since some share their weights
+_MOST_NAMED = 6
 
 
 def empty_model(source: Source, shards: Shards) -> Any:
@@ -30,7 +38,7 @@ def empty_model(source: Source, shards: Shards) -> Any:
             f"{source.config} has the model_type {kind!r}, which transformers {transformers.__version__} does not "
             "know; code from a checkpoint is never run"
         )
-    check_counts(source, shards)
+    _check_counts(source, shards)
     if kind == "mistral" and "layer_types" in source.settings:  # as AutoConfig has it
         kind = "ministral"
     try:
@@ -43,11 +51,11 @@ def empty_model(source: Source, shards: Shards) -> Any:
         models = []
         for model_class in _classes(config):
             own = config if model_class.config_class is not type(config.get_text_config()) else config.get_text_config()
-            with within_reason(shards):
+            with _within_reason(shards):
                 models.append(build(model_class, own))
     except Exception as error:  # transformers and the libraries under it have no common base for their errors
         raise ValueError(
-            f"{source.config} describes no model that transformers can build{oversized(source, shards)}: "
+            f"{source.config} describes no model that transformers can build{_oversized(source, shards)}: "
             f"{one_line(error)}"
         ) from error
     return models[0] if len(models) == 1 else min(models, key=lambda model: _misfits(model, shards))
@@ -115,10 +123,6 @@ def generation_config(source: Source) -> Any:
         raise ValueError(f"{path} cannot be used: {one_line(error)}") from error
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
-
-
 def _classes(config: Any) -> list[Any]:
     """The one that the config names, or else those of the Auto classes."""
     import transformers
@@ -140,3 +144,78 @@ def _misfits(model: Any, shards: Shards) -> tuple[int, bool]:
     stored = {*keys.whole, *keys.stacked, *keys.rearranged}
     masked = getattr(model.config, "is_decoder", None) is False and model.can_generate()
     return len(keys.foreign) + sum(name not in stored for name, _ in model.named_parameters()), masked
+
+
+def _check_counts(source: Source, shards: Shards) -> None:
+    """Before anything is built, since that takes time and memory for each layer."""
+    numbers = (number for key in shards for number in re.findall(r"(?<!experts)\.(\d{1,9})\.", f".{key}"))
+    most = 1 + max(map(int, numbers), default=0)
+    for path, key, value in _numbers(source.settings):
+        if _LAYERS.fullmatch(key) and not -1 <= value <= 2 * most + _SHARED:
+            raise ValueError(f"{source.config} has {path} = {value}, but its tensors have at most {most} layers")
+        if _EXPERTS.fullmatch(key) and value > max(len(shards), _longest(shards)):
+            raise ValueError(f"{source.config} has {path} = {value}, which is more than its tensors hold")
+
+
+@contextmanager
+def _within_reason(shards: Shards) -> Iterator[None]:
+    """Stops a model that grows far past its tensors, whatever its config calls the count."""
+    thread, left = threading.get_ident(), 4 * len(shards) + 1000
+
+    def count(*_: Any) -> None:
+        nonlocal left
+        if threading.get_ident() == thread and (left := left - 1) < 0:
+            raise ValueError(f"it has far more parameters than the {len(shards)} tensors")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+def _oversized(source: Source, shards: Shards) -> str:
+    """For a message: the sizes that no tensor can have."""
+    longest = _longest(shards)
+    sizes = [each for each in _numbers(source.settings) if _WIDTHS.fullmatch(each[1]) or _LAYERS.fullmatch(each[1])]
+    found = [each for each in sizes if not 0 < each[2] <= longest and "position" not in each[1]]
+    return f" (it has {_listed(found)})" if found else ""
+
+
+@contextmanager
+def naming_keys(source: Source) -> Iterator[None]:
+    """Adds to a `Misfit` the keys of the config from which the size may come."""
+    try:
+        yield
+    except Misfit as error:
+        found = _suspects(source.settings, error)
+        raise ValueError(f"{error}. {source.config.name} has {_listed(found)}" if found else str(error)) from None
+
+
+def _suspects(settings: dict[str, Any], error: Misfit) -> list[tuple[str, str, int]]:
+    numbers = list(_numbers(settings))
+    if error.sizes is None:
+        return [each for each in numbers if _LAYERS.fullmatch(each[1])]
+    found, wanted = error.sizes
+    sizes = [each for each in numbers if _WIDTHS.fullmatch(each[1]) and 0 < each[2] <= max(found, wanted)]
+    # A size is mostly a product of keys, so one that divides it could be changed to give the tensor's.
+    factors = [each for each in sizes if wanted % each[2] == 0 and each[2] * found % wanted == 0]
+    quotients = [each for each in sizes if "head" in each[1]]
+    return list(dict.fromkeys([*sorted(factors or sizes, key=lambda each: -each[2]), *quotients]))
+
+
+def _numbers(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str, int]]:
+    """The path, the key and the value of each integer."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and key not in ("label2id", "quantization_config"):
+            yield from _numbers(value, f"{prefix}{key}.")
+        elif type(value) is int:
+            yield prefix + key, key, value
+        elif isinstance(value, list) and key == "depths":
+            yield from ((prefix + key, key, each) for each in value if type(each) is int)
+
+
+def _longest(shards: Shards) -> int:
+    """No axis of a weight is longer, even if eight of its elements share a word."""
+    return 8 * max((size for entry in shards.values() for size in entry.shape), default=0)
+
+
+def _listed(found: Sequence[tuple[str, str, int]]) -> str:
+    return ", ".join(f"{path} = {value}" for path, _, value in found[:_MOST_NAMED])

@@ -83,8 +83,12 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str], without: Seq
         unreachable = isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError)
         if unreachable and (folder := cached(name, revision)) is not None:
             return folder
-        reason = " ".join(str(error).split()) or type(error).__name__
+        reason = one_line(error)
         raise ValueError(f"there is no folder {name}, and it cannot be fetched from the hub: {reason}") from error
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def cached(name: str, revision: str | None) -> Path | None:

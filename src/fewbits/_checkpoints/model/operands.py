@@ -8,7 +8,8 @@ import torch
 
 from fewbits._checkpoints.conventions.choosing import Choice, for_layers
 from fewbits._checkpoints.conventions.restating import Matrix, Scheme, are_powers, under_one_global_scale
-from fewbits._checkpoints.folder.configs import build, forget_storage, one_line
+from fewbits._checkpoints.folder.configs import build, forget_storage
+from fewbits._checkpoints.folder.sources import one_line
 from fewbits._checkpoints.model.sites import Keys, Part, Site, matrices
 from fewbits._checks import check_shape
 from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks

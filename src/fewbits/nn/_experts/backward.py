@@ -13,7 +13,7 @@ from fewbits._ops.moe.by_expert import differs_by_expert, for_rows
 from fewbits._options import state
 from fewbits._qtensor import QTensor
 from fewbits.nn._layer import Input
-from fewbits.nn._training.layer import as_in_forward, first_order
+from fewbits.nn._training.layer import first_order
 
 
 class Frozen(NamedTuple):
@@ -41,8 +41,7 @@ class ThroughExperts(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        with as_in_forward(ctx.settings):
-            return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors[:5]), None, None, None)
+        return (*_gradients(ctx.frozen, gradient, ctx.needs_input_grad, *ctx.saved_tensors[:5]), None, None, None)
 
 
 def _gradients(

@@ -9,7 +9,7 @@ from fewbits._fusion import Fused
 from fewbits._ops.moe.backward import Route, activate, activation_gradient, route_of
 from fewbits._ops.moe.routing import combine
 from fewbits._options import state
-from fewbits.nn._training.layer import as_in_forward, first_order
+from fewbits.nn._training.layer import first_order
 
 Product = Callable[[int, torch.Tensor, Route], torch.Tensor]  # of 0 or 1, and rows that are sorted and padded
 
@@ -41,8 +41,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        with as_in_forward(ctx.settings):
-            return Route(*ctx.saved_tensors).sum_by_token(gradient, gradient.dtype), None, None, None
+        return Route(*ctx.saved_tensors).sum_by_token(gradient, gradient.dtype), None, None, None
 
 
 class _Activate(torch.autograd.Function):
@@ -58,9 +57,8 @@ class _Activate(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         rows, kept = ctx.saved_tensors
-        with as_in_forward(ctx.settings):
-            arguments = [rows[:, half] for half in ctx.halves]
-            return activation_gradient(ctx.function, arguments, kept, gradient, ctx.halves), None, None, None
+        arguments = [rows[:, half] for half in ctx.halves]
+        return activation_gradient(ctx.function, arguments, kept, gradient, ctx.halves), None, None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -75,7 +73,6 @@ class _Combine(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         rows, weights, *parts = ctx.saved_tensors
         route, (of_rows, of_weights) = Route(*parts), ctx.needs_input_grad[:2]
-        with as_in_forward(ctx.settings):
-            gathered = route.gather(gradient)
-            dots = route.dots(gathered, rows).to(weights.dtype) if of_weights else None
-            return route.weighted(gathered, weights) if of_rows else None, dots, None, None, None
+        gathered = route.gather(gradient)
+        dots = route.dots(gathered, rows).to(weights.dtype) if of_weights else None
+        return route.weighted(gathered, weights) if of_rows else None, dots, None, None, None

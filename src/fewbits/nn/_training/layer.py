@@ -1,7 +1,7 @@
 """What layers with master weights have in common: their recipe, and how it quantizes each operand of their products."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -218,18 +218,20 @@ def _zero_unless_finite(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.abs() < torch.inf, x, 0.0)
 
 
-def as_in_forward(settings: str) -> AbstractContextManager[Any]:
-    """A compiler traces the backward pass inside the options of the forward one, and allows it no side effects."""
-    return nullcontext() if torch.compiler.is_compiling() else restored(settings)
-
-
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch's `once_differentiable` lets `autograd.grad` take a second derivative for 0."""
+    """Runs a backward pass under the options that its forward pass put in `ctx.settings`, and only to first order.
+
+    PyTorch's `once_differentiable` lets `autograd.grad` take a second derivative for 0.
+    """
 
     def checked(ctx: Any, *gradients: torch.Tensor) -> Any:
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        # A compiler traces the backward pass inside the options of the forward one, and allows it no side effects.
+        if torch.compiler.is_compiling():
+            return backward(ctx, *gradients)
+        if torch.is_grad_enabled():
             raise NotImplementedError("fewbits' layers have no second derivative, so create_graph must be False")
-        return backward(ctx, *gradients)
+        with restored(ctx.settings):
+            return backward(ctx, *gradients)
 
     return checked
 

@@ -19,7 +19,6 @@ from fewbits.nn._training.layer import (
     WEIGHT,
     Quantizer,
     TrainableLayer,
-    as_in_forward,
     enter_training,
     first_order,
     save_operands,
@@ -107,28 +106,23 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        with as_in_forward(ctx.settings):
-            return _gradients(ctx, gradient)
-
-
-def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    inputs, weight, scale, offs, known, *maxima = saved_operands(ctx)
-    (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
-    is_dense = offs is None
-    rows, columns, sums, amax = quantize(
-        gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight, sums=of_bias and is_dense
-    )
-    results: list[Any] = [None] * 7
-    if of_x:
-        weights = quantize(weight, WEIGHT, known, dtype, rows=False, scale=scale)
-        results[0] = _product(rows, weights.columns, offs, to=ctx.dtypes[0])
-    if of_weight:
-        to = weight.dtype
-        results[1] = gemm(columns, inputs, to=to) if is_dense else grouped_wgrad(columns, inputs, offs, to)
-    if of_bias:
-        results[2] = (sums if is_dense else sum_by_expert(gradient, offs)).to(ctx.dtypes[1])
-    quantize.record(*maxima, amax)
-    return tuple(results)
+        inputs, weight, scale, offs, known, *maxima = saved_operands(ctx)
+        (of_x, of_weight, of_bias), quantize, dtype = ctx.needs_input_grad[:3], ctx.quantize, ctx.dtypes[2]
+        is_dense = offs is None
+        rows, columns, sums, amax = quantize(
+            gradient, GRADIENT, known, dtype, rows=of_x, columns=of_weight, sums=of_bias and is_dense
+        )
+        results: list[Any] = [None] * 7
+        if of_x:
+            weights = quantize(weight, WEIGHT, known, dtype, rows=False, scale=scale)
+            results[0] = _product(rows, weights.columns, offs, to=ctx.dtypes[0])
+        if of_weight:
+            to = weight.dtype
+            results[1] = gemm(columns, inputs, to=to) if is_dense else grouped_wgrad(columns, inputs, offs, to)
+        if of_bias:
+            results[2] = (sums if is_dense else sum_by_expert(gradient, offs)).to(ctx.dtypes[1])
+        quantize.record(*maxima, amax)
+        return tuple(results)
 
 
 def _product(x: Any, weight: Any, offs: torch.Tensor | None, **keywords: Any) -> torch.Tensor:
