@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fewbits as fb
-from fewbits._ops.gemm import dgrad
+from fewbits._ops.gemm import backward
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -47,7 +47,7 @@ def layer_of(format, columns, device, activation=None):
     ids=str,
 )
 def test_a_layer_has_gradients_slab_by_slab(real_device, monkeypatch, format, activation, columns, dtype):
-    monkeypatch.setattr(dgrad, "SCRATCH", 1)
+    monkeypatch.setattr(backward, "SCRATCH", 1)
     layer, make = layer_of(format, columns, real_device, activation), partial(varied, device=real_device, dtype=dtype)
     assert_gradients(layer, make(2, 10, columns), make(2, 10, 144))
 
@@ -66,9 +66,9 @@ def test_under_autocast_a_gradient_has_the_dtype_of_its_tensor():
 
 def test_scratch_is_bounded():
     weight = fb.QTensor.empty((14336, 4096), "nvfp4", device="meta")
-    slabs = [slab for _, slab in dgrad.slabs(weight, BF16)]
+    slabs = [slab for _, slab in backward.slabs(weight, BF16)]
     assert sum(map(len, slabs)) == 4096
-    assert all(slab.untyped_storage().nbytes() <= dgrad.SCRATCH for slab in slabs)
+    assert all(slab.untyped_storage().nbytes() <= backward.SCRATCH for slab in slabs)
 
 
 def test_only_the_weight_is_saved_and_the_result_is_unchanged():

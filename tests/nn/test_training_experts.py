@@ -20,8 +20,8 @@ import fewbits as fb
 from fewbits import _reference
 from fewbits._kernels.problems import NOTHING_TO_DO, Gemm
 from fewbits._ops.core import backends
-from fewbits._ops.gemm import dgrad
-from fewbits._ops.gemm.wgrad import grouped_wgrad
+from fewbits._ops.gemm import backward
+from fewbits._ops.gemm.backward import grouped_wgrad
 from fewbits._ops.moe.backward import activation_gradient, route_of, sum_by_expert
 from fewbits._ops.moe.routing import combine
 from fewbits.nn._recipes import TRAINING, as_recipe
@@ -336,7 +336,7 @@ def test_frozen_experts_may_be_gateless_and_compile(real_device):
 
 
 def test_frozen_experts_are_decoded_in_slabs_and_may_be_calibrated(real_device, monkeypatch):
-    monkeypatch.setattr(dgrad, "SCRATCH", 1)
+    monkeypatch.setattr(backward, "SCRATCH", 1)
     weights = (fb.quantize(0.1 * torch.randn(4, *shape), "fp8_128x128") for shape in ((320, 64), (64, 160)))
     scales = torch.tensor([0.01, 0.02, 0.03, 0.05]).view(4, 1, 1)
     formats = dict.fromkeys(("input_format", "hidden_format"), fb.Calibrated("fp8_tensor", scale=scales))

@@ -12,8 +12,7 @@ import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._ops.core import backends, encoding
 from fewbits._ops.core.operation import Operation
-from fewbits._ops.gemm.dgrad import DgradCall
-from fewbits._ops.gemm.wgrad import grouped_wgrad
+from fewbits._ops.gemm.backward import DgradCall, grouped_wgrad
 
 
 def calls():

@@ -10,7 +10,7 @@ from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.gemm.api import gemm
-from fewbits._ops.gemm.dgrad import dgrad
+from fewbits._ops.gemm.backward import dgrad
 from fewbits._options import state
 from fewbits._qtensor import Arrangement, Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
 from fewbits.nn._convert.joined import check_quantizable, quantize_weight

@@ -12,17 +12,7 @@ from fewbits._checkpoints.conventions.readers import can_load_decoded
 from fewbits._checkpoints.conventions.restating import DIVIDING_NVFP4, Matrix, Scheme, divides_otherwise
 from fewbits._checkpoints.model.sites import Site, matrices
 from fewbits._checkpoints.output.writing import Bundles
-from fewbits._formats import (
-    ELEMENTS,
-    PRESETS,
-    WHOLE,
-    Format,
-    axis_blocks,
-    has_global_scale,
-    pack,
-    raw,
-    scale_shape,
-)
+from fewbits._formats import ELEMENTS, PRESETS, WHOLE, Format, axis_blocks, has_global_scale, pack, raw, scale_shape
 from fewbits._qtensor import QTensor
 
 Matrices = Callable[[int, int], Matrix]  # of an expert and a part

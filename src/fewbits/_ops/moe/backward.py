@@ -20,7 +20,7 @@ from fewbits._ops.core.encoding import static
 from fewbits._ops.core.operands import OperandSpec, natural_dtype
 from fewbits._ops.core.operation import ElementwiseOp, Results, Values
 from fewbits._ops.core.outputs import Output, resolve, result_of
-from fewbits._ops.gemm.wgrad import grouped_wgrad
+from fewbits._ops.gemm.backward import grouped_wgrad
 from fewbits._ops.moe.by_expert import experts_of_rows
 from fewbits._ops.moe.routing import combine
 from fewbits._ops.reduce.api import reduce

@@ -7,7 +7,7 @@ import torch
 from fewbits._fusion import Fused
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.gemm.api import grouped_gemm
-from fewbits._ops.gemm.dgrad import dgrad
+from fewbits._ops.gemm.backward import dgrad
 from fewbits._ops.moe.backward import Route, activate, activation_gradient, route_of, sum_by_expert
 from fewbits._ops.moe.by_expert import differs_by_expert, for_rows
 from fewbits._options import state

@@ -7,7 +7,7 @@ import torch
 from fewbits._checks import check_floats
 from fewbits._compat import unsafe_view
 from fewbits._ops.gemm.api import gemm, grouped_gemm
-from fewbits._ops.gemm.wgrad import grouped_wgrad
+from fewbits._ops.gemm.backward import grouped_wgrad
 from fewbits._ops.moe.backward import sum_by_expert
 from fewbits._options import state
 from fewbits.nn._interop.adapters import watch_adapters
