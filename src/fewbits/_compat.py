@@ -31,6 +31,7 @@ in_jit_trace = torch._C._is_tracing
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+assert_async = torch._assert_async
 foreach_copy_ = torch._foreach_copy_
 unsafe_view = torch.ops.aten._unsafe_view
 
