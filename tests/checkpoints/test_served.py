@@ -27,7 +27,8 @@ ATTENTION = "model.layers.0.self_attn"
 )
 def test_both_writers_agree_and_are_served(report, tmp_path, name, recipe):
     tiny(name, torch.bfloat16).save_pretrained(tmp_path / "source")
-    report("quantize", tmp_path / "source", tmp_path / "out", "--recipe", recipe, "--no-portable", "--device", "cpu")
+    options = ("--recipe", recipe, "--no-portable", *(("--group-size", 128) if recipe == "int4_weights" else ()))
+    report("quantize", tmp_path / "source", tmp_path / "out", *options, "--device", "cpu")
     fb.convert(tiny(name, torch.bfloat16), recipe).save_pretrained(tmp_path / "saved", portable=False)
     assert described(tmp_path / "out") == described(tmp_path / "saved")
     assert_served(tmp_path / "out"), assert_served(tmp_path / "saved")

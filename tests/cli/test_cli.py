@@ -223,7 +223,7 @@ def test_the_figures_are_those_of_the_two_models(report, folder, text, real_devi
     original, converted = (
         transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(real_device) for _ in range(2)
     )
-    fb.convert(converted, recipe)
+    fb.convert(converted, fb.Recipe("int4[1,32]") if recipe == "int4_weights" else recipe)  # for rows of 160
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokens = torch.tensor(tokenizer.encode(TEXT, add_special_tokens=False), device=real_device)
     windows = [F.pad(piece, (1, 0))[None] for piece in tokens.split(CONTEXT - 1)]

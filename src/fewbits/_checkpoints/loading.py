@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._checkpoints.conventions.decoders import group_tensors, is_quantized
+from fewbits._checkpoints.conventions.notes import is_tied
 from fewbits._checkpoints.conventions.parsing import Convention, quantization_settings, read_convention
 from fewbits._checkpoints.folder.adapters import add_adapter, check_adapter
 from fewbits._checkpoints.folder.configs import (
@@ -29,10 +30,11 @@ from fewbits._checkpoints.folder.sources import Source, one_line
 from fewbits._checkpoints.model.layers import Groups, Parameter, failure, find_layers
 from fewbits._checkpoints.model.origins import Origin, spare_names
 from fewbits._checkpoints.model.sites import Keys
+from fewbits._checkpoints.ties import tie_again
 from fewbits.nn._convert.arrange import arrange
+from fewbits.nn._embedding import adopt_matrix
 from fewbits.nn._experts.float_experts import read_experts
 from fewbits.nn._experts.layer import become, experts_like
-from fewbits.nn._linear import adopt
 
 _OF_CACHE = re.compile(r".*\.((q|k|v|kv|prob)_(scale|zero_point)|[kv]_proj\.([kv]_bias|output_(scale|zero_point)))")
 _OF_RESULTS = re.compile(r".*\.output_(scale|zero_point)")
@@ -78,7 +80,9 @@ def load_source(
         except ValueError as error:
             raise failure(name, error) from None
         for other in tied[name]:
-            adopt(other, layer.weight, layer.activation)
+            adopt_matrix(other, layer.weight, getattr(layer, "activation", None))
+    if is_tied(source.settings):
+        tie_again(model)
     arrange(model.to(device))
     Origin.of(source, shards, spare).attach(model)
     if source.adapter is not None:
@@ -133,7 +137,7 @@ def stand_in(shape: torch.Size, dtype: torch.dtype, device: torch.device | str =
 def _tied_layers(model: Any, layers: dict[str, dict[str, Parameter]]) -> dict[str, list[torch.nn.Module]]:
     """For each layer, those that transformers has given its stand-in, since a checkpoint holds a tied weight once.
 
-    They are all plain linear layers, or `find_layers` would have refused the weight.
+    They are all plain linear layers or embeddings, or `find_layers` would have refused the weight.
     """
     owners = {id(model.get_parameter(target)): name for name, parameters in layers.items() for target in parameters}
     tied: dict[str, list[torch.nn.Module]] = {name: [] for name in layers}
@@ -241,7 +245,7 @@ def _install(module: torch.nn.Module, parameters: list[Parameter], device: torch
     inputs = [each.input(device) for each in parameters]
     weights = [weight for each in parameters for weight in each.weights(device)]
     if len(parameters) == 1:
-        adopt(module, weights[0], inputs[0])
+        adopt_matrix(module, weights[0], inputs[0])
         return
     for name, bias in module.named_parameters():
         if name.endswith("_bias"):

@@ -6,13 +6,14 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.choosing import Choice, for_recipe, most
+from fewbits._checkpoints.conventions.choosing import Choice, for_recipe, most, schemes_of
 from fewbits._checkpoints.conventions.encoders import CompressedTensors, Harm
 from fewbits._checkpoints.conventions.parsing import quantization_settings
 from fewbits._checkpoints.conventions.restating import Matrix
@@ -26,6 +27,7 @@ from fewbits._checkpoints.model.sites import Keys, Site, as_saved
 from fewbits._checkpoints.output.permissions import restrict
 from fewbits._checkpoints.output.publishing import check_destination, replacing, weight_files
 from fewbits._checkpoints.output.writing import Bundles, write_json, write_shards
+from fewbits._checkpoints.ties import untied
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.cast.dequantize import dequantize
@@ -38,8 +40,8 @@ from fewbits.nn._convert.joined import (
     quantize_weight,
     shares_a_scale,
 )
-from fewbits.nn._convert.survey import list_reasons, survey
-from fewbits.nn._recipes import NAMED, Recipe, describe, matches
+from fewbits.nn._convert.survey import list_reasons, row_lengths, survey
+from fewbits.nn._recipes import Recipe, as_recipe, describe, fit_groups, matches
 
 _OF_STORAGE = ("transformers_weights", "configuration_files")
 _REFUSING: dict[int, list[str]] = {
@@ -64,8 +66,13 @@ def quantize_checkpoint(
     portable: bool,
     shard_size: int,
     progress: Progress,
+    formats: Recipe | None = None,
+    fit: bool = False,
 ) -> dict[str, Any]:
-    """Returns a report. Whatever can be known without reading a weight is checked first."""
+    """Returns a report. `formats` replace those of the named recipe, and with `fit` their groups suit the rows.
+
+    Whatever can be known without reading a weight is checked first.
+    """
     source, target = locate(name), Path(os.path.realpath(destination.expanduser()))
     parts = [source.settings, *(each for each in source.settings.values() if isinstance(each, dict))]
     if quantization_settings(source) or any(isinstance(each.get("quantization_config"), dict) for each in parts):
@@ -90,19 +97,26 @@ def quantize_checkpoint(
     for pattern in skip:
         if not any(matches(name, pattern) for name in modules):
             raise ValueError(f"the pattern {pattern!r} matches no module; their names are like {modules[-4]!r}")
-    chosen = Recipe(*NAMED[recipe], skip=[*Recipe.skip, *skip])
+    chosen = replace(formats or as_recipe(recipe), skip=(*Recipe.skip, *skip))
     with naming_keys(source):
         keys.check()
     dtype = stored_dtype(keys.model.config, shards)
     settings = {key: value for key, value in source.settings.items() if key not in _OF_STORAGE}
     if source.adapter is not None:
         shards, keys = _with_adapter(source, shards, keys, dtype, settings)
-    found = survey(keys.model, chosen)
+    source_bytes, found = sum(entry.nbytes for entry in shards.values()), survey(keys.model, chosen)
+    if chosen.head is not None and not found.head:
+        raise ValueError(f"--head is given, but a {type(keys.model).__name__} has no embedding and no output head")
+    if portable and not found.head.isdisjoint(found.linear):
+        shards, keys = _untied(shards, keys)
+        found = survey(keys.model, chosen)
+    chosen, regrouped = fit_groups(chosen, *row_lengths(found)) if fit else (chosen, [])
     sites = keys.sites(found)
     _check_unquantized(keys, shards, sites)
     if not sites:
         raise ValueError(f"{name} has nothing to quantize: {list_reasons(found.left) or 'every layer is skipped'}")
-    choice = for_recipe(sites, recipe, portable)
+    schemes = schemes_of(sites, chosen)
+    choice = for_recipe(sites, recipe, schemes, portable)
     job = _Job(shards, keys, sites, choice, dtype, device, progress)
 
     with replacing(target, overwrite, [*folders, source.config]) as new:
@@ -114,12 +128,14 @@ def quantize_checkpoint(
         for each in companions:
             each.copy_to(new)
         check_folder(new)
-    scheme = choice.meant[choice.sites[0].name]
+    first = min(choice.sites, key=lambda site: site.head).name
     return {
         "convention": choice.encoder.name,
-        "formats": describe(scheme.weight, scheme.activation),
-        "stated_formats": describe(*choice.written[choice.sites[0].name][:2]),
-        "source_bytes": job.total,
+        "formats": describe(*choice.meant[first][:2]),
+        "stated_formats": describe(*choice.written[first][:2]),
+        "head": chosen.head and str(chosen.head),
+        "groups": regrouped,
+        "source_bytes": source_bytes,
         "destination_bytes": size,
         "layers": job.layers,
         "adapter": source.adapter and str(source.adapter),
@@ -128,12 +144,33 @@ def quantize_checkpoint(
         "dropped": {path: reason for each in companions for path, reason in each.left.items()},
         "unportable": choice.reasons(True),
         "refused_by": _REFUSING.get(choice.harm, []),
-        "portable_only": portable and most(sites, recipe, False) > choice.size,
+        "portable_only": portable and most(sites, schemes, False) > choice.size,
     }
 
 
 def _keys(empty: Any, shards: Shards) -> Keys:
     return Keys(empty, {name: entry.shape for name, entry in shards.items()})
+
+
+def _untied(shards: Shards, keys: Keys) -> tuple[Shards, Keys]:
+    """As if the checkpoint held each tied tensor under all its names."""
+    if (twin := untied(keys.model)) is keys.model:
+        return shards, keys
+    parameters = dict(keys.model.named_parameters(remove_duplicate=False))
+    stored = {id(each): keys.whole[name] for name, each in parameters.items() if name in keys.whole}
+    absent = [name for name, each in parameters.items() if name not in keys.whole and id(each) in stored]
+    shards = _WithCopies(shards, {name: stored[id(parameters[name])] for name in absent})
+    return shards, _keys(twin, shards)
+
+
+class _WithCopies(Shards):
+    def __init__(self, shards: Shards, copies: dict[str, str]) -> None:
+        self.folder, self.first, self.files = shards.folder, shards.first, shards.files
+        self._entries = dict(shards) | {name: shards[key] for name, key in copies.items()}
+        self._shards, self.copies = shards, copies
+
+    def read(self, name: str, item: int | None = None) -> torch.Tensor:
+        return self._shards.read(self.copies.get(name, name), item)
 
 
 def _with_adapter(
@@ -171,7 +208,8 @@ class _Job:
         self.total, self.done = sum(entry.nbytes for entry in shards.values()), 0
         self.layers: list[dict[str, Any]] = []
         linear = {site.name: site for site in sites if not site.experts and not site.unreachable}
-        groups = input_groups(keys.model, {name: site.parts[0].shape[1] for name, site in linear.items()})
+        widths = {name: site.parts[0].shape[1] for name, site in linear.items() if not site.head}
+        groups = input_groups(keys.model, widths) + [[name] for name in linear.keys() - widths.keys()]
         self._groups = {name: [linear[each] for each in group] for group in groups for name in group}
         self._largest: dict[tuple[str, int, int], torch.Tensor] = {}
         self._last: tuple[tuple[str, int | None], torch.Tensor] | None = None
@@ -217,7 +255,8 @@ class _Job:
             size += sum(tensor.nbytes for tensor in bundle.values())
             yield bundle
         self._last = None
-        before = sum(self.shards[key].nbytes for key in self._sources(site))
+        copies = getattr(self.shards, "copies", ())
+        before = sum(self.shards[key].nbytes for key in self._sources(site) if key not in copies)
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         self.layers.append({"name": site.name, "source_bytes": before, "bytes": size, "relative_error": error})
 
@@ -226,7 +265,8 @@ class _Job:
         to = for_group(format, self._of_group(site, expert, number)) if shares_a_scale(format) else format
         weight = self._read(site, expert, number)
         if format.scale == "f32" and isinstance(self.choice.encoder, CompressedTensors):
-            to = Calibrated(format, scale=_rounded_up(quantize_weight(weight, to).scale, self.dtype))
+            first = quantize_weight(weight, to)
+            to = Calibrated(format, scale=_rounded_up(first.scale, self.dtype), zero_point=first.zero_point)
         q = quantize_weight(weight, to)
         _add_error(sums, q, weight, format)
         self._advance(weight.numel() * self.shards[self.keys.sources(site.parts[number].parameter)[0]].dtype.itemsize)

@@ -22,6 +22,7 @@ from fewbits._checkpoints.model.sites import as_saved
 from fewbits._checkpoints.output.permissions import restrict
 from fewbits._checkpoints.output.publishing import updating, weight_files
 from fewbits._checkpoints.output.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
+from fewbits._checkpoints.ties import is_untied
 from fewbits._checks import check_flag, check_shape
 from fewbits.nn._convert.survey import list_reasons
 from fewbits.nn._interop.pretrained import ORIGIN
@@ -69,7 +70,8 @@ def save_pretrained(
     if absent := [key for key, tensor in state.items() if tensor.is_meta or is_sharded(tensor)]:
         raise ValueError(f"{absent[0]} is on the meta device, or sharded; the whole model must be in memory")
     try:
-        layers, plain, choice = _chosen(model, state, state_dict is _NOT_PASSED if portable is None else portable)
+        is_portable = state_dict is _NOT_PASSED if portable is None else portable
+        layers, plain, choice = _chosen(model, state, is_portable, untie=portable is not False)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
     if portable is None and choice.harm > Harm.UNSERVED:
@@ -97,10 +99,10 @@ def save_reverted(
 
 
 def _chosen(
-    model: Any, state: dict[str, torch.Tensor], portable: bool
+    model: Any, state: dict[str, torch.Tensor], portable: bool, untie: bool
 ) -> tuple[Layers, dict[str, torch.Tensor], Choice]:
     """Mamba multiplies by the values of dt_proj's weight, so where no convention has its codes, those will do."""
-    layers = Layers(model, state)
+    layers = Layers(model, state, untie=untie)
     plain = _plain_state(model, layers, state)
     try:
         return layers, plain, layers.choice(portable)
@@ -109,7 +111,7 @@ def _chosen(
         with suppress(ValueError):
             if read:
                 values = {f"{name}.weight": layers.modules[name].get_parameter("weight").clone() for name in read}
-                rest = Layers(model, state, read)
+                rest = Layers(model, state, read, untie)
                 return rest, _plain_state(model, rest, state | values), rest.choice(portable)
         raise error
 
@@ -195,7 +197,7 @@ def _plain_state(model: Any, layers: Layers, whole: State) -> dict[str, torch.Te
         state.pop(key, None)
     if strangers := [key for key in state if key not in wanted]:
         raise ValueError(f"it has {strangers[0]}, which its config does not give, so nothing reads it")
-    return remove_tied_weights_from_state_dict(state, model)
+    return state if is_untied(layers.keys.model) else remove_tied_weights_from_state_dict(state, model)
 
 
 def _bundles(

@@ -9,8 +9,9 @@ import torch
 
 from fewbits._checks import FLOATS, check_choice
 from fewbits._cli.environment import describe_device
+from fewbits._formats import as_format
 from fewbits._ops.core.backends import backend_for
-from fewbits.nn._recipes import Recipe, as_recipe
+from fewbits.nn._recipes import Recipe, as_recipe, with_groups
 
 DTYPES = {name: dtype for dtype, name in FLOATS.items()}
 TOKENS = 4096
@@ -34,6 +35,25 @@ def failing_as(summary: str, *kinds: type[Exception]) -> Iterator[None]:
         raise Failure(summary + (first_line or type(error).__name__)) from error
 
 
+class Changes(NamedTuple):
+    """What the options change in a named recipe."""
+
+    group_size: int | None = None
+    zero_point: bool = False
+    head: str | None = None
+
+    def applied_to(self, name: str) -> Recipe:
+        recipe = as_recipe(name, head=None if self.head is None else as_format(self.head.lower(), "--head"))
+        if self.zero_point and recipe.weight.element != "int4":
+            raise ValueError(f"--zero-point needs --recipe int4_weights; {name} has none")
+        if self.group_size is not None:
+            if "int4" not in (recipe.weight.element, recipe.head and recipe.head.element):
+                raise ValueError(f"--group-size needs --recipe int4_weights or --head int4_1x128; {name} has its own")
+            if self.group_size < 16 or self.group_size % 16:
+                raise ValueError(f"--group-size is {self.group_size}; it must be a multiple of 16, such as 64")
+        return with_groups(recipe, self.group_size, self.zero_point)
+
+
 class Setup(NamedTuple):
     """What a comparison runs with."""
 
@@ -41,6 +61,7 @@ class Setup(NamedTuple):
     recipe: Recipe
     device: torch.device
     dtype_name: str
+    fit: bool = True  # whether groups of int4 shrink to divide the model's rows
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,14 +71,14 @@ class Setup(NamedTuple):
         return {"recipe": self.recipe_name, "dtype": self.dtype_name, **describe_device(self.device)}
 
 
-def setup(recipe: str, device: str | None, dtype: str | None) -> Setup:
+def setup(recipe: str, device: str | None, dtype: str | None, changes: Changes) -> Setup:
     chosen = choose_device(device)
     if dtype is None:
         # Rounding to 16 bits adds its own noise to the measured error, and most CPUs are slow at it.
         dtype = "float32" if chosen.type == "cpu" else "bfloat16"
     with failing_as("", ValueError):
         check_choice("dtype", dtype, DTYPES)
-        return Setup(recipe.lower(), as_recipe(recipe), chosen, dtype)
+        return Setup(recipe.lower(), changes.applied_to(recipe), chosen, dtype, changes.group_size is None)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -40,6 +40,8 @@ def quantize(
                 portable=portable,
                 shard_size=as_bytes("--shard-size", shard_size),
                 progress=advance,
+                formats=setup.recipe,
+                fit=setup.fit,
             )
     except OSError as error:
         raise Failure(f"cannot write {destination}: {error}") from error

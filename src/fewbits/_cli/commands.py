@@ -15,7 +15,7 @@ import typer
 import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
 from fewbits._cli import arguments, checkpoint, checks, environment, language_model, offline, tables
-from fewbits._cli.arguments import Failure
+from fewbits._cli.arguments import Changes, Failure
 from fewbits.nn._recipes import NAMED
 
 app = typer.Typer(
@@ -30,6 +30,15 @@ Device = Annotated[
     str | None, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+GroupSize = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="Of int4. By default the largest of 128, 64, 32 and 16 that divides the rows."),
+]
+ZeroPoint = Annotated[bool, typer.Option("--zero-point", help="Give each group of int4_weights a zero point.")]
+Head = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="Also quantize the output head and the embedding: int8_row or int4_1x128."),
+]
 Report = dict[str, Any]
 _RECIPES, _DTYPES = ", ".join(NAMED), ", ".join(arguments.DTYPES)
 
@@ -74,6 +83,9 @@ def compare(
         str | None,
         typer.Option(metavar="NAME", help=f"One of {_DTYPES}. By default float32 on the CPU, bfloat16 on a GPU."),
     ] = None,
+    group_size: GroupSize = None,
+    zero_point: ZeroPoint = False,
+    head: Head = None,
     as_json: AsJson = False,
 ) -> None:
     """Convert a model, or load its quantized checkpoint, and measure it beside the original.
@@ -82,9 +94,11 @@ def compare(
     """
     if against is not None and recipe is not None:
         raise Failure("--recipe cannot go with --against, since a checkpoint has its own")
+    if (changes := Changes(group_size, zero_point, head)) != Changes() and (against is not None or model is None):
+        raise Failure("--group-size, --zero-point and --head need a MODEL to quantize, and cannot go with --against")
     if against is not None and model is None:
         raise Failure("--against needs a MODEL, the original to compare it with")
-    setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype)
+    setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype, changes)
     if model is not None:
         prose = arguments.read_text(text, tokens or arguments.TOKENS)
         _report(lambda: language_model.compare(model, prose, setup, against), tables.show_language_model, as_json)
@@ -111,10 +125,13 @@ def quantize(
     ] = SHARD_SIZE,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION and all that it holds.")] = False,
     portable: Annotated[bool, typer.Option(help="Write only what transformers reads.")] = True,
+    group_size: GroupSize = None,
+    zero_point: ZeroPoint = False,
+    head: Head = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a quantized copy of a checkpoint, in a public convention."""
-    setup = arguments.setup(recipe, device, None)
+    setup = arguments.setup(recipe, device, None, Changes(group_size, zero_point, head))
     write = partial(checkpoint.quantize, source, destination, setup, skip or (), shard_size, overwrite, portable)
     _report(write, tables.show_checkpoint, as_json)
 

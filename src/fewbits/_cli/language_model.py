@@ -12,7 +12,8 @@ from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
 from fewbits.nn._convert.convert import formats_held
-from fewbits.nn._recipes import describe
+from fewbits.nn._convert.survey import row_lengths, survey
+from fewbits.nn._recipes import describe, fit_groups
 
 _WINDOW = 1024  # tokens scored at once, which bounds the logits however long the text is
 _TIMED_PROMPT = 512
@@ -54,7 +55,10 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
     original = pretrained.load_model(name, config, setup)
     if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
         raise Failure(f"the tokenizer of {name} gives tokens that its model does not have")
-    converted, warnings = loaded or converted_twin(original, setup.recipe)
+    recipe, regrouped = setup.recipe, list[str]()
+    if setup.fit and not loaded:
+        recipe, regrouped = fit_groups(recipe, *row_lengths(survey(original, recipe)))
+    converted, warnings = loaded or converted_twin(original, recipe)
 
     totals = Totals()
     for window in windows:
@@ -93,6 +97,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
         **({"recipe": _formats(converted)} if loaded else {}),
         "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
         "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
+        "groups": regrouped,
         "tokens": totals.predictions,
         "kl_divergence": totals.divergence / totals.predictions,
         "top1_agreement": totals.agreements / totals.predictions,

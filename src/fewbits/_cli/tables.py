@@ -81,6 +81,7 @@ def show_language_model(report: dict[str, Any]) -> None:
         *([("against", report["against"])] if report["against"] else []),
         *_setup(report),
         ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
+        *[("groups", each) for each in report["groups"]],
         ("scored", f"{report['tokens']} tokens"),
         ("prompt", report["prompt"]),
         *[("warning", warning) for warning in report["warnings"]],
@@ -101,6 +102,8 @@ def show_language_model(report: dict[str, Any]) -> None:
 def show_checkpoint(report: dict[str, Any]) -> None:
     layers = report["layers"]
     notes = [("merged", f"the adapter in {report['adapter']}")] if report["adapter"] else []
+    notes += [("head", report["head"])] if report["head"] else []
+    notes += [("groups", each) for each in report["groups"]]
     if report["stated_formats"] != report["formats"]:
         notes.append(("other readers", report["stated_formats"]))
     if report["refused_by"]:

@@ -1,12 +1,12 @@
 """Recipes: the formats that a model's layers use, and the layers that are left alone."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from fewbits._checks import check_choice, check_flag
-from fewbits._formats import Format, as_format
+from fewbits._formats import Format, as_format, axis_blocks, with_blocks
 from fewbits._ops.gemm.pairing import check_pairing
 
 HEADS = ("head", "*_head", "embed_out", "classifier", "score")
@@ -19,6 +19,7 @@ TOWERS = (
     *("embed_audio", "projector", "*_projector", "connector", "*_connector", "aligner", "*_aligner", "*merger"),
     *("qformer", "*resampler*", "mlp_AR"),
 )
+NEARLY_ALL = 0.95  # of the weights. The rest is not worth smaller blocks, for which servers have slower kernels
 NAMED = {
     "fp8": ("fp8_128x128", "fp8_1x128"),
     "fp8_row": ("fp8_row", "fp8_row"),
@@ -47,6 +48,8 @@ class Recipe:
             whole parts of a dotted name: "layers.1" matches "model.layers.1.mlp" and not "model.layers.10".
             The default, `Recipe.skip`, has the usual names of output heads, routers, and the vision towers and
             projectors of multimodal models.
+        head: The format of the output head and the input embedding, whose inputs are never quantized. None leaves
+            them. The default patterns of `skip` then do not cover them.
         history: If not 0, training has delayed scaling: a scale comes from the largest magnitude of this many earlier
             steps. All three formats must then be FP8, with one float32 scale for the tensor.
         margin: Delayed scales leave room for magnitudes `2 ** margin` times as large.
@@ -61,6 +64,7 @@ class Recipe:
     gradient: Format | None = None
     _: KW_ONLY
     skip: tuple[str, ...] = HEADS + ROUTERS + DECAYS + TOWERS
+    head: Format | None = None
     history: int = 0
     margin: int = 0
     hadamard: bool = False
@@ -73,6 +77,7 @@ class Recipe:
         gradient: Format | str | None = None,
         *,
         skip: str | Sequence[str] = skip,
+        head: Format | str | None = None,
         history: int = 0,
         margin: int = 0,
         hadamard: bool = False,
@@ -81,12 +86,13 @@ class Recipe:
         patterns = (skip,) if isinstance(skip, str) else skip
         if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"skip is {skip!r}; it must be a glob pattern or a sequence of them")
-        optional = {"activation": activation, "gradient": gradient}
+        optional = {"activation": activation, "gradient": gradient, "head": head}
         formats = {"weight": as_format(weight, "weight")}
         formats |= {name: as_format(each, name) for name, each in optional.items() if each is not None}
         training = {"history": history, "margin": margin, "hadamard": hadamard, "stochastic": stochastic}
         vars(self).update(optional | formats | training, skip=tuple(patterns))
         check_formats(self.weight, self.activation)
+        check_pairing(None, self.head, names=("its input", "head"))
         _check_training(self)
         for name, format in formats.items():
             if any(size != 1 for size in (format.block or ())[:-2]):
@@ -111,8 +117,10 @@ def _check_training(recipe: Recipe) -> None:
         check_pairing(recipe.gradient, recipe.activation, names=("gradient", "activation"))
 
 
-def as_recipe(recipe: Any, trainable: bool = False) -> Recipe:
-    """A recipe from itself or its name, in any case."""
+def as_recipe(recipe: Any, trainable: bool = False, head: Any = None) -> Recipe:
+    """A recipe from itself or its name, in any case. A `head` replaces its own."""
+    if head is not None:
+        return replace(as_recipe(recipe, trainable), head=head)
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):
@@ -124,6 +132,43 @@ def as_recipe(recipe: Any, trainable: bool = False) -> Recipe:
         raise ValueError(f"recipe is {recipe!r}, which is for training; it must come with trainable=True")
     check_choice("recipe", recipe, NAMED | TRAINING if trainable else NAMED)
     return Recipe(*NAMED[recipe])
+
+
+def with_groups(recipe: Recipe, size: int | None, zero_point: bool) -> Recipe:
+    """`size` is for int4 in the body and the head. The zero point is for the body, since vLLM's embedding has none."""
+    weight, head = recipe.weight, recipe.head
+    if size is not None:
+        weight, head = (with_blocks(each, (1, size)) if each and _group(each) else each for each in (weight, head))  # type: ignore[assignment]
+    if zero_point:
+        weight = Format("uint4", weight.block, zero_point=True)
+    return replace(recipe, weight=weight, head=head)
+
+
+def fit_groups(recipe: Recipe, body: Mapping[int, int], head: Mapping[int, int]) -> tuple[Recipe, list[str]]:
+    """With the largest groups of int4 that divide nearly all rows, from how many weights lie in rows of each length.
+
+    It also says what it has changed.
+    """
+    changes, said = {}, []
+    for field, lengths in (("weight", body), ("head", head)):
+        format, total = getattr(recipe, field), sum(lengths.values())
+        if format is None or not (wanted := _group(format)):
+            continue
+        sizes = [wanted, *(size for size in (64, 32, 16) if size < wanted)]
+        covered = {size: sum(count for length, count in lengths.items() if length % size == 0) for size in sizes}
+        size = next((each for each in sizes if covered[each] >= NEARLY_ALL * total), wanted)
+        if size != wanted:
+            changes[field] = with_blocks(format, (1, size))
+            length = max((each for each in lengths if each % wanted), key=lengths.__getitem__)
+            whose = "the head has groups" if field == "head" else "the groups are"
+            said.append(f"{whose} of {size}, since {wanted} does not divide rows of {length}")
+    return replace(recipe, **changes), said  # type: ignore[arg-type]
+
+
+def _group(format: Format) -> int:
+    """Its length in a 4-bit integer format with groups along the rows, and otherwise 0."""
+    rows, columns = axis_blocks(format, 2)
+    return max(columns, 0) if format.element in ("int4", "uint4") and rows == 1 else 0
 
 
 def matches(name: str, pattern: str) -> bool:

@@ -19,13 +19,13 @@ from fewbits._checkpoints.conventions.readers import is_misnamed
 from fewbits._checkpoints.conventions.restating import WEIGHTS_ONLY, Matrix, Scheme, restated, stated
 from fewbits._checkpoints.model.sites import Keys, Shapes, Site
 from fewbits._checkpoints.output.writing import Bundles
+from fewbits._checkpoints.ties import is_untied, untied_settings
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, Format, as_format
 from fewbits.nn._convert.survey import list_reasons
-from fewbits.nn._recipes import NAMED, describe
+from fewbits.nn._recipes import NAMED, NEARLY_ALL, Recipe, describe
 
 _ENOUGH = 0.75  # of the weights. A recipe that reaches less is refused if another one would do
-_NEARLY_ALL = 0.95  # the command leaves the rest sooner than use smaller blocks, for which servers have slower kernels
 _BLOCKS = (None, 64, 32, 16, WEIGHTS_ONLY)
 
 
@@ -71,7 +71,10 @@ class Choice(NamedTuple):
         dtypes = dict.fromkeys(
             {"dtype", "torch_dtype"} & settings.keys() or ["dtype"], FLOATS[torch.bfloat16 if narrows else dtype]
         )
-        return settings | dtypes | {"quantization_config": self.config(keys, spare, noted, dtype if narrows else None)}
+        config = self.config(keys, spare, noted, dtype if narrows else None)
+        if is_untied(keys.model):
+            settings, config = untied_settings(settings), notes.tied(config)
+        return settings | dtypes | {"quantization_config": config}
 
     def config(
         self, keys: Keys, spare: Shapes, noted: Sequence[str] = (), dtype: torch.dtype | None = None
@@ -82,6 +85,8 @@ class Choice(NamedTuple):
             for name in keys.spellings(site.name)
         }
         config = self.encoder.config(schemes, keys.plain(set(self.meant), spare))
+        if isinstance(self.encoder, CompressedTensors):
+            config = self.encoder.with_head(config, [site for site in self.sites if site.head])
         if isinstance(self.encoder, CompressedTensors) and keys.are_converted and not self.packs_experts:
             config = self.encoder.with_plain_decoding(config)
         is_asked = any(site.initialised and self.encoder.packs(self.written[site.name]) for site in self.sites)
@@ -100,9 +105,22 @@ class Choice(NamedTuple):
         return config if is_open else notes.for_servers(config)
 
 
-def for_recipe(sites: Sequence[Site], recipe: str, portable: bool) -> Choice:
-    """What quantizes the most. If `portable`, that is of what transformers reads as we do."""
-    choices = _of_recipe(sites, recipe, portable)
+def schemes_of(sites: Sequence[Site], recipe: Recipe, static: bool = False) -> dict[str, Scheme]:
+    head = None if recipe.head is None else Scheme(recipe.head, None)
+    return {site.name: (site.head and head) or Scheme(recipe.weight, recipe.activation, static) for site in sites}
+
+
+def for_recipe(sites: Sequence[Site], recipe: str, schemes: dict[str, Scheme], portable: bool) -> Choice:
+    """What quantizes the most. If `portable`, that is of what transformers reads as we do. `recipe` is for messages."""
+    choices = _of_schemes(sites, schemes, portable)
+    head = {site.name for site in sites if site.head}
+    if not (whole := [each for each in choices if head <= each.meant.keys()]):
+        reasons = max(choices, key=_merit).reasons(False)
+        raise ValueError(
+            f"the head cannot be written: {list_reasons({name: reasons[name] for name in reasons if name in head})}"
+            + (". --no-portable may write it for fewbits.load" if portable else "")
+        )
+    choices = whole
     best, total = max(choices, key=_merit), sum(site.size for site in sites)
     if best.size < _ENOUGH * total:
         nearest = _nearest(sites, _named(recipe), _ENOUGH * total if best.size else 1, portable)
@@ -110,19 +128,19 @@ def for_recipe(sites: Sequence[Site], recipe: str, portable: bool) -> Choice:
             remedies = [f"The nearest recipe that works is {nearest}"] if nearest else []
             if best.size:
                 remedies.append("--skip leaves those layers unquantized")
-            if portable and most(sites, recipe, False) > best.size:
+            if portable and most(sites, schemes, False) > best.size:
                 remedies.append("--no-portable writes them for fewbits.load, and transformers then refuses the folder")
             share = f"{1 - best.size / total:.0%} of the weights"
             raise ValueError(
                 ". ".join([f"{recipe} cannot be written for {share}: {list_reasons(best.reasons(False))}", *remedies])
             )
     plain = (each for each in choices if each.encoder is best.encoder and not each.harm)
-    return next((each for each in plain if portable and each.size >= _NEARLY_ALL * best.size), best)
+    return next((each for each in plain if portable and each.size >= NEARLY_ALL * best.size), best)
 
 
-def most(sites: Sequence[Site], recipe: str, portable: bool) -> int:
-    """How many weights the recipe can be written for."""
-    return max(each.size for each in _of_recipe(sites, recipe, portable))
+def most(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> int:
+    """How many weights can be written."""
+    return max(each.size for each in _of_schemes(sites, schemes, portable))
 
 
 def for_layers(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> Choice:
@@ -135,7 +153,8 @@ def for_layers(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool
     whose = "convention that transformers reads" if portable else "convention"
     lines = [f"no {whose} holds {formats}" + (f" for {list_reasons(best.reasons(False))}" if best else "")]
     fresh = [site._replace(unshared=False, inexact=False) for site in sites]
-    if nearest := _nearest(fresh, distinct[0], sum(site.size for site in sites), True):
+    wanted = next((schemes[site.name] for site in sites if not site.head), distinct[0])
+    if nearest := _nearest(fresh, wanted, sum(site.size for site in sites), True):
         lines.append(f"The nearest recipe that works is {nearest}")
     if best is not None and (patterns := _skipping(best)):
         lines.append(f"A recipe with skip=[*Recipe.skip, {', '.join(map(repr, patterns))}] can be saved")
@@ -159,15 +178,17 @@ def _tolerated(portable: bool) -> Harm:
     return Harm.UNSERVED if portable else Harm.PRIVATE
 
 
-def _of_recipe(sites: Sequence[Site], recipe: str, portable: bool) -> list[Choice]:
-    schemes = dict.fromkeys((site.name for site in sites), _named(recipe))
+def _of_schemes(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> list[Choice]:
     return list(_choices(sites, schemes, range(_tolerated(portable) + 1)))
 
 
 def _choices(sites: Sequence[Site], schemes: dict[str, Scheme], tolerances: Sequence[int]) -> Iterator[Choice]:
     """In the order of preference."""
     distinct = list(dict.fromkeys(schemes.values()))
-    for encoder in ENCODERS:
+    # Beside another scheme, transformers takes an embedding only if it is not packed, and vLLM only if it is.
+    tables = {schemes[site.name] for site in sites if site.table and not schemes[site.name].weight.zero_point}
+    unpacked = [CompressedTensors(tables)] if tables and max(tolerances) < Harm.SERVERS_ONLY else []
+    for encoder in (*ENCODERS, *unpacked):
         dividing = isinstance(encoder, CompressedTensors)
         forms = [tuple(stated(scheme, block, dividing) for scheme in distinct) for block in _BLOCKS]
         for form in [tuple(distinct)] if isinstance(encoder, Verbatim) else dict.fromkeys(forms):
@@ -208,7 +229,8 @@ def _nearest(sites: Sequence[Site], wanted: Scheme, size: float, portable: bool)
         return [ours != theirs for ours, theirs in zip(traits(*wanted[:2]), traits(*_named(name)[:2]), strict=True)]
 
     others = [name for name in sorted(NAMED, key=distance) if _named(name)[:2] != wanted[:2]]
-    return next((name for name in others if most(sites, name, portable) >= size), None)
+    names = [site.name for site in sites]
+    return next((name for name in others if most(sites, dict.fromkeys(names, _named(name)), portable) >= size), None)
 
 
 def _named(recipe: str) -> Scheme:

@@ -1,7 +1,7 @@
 """The conventions that are written: what each can hold, its tensors, and its part of config.json."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,7 +12,18 @@ from fewbits._checkpoints.conventions.readers import can_load_decoded
 from fewbits._checkpoints.conventions.restating import DIVIDING_NVFP4, Matrix, Scheme, divides_otherwise
 from fewbits._checkpoints.model.sites import Site, matrices
 from fewbits._checkpoints.output.writing import Bundles
-from fewbits._formats import ELEMENTS, PRESETS, WHOLE, Format, axis_blocks, has_global_scale, pack, raw, scale_shape
+from fewbits._formats import (
+    ELEMENTS,
+    PRESETS,
+    WHOLE,
+    Format,
+    axis_blocks,
+    has_global_scale,
+    pack,
+    raw,
+    scale_shape,
+    unpack,
+)
 from fewbits._qtensor import QTensor
 
 Matrices = Callable[[int, int], Matrix]  # of an expert and a part
@@ -58,6 +69,8 @@ class Encoder:
                 own.append(Obstacle(Harm.IMPOSSIBLE, site.obstacle))
             if site.beside_cut:
                 own.append(Obstacle(Harm.PRIVATE, "transformers reads no quantized checkpoint of this model"))
+            if site.table and not self.mixes:
+                own.append(Obstacle(Harm.IMPOSSIBLE, f"{self.name} has no quantized embedding"))
             if site.unshared:
                 own.append(_UNSHARED)
             if site.inexact and any(map(divides_otherwise, meant[site.name][:2], written[site.name][:2])):
@@ -202,6 +215,10 @@ class CompressedTensors(Encoder):
     name = "compressed-tensors"
     mixes = True
 
+    def __init__(self, unpacked: Collection[Scheme] = ()) -> None:
+        """Integers in the `unpacked` schemes take a byte each, under the name `weight`."""
+        self._unpacked = unpacked
+
     def packs(self, scheme: Scheme) -> bool:
         return "pack" in self._layout(scheme)
 
@@ -244,6 +261,8 @@ class CompressedTensors(Encoder):
             yield Obstacle(
                 Harm.SERVERS_ONLY, f"transformers does not read experts in {scheme.weight} from compressed-tensors"
             )
+        if site.table and (self._layout(scheme) != "pack-quantized" or scheme.weight.zero_point or rows != 1):
+            yield Obstacle(Harm.UNSERVED, "vLLM takes an embedding only as packed integers with no zero point")
         if site.tiny:
             yield Obstacle(Harm.SERVERS_ONLY, "transformers rounds scales to the model's dtype, which these are below")
         if scheme.activation and not site.experts:
@@ -251,6 +270,16 @@ class CompressedTensors(Encoder):
                 yield Obstacle(Harm.SERVERS_ONLY, f"transformers cannot quantize the input, since {each.reason}")
         if rows > 1 and _is_followed(site) and (height := site.parts[0].shape[0]) % rows:
             yield Obstacle(Harm.UNSERVED, f"vLLM joins it with another layer, and {height} is no multiple of {rows}")
+
+    @staticmethod
+    def with_head(config: dict[str, Any], head: Sequence[Site]) -> dict[str, Any]:
+        """To vLLM neither end is a "Linear", and it knows some models' embeddings by their class alone."""
+        groups = {}
+        for key, group in config["config_groups"].items():
+            own = [site for site in head if site.name in group["targets"] or group["targets"] == ["Linear"]]
+            targets = [*group["targets"], *(each for site in own for each in (site.name, *site.classes))]
+            groups[key] = group | {"targets": list(dict.fromkeys(targets))}
+        return config | {"config_groups": groups}
 
     def _decodes_experts(self, site: Site, scheme: Scheme) -> bool:
         """transformers decodes experts itself, and knows less than compressed-tensors does."""
@@ -282,6 +311,8 @@ class CompressedTensors(Encoder):
             return "nvfp4-pack-quantized" if has_global_scale(weight) else "mxfp4-pack-quantized"
         if weight.element == "e4m3":
             return "mxfp8-quantized" if weight.scale == "e8m0" else "float-quantized"
+        if scheme in self._unpacked:
+            return "naive-quantized"
         packed = activation is None or ELEMENTS[weight.element].packed
         return "pack-quantized" if packed else "int-quantized"
 
@@ -318,6 +349,9 @@ class CompressedTensors(Encoder):
             # The offset is half the range, so a signed code differs in its top bit and an unsigned one not at all.
             flip = (0x88 if element.packed else 0x80) if element.min else 0
             found |= {"weight_packed": _words(q.data.view(torch.uint8) ^ flip), "weight_shape": torch.tensor(q.shape)}
+        elif element.packed and element.is_integer:
+            codes = unpack(q.data, q.shape[-1]).to(torch.int8)
+            found["weight"] = (codes ^ 8) - 8
         else:
             found["weight_packed" if element.packed else "weight"] = q.data
         if q.zero_point is not None and "weight_packed" in found and scheme.weight.block is not None:

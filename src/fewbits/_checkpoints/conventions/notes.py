@@ -33,6 +33,16 @@ def noted(
     return config | {KEY: notes} if notes else config
 
 
+def tied(config: dict[str, Any]) -> dict[str, Any]:
+    """The output head is a copy of the embedding."""
+    return config | {KEY: config.get(KEY, {}) | {"tied": True}}
+
+
+def is_tied(settings: dict[str, Any]) -> bool:
+    """Of the whole of config.json."""
+    return (settings.get("quantization_config") or {}).get(KEY, {}).get("tied") is True
+
+
 def sealed(config: dict[str, Any]) -> dict[str, Any]:
     """transformers passes over a method that it does not know. It and vLLM both raise, with these words, on this."""
     return {

@@ -65,7 +65,7 @@ class Parameter(NamedTuple):
 
 def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Convention) -> dict[str, dict[str, Parameter]]:
     """The quantized parameters of each layer, in its order, checked against the headers."""
-    found, layers = survey(keys.model, Recipe("fp8_row", skip=())), {}
+    found, layers = survey(keys.model, Recipe("fp8_row", skip=(), head="fp8_row")), {}
     sources = {target: [[name]] for target, name in keys.whole.items()} | keys.stacked
     for target, lists in _loose_pieces(keys, found.experts).items():
         if sources.setdefault(target, lists) is not lists:
@@ -79,7 +79,9 @@ def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Conventi
         try:
             halves = _halves(name, found.linear.get(name), found.experts.get(name), convention.verbatim)
             if strays := [key for target, key in quantized[name].items() if target not in halves]:
-                reason = found.left.get(name, "only the weights of linear layers and experts may be")
+                reason = found.left.get(
+                    name, "only the weights of linear layers, experts and the input embedding may be"
+                )
                 raise ValueError(f"{called(shards, strays[0])} is quantized, but {reason}")
             if plain := [target for target in halves if target not in quantized[name]]:
                 raise ValueError(f"its {plain[0].rpartition('.')[2]} is missing or unquantized, unlike the rest")
@@ -133,7 +135,8 @@ def _parameter(
         shape = (shape[1] // len(halves), shape[2])
     elif transposed and "blocks" not in groups[lists[0][0]]:
         raise ValueError(f"no convention says which way round {lists[0][0]!r} is stored; only MXFP4 is read here")
-    classes = ["Linear", *(kind.__name__ for kind in type(module).__mro__)]
+    classes = [kind.__name__ for kind in type(module).__mro__]
+    classes += [] if isinstance(module, torch.nn.Embedding) else ["Linear"]
     pieces: list[list[Stored]] = [[] for _ in lists]
     for names, each in zip(lists, pieces, strict=True):
         for name in names:

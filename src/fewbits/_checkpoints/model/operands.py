@@ -11,10 +11,11 @@ from fewbits._checkpoints.conventions.restating import Matrix, Scheme, are_power
 from fewbits._checkpoints.folder.configs import build, forget_storage
 from fewbits._checkpoints.folder.sources import one_line
 from fewbits._checkpoints.model.sites import Keys, Part, Site, matrices
+from fewbits._checkpoints.ties import untied
 from fewbits._checks import check_shape
 from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks
 from fewbits._qtensor import Calibrated, QTensor, format_of
-from fewbits.nn import Linear
+from fewbits.nn import Embedding, Linear
 from fewbits.nn._convert.survey import survey
 from fewbits.nn._layer import QuantizedLayer, layer_called
 from fewbits.nn._recipes import Recipe
@@ -26,13 +27,13 @@ class Operands:
     """One layer's weights and inputs, as a state has them."""
 
     def __init__(self, site: Site, layer: Any, state: State) -> None:
-        if isinstance(layer, Linear):
+        if isinstance(layer, Linear | Embedding):
             self.names, inputs = ["weight"], ["activation"]
         else:
             self.names = ["gate", "up", "down"] if isinstance(layer.gate_up, tuple) else ["gate_up", "down"]
             inputs = [*["input_format"] * (len(self.names) - 1), "hidden_format"]
         self.weights = [QTensor.from_state_dict(state, f"{site.name}.{name}.") for name in self.names]
-        self.inputs = [(f"{site.name}.{name}", getattr(layer, name)) for name in inputs]
+        self.inputs = [(f"{site.name}.{name}", getattr(layer, name, None)) for name in inputs]
         self._state, self._rescaled = state, dict[tuple[int, int], QTensor]()
         if len(site.parts) > len(self.names):
             rows, columns = site.parts[0].shape
@@ -86,17 +87,21 @@ class Operands:
 class Layers:
     """The quantized layers of a model, and the unquantized twin that a reader builds from its config."""
 
-    def __init__(self, model: Any, state: State, left: Collection[str] = ()) -> None:
+    def __init__(self, model: Any, state: State, left: Collection[str] = (), untie: bool = True) -> None:
+        """With `untie`, a head that shares a quantized embedding is a matrix of its own, if the config allows."""
         found_in = {name: each for name, each in model.named_modules() if isinstance(each, QuantizedLayer)}
         self.modules = {name: each for name, each in found_in.items() if name not in left}
-        self.keys, self.dtype = Keys.usual(_twin(model)), model.dtype
-        found = survey(self.keys.model, Recipe("fp8_row", skip=()))
+        tables = {name: id(each.weight) for name, each in self.modules.items() if isinstance(each, Embedding)}
+        self.keys, self.dtype = Keys.usual(untied(_twin(model)) if tables and untie else _twin(model)), model.dtype
+        found = survey(self.keys.model, Recipe("fp8_row", skip=(), head="fp8_row"))
         own = found._replace(
             linear={name: each for name, each in found.linear.items() if name in self.modules},
             experts={name: each for name, each in found.experts.items() if name in self.modules},
         )
         self.operands = {site.name: Operands(site, self.modules[site.name], state) for site in self.keys.sites(own)}
-        if strangers := sorted(self.modules.keys() - self.operands.keys()):
+        written = {weight for name, weight in tables.items() if name in self.operands}
+        sharing = {name for name in own.linear if id(self.modules[name].weight) in written}
+        if strangers := sorted(self.modules.keys() - self.operands.keys() - sharing):
             raise ValueError(
                 f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it"
             )

@@ -38,6 +38,8 @@ class Site(NamedTuple):
     experts: int = 0
     biased: bool = False  # whether experts have biases
     gpt_oss: bool = False
+    head: bool = False  # whether it is the output head or the input embedding
+    table: bool = False  # whether it is an embedding
     joined: tuple[str, ...] = ()  # the sites that a server holds in one matrix with it, itself included
     passed_over: bool = False  # whether transformers would not apply its scales in Hugging Face's fp8
     initialised: bool = False  # whether transformers asks for its `weight` while it loads the model
@@ -50,6 +52,7 @@ class Site(NamedTuple):
     beside_cut: bool = False  # whether it cuts one `weight` into several, which none of its quantizers can follow
     obstacle: str | None = None  # why no public convention can hold it
     unreachable: bool = False  # whether that also keeps the command from reading its weights
+    classes: tuple[str, ...] = ()  # the names of classes that mean this layer alone
 
     @property
     def size(self) -> int:
@@ -139,7 +142,7 @@ class Keys:
         return [key for keys in self.stacked.get(parameter, ()) for key in keys]
 
     def sites(self, found: Survey) -> list[Site]:
-        """In the model's order."""
+        """In the model's order. An embedding stands for the layers that share its weight."""
         uses = Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
         sites, rebuilt = [], any(type(each).__name__ == "Llama4TextExperts" for each in self.model.modules())
         widths = {
@@ -151,10 +154,17 @@ class Keys:
             for rule in self._converters
         )
         passed_over = passed_over_by_fp8(self.model, {*found.linear, *found.experts})
+        tables = [each for each in self.model.modules() if isinstance(each, torch.nn.Embedding)]
+        holders = {id(each.weight): each for each in tables[::-1] if each in found.linear.values()}
         for name, module in self.model.named_modules():
-            if name in found.linear or name in found.experts:
+            holder = holders.get(id(module._parameters.get("weight")))
+            if (name in found.linear or name in found.experts) and holder in (None, module):
                 site = self._linear(name, module) if name in found.linear else self._experts(name, found.experts[name])
-                if any(uses[id(each)] > 1 for each in module.parameters()):
+                site = site._replace(head=name in found.head, table=holder is not None)
+                site = site._replace(classes=("Embedding",) if tables == [module] else ())
+                if site.table and uses[id(module.weight)] > 1:
+                    site = site._replace(obstacle="other readers cannot tie a quantized embedding")
+                elif any(uses[id(each)] > 1 for each in module.parameters()):
                     site = site._replace(obstacle="the weight is shared between layers", unreachable=True)
                 elif not all(self.sources(part.parameter) for part in site.parts):
                     site = site._replace(obstacle="transformers rearranges the weight as it loads it", unreachable=True)

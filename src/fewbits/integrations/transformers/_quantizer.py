@@ -17,7 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fewbits._checkpoints.folder.shards import read_header
 from fewbits._checkpoints.loading import stand_in
 from fewbits._checks import check_shape
-from fewbits._formats import canonical
+from fewbits._formats import Format, canonical
 from fewbits._qtensor import QTensor
 from fewbits.nn._convert.convert import checked_survey, freeze, weight_groups
 from fewbits.nn._convert.joined import check_quantizable, quantize_experts, quantize_group
@@ -35,22 +35,25 @@ class FewbitsConfig(QuantizationConfigMixin):
 
     Args:
         recipe: A `Recipe`, or a name, as in `convert`.
+        head: A format for the output head and the input embedding, as in `convert`.
     """
 
     __module__ = "fewbits.integrations.transformers"  # pickles name the public path
 
-    def __init__(self, recipe: Recipe | str = "fp8") -> None:
+    def __init__(self, recipe: Recipe | str = "fp8", *, head: Format | str | None = None) -> None:
         self.quant_method = METHOD
-        self.recipe = as_recipe(recipe)
+        self.recipe = as_recipe(recipe, head=head)
 
     def to_dict(self) -> dict[str, Any]:
         weight, activation = self.recipe.weight, self.recipe.activation
         formats = {"weight": canonical(weight), "activation": activation and canonical(activation)}
+        formats |= {} if self.recipe.head is None else {"head": canonical(self.recipe.head)}
         return {"quant_method": METHOD, **formats, "skip": list(self.recipe.skip)}
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        config = cls(Recipe(config_dict["weight"], config_dict["activation"], skip=config_dict["skip"]))
+        recipe = Recipe(config_dict["weight"], config_dict["activation"], skip=config_dict["skip"])
+        config = cls(recipe, head=config_dict.get("head"))
         return (config, kwargs) if return_unused_kwargs else config
 
 
@@ -81,7 +84,12 @@ class Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if param_name not in self._layers or not param.numel():
             return param.element_size()
-        return QTensor.empty(param.shape[-2:], self._recipe.weight, device="meta").nbytes / param.shape[-2:].numel()
+        return (
+            QTensor.empty(param.shape[-2:], self._format(param_name), device="meta").nbytes / param.shape[-2:].numel()
+        )
+
+    def _format(self, name: str) -> Any:
+        return self._recipe.head if name.removesuffix(".weight") in self._found.head else self._recipe.weight
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
@@ -116,7 +124,7 @@ class Quantizer(HfQuantizer):
     def _take_group(self, model: Any, group: list[str], last: str) -> None:
         weights = {name: self._waiting.pop(name) for name in group}
         matrices = [each.mT if is_transposed(self._layers[name]) else each for name, each in weights.items()]
-        for (name, weight), q in zip(weights.items(), quantize_group(matrices, self._recipe.weight), strict=True):
+        for (name, weight), q in zip(weights.items(), quantize_group(matrices, self._format(last)), strict=True):
             self._weights[name] = [q]
             if name != last:
                 model.get_parameter(name).data = stand_in(weight.shape, weight.dtype, weight.device)
@@ -129,7 +137,9 @@ class Quantizer(HfQuantizer):
             warnings.warn(doubt, stacklevel=2)
         self._found = found
         self._layers = {f"{name}.weight": layer for name, layer in found.linear.items()}
-        linear = weight_groups(model, found, self._recipe.weight)
+        linear = [
+            each for part, own in found.by_recipe(self._recipe) for each in weight_groups(model, part, own.weight)
+        ]
         # A checkpoint has a tied weight under any one of its names, so that is left to the end.
         groups = [[f"{names[0]}.weight" for names in each] for each in linear if not any(n[1:] for n in each)]
         for name, experts in found.experts.items():

@@ -22,11 +22,11 @@ from fewbits.nn._convert.joined import (
 )
 from fewbits.nn._convert.migration import follow_state, follow_states
 from fewbits.nn._convert.survey import Survey, is_transposed, list_reasons, survey
+from fewbits.nn._embedding import Embedding, adopt_matrix
 from fewbits.nn._experts.float_experts import FloatExperts
 from fewbits.nn._experts.layer import Experts, become, experts_like
 from fewbits.nn._interop.offloading import fetched, onloaded
 from fewbits.nn._layer import Input, QuantizedLayer, describe_input, is_sharded, layer_called
-from fewbits.nn._linear import adopt
 from fewbits.nn._recipes import Recipe, as_recipe, describe, matches
 from fewbits.nn._training.experts import adopt_trainable_experts
 from fewbits.nn._training.layer import TrainableLayer
@@ -36,7 +36,12 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def convert(
-    model: Model, recipe: Recipe | str = "fp8", *, trainable: bool = False, generator: torch.Generator | None = None
+    model: Model,
+    recipe: Recipe | str = "fp8",
+    *,
+    trainable: bool = False,
+    generator: torch.Generator | None = None,
+    head: Format | str | None = None,
 ) -> Model:
     """Turns the model's linear layers into `fewbits.nn.Linear` and transformers' experts into `fewbits.nn.Experts`.
 
@@ -51,10 +56,13 @@ def convert(
         trainable: Whether the layers keep their parameters, and quantize them for each product. The names "fp8",
             "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
         generator: For a recipe that rounds gradients at random. By default it is the device's own.
+        head: A format for the output head and the input embedding, such as "int8_row". By default they are left.
     """
     check_module("model", model)
     check_flag("trainable", trainable)
-    recipe = as_recipe(recipe, trainable)
+    recipe = as_recipe(recipe, trainable, head)
+    if trainable and recipe.head is not None:
+        raise ValueError("head is given; it must be None with trainable=True, since a quantized table is frozen")
     if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
         raise ValueError("generator is given; it must be a torch.Generator, for training that rounds at random")
     found, doubts = checked_survey(model, recipe, trainable)
@@ -140,14 +148,15 @@ def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list
 
 def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
     """`ready` has what is quantized already, by the name of its parameter."""
-    jobs = [(each.size, partial(_freeze_experts, name, each)) for name, each in found.experts.items()]
-    for group in weight_groups(model, found, recipe.weight):
-        size = sum(found.linear[names[0]].get_parameter("weight").numel() for names in group)
-        jobs.append((size, partial(_freeze_group, group, found.linear)))
+    jobs = [(each.size, partial(_freeze_experts, name, each, recipe)) for name, each in found.experts.items()]
+    for part, own in found.by_recipe(recipe):
+        for group in weight_groups(model, part, own.weight):
+            size = sum(found.linear[names[0]].get_parameter("weight").numel() for names in group)
+            jobs.append((size, partial(_freeze_group, group, found.linear, own)))
     try:
         # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
         for _, job in sorted(jobs, key=lambda job: -job[0]):
-            job(recipe, ready)
+            job(ready)
     finally:
         arrange(model)
         follow_states(model, recipe)
@@ -160,7 +169,13 @@ def checked_survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = Fal
         raise ValueError(
             f"{layer_called(next(iter(found.converted)))} has lost its master weights; skip it to train the rest"
         )
-    _check(found, recipe)
+    if not found.linear and not found.experts and not found.converted:
+        reason = list_reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
+        raise ValueError(f"model has nothing to convert: {reason}")
+    if recipe.head is not None and not found.head:
+        raise ValueError(f"head is {recipe.head}, but the model has no embedding and no output head")
+    for part, own in found.by_recipe(recipe):
+        _check(part, own)
     return found, list(_doubts(model, found, recipe))
 
 
@@ -177,7 +192,7 @@ def formats_held(layer: Any) -> tuple[Format, Input]:
     """Those of a frozen layer's weights and of its input."""
     if isinstance(layer, Experts):
         return layer.down.format, layer.input_format
-    return layer.weight.format, layer.activation
+    return layer.weight.format, None if isinstance(layer, Embedding) else layer.activation
 
 
 def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
@@ -185,9 +200,9 @@ def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Ma
         weights = [ready[key][0] for names in group if (key := f"{names[0]}.weight") in ready]
         weights = weights or quantize_group([_matrix(layers[names[0]]) for names in group], recipe.weight)
         for (first, *others), weight in zip(group, weights, strict=True):
-            adopt(layers[first], weight, recipe.activation)
+            adopt_matrix(layers[first], weight, recipe.activation)
             for name in others:
-                adopt(layers[name], layers[first].weight, recipe.activation)
+                adopt_matrix(layers[name], layers[first].weight, recipe.activation)
 
 
 def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
@@ -208,9 +223,6 @@ def _matrix(layer: torch.nn.Module) -> torch.Tensor:
 
 
 def _check(found: Survey, recipe: Recipe) -> None:
-    if not found.linear and not found.experts and not found.converted:
-        reason = list_reasons(found.left) or "it has no torch.nn.Linear outside the modules that the recipe skips"
-        raise ValueError(f"model has nothing to convert: {reason}")
     for name, done in found.converted.items():
         has, wanted = formats_held(done), by_expert(recipe.weight) if isinstance(done, Experts) else recipe.weight
         if has != (wanted, recipe.activation):

@@ -2,7 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,7 +11,7 @@ from fewbits.nn._experts.float_experts import FloatExperts, Unsupported, holds_e
 from fewbits.nn._interop.adapters import adapter_prefixes
 from fewbits.nn._interop.offloading import has_own_forward
 from fewbits.nn._layer import QuantizedLayer
-from fewbits.nn._recipes import TOWERS, Recipe, matches
+from fewbits.nn._recipes import HEADS, TOWERS, Recipe, matches
 from fewbits.nn._training.linear import TrainableLinear
 
 _NAMES_SHOWN = 3
@@ -20,34 +21,62 @@ _PLAIN = (torch.nn.Linear, torch.nn.modules.linear.NonDynamicallyQuantizableLine
 class Survey(NamedTuple):
     """The linear and expert layers that a recipe does not skip, each under its first name."""
 
-    linear: dict[str, torch.nn.Module]  # that are convertible
+    linear: dict[str, torch.nn.Module]  # that are convertible, with any embedding of the head
     experts: dict[str, FloatExperts]  # that are convertible
     converted: dict[str, QuantizedLayer]
     left: dict[str, str]  # why each cannot be converted
+    head: frozenset[str] = frozenset()  # those of all these that take the recipe's `head`
+
+    def by_recipe(self, recipe: Recipe) -> list[tuple["Survey", Recipe]]:
+        """The body and any head, each with a recipe whose `weight` and `activation` are its own."""
+        body, head = (
+            Survey(*({name: each[name] for name in each if (name in self.head) == side} for each in self[:4]))  # type: ignore[arg-type, index, attr-defined]
+            for side in (False, True)
+        )
+        return [(body, recipe)] + ([] if recipe.head is None else [(head, Recipe(recipe.head))])
 
 
 def survey(model: torch.nn.Module, recipe: Recipe, trainable: bool = False) -> Survey:
     """A `trainable` conversion keeps every parameter, so ties are no obstacle to it."""
-    found = _survey(model, recipe.skip, trainable)
-    if not any(found):  # a model that is nothing but a vision tower
-        found = _survey(model, [each for each in recipe.skip if each not in TOWERS], trainable)
+    head = set() if recipe.head is None else _head_modules(model)
+    found = _survey(model, recipe.skip, trainable, head)
+    if not any(found.by_recipe(recipe)[0][0]):  # a model that is nothing but a vision tower
+        found = _survey(model, [each for each in recipe.skip if each not in TOWERS], trainable, head)
     return found
 
 
-def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool) -> Survey:
+def _head_modules(model: Any) -> set[int]:
+    """The ids of the input embedding, the output head, and whatever shares their weights."""
+    ends = []
+    if hasattr(model, "get_input_embeddings") and hasattr(model, "get_output_embeddings"):
+        with suppress(NotImplementedError):
+            ends = [each for each in [model.get_input_embeddings()] if isinstance(each, torch.nn.Embedding)]
+        ends.append(model.get_output_embeddings())
+    else:
+        for name, each in model.named_modules():
+            is_head = isinstance(each, torch.nn.Linear) and any(matches(name, pattern) for pattern in HEADS)
+            ends += [each] if is_head or isinstance(each, torch.nn.Embedding) else []
+    weights = {id(each.weight) for each in ends if isinstance(each, torch.nn.Linear | torch.nn.Embedding)}
+    return {id(each) for each in model.modules() if id(each._parameters.get("weight")) in weights or each in ends}
+
+
+def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool, head: set[int]) -> Survey:
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[int, list[str]] = defaultdict(list)
     for name, module in modules.items():
         names[id(module)].append(name)
     adapters = adapter_prefixes(modules)
-    found = Survey({}, {}, {}, {})
+    found = Survey({}, {}, {}, {}, frozenset(names[each][0] for each in head))
     for aliases in names.values():
         name, module = aliases[0], modules[aliases[0]]
-        if name.startswith(adapters) or any(matches(alias, pattern) for alias in aliases for pattern in skip):
+        patterns = [each for each in skip if each not in Recipe.skip] if id(module) in head else skip
+        if name.startswith(adapters) or any(matches(alias, pattern) for alias in aliases for pattern in patterns):
+            continue
+        if isinstance(module, torch.nn.Embedding) and id(module) not in head:
             continue
         if isinstance(module, QuantizedLayer):
             found.converted[name] = module
-        elif isinstance(module, torch.nn.Linear) or is_transposed(module):
+        elif isinstance(module, torch.nn.Linear | torch.nn.Embedding) or is_transposed(module):
             if reason := _not_plain(module):
                 found.left[name] = reason
             else:
@@ -79,6 +108,17 @@ def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool) -> Sur
     return found
 
 
+def row_lengths(found: Survey) -> tuple[Counter[int], Counter[int]]:
+    """How many weights lie in rows of each length, in the body and in the head."""
+    body, head = Counter[int](), Counter[int]()
+    for name, layer in found.linear.items():
+        weight = layer.get_parameter("weight")
+        (head if name in found.head else body)[weight.shape[not is_transposed(layer)]] += weight.numel()
+    for stack in (each for experts in found.experts.values() for each in experts.weights()):
+        body[stack.shape[-1]] += stack.numel()
+    return body, head
+
+
 def is_plain_linear(module: torch.nn.Module) -> bool:
     return (isinstance(module, torch.nn.Linear) or is_transposed(module)) and _not_plain(module) is None
 
@@ -105,9 +145,14 @@ def _listed(names: list[str]) -> str:
 
 def _not_plain(module: torch.nn.Module) -> str | None:
     parameters = dict(module.named_parameters(recurse=False))
-    if "weight" not in parameters or ("bias" not in parameters and module.bias is not None):
+    if "weight" not in parameters or ("bias" not in parameters and getattr(module, "bias", None) is not None):
         return "the weight or bias is computed, by a parametrization or a hook"
-    if type(module) not in _PLAIN and not is_transposed(module):
+    if isinstance(module, torch.nn.Embedding):
+        if module.max_norm is not None:
+            return "max_norm changes its rows as it runs"
+        if list(module.state_dict()) != ["weight"]:
+            return f"{type(module).__name__} holds more than a table"
+    elif type(module) not in _PLAIN and not is_transposed(module):
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not has_own_forward(module):
         return "forward has been replaced"
