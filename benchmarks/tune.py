@@ -10,7 +10,7 @@ import torch
 import fewbits as fb
 from benchmarks.layers import checked, operand_sets, weight_sets
 from benchmarks.timing import race_graphs
-from fewbits._kernels.hopper.gemm import heuristics, plan
+from fewbits._kernels.hopper.gemm import plan
 from fewbits._kernels.hopper.gemm.tile_configs import TileChoice
 from fewbits._kernels.problems import Plan
 from fewbits._kernels.runtime.target import target_of
@@ -39,7 +39,7 @@ def race(M: int, weights: list[fb.QTensor]) -> dict[str, dict[str, float]]:
     choices = {name_of(choice): choice for choice in plan.choices(problem, target)[:CHOICES]}
     calls = {name: checked(partial(run, plan.plan_gemm(problem, target, c)), sets) for name, c in choices.items()}
     work = plan.workload_of(problem, target)
-    estimates = {name: heuristics.estimate(work, choice) / 1e3 for name, choice in choices.items()}
+    estimates = {name: plan.estimate(work, choice) / 1e3 for name, choice in choices.items()}
     return {"times": race_graphs(calls, rounds=3, rest=0.001), "estimates": estimates}
 
 

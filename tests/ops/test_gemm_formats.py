@@ -15,7 +15,7 @@ from tensors import in_layout, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels import portable
+from fewbits._kernels.portable.gemm import plan as portable
 from fewbits._kernels.problems import Gemm
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

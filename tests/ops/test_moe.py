@@ -13,7 +13,7 @@ from fewbits import _reference
 from fewbits._formats import as_format
 from fewbits._ops.glu import glu_epilogue
 from fewbits._ops.moe import api as module
-from fewbits._reference.routing import combine_rows, sort_pairs
+from fewbits._reference.operations import combine_rows, sort_pairs
 
 FP8 = {"input_format": "fp8_1x128", "hidden_format": "fp8_1x128"}
 GPT_OSS = {"limit": 0.75, "alpha": 1.702, "up_offset": 1.0}

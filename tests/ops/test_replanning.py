@@ -18,11 +18,11 @@ import fewbits as fb
 from fewbits import _ir
 from fewbits._kernels.cpu.elementwise.tiling import choose
 from fewbits._kernels.problems import NOTHING_TO_DO
-from fewbits._kernels.problems.axes import collapsed
+from fewbits._kernels.problems.passes import collapsed
 from fewbits._kernels.runtime.launch import ConstexprStruct
-from fewbits._ops.core import backends, plan_cache
+from fewbits._ops.core import backends, operation
 from fewbits._ops.core.explain import plan_of
-from fewbits._ops.core.plan_cache import PlanCache, Prepared
+from fewbits._ops.core.operation import PlanCache, Prepared
 
 BF16 = torch.bfloat16
 GATED = fb.fuse(lambda gate, up: F.silu(gate) * up)
@@ -185,7 +185,7 @@ def prepared():
 
 
 def test_a_full_cache_forgets_one_plan_and_not_one_in_use(monkeypatch):
-    monkeypatch.setattr(plan_cache, "CALLS_KEPT", 4)
+    monkeypatch.setattr(operation, "CALLS_KEPT", 4)
     x = torch.ones(40, 8)
     with afresh():
         plans = [plan_of(fb.dequantize, fb.fuse(torch.neg, x[:rows])) for rows in range(1, 5)]
@@ -198,7 +198,7 @@ def test_a_full_cache_forgets_one_plan_and_not_one_in_use(monkeypatch):
 
 
 def test_threads_share_a_cache_that_is_always_full(monkeypatch):
-    monkeypatch.setattr(plan_cache, "CALLS_KEPT", 8)
+    monkeypatch.setattr(operation, "CALLS_KEPT", 8)
     cache = PlanCache()
 
     def use(seed):

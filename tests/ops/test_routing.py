@@ -17,7 +17,7 @@ from fewbits._kernels.portable.moe import plan as moe_plan
 from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._ops.core.explain import recorder
 from fewbits._ops.moe.routing import combine, dispatch
-from fewbits._reference.routing import combine_rows, sort_pairs
+from fewbits._reference.operations import combine_rows, sort_pairs
 
 FORMATS = [
     "fp8_1x128",

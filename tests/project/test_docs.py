@@ -18,8 +18,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import fewbits as fb
 from fewbits._cli.commands import app
-from fewbits._kernels import hopper, portable
+from fewbits._kernels.hopper.gemm import plan as hopper
 from fewbits._kernels.hopper.gemm.operands import dequant_dtype
+from fewbits._kernels.portable.gemm import plan as portable
 from fewbits.nn._recipes import NAMED
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ def multiplies_in_fp8(x, w):
     """Whether a GPU's FP8 instructions take these operands."""
     if not (isinstance(x, fb.QTensor) and isinstance(w, fb.QTensor) and x.device.type == "cuda"):
         return False
-    from fewbits._kernels import portable
+    from fewbits._kernels.portable.gemm import plan as portable
     from fewbits._kernels.runtime.target import target_of
 
     return portable.instruction(x.format, w.format, target_of(x.device), x.shape[-1]).name == "FP8"

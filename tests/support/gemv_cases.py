@@ -2,7 +2,7 @@
 
 import torch
 
-from fewbits._kernels.hopper.gemm.gemv import GemvPartition
+from fewbits._kernels.hopper.gemm.gemv.plan import GemvPartition
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 INT4, MXFP4, NVFP4 = PRESETS = [(BF16, "int4_1x128"), (BF16, "mxfp4"), (BF16, "nvfp4")]

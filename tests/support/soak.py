@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map
 
 import fewbits as fb
 from fewbits._kernels.cpu.jit.compile import _native
-from fewbits._ops.core import plan_cache
+from fewbits._ops.core import operation
 
 WARM_UP = 2 / 3
 COMPILING = 0.6  # of the time so far, above which no new family joins
@@ -49,7 +49,7 @@ class Soak:
             import triton
 
             triton.knobs.compilation.listener = self.count_kernel  # which hears of those from the disk too
-        with mock.patch.object(plan_cache, "CALLS_KEPT", PLANS_KEPT):
+        with mock.patch.object(operation, "CALLS_KEPT", PLANS_KEPT):
             self.warm_up(seconds * WARM_UP)
             self.report("warm-up")
             self.hold_steady(seconds * (1 - WARM_UP))

@@ -17,8 +17,7 @@ from fewbits._kernels.problems import K_GROUP_UNIT, Access, Gemm, Map, Operand, 
 from fewbits._kernels.problems.attention import RESULT_SLOT, Attention, AttentionInputs, Heads
 from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._kernels.problems.routing import Combine, Dispatch, combine_in_steps, dispatch_in_steps
-from fewbits._reference import routing
-from fewbits._reference.operations import attention, reduce, softmax
+from fewbits._reference.operations import attention, combine_rows, reduce, scatter_rows, softmax, sort_pairs
 
 Window = Sequence[range]  # the places along each axis; the last axis is whole
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
@@ -205,17 +204,17 @@ def plan_softmax(problem: Softmax, _: bool = False) -> Plan:
 
 def plan_dispatch(problem: Dispatch, _: bool = False) -> Plan:
     def sort(index: torch.Tensor, places: torch.Tensor, offs: torch.Tensor) -> None:
-        for target, values in zip((places, offs), routing.sort_pairs(index, len(offs)), strict=True):
+        for target, values in zip((places, offs), sort_pairs(index, len(offs)), strict=True):
             target.copy_(values)
 
     def scatter(rows: torch.Tensor, places: torch.Tensor, target: torch.Tensor) -> None:
-        target.copy_(routing.scatter_rows(rows, places))
+        target.copy_(scatter_rows(rows, places))
 
     return dispatch_in_steps(problem, plan_map(problem.rows), sort, scatter)
 
 
 def plan_combine(problem: Combine, _: bool = False) -> Plan:
-    return combine_in_steps(problem, plan_map(problem.result), routing.combine_rows)
+    return combine_in_steps(problem, plan_map(problem.result), combine_rows)
 
 
 def _between(kernel: str, values: Map, compute: Callable[[torch.Tensor], torch.Tensor], finish: Program) -> Plan:

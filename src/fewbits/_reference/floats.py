@@ -5,8 +5,7 @@ import math
 import torch
 
 from fewbits._formats import ELEMENTS, MAX_FLOAT, MIN_GLOBAL_SCALE, MIN_SCALE, Format
-from fewbits._reference.blocks import block_amax, divide, spread
-from fewbits._reference.casts import to_codes
+from fewbits._reference.parts import block_amax, divide, spread, to_codes
 
 Tensor = torch.Tensor
 

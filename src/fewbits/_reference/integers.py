@@ -3,7 +3,7 @@
 import torch
 
 from fewbits._formats import MIN_SCALE, SCALES, Format, integer_range, symmetric_zero
-from fewbits._reference.blocks import block_amax, divide
+from fewbits._reference.parts import block_amax, divide
 
 Tensor = torch.Tensor
 

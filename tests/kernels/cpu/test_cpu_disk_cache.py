@@ -17,7 +17,7 @@ from fewbits import _source
 from fewbits._ir import Instruction
 from fewbits._kernels.cpu import moe
 from fewbits._kernels.cpu.elementwise.tiling import Level
-from fewbits._kernels.cpu.jit import compile, disk_cache, host
+from fewbits._kernels.cpu.jit import compile, host
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="there is no cache")
 
@@ -51,7 +51,7 @@ def package(tmp_path):
 def builds(*constants, emit=moe._sort):
     """Whether the cache had to build. Either way it must give what was built for this description."""
     built, code = [], repr((emit.__name__, constants)).encode() * 100
-    assert disk_cache.cached(lambda *_: built.append(1) or code, emit, *constants) == code
+    assert compile.cached(lambda *_: built.append(1) or code, emit, *constants) == code
     return bool(built)
 
 
@@ -72,7 +72,7 @@ def test_every_description_has_its_own_file():
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(host, "NAME"), (host, "FEATURES"), (host, "TRIPLE"), (disk_cache, "_TOOLS"), (_source, "IMPORTED")],
+    [(host, "NAME"), (host, "FEATURES"), (host, "TRIPLE"), (compile, "_TOOLS"), (_source, "IMPORTED")],
 )
 def test_another_processor_compiler_or_source_builds_again(module, name, monkeypatch):
     assert builds() and not builds()
@@ -143,7 +143,7 @@ def test_the_default_folder(xdg, expected, tmp_path, monkeypatch):
 
 
 def test_the_files_that_were_used_longest_ago_are_evicted(folder, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MOST_FILES", 8)
+    monkeypatch.setattr(compile, "MOST_FILES", 8)
     for number in range(8):
         builds(number)
     for file in folder.iterdir():
@@ -154,7 +154,7 @@ def test_the_files_that_were_used_longest_ago_are_evicted(folder, monkeypatch):
 
 
 def test_writers_readers_and_eviction_may_race(folder, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MOST_FILES", 4)
+    monkeypatch.setattr(compile, "MOST_FILES", 4)
     with ThreadPoolExecutor(8) as pool:
         assert set(pool.map(builds, [number // 3 % 7 for number in range(600)])) == {True, False}
 

@@ -5,7 +5,7 @@ import torch
 from tensors import assert_same_bits
 
 from fewbits._kernels.cpu import moe
-from fewbits._reference import routing as reference
+from fewbits._reference import operations as reference
 
 
 @pytest.mark.parametrize(("tokens", "choices", "experts"), [(1, 1, 1), (7, 3, 5), (300, 8, 1000)])

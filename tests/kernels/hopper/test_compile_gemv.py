@@ -10,7 +10,7 @@ from offline import TARGETS, checked_kernels, compile_for, machine_code, main_lo
 from planning import gemm_problem, operand, problem_of, product_problem
 
 import fewbits as fb
-from fewbits._kernels.hopper.gemm import gemv
+from fewbits._kernels.hopper.gemm.gemv import plan as gemv
 from fewbits._kernels.hopper.gemm.gemv.plan import most_tiles
 from fewbits._ops.core.backends import plan_on
 

@@ -11,7 +11,7 @@ from planning import operand, problem_of, product_problem
 from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
-from fewbits._kernels import hopper
+from fewbits._kernels.hopper.gemm import plan as hopper
 from fewbits._kernels.hopper.gemm.tile_configs import RS_TILES, SS_TILES, TileChoice
 
 pytestmark = pytest.mark.triton

@@ -15,9 +15,9 @@ from triton.compiler.errors import CompilationError
 import fewbits as fb
 from fewbits._formats import ELEMENTS
 from fewbits._ir import VALUE_TYPES
-from fewbits._kernels import hopper
 from fewbits._kernels.common import codecs
 from fewbits._kernels.hopper.gemm import operands
+from fewbits._kernels.hopper.gemm import plan as hopper
 from fewbits._ops.core import backends
 
 pytestmark = pytest.mark.triton

@@ -13,7 +13,7 @@ from tensors import assert_same_bits, in_layout, operand, poisoned, varied
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.hopper.gemm import gemv
+from fewbits._kernels.hopper.gemm.gemv import plan as gemv
 from fewbits._kernels.problems import Gemm
 from fewbits._ops.core import backends
 

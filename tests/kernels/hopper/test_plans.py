@@ -16,9 +16,10 @@ from tensors import PRESETS, assert_same_bits, assert_same_values, operand, pois
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels import hopper, portable
 from fewbits._kernels.common.gemm.tile_coords import tile_order
+from fewbits._kernels.hopper.gemm import plan as hopper
 from fewbits._kernels.hopper.gemm.plan import choices
+from fewbits._kernels.portable.gemm import plan as portable
 from fewbits._kernels.problems import Gemm
 from fewbits._kernels.runtime.target import target_of
 from fewbits._ops.core.backends import plan_on

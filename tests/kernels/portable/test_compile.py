@@ -13,7 +13,8 @@ from planning import gemm_problem, plan_of
 
 import fewbits as fb
 from fewbits._formats import PRESETS
-from fewbits._kernels import hopper, portable
+from fewbits._kernels.hopper.gemm import plan as hopper
+from fewbits._kernels.portable.gemm import plan as portable
 from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton

@@ -12,7 +12,7 @@ from planning import gemm_problem, operand, problem_of, product_problem
 from product_cases import BF16, FAMILIES, FP8
 
 import fewbits as fb
-from fewbits._kernels import portable
+from fewbits._kernels.portable.gemm import plan as portable
 from fewbits._kernels.runtime.target import Target
 
 pytestmark = pytest.mark.triton

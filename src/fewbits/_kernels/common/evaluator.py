@@ -6,6 +6,7 @@ A kernel that calls these must be compiled with `options`, or the compiler would
 import math
 import operator
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,16 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from fewbits._ir import Instruction
+from fewbits._ir import PACKED, Instruction, Program, kept
 from fewbits._kernels.common.codecs import INTERPRETED, bits_of, from_bits, round_to
+from fewbits._kernels.problems import Access
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.target import Target
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 TYPES = {"f32": tl.float32, "f64": tl.float64, "i32": tl.int32, "i64": tl.int64, "bool": tl.int1}
+_REDUCTIONS = ("block_max", "tensor_max", "row_sum", "row_max")
+_CANCELLING = ("sub", "xor", "lt", "le", "eq", "ne")  # of a value with itself
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,34 @@ def step(instruction: Instruction, detail: Any = None) -> IrStep:
 def options(target: Target) -> dict[str, bool]:
     """No contraction of a product and a sum, and no flushing of subnormals in the maths library."""
     return {"enable_fp_fusion": False} | ({"enable_reflect_ftz": False} if target.vendor == "cuda" else {})
+
+
+def is_native(program: Program, tensors: Sequence[Access | None], target: Target) -> bool:
+    """Whether a program may use a target's own FP8 casts, and the other steps that `codecs` writes in PTX.
+
+    ptxas 12.8 and 12.9 leave half of a word unwritten when its two pairs of FP8 codes come from one conversion. That
+    takes neighbours which the compiler knows to be equal, so a program that may store such values uses integers.
+    """
+    used = [(slot, access) for slot, access in enumerate(tensors) if access]
+    whole = frozenset([slot for slot, each in used if each.blocks[-2:] == (1, 2 if each.storage in PACKED else 1)])
+    fp8 = frozenset([slot for slot, each in used if each.storage in ("e4m3", "e5m2")])
+    return target.converts_fp8 and not _may_repeat_fp8(program, whole, fp8)
+
+
+@kept
+def _may_repeat_fp8(program: Program, whole: frozenset[int], fp8: frozenset[int]) -> bool:
+    """`whole` are the tensors with a place for every element."""
+    varies: list[bool] = []
+    for step in program:
+        if step.op == "load":
+            varies.append(step.constant in whole)
+        elif step.op in _REDUCTIONS or (step.op in _CANCELLING and len(set(step.args)) == 1):
+            varies.append(False)
+        else:
+            sources = step.args[1:] if step.op == "where" else step.args
+            varies.append(step.op == "accumulator" or any(varies[arg] for arg in sources))
+    stores = {step.constant: varying for step, varying in zip(program, varies, strict=True) if step.op == "store"}
+    return not fp8.isdisjoint(stores) and any(slot in whole and not varying for slot, varying in stores.items())
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fewbits._ir import Program, Scalar
 from fewbits._kernels.problems import Map
-from fewbits._kernels.problems.axes import grouped
+from fewbits._kernels.problems.passes import grouped
 
 # What each kind makes of no terms at all, in f32. The bitwise kinds take only integers.
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "min": math.inf, "max": -math.inf, "nanmin": math.nan, "nanmax": math.nan}

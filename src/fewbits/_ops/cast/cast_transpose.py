@@ -23,7 +23,7 @@ from fewbits._ops.core.encoding import static
 from fewbits._ops.core.operands import Inputs, OperandSpec, Shape, Source
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output, result_of
-from fewbits._ops.reduce.steps import plan_reduce
+from fewbits._ops.reduce.api import plan_reduce
 from fewbits._qtensor import Calibrated, QTensor
 
 Quantized = Format | Calibrated | None

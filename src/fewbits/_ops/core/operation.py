@@ -1,7 +1,9 @@
 """The path that every operation takes from a call to a kernel."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from torch.compiler import is_compiling
 from fewbits._checks import check_device, check_shape
 from fewbits._compat import count_dispatch_modes, in_forward_ad, in_functorch_transform, in_jit_trace
 from fewbits._ir import Node, kept, number
-from fewbits._kernels.problems import Plan, strided
+from fewbits._kernels.problems import Plan, Strided, strided
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Binding
@@ -20,7 +22,6 @@ from fewbits._ops.core.explain import recorder
 from fewbits._ops.core.library import Derivative, Operator
 from fewbits._ops.core.operands import Dtypes, Inputs, Numbers, OperandSpec, values_of
 from fewbits._ops.core.outputs import Output, members_of, outputs_in
-from fewbits._ops.core.plan_cache import Overlaps, PlanCache, Prepared
 from fewbits._options import Settings, state
 from fewbits._qtensor import check_parts
 
@@ -28,6 +29,70 @@ Allocated = dict[Output, list[torch.Tensor]]
 Results = dict[Output | None, Node]  # that of None is not wanted
 _check_shadows = kept(check_parts)  # so that a weight is checked once, and not for every row count
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
+CALLS_KEPT = 4096  # for each operation; a forgotten one is planned again, without compiling
+
+
+class Overlaps:
+    """Refuses an `out` that shares memory with itself, an input or another output. A call checks only addresses."""
+
+    def __init__(self, names: Sequence[str], inputs: Sequence[Strided | None], outputs: Sequence[Strided]) -> None:
+        for name, layout in zip(names[len(inputs) :], outputs, strict=True):
+            _check_distinct_elements(name, layout)
+        self._names = names
+        extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
+        self._outputs = [(*extents[n], extents[:n]) for n in range(len(extents)) if extents[n][0] >= len(inputs)]
+
+    def check(self, tensors: Sequence[Any]) -> None:
+        for i, size, earlier in self._outputs:
+            start = tensors[i].data_ptr()
+            for j, other_size in earlier:
+                if -size < start - tensors[j].data_ptr() < other_size:
+                    name, other = self._names[i], self._names[j]
+                    raise ValueError(f"{name} overlaps {other}; it must lie outside the memory that {other} spans")
+
+
+def _check_distinct_elements(name: str, layout: Strided) -> None:
+    reach = 1
+    for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
+        if size > 1 and stride < reach and layout.span:
+            raise ValueError(
+                f"{name} has strides {layout.strides}, so it overlaps itself; each element needs its own memory"
+            )
+        reach += (size - 1) * stride
+
+
+@dataclass(slots=True)
+class Prepared:
+    plan: Plan
+    device: torch.device
+    outputs: list[Strided]
+    overlaps: Overlaps | None  # if the caller gives the outputs
+    is_used: bool = False  # whether it was found since it was last passed over for eviction
+
+
+class PlanCache:
+    """Evicts one plan at a time, by the clock algorithm. So a hit is `find` and setting `is_used`, with no lock."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Prepared] = {}
+        self._clock: deque[Hashable] = deque()
+        self._lock = threading.Lock()
+        self.find = self._entries.get
+
+    def add(self, key: Hashable, prepared: Prepared) -> None:
+        with self._lock:
+            if key in self._entries:  # another thread was quicker
+                return
+            spared = 0  # at most once round, since other threads go on setting `is_used`
+            while len(self._clock) >= CALLS_KEPT:
+                entry = self._entries[self._clock[0]]
+                if entry.is_used and spared < len(self._clock):
+                    entry.is_used, spared = False, spared + 1
+                    self._clock.rotate(-1)
+                else:
+                    del self._entries[self._clock.popleft()]
+            self._entries[key] = prepared
+            self._clock.append(key)
 
 
 class Operation:

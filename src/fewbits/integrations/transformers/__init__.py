@@ -6,7 +6,7 @@ except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("this needs transformers: pip install 'fewbits[models]'", name=_error.name) from _error
 
 from fewbits.integrations.transformers import _attention, _masks
-from fewbits.integrations.transformers._cache import FP8Cache
+from fewbits.integrations.transformers._cache_layers import FP8Cache
 from fewbits.integrations.transformers._quantizer import FewbitsConfig
 
 __all__ = ["FP8Cache", "FewbitsConfig"]

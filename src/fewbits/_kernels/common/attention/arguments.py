@@ -6,9 +6,8 @@ from typing import Any
 import triton.language as tl
 
 from fewbits._kernels.common.codecs import check_storage
-from fewbits._kernels.problems import Access
+from fewbits._kernels.problems import Access, cdiv, next_power_of_2
 from fewbits._kernels.problems.attention import CAP_SLOT, FACTOR_SLOT, RESULT_SLOT, SLOTS, Attention, Heads
-from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import ConstexprStruct, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -89,11 +88,6 @@ def tiles_of(problem: Attention, rows: int) -> int:
     return batch * heads * cdiv(packed, rows)
 
 
-def is_aligned(access: Access, axis: int = 3) -> bool:
-    run = 16 // access.layout.dtype.itemsize
-    return access.layout.aligned and access.strides[axis] == 1 and not any(each % run for each in access.strides[:axis])
-
-
 def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], rows: int, step: int) -> dict[str, Any]:
     pointers: list[Pointer] = []
     strides: list[int] = []
@@ -108,7 +102,7 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         if slot == SLOTS.mask and not outer[2]:
             token = 0
         axis = 3 if inner == 1 else 2 if slot in (SLOTS.k_scale, SLOTS.v_scale) and outer[2] == token == 1 else -1
-        run = 16 // access.layout.dtype.itemsize if axis > 0 and is_aligned(access, axis) else 1
+        run = 16 // access.layout.dtype.itemsize if axis > 0 and access.is_aligned(axis) else 1
         pointers.append(stored_pointer(slot, access))
         strides.extend([*(each // run for each in outer), inner])
         return HeadsView(len(pointers) - 1, access.storage, batch, head, token, axis, run)

@@ -7,10 +7,8 @@ import torch
 from fewbits._ir import PACKED, Program, kept
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
-from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.common.tile_eval import TensorView, TileProgram
-from fewbits._kernels.problems import Gemm, Operand, Plan, Strided
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import Gemm, Operand, Plan, Strided, cdiv
 from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.target import Target
 
@@ -91,7 +89,7 @@ class GemmArguments:
 
     def tile_program(self, program: Program, shape: Shape) -> TileProgram:
         views = [self.view(each.constant, shape, each.op == "store") for each in program if each.op in _IN_MEMORY]
-        native = is_native(program, self._problem.tensors, self._target)
+        native = evaluator.is_native(program, self._problem.tensors, self._target)
         return _tile_program(program, tuple(views), self._problem.block, native)
 
     def common(self, splits: int, scratch: Strided) -> dict[str, Any]:

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fewbits._kernels.problems import K_GROUP_UNIT
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import K_GROUP_UNIT, cdiv
 
 BAND = tl.constexpr(8)  # row tiles visited together, so that their operands stay in L2
 WINDOW = tl.constexpr(128)  # groups searched at once

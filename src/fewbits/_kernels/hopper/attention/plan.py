@@ -1,14 +1,7 @@
 """From a problem to a launch of the Hopper attention kernel."""
 
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.attention.arguments import (
-    FP8,
-    common_arguments,
-    dot_storages,
-    is_aligned,
-    tiles_of,
-    width_of,
-)
+from fewbits._kernels.common.attention.arguments import FP8, common_arguments, dot_storages, tiles_of, width_of
 from fewbits._kernels.gluon import TensorDescriptor, gl
 from fewbits._kernels.hopper.attention.kernel import STAGES, prefill_attention_kernel
 from fewbits._kernels.problems import Plan
@@ -35,7 +28,7 @@ def unsupported_reason(problem: Attention, target: Target) -> str | None:
         return "FP8 sums of more than 128 must be joined in float32"
     if problem.mask and any(problem.mask.strides[1:3]):
         return "the mask differs between queries or heads"
-    if not all(is_aligned(each.data) and not _is_expanded(each) for each in (problem.k, problem.v)):
+    if not all(each.data.is_aligned(3) and not _is_expanded(each) for each in (problem.k, problem.v)):
         return "TMA needs each token of k and v dense, and on a 16-byte boundary of its own"
     return None if _step(problem, target) else "the dequantized tiles do not fit shared memory"
 

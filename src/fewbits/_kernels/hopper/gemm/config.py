@@ -9,8 +9,7 @@ from fewbits._kernels.common.gemm.tile_coords import tile_order
 from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.gluon import gl
 from fewbits._kernels.hopper.gemm.tile_configs import TileConfig
-from fewbits._kernels.problems import Gemm
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import Gemm, cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Opaque
 
 WGMMA_M = gl.constexpr(64)  # the rows of wgmma's first operand

@@ -8,8 +8,7 @@ import torch
 from fewbits._formats import ELEMENTS
 from fewbits._kernels.common.gemm.scale_placement import scale_folds, scaled_along_k
 from fewbits._kernels.gluon import TensorDescriptor, gl
-from fewbits._kernels.problems import INT32_K, Gemm, Operand, Strided
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import INT32_K, Gemm, Operand, Strided, cdiv
 from fewbits._kernels.runtime.launch import Pointer
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit

@@ -1,11 +1,46 @@
-"""Which Hopper GEMM takes a problem, and with which tile and split-K."""
+"""Which Hopper GEMM takes a problem, and the cost model that chooses its tile and split-K.
 
-from fewbits._kernels.hopper.gemm import gemv, heuristics, wgmma_rs, wgmma_ss
+Times are nanoseconds. `python -m benchmarks.tune` shows how far the choice is from the best.
+"""
+
+from functools import lru_cache
+from math import ceil, inf
+from typing import NamedTuple
+
+from fewbits._kernels.common.gemm.split_k import MAX_SPLITS
+from fewbits._kernels.hopper.gemm import tile_configs
+from fewbits._kernels.hopper.gemm.gemv import plan as gemv
 from fewbits._kernels.hopper.gemm.operands import dequant_dtype, element_bits, unsupported_operand
-from fewbits._kernels.hopper.gemm.tile_configs import STEP, TileChoice
-from fewbits._kernels.problems import Gemm, Plan
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, STEP, KernelVariant, TileChoice, TileConfig
+from fewbits._kernels.hopper.gemm.wgmma_rs import plan as wgmma_rs
+from fewbits._kernels.hopper.gemm.wgmma_ss import plan as wgmma_ss
+from fewbits._kernels.problems import Gemm, Plan, cdiv
 from fewbits._kernels.runtime.target import Target
+
+OF_PEAK = 0.96  # the part of the memory's peak that long reads reach
+SHORT_RUNS = 0.11  # how much longer it takes to read 128 bytes of each row at a time
+READ_APART = 0.54  # how much longer weights take where several clusters read them
+IDLE_GAIN = 0.39  # of a step's time, if the other SMs were all idle
+OVERLAP = 5.1  # the norm that adds the times of arithmetic and memory. They overlap least when they are alike.
+LAST_WRITE = 8.5  # for each column of a staged tile that no other follows
+HALF_TILE = 0.65  # the time of a tile that has rows for only one of its two warpgroups
+UNEVEN_END = 0.25  # of a tile's time, for which a grouped GEMM waits on its last SM
+MOST_ROWS_ALONE = 512  # for tiles of one warpgroup, whose times leave out the traffic in L2 of many rows
+MOST_KERNELS = 8  # for all the row counts of one weight
+# Whatever can take 64 rows can take fewer, and whatever can take the last can take any number above 64.
+SAMPLE_ROWS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 1 << 20)
+
+
+class Workload(NamedTuple):
+    groups: int  # 0 for a dense GEMM
+    rows: int  # of a typical group
+    columns: int  # of each weight
+    weights: int
+    steps: int
+    row_bytes: int  # of a weight
+    dequantizes: bool
+    num_sms: int
+    bytes_per_ns: int
 
 
 def unsupported_reason(problem: Gemm, target: Target) -> str | None:
@@ -25,21 +60,21 @@ def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Ti
     All tiles give a row the same bits, so only a split makes them depend on the row count.
     """
     workload = workload_of(problem, target)
-    offered = heuristics.choices(workload)
+    offered = _offered(workload)
     usable = frozenset(offered) if workload.dequantizes else wgmma_ss.usable(problem, target)
     if target.batch_invariant:
         usable = frozenset(each for each in usable if each.splits == 1)
     if shortlisted and not workload.dequantizes:
-        usable = heuristics.shortlist(workload._replace(rows=0), usable)
-    return sorted((each for each in offered if each in usable), key=lambda each: heuristics.estimate(workload, each))
+        usable = shortlist(workload._replace(rows=0), usable)
+    return sorted((each for each in offered if each in usable), key=lambda each: estimate(workload, each))
 
 
-def workload_of(problem: Gemm, target: Target) -> heuristics.Workload:
+def workload_of(problem: Gemm, target: Target) -> Workload:
     (count, M, N), groups, dequantizes = problem.shape, problem.groups, dequant_dtype(problem) is not None
     row_bytes = cdiv(problem.k * element_bits(problem, problem.w[0]), 8)
     steps, rows = cdiv(problem.k if dequantizes else row_bytes, STEP), groups.expected_rows if groups else M
     gpu = target.num_sms, target.bytes_per_ns
-    return heuristics.Workload(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, dequantizes, *gpu)
+    return Workload(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, dequantizes, *gpu)
 
 
 def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -> Plan:
@@ -50,3 +85,79 @@ def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -
     reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.k} on {target.num_sms} SMs"
     reason += ", with swap-AB" * choice.tile.swap_ab
     return (wgmma_rs if choice.tile.dequantizes else wgmma_ss).plan_gemm(problem, target, choice, reason)
+
+
+def tiles(workload: Workload) -> list[TileConfig]:
+    """Any group may turn out to be large, so a grouped GEMM takes only tiles with two warpgroups."""
+    known = tile_configs.RS_TILES if workload.dequantizes else tile_configs.SS_TILES
+    offered = [tile for tile in known if tile.weights == workload.weights]
+    if workload.groups:
+        return [tile for tile in offered if tile.warpgroups == 2]
+    if workload.dequantizes:
+        return offered
+    return [tile for tile in offered if _takes(tile, workload.rows)]
+
+
+def _takes(tile: TileConfig, rows: int) -> bool:
+    if tile.swap_ab:
+        return rows <= tile.rows
+    return rows <= MOST_ROWS_ALONE if tile.warpgroups == 1 else rows > 64
+
+
+def _offered(workload: Workload) -> list[TileChoice]:
+    """K is split only to occupy idle SMs."""
+    return [TileChoice(tile, splits) for tile in tiles(workload) for splits in (1, *_splits(workload, tile))]
+
+
+def _splits(workload: Workload, tile: TileConfig) -> list[int]:
+    if workload.groups:
+        return []
+    count = tile_count(workload, tile)
+    if 2 * count > workload.num_sms:
+        return []
+    if workload.dequantizes:
+        powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
+        return [each for each in powers if count * each <= workload.num_sms and 2 * each <= workload.steps]
+    stages = ceil(workload.steps / tile.steps)
+    fitting = [each for each, part in CLUSTERS.items() if count * each <= workload.num_sms * part]
+    return [each for each in fitting if (each - 1) * ceil(stages / each) < stages]
+
+
+def tile_count(workload: Workload, tile: TileConfig) -> int:
+    return max(workload.groups, 1) * ceil(workload.rows / tile.rows) * ceil(workload.columns / tile.columns)
+
+
+def estimate(workload: Workload, choice: TileChoice) -> float:
+    """The time beyond the launch."""
+    (tile, splits), (groups, M, N, weights, steps, row_bytes, dequantizes, num_sms, bytes_per_ns) = choice, workload
+    half = not tile.swap_ab and tile.rows == 128 and M <= 64
+    num_ctas = tile_count(workload, tile) * splits
+    waves = ceil(num_ctas / num_sms)
+    idle = 0 if dequantizes else 1 - num_ctas / (waves * num_sms)
+    step = tile.step_ns * (HALF_TILE if half else 1) * (1 - IDLE_GAIN * idle)
+    compute = waves * ceil(steps / splits) * step + (waves - 1) * tile.finish_ns
+    slowdown = 1 if groups or dequantizes else 1 + SHORT_RUNS / tile.steps
+    w_rows = N * weights * (1 + READ_APART * (splits > 1 and tile.rows < M and not dequantizes))
+    memory = max(groups, 1) * ((M + w_rows) * row_bytes + 2 * M * N) / (OF_PEAK * bytes_per_ns) * slowdown
+    # A ticket costs two trips to L2, and the last CTA reads the other parts one after another.
+    split_k = 1200 + splits * tile.rows * tile.width / 8 if dequantizes else 89 * splits + tile.rows * tile.width / 11
+    ending = tile.finish_ns + LAST_WRITE * tile.width * tile.staged + (UNEVEN_END * steps * step if groups else 0)
+    return (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP) + ending + split_k * (splits > 1)
+
+
+@lru_cache(4096)
+def shortlist(workload: Workload, usable: frozenset[TileChoice]) -> frozenset[TileChoice]:
+    """The choices for a weight, whatever its rows. The kernels that are missed least go until few are left."""
+    samples = []
+    for rows in SAMPLE_ROWS:
+        sample = workload._replace(rows=rows)
+        timed = sorted((estimate(sample, each), each.kernel) for each in _offered(sample) if each in usable)
+        samples.append([(time / timed[0][0], kernel) for time, kernel in timed])
+
+    def loss(kernels: set[KernelVariant]) -> float:
+        return sum(next((time for time, kernel in timed if kernel in kernels), inf) for timed in samples)
+
+    kept = {timed[0][1] for timed in samples}
+    while len(kept) > MOST_KERNELS:
+        kept = min((kept - {kernel} for kernel in sorted(kept)), key=loss)
+    return frozenset(each for each in usable if each.kernel in kept)

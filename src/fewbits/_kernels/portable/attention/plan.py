@@ -5,19 +5,11 @@ from typing import NamedTuple
 import torch
 
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.attention.arguments import (
-    TYPES,
-    common_arguments,
-    dot_storages,
-    is_aligned,
-    tiles_of,
-    width_of,
-)
+from fewbits._kernels.common.attention.arguments import TYPES, common_arguments, dot_storages, tiles_of, width_of
 from fewbits._kernels.common.gemm.arguments import gemm_plan
 from fewbits._kernels.portable.attention.kernel import attention_kernel
-from fewbits._kernels.problems import Plan, Strided
+from fewbits._kernels.problems import Plan, Strided, cdiv
 from fewbits._kernels.problems.attention import SCRATCH_SLOT, Attention
-from fewbits._kernels.problems.sizes import cdiv
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -78,7 +70,7 @@ def plan_attention(problem: Attention, target: Target, tile: AttentionTile | Non
     splits, part = max(splits, 1), tile.rows * (width_of(problem.v) + 2)
     scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
     dots = scores, _, values = dot_storages(problem, target)
-    in_pairs = problem.v.scale and values == "f16" and is_aligned(problem.v.data) and problem.v.shape[3] % 2 == 0
+    in_pairs = problem.v.scale and values == "f16" and problem.v.data.is_aligned(3) and problem.v.shape[3] % 2 == 0
     given = common_arguments(problem, target, dots, tile.rows, tile.step) | {
         "scratch": Pointer(SCRATCH_SLOT, scratch),
         "splits": splits,

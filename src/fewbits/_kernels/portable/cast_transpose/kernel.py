@@ -4,34 +4,13 @@ It runs three programs as `map_kernel` does: that of the source, and that of eac
 source has one block in each row, because Triton 3.6 may reduce the wrong lanes of an axis that a reshape has merged.
 """
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 
 from fewbits._kernels.common.codecs import bits_of, from_storage
 from fewbits._kernels.common.tile_eval import KernelArgs
-from fewbits._kernels.portable.elementwise.kernel import (
-    AxisTile,
-    MapCoords,
-    MapProgram,
-    along_axis,
-    as_rows,
-    locate,
-    run_step,
-)
-from fewbits._kernels.runtime.launch import ConstexprStruct
+from fewbits._kernels.portable.elementwise.kernel import MapCoords, along_axis, as_rows, locate, run_program
 from fewbits._kernels.runtime.pdl import pdl_wait
-
-
-@dataclass(frozen=True)
-class CastProgram(ConstexprStruct):
-    """A program, and how it sees the tile."""
-
-    program: MapProgram
-    rows: AxisTile
-    columns: AxisTile
-    result: int  # the index of the value to return, counted from 1
 
 
 @triton.jit
@@ -66,23 +45,6 @@ def along_rows(values, data, never):
     else:
         operands = [values, unread.to(tl.int32), never.to(tl.int32)]
         return tl.inline_asm_elementwise(COPY, "=f,f,r,r", operands, tl.float32, True, 1)
-
-
-@triton.jit
-def run_program(
-    given, arguments, tile, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RESULT: tl.constexpr,
-    NATIVE: tl.constexpr,
-):  # fmt: skip
-    values = (tile.row_tile,)
-    for i in tl.static_range(PROGRAM.count):
-        if PROGRAM.steps[i].op == "accumulator":
-            values += (given.reshape(given.shape[0], COLUMNS.blocks, COLUMNS.width),)
-        else:
-            values += (run_step(
-                values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-                arguments, tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
-            ),)  # fmt: skip
-    return values[RESULT]
 
 
 @triton.jit(do_not_specialize=["rows", "row_tiles"])

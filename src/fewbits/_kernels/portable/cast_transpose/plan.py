@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,12 @@ import torch
 from fewbits._formats import WHOLE
 from fewbits._ir import PACKED, Node, accumulator, flatten, rebuild, rewritten, store, tensors_of
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.native_casts import is_native
-from fewbits._kernels.portable.cast_transpose.kernel import CastProgram, cast_transpose_kernel
+from fewbits._kernels.portable.cast_transpose.kernel import cast_transpose_kernel
 from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram
 from fewbits._kernels.portable.elementwise.plan import Extent, view_of
-from fewbits._kernels.problems import Access, Map, Plan, Strided
+from fewbits._kernels.problems import Access, Map, Plan, Strided, cdiv
 from fewbits._kernels.problems.cast_transpose import CastTranspose, Copy
-from fewbits._kernels.problems.sizes import cdiv
-from fewbits._kernels.runtime.launch import Launch, Number, Opaque, Pointer, stored_pointer
+from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 from fewbits._quant import fp8_quotient
@@ -26,6 +24,16 @@ _SIDE = 128  # of the largest block
 _BLOCKS = ((1, 16), (1, 32), (1, 64), (1, _SIDE), (_SIDE, _SIDE))
 _MOST_STEPS = 48  # of a program whose values fit the registers when a thread has 64 elements
 _LONGER = 1 << 40  # added to each size that the kernel is compiled for, so that no block is a whole axis by chance
+
+
+@dataclass(frozen=True)
+class CastProgram(ConstexprStruct):
+    """A program, and how it sees the tile."""
+
+    program: MapProgram
+    rows: AxisTile
+    columns: AxisTile
+    result: int  # the index of the value to return, counted from 1
 
 
 class CastTile(NamedTuple):
@@ -64,7 +72,7 @@ def plan_cast_transpose(problem: CastTranspose, target: Target, tile: CastTile) 
         "COLUMNS": transposed and tensors.copy(_without_division(transposed), tile.columns, tile.rows),
     }
     partial_sums = Strided((math.prod(outer) * row_tiles * columns,), (1,), torch.float32, True)
-    native = all(is_native(each.program, each.tensors, target) for each in problem.plain)
+    native = all(evaluator.is_native(each.program, each.tensors, target) for each in problem.plain)
     arguments = programs | {
         "pointers": tuple(tensors.pointers),
         "numbers": tuple(Number(len(source.tensors) + i) for i in range(source.numbers)),

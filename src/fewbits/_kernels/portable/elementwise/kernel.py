@@ -224,6 +224,24 @@ def run_step(
         return elementwise(a, b, c, S, NATIVE)
 
 
+@triton.jit
+def run_program(
+    given, arguments, tile, PROGRAM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RESULT: tl.constexpr,
+    NATIVE: tl.constexpr,
+):  # fmt: skip
+    """`given` is the program's accumulator. `RESULT` is the index of the value to return, counted from 1."""
+    values = (tile.row_tile,)
+    for i in tl.static_range(PROGRAM.count):
+        if PROGRAM.steps[i].op == "accumulator":
+            values += (given.reshape(given.shape[0], COLUMNS.blocks, COLUMNS.width),)
+        else:
+            values += (run_step(
+                values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
+                arguments, tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
+            ),)  # fmt: skip
+    return values[RESULT]
+
+
 @triton.jit(do_not_specialize=["rows", "row_tiles", "column_tiles", "magic", "shift"])
 def map_kernel(
     pointers, numbers, strides, outer_sizes, rows, columns, row_tiles, column_tiles, magic, shift,
@@ -239,10 +257,4 @@ def map_kernel(
             rest //= outer_sizes[axis]
     tile = MapCoords(row_tile.to(tl.int64), column_tile.to(tl.int64), rows, columns, outer)
     pdl_wait(PDL)
-    values = (rest,)
-    for i in tl.static_range(PROGRAM.count):
-        value = run_step(
-            values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-            KernelArgs(pointers, strides, numbers), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
-        )  # fmt: skip
-        values += (value,)
+    run_program(None, KernelArgs(pointers, strides, numbers), tile, PROGRAM, ROWS, COLUMNS, 0, NATIVE)

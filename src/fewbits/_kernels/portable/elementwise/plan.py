@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 from fewbits._ir import PACKED, Program, kept
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.codecs import check_storage
-from fewbits._kernels.common.native_casts import is_native
 from fewbits._kernels.portable.elementwise.kernel import AxisTile, MapProgram, MapView, map_kernel
-from fewbits._kernels.problems import Access, Map, Plan
+from fewbits._kernels.problems import Access, Map, Plan, cdiv, next_power_of_2
 from fewbits._kernels.problems.passes import plan_in_passes
-from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -102,7 +100,7 @@ def program_arguments(problem: Map, down: Extent, across: Extent, target: Target
         "PROGRAM": _map_program(problem.program, tuple(views.items()), target.batch_invariant),
         "ROWS": AxisTile(*down, down.is_ragged(problem.shape[-2])),
         "COLUMNS": AxisTile(*across, across.is_ragged(problem.shape[-1])),
-        "NATIVE": is_native(problem.program, problem.tensors, target),
+        "NATIVE": evaluator.is_native(problem.program, problem.tensors, target),
     }
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import widen
 from fewbits._kernels.common.tile_eval import KernelArgs
-from fewbits._kernels.portable.elementwise.kernel import MapCoords, along_axis, run_step
+from fewbits._kernels.portable.elementwise.kernel import MapCoords, along_axis, run_program, run_step
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 Routing = namedtuple("Routing", "expert_ids token_stride choice_stride tokens experts")
@@ -133,13 +133,6 @@ def dispatch_kernel(
             tl.store(destinations + token * CHOICES + j, own[j], column_tile == 0)
 
 
-@triton.jit
-def run_or_sum(
-    a, b, c, arguments, tile, S: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, NATIVE: tl.constexpr
-):
-    return a if S.op == "accumulator" else run_step(a, b, c, arguments, tile, S, ROWS, COLUMNS, NATIVE)
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def combine_kernel(
     pointers, numbers, strides, rows, destinations, weights, token_stride, choice_stride, tokens, columns, padded_rows,
@@ -156,10 +149,4 @@ def combine_kernel(
         real = destination < (tokens * CHOICES if padded_rows is None else padded_rows)
         row = tl.load(rows + destination.to(tl.int64) * columns + column, column < tl.where(real, columns, 0), 0.0)
         total += tl.where(real, weight, 0.0) * widen(row)
-    values = (total,)  # an instruction without operands is given this one
-    for i in tl.static_range(PROGRAM.count):
-        value = run_or_sum(
-            values[PROGRAM.steps[i].a], values[PROGRAM.steps[i].b], values[PROGRAM.steps[i].c],
-            KernelArgs(pointers, strides, numbers), tile, PROGRAM.steps[i].itself, ROWS, COLUMNS, NATIVE,
-        )  # fmt: skip
-        values += (value,)
+    run_program(total, KernelArgs(pointers, strides, numbers), tile, PROGRAM, ROWS, COLUMNS, 0, NATIVE)

@@ -8,9 +8,8 @@ from fewbits._ir import accumulator, rewritten
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.portable.elementwise.plan import program_arguments, row_tile
 from fewbits._kernels.portable.moe.kernel import combine_kernel, count_kernel, dispatch_kernel, scan_kernel
-from fewbits._kernels.problems import Map, Plan, Strided
+from fewbits._kernels.problems import Map, Plan, Strided, cdiv, next_power_of_2
 from fewbits._kernels.problems.routing import Combine, Dispatch
-from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

@@ -14,11 +14,9 @@ from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.portable.elementwise.plan import plan_passes
 from fewbits._kernels.portable.reduce import warp_reduce
 from fewbits._kernels.portable.reduce.kernel import Grain, ReduceMethod, ReduceTile, ReduceView, reduce_kernel
-from fewbits._kernels.problems import Access, Map, Plan, Strided
-from fewbits._kernels.problems.axes import leading_tensor
-from fewbits._kernels.problems.passes import grid_access
+from fewbits._kernels.problems import Access, Map, Plan, Strided, cdiv, next_power_of_2
+from fewbits._kernels.problems.passes import grid_access, leading_tensor
 from fewbits._kernels.problems.reduce import Reduce, Softmax, identity, only_stores
-from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

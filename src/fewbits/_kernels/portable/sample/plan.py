@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._kernels.portable.sample import kernel
-from fewbits._kernels.problems import Strided
-from fewbits._kernels.problems.sizes import cdiv, next_power_of_2
+from fewbits._kernels.problems import Strided, cdiv, next_power_of_2
 from fewbits._kernels.runtime.launch import Launch, Number, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

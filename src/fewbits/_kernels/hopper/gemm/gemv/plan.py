@@ -19,8 +19,7 @@ from fewbits._kernels.hopper.gemm.gemv import ptx
 from fewbits._kernels.hopper.gemm.gemv.kernel import MAX_ROWS, STAGES, SUMS_BYTES, TILE, WARPS, gemv_kernel
 from fewbits._kernels.hopper.gemm.operands import HALVES, MAX_SIZE, element_bits, unsupported_operand
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER
-from fewbits._kernels.problems import Gemm, Operand, Plan
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Opaque, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target

@@ -5,8 +5,8 @@ weights' scales and zero points to L2. One or two consumer warpgroups, numbered 
 rows of w, which is wgmma's first operand (swap-AB) because only that can come from registers.
 
 wgmma gives each of four threads two of every eight elements along K. Gathering those would cost more than dequantizing
-them. So a thread takes a quarter of a span as it lies, and `permute_activations` puts x in the matching order. Scales
-and zero points come straight from global memory, a step ahead, so they may have any strides.
+them. So a thread takes a quarter of a span as it lies, and `permute_activations_kernel` puts x in the matching order.
+Scales and zero points come straight from global memory, a step ahead, so they may have any strides.
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
 takes from the next group reaches only results that are not stored.
@@ -14,13 +14,16 @@ takes from the next group reaches only results that are not stored.
 
 from collections import namedtuple
 
+import triton
+import triton.language as tl
+
 from fewbits._kernels import gluon
-from fewbits._kernels.common.codecs import scale_value
+from fewbits._kernels.common.codecs import narrow, scale_value
 from fewbits._kernels.common.evaluator import fma_in_place
 from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
 from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
 from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, TileOrder, WorkTile, split_steps
-from fewbits._kernels.common.tile_eval import KernelArgs, column_offsets, row_ptrs
+from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, column_offsets, operand_values, row_ptrs
 from fewbits._kernels.gluon import constexpr_function, gl, jit, mbarrier, warpgroup_mma, warpgroup_mma_wait
 from fewbits._kernels.gluon.inline_ptx import prefetch_to_l2
 from fewbits._kernels.gluon.pipeline import PipelineState, advance, barriers, pingpong_pass, pingpong_wait
@@ -33,6 +36,7 @@ from fewbits._kernels.runtime.pdl import pdl_wait
 
 RsPipeline = namedtuple("RsPipeline", "x_tiles w_tiles full empty")
 KSplit = namedtuple("KSplit", "K split_bits")  # the second is log2 of the CTAs that share K
+ROWS, COLUMNS = tl.constexpr(8), tl.constexpr(512)  # the tile of `permute_activations_kernel`
 
 
 @constexpr_function
@@ -340,3 +344,24 @@ def wgmma_rs_kernel(
             [4, 1, 1],
             [232, 40, 40],
         )
+
+
+@triton.jit(do_not_specialize=["M", "K"])
+def permute_activations_kernel(
+    pointers, strides, numbers, permuted, M, K, width, X: tl.constexpr, BITS: tl.constexpr, PDL: tl.constexpr
+):
+    """Writes x as the 16-bit floats that are multiplied: each span in the order of `dequant`, and zeros past K."""
+    across, down = tl.cdiv(width, COLUMNS), tl.cdiv(M, ROWS)
+    first, tile = tl.program_id(0) % across * COLUMNS, tl.program_id(0) // across
+    group, rows = tile // down, tile % down * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = first + tl.arange(0, COLUMNS)[None, :]
+    pdl_wait(PDL)
+    values = operand_values(KernelArgs(pointers, strides, numbers), TileCoords(group, rows, columns, first, M, K), X)
+    values = narrow(tl.where((rows < M) & (columns < K), values, 0.0), permuted.dtype.element_ty)
+    SPANS: tl.constexpr = ROWS * COLUMNS // SPAN
+    if BITS == 4:  # [thread, word, half, pair] to [word, pair, thread, half]
+        values = values.reshape(SPANS, 4, 4, 2, 4).permute(0, 2, 4, 1, 3)
+    else:
+        values = values.reshape(SPANS, 4, 16, 2).permute(0, 2, 1, 3)
+    ptrs = permuted + (group.to(tl.int64) * M + rows) * width + columns
+    tl.store(ptrs, values.reshape(ROWS, COLUMNS), (rows < M) & (columns < width))

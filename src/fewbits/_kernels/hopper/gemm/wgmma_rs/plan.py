@@ -1,21 +1,23 @@
 """Planning `wgmma_rs`: what the kernel is compiled for, and the launches that permute x and multiply."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
 
 from fewbits._ir import tensors_of
+from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm import split_k
 from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles
 from fewbits._kernels.common.gemm.scale_placement import factored
 from fewbits._kernels.hopper.gemm.config import WgmmaConfig, dense_order, mixes_columns, reserved_bytes, shared_fields
 from fewbits._kernels.hopper.gemm.dequant import DequantConfig, dequant_config
-from fewbits._kernels.hopper.gemm.operands import as_matrix, dequant_dtype, element_bits
+from fewbits._kernels.hopper.gemm.operands import TmaMatrix, as_matrix, dequant_dtype, element_bits
 from fewbits._kernels.hopper.gemm.tile_configs import STEP, TileChoice, TileConfig
 from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER, launch_options
-from fewbits._kernels.hopper.gemm.wgmma_rs import permute_activations
-from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import wgmma_rs_kernel
-from fewbits._kernels.problems import Gemm, Plan
-from fewbits._kernels.runtime.launch import Launch
+from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import COLUMNS, ROWS, permute_activations_kernel, wgmma_rs_kernel
+from fewbits._kernels.problems import Gemm, Plan, Strided, cdiv
+from fewbits._kernels.runtime.launch import Launch, Pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
@@ -80,7 +82,7 @@ def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str) -> P
     arguments, weights = GemmArguments(problem, target), [as_matrix(problem, each) for each in problem.w]
     stage = stage_size(problem, tile)
     stages = min((target.shared_memory - reserved_bytes(tile, mixes_columns(problem))) // stage.nbytes, tile.stages)
-    inputs = permute_activations.permuted_matrix(problem, dtype, tile.rows, stage.spans * STEP)
+    inputs = permuted_matrix(problem, dtype, tile.rows, stage.spans * STEP)
     config = configure(problem, arguments, tile, stages, dequant_config(given, arguments, dtype), pdl_mode(target))
     tiles, part = most_tiles(problem, tile.rows, tile.columns), tile.rows * tile.width // tile.warpgroups
     scratch = COUNTER if problem.groups else split_k.scratch_layout(tiles * tile.warpgroups, splits, part)
@@ -100,4 +102,40 @@ def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str) -> P
     launch = Launch(wgmma_rs_kernel, num_ctas, values, pdl_mode(target), **launch_options(target, tile.warpgroups))
     sizes = {"m": tile.rows, "n": tile.width, "k": stage.spans * STEP, "splits": splits, "stages": stages}
     plan = gemm_plan("hopper", "wgmma_rs", sizes | {"ctas": num_ctas}, reason, launch, scratch)
-    return permute_activations.with_permute(plan, problem, target, inputs, scratch)
+    return with_permute(plan, problem, target, inputs, scratch)
+
+
+def permuted_matrix(problem: Gemm, dtype: torch.dtype, tile_rows: int, step: int) -> TmaMatrix:
+    """Where x is written. Rows past the last, which no result needs, are there because TMA is slow to make them up."""
+    (count, M, _), masked = problem.shape, bool(problem.groups and problem.groups.masked)
+    rows, width = (count if masked else 1) * M + tile_rows - 1, cdiv(problem.k, step) * step
+    slot = len(problem.tensors) + problem.numbers + 1
+    return TmaMatrix(slot, Strided((rows, width), (width, 1), dtype, True), rows, width, width, M * masked)
+
+
+def with_permute(plan: Plan, problem: Gemm, target: Target, permuted: TmaMatrix, scratch: Strided) -> Plan:
+    """The plan that permutes x and then runs `plan`."""
+    arguments, M = GemmArguments(problem, target), problem.shape[1]
+    program = arguments.tile_program(problem.x.value, arguments.shape_of(problem.x))
+    values = arguments.common(1, scratch) | {"permuted": Pointer(permuted.slot, permuted.layout)}
+    values |= {"width": permuted.k, "K": problem.k, "X": program, "BITS": element_bits(problem, problem.w[0])}
+    num_ctas = (problem.shape[0] if permuted.group_rows else 1) * cdiv(M, ROWS.value)
+    num_ctas *= cdiv(permuted.k, COLUMNS.value)
+    options = evaluator.options(target) | {"num_warps": 4}
+    permute = Launch(permute_activations_kernel, num_ctas, values, pdl_mode(target, True), **options)
+    (multiply,), (shape, _, dtype, _) = plan.launches, permuted.layout
+
+    def run(*given: Any) -> None:
+        device = given[0].device
+        parts = torch.empty(scratch.shape, dtype=scratch.dtype, device=device) if plan.workspace else None
+        given = (*given, parts, torch.empty(shape, dtype=dtype, device=device))
+        permute(*given)
+        multiply(*given)
+
+    return replace(
+        plan.because(f"w is dequantized to {str(dtype).removeprefix('torch.')} in registers"),
+        kernel=f"permute + {plan.kernel}",
+        run=run,
+        workspace=plan.workspace + permuted.layout.span * dtype.itemsize,
+        launches=(permute, multiply),
+    )

@@ -23,8 +23,7 @@ from fewbits._kernels.hopper.gemm.wgmma_ss.kernel import store_rows_ptx, wgmma_s
 from fewbits._kernels.hopper.gemm.wgmma_ss.mainloop import lone_mainloop, mainloop_ptx, uses_pingpong
 from fewbits._kernels.hopper.gemm.wgmma_ss.producers import prefetch_maps_ptx, scales_ptx, tma_ptx
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem import ROW_BYTES, WGMMA_M, OperandTile, SmemLayout, init_barriers_ptx
-from fewbits._kernels.problems import Gemm, Operand, Plan
-from fewbits._kernels.problems.sizes import cdiv
+from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv
 from fewbits._kernels.runtime.arguments import Boxed
 from fewbits._kernels.runtime.launch import Launch
 from fewbits._kernels.runtime.pdl import pdl_mode

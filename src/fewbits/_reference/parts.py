@@ -1,8 +1,11 @@
-"""Between values and the storages of `_ir`."""
+"""The steps that the rules share: between values and the storages of `_ir`, and between elements and their blocks."""
+
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 
-from fewbits._formats import ELEMENTS, NAN_CODE, pack, unpack
+from fewbits._formats import ELEMENTS, NAN_CODE, Format, block_sizes, pack, raw, scale_shape, unpack
 
 _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -41,3 +44,32 @@ def from_codes(stored: torch.Tensor, storage: str, length: int | None = None) ->
     if element.storage == "uint16":
         return stored.view(torch.int16).to(torch.int32) & 0xFFFF
     return stored.to(torch.int32 if element.is_integer else torch.float32)
+
+
+def block_amax(values: torch.Tensor, format: Format) -> torch.Tensor:
+    grid = scale_shape(format, values.shape)
+    if values.numel() == 0:
+        return values.new_zeros(grid)
+    amax = values.abs()
+    for axis, block in enumerate(block_sizes(format, values.shape)):
+        along = amax.movedim(axis, -1)
+        amax = F.pad(along, (0, -along.shape[-1] % block)).unflatten(-1, (-1, block)).amax(-1).movedim(-1, axis)
+    return amax.reshape(grid)
+
+
+def spread(scale: torch.Tensor, format: Format, shape: Sequence[int]) -> torch.Tensor:
+    """Every element's scale or zero point, in a shape that broadcasts against the tensor."""
+    if scale.ndim:
+        for axis, block in enumerate(block_sizes(format, shape)):
+            if block > 1 and scale.shape[axis] > 1:
+                owners = torch.arange(shape[axis], device=scale.device) // block
+                scale = raw(scale).index_select(axis, owners).view(scale.dtype)
+    return scale
+
+
+def divide(dividend: torch.Tensor | float, divisor: torch.Tensor | float) -> torch.Tensor:
+    """Correctly rounded. PyTorch may go through a reciprocal if either is a Python number, which rounds twice."""
+    if not isinstance(dividend, torch.Tensor):
+        assert isinstance(divisor, torch.Tensor)
+        return torch.full_like(divisor, dividend) / divisor
+    return dividend / (divisor if isinstance(divisor, torch.Tensor) else torch.full_like(dividend, divisor))
