@@ -13,6 +13,7 @@ from fewbits._ops.moe.api import moe
 from fewbits._ops.norms import layer_norm, rms_norm
 from fewbits._ops.reduce.api import reduce
 from fewbits._ops.reduce.softmax import softmax
+from fewbits._ops.rope import rope
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.integrations._load import load
@@ -23,5 +24,5 @@ __version__ = "0.1.0"
 __all__ = [
     "Calibrated", "Explanation", "Format", "QTensor", "Recipe", "attention", "convert", "dequantize", "explain", "fuse",
     "gemm", "glu", "grouped_gemm", "layer_norm", "load", "moe", "nn", "options", "quantize", "reduce", "revert",
-    "rms_norm", "softmax", "testing",
+    "rms_norm", "rope", "softmax", "testing",
 ]  # fmt: skip

@@ -128,6 +128,7 @@ CHECKS = {
         ELEMENTWISE,
         _layer_norm_sizes,
     ),
+    "rope": Check(lambda: (values(BF16, E, M, 80), values(F32, M, 40), values(F32, M, 40)), partial(partial, fb.rope)),
     "gemm, fp8 blocks": product("fp8_1x128", "fp8_128x128", NARROW_SUM),
     "gemm, mxfp8": product("mxfp8", "mxfp8", NARROW_SUM),
     "gemm, mxfp4": product("mxfp4", "mxfp4", NARROW_SUM),

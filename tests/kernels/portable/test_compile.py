@@ -60,6 +60,7 @@ MAPS = {
     "fuse": lambda: (fb.quantize, fb.fuse(every_operation, rows(), rows(torch.int8)), "mxfp8"),
     "glu": lambda: (partial(fb.glu, to="fp8_1x128", limit=7.0), rows(), rows()),
     "rms_norm": lambda: (partial(fb.rms_norm, to="fp8_1x128", residual=rows()), rows(), rows()[0]),
+    "rope": lambda: (fb.rope, rows().view(8, 448, 128), *[rows(torch.float32).view(-1, 128)[:448]] * 2),
     "layer_norm": lambda: (fb.layer_norm, rows(), rows()[0], rows()[0]),
 }
 # Between them these use every codec and operation that differs from target to target.
