@@ -13,6 +13,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ["FEWBITS_CACHE_DIR"] = os.path.abspath(f"{__file__}/../../build/test-kernels")  # and not the user's own
+os.environ["FEWBITS_TRANSFORMERS"] = "0"  # transformers' own reader is the oracle of what we write
 
 pytest.register_assert_rewrite("digests")
 import digests  # noqa: E402

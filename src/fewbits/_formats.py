@@ -1,8 +1,10 @@
 """Formats as values: what an element is, which elements share a scale, and the shapes of the data and the scales."""
 
 import operator
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from fewbits._checks import check_choice, check_flag
 
 @dataclass(frozen=True)
 class Element:
-    """A small floating-point type or an integer type."""
+    """A small floating-point type, an integer type, or a table of values."""
 
     name: str
     dtype: torch.dtype
@@ -26,10 +28,11 @@ class Element:
     bias: int = 0
     max_code: int = 0  # the code of `max`; those above it are infinity or NaN
     has_infinity: bool = False
+    table: tuple[float, ...] = ()  # the float32 value of each code, in ascending order
 
     @property
     def is_integer(self) -> bool:
-        return self.mantissa_bits == 0
+        return self.mantissa_bits == 0 and not self.table
 
     @property
     def packed(self) -> bool:
@@ -37,12 +40,21 @@ class Element:
         return self.bits == 4
 
 
+# QLoRA's quantiles of the normal distribution.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+# Above each, a value has the next code. They are float32, so that every backend compares alike.
+NF4_BOUNDS = tuple(array("f", [(below + above) / 2 for below, above in pairwise(_NF4)]))
 ELEMENTS = {
     element.name: element
     for element in (
         Element("e4m3", torch.float8_e4m3fn, "e4m3", 8, -448.0, 448.0, 3, 7, 0x7E),
         Element("e5m2", torch.float8_e5m2, "e5m2", 8, -57344.0, 57344.0, 2, 15, 0x7B, True),
         Element("e2m1", torch.uint8, "e2m1", 4, -6.0, 6.0, 1, 1, 0x7),
+        Element("nf4", torch.uint8, "nf4", 4, -1.0, 1.0, table=_NF4),
         Element("int4", torch.uint8, "int4", 4, -8, 7),
         Element("uint4", torch.uint8, "uint4", 4, 0, 15),
         Element("int8", torch.int8, "int8", 8, -128, 127),
@@ -101,7 +113,12 @@ SCALES = {
 _EXECUTORCH: dict[str, tuple[str, ...]] = {"integer": ("f32", "f64")}
 # For each arithmetic, the kinds of element that it has and the scales that each may take.
 ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
-    "fewbits": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("f32", "pow2", "e8m0", "e4m3"), "integer": ("f32",)},
+    "fewbits": {
+        "FP8": ("f32", "pow2", "e8m0"),
+        "FP4": ("f32", "pow2", "e8m0", "e4m3"),
+        "NF4": ("f32",),
+        "integer": ("f32",),
+    },
     "transformer_engine": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("e4m3",)},
     "executorch": _EXECUTORCH,
     "executorch_token": _EXECUTORCH,
@@ -116,8 +133,8 @@ class Format:
     """How a tensor is quantized. docs/formats.md gives the arithmetic.
 
     Attributes:
-        element: The stored type: "e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8", "int16", "uint16",
-            "bits16" or "int32".
+        element: The stored type: "e4m3", "e5m2", "e2m1", "nf4", "int4", "uint4", "int8", "uint8", "int16",
+            "uint16", "bits16" or "int32".
         block: How many elements share a scale along each of the last axes. -1 is a whole axis, and axes
             that it does not reach have blocks of 1. None is one scale for the whole tensor.
         scale: The type of the scales: "f32", "f64", "pow2" (held in f32), "e8m0" (MX), or "e4m3" (NVFP4),
@@ -229,7 +246,8 @@ def _checked_floor(name: str, value: Any) -> float | None:
 
 def _check_combination(format: Format) -> None:
     element, arithmetic, scale = ELEMENTS[format.element], format.arithmetic, format.scale
-    kind, kinds = "integer" if element.is_integer else f"FP{element.bits}", ARITHMETICS[arithmetic]
+    kind = "integer" if element.is_integer else "NF4" if element.table else f"FP{element.bits}"
+    kinds = ARITHMETICS[arithmetic]
     if kind not in kinds:
         raise ValueError(f"element is {element.name!r}; arithmetic {arithmetic!r} needs {' or '.join(kinds)} elements")
     if scale not in kinds[kind]:

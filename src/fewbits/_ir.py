@@ -40,8 +40,9 @@ Reductions of f32, which are the same for all the elements that they cover:
     row_max     the largest value along the last axis, beside a `row_sum`. It may ignore NaN. Only a GPU has it
 
 Effects, on the tensor whose number is `constant`:
-    store       an f32 rounds to nearest even. FP8 and FP4 saturate, and write NaN as 0x7F and 0. An integer is in
-                range. Every NaN stored as f32 has the bits that it came with
+    store       an f32 rounds to nearest even. FP8 and FP4 saturate, and write NaN as 0x7F and 0. NF4 takes the
+                nearest value, the lower of two, and 0 for NaN. An integer is in range.
+                Every NaN stored as f32 has the bits that it came with
     store_max   raises the f32 stored for each block to the block's `block_max`
 """
 
@@ -75,9 +76,9 @@ STORAGES = {
     torch.bool: "bool",
 }
 TORCH_TYPES = {"f32": torch.float32, "f64": torch.float64, "i32": torch.int32, "i64": torch.int64, "bool": torch.bool}
-PACKED = ("e2m1", "int4", "uint4")  # two to a byte along the last axis, the even element in the low nibble
+PACKED = ("e2m1", "nf4", "int4", "uint4")  # two to a byte along the last axis, the even element in the low nibble
 VALUE_TYPES = (
-    dict.fromkeys(("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1"), "f32")
+    dict.fromkeys(("f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "nf4"), "f32")
     | dict.fromkeys(("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32"), "i32")
     | {"f64": "f64", "int64": "i64", "bool": "bool"}
 )

@@ -77,6 +77,13 @@ def assert_transformers_agrees(name, ours, folder):
         module.quantization_enabled = False
     assert distance(run(name, theirs), expected) <= rounding
     weights = dict(theirs.named_parameters())
+    for stem, experts in theirs.named_modules():
+        if type(experts).__name__ == "SequentialLlama4TextExperts":
+            gate, up, down = (
+                torch.stack([getattr(each, f"{part}_proj").weight.mT for each in experts])
+                for part in ("gate", "up", "down")
+            )
+            weights |= {f"{stem}.gate_up_proj": torch.cat([gate, up], 2), f"{stem}.down_proj": down}
     for key, weight in plain.named_parameters():
         error = (weights[key].double() - weight.double()).abs()
         assert (error <= weight.double().abs() * 2 * torch.finfo(theirs.dtype).eps).all(), key
@@ -106,7 +113,7 @@ def command(source, folder, recipe, portable=True):
 def test_save_pretrained(tmp_path, record_property, name, recipe, dtype):
     model = fb.convert(tiny(name, dtype), recipe)
     try:
-        model.save_pretrained(tmp_path / "saved")
+        model.save_pretrained(tmp_path / "saved", portable=True)
     except ValueError as error:
         message = str(error)
     else:
@@ -213,18 +220,17 @@ def test_a_sentence_model(tmp_path, record_property, name, recipe, dtype, writer
 
 @pytest.mark.parametrize(("name", "recipe", "dtype"), sample(["dit"]))
 @torch.no_grad()
-def test_a_diffusers_transformer_is_refused_and_both_remedies_work(tmp_path, record_property, name, recipe, dtype):
+def test_a_diffusers_transformer_is_saved_quantized_and_reverted(tmp_path, record_property, name, recipe, dtype):
     kind = pytest.importorskip("diffusers").DiTTransformer2DModel
     sizes = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 1, "sample_size": 4}
     inputs = torch.randn(1, 4, 4, 4, dtype=dtype), torch.tensor([3]), torch.tensor([5])
     model, twin = (fb.convert(kind(**sizes).to(dtype).eval(), recipe) for _ in range(2))
-    with pytest.raises(ValueError, match=r"fewbits\.revert.*state_dict"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(kind.from_pretrained(tmp_path, torch_dtype=dtype)(*inputs)[0], model(*inputs)[0])
     twin.load_state_dict(model.state_dict())
     assert torch.equal(twin(*inputs)[0], model(*inputs)[0])
     fb.revert(model).save_pretrained(tmp_path)
     theirs = kind.from_pretrained(tmp_path, torch_dtype=dtype)
     assert_same_weights(theirs.state_dict(), with_weights_of(twin, kind(**sizes).to(dtype)).state_dict())
     assert theirs(*inputs)[0].isfinite().all()
-    record_property("outcome", "refused: diffusers reads no convention")
+    record_property("outcome", "same")

@@ -63,7 +63,7 @@ def with_first(value):
         ("fp8", {"lm_head.weight": None}, "lm_head.weight.* is missing"),
         ("fp8", {NORM: lambda weight: weight[:3]}, rf"{NORM}' has shape \(3,\)"),
         ("fp8", {NORM: lambda weight: weight.to(torch.float8_e4m3fn)}, f"{NORM}.* is quantized, but only"),
-        ("fp8", {f"{Q}.pre_quant_scale": torch.ones(128)}, "pre_quant_scale.* has no place in the Qwen3Moe"),
+        ("fp8", {f"{Q}.pre_quant_scale": torch.ones(128)}, "pre_quant_scale.* scales a layer's input"),
         ("fp8", {f"{Q}.weight_zero_point": torch.ones(1)}, "weight_zero_point.* has no meaning in fp8_128x128"),
         ("fp8", {"model.layers.1.mlp.gate.weight": torch.ones(3, 128)}, r"layers\.1.* has no place"),
         ("fp8", {"\x1b[2Jname": torch.ones(1)}, r"'\\x1b\[2Jname'"),
@@ -74,7 +74,7 @@ def with_first(value):
         ("NVFP4", {f"{UP}_global_scale": None}, f"{UP}_global_scale' is missing"),
         ("NVFP4", {f"{UP}_scale": with_first(math.nan)}, f"{UP}_scale.* holds NaN"),
         ("W4A16", {f"{UP}_shape": lambda shape: shape - 1}, f"{UP}_shape.* holds"),
-        ("W4A16", {f"{UP}_g_idx": torch.arange(128) % 2}, f"{UP}_g_idx.* actorder"),
+        ("W4A16", {f"{UP}_g_idx": torch.arange(128) % 2}, f"{UP}_g_idx.* its full size"),
         ("W4A16", {f"{UP}_zero_point": torch.ones(128, 1, dtype=torch.int8)}, f"{UP}_zero_point.* symmetric"),
         ("W4A16_ASYM", {f"{UP}_zero_point": None}, f"{UP}_zero_point' is missing"),
     ],
@@ -104,7 +104,7 @@ def transform(location):
 @pytest.mark.parametrize(
     ("scheme", "change", "message"),
     [
-        ("fp8", {"quant_method": "awq"}, "config.json: quant_method is 'awq'; it must be one of fp8"),
+        ("fp8", {"quant_method": "hqq"}, "config.json: quant_method is 'hqq'; it must be one of fp8"),
         ("fp8", {"fmt": "e3m4"}, "fmt is 'e3m4'"),
         ("fp8", {"weight_block_size": [64, 64]}, "weight_scale_inv.* has shape"),
         ("fp8", {"weight_block_size": 128}, "config.json has a malformed"),
@@ -155,9 +155,9 @@ def test_a_config_that_promises_what_the_tensors_are_not(tmp_path):
         load(tmp_path)
 
 
-def test_transposed_experts_are_not_guessed_at(tmp_path):
+def test_blocks_that_span_interleaved_gates_and_ups(tmp_path):
     block_fp8(tmp_path, "gpt_oss", hidden_size=128)
-    with pytest.raises(ValueError, match="which way round"):
+    with pytest.raises(ValueError, match="cuts across the blocks"):
         load(tmp_path)
 
 

@@ -90,6 +90,13 @@ def test_a_reverted_model_keeps_its_spare_tensors(tmp_path):
         assert spare(tmp_path) == 1
 
 
+def test_so_does_one_that_was_converted_and_reverted(tmp_path):
+    model = fb.revert(fb.convert(LM.from_pretrained(source(tmp_path / "source", 1.0))))
+    for folder in ("new", "source", "source"):
+        model.save_pretrained(tmp_path / folder)
+        assert spare(tmp_path / folder) == 1
+
+
 def test_a_model_that_the_modules_name_is_kept(tmp_path):
     shutil.copytree(source(tmp_path / "source", 1.0), tmp_path / "source/1_Second")
     (tmp_path / "source/modules.json").write_text('[{"path": "1_Second"}]')

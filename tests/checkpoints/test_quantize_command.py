@@ -90,7 +90,6 @@ def assert_read_alike(source, out, result):
         ("qwen3_moe", "mxfp4", "compressed-tensors", 5),
         ("mixtral", "fp8_row", "compressed-tensors", 5),
         ("gpt_oss", "mxfp4_weights", "mxfp4", 1),
-        ("granitemoe", "fp8", "fp8", 4),
     ],
 )
 def test_transformers_reads_the_same_weights(report, saved, out, kind, recipe, convention, layers):
@@ -128,7 +127,7 @@ def test_every_device_writes_the_same_bytes(report, saved, tmp_path, real_device
     assert contents(tmp_path / "first") == contents(tmp_path / "second")
 
 
-@pytest.mark.parametrize(("kind", "recipe"), [("granitemoe", "fp8"), ("granitemoe", "mxfp4"), ("qwen3_moe", "mxfp8")])
+@pytest.mark.parametrize(("kind", "recipe"), [("granitemoe", "mxfp4"), ("qwen3_moe", "mxfp8")])
 def test_experts_that_transformers_cannot_read_are_written_on_request(report, saved, out, kind, recipe):
     result = report("quantize", saved(kind), out, "--recipe", recipe, "--no-portable", *CPU)
     assert not result["unquantized"] and [name.rpartition(".")[2] for name in result["unportable"]] == ["experts"]
@@ -140,7 +139,6 @@ def test_experts_that_transformers_cannot_read_are_written_on_request(report, sa
     [
         ("qwen3_moe", "nvfp4", "transformers does not read experts", "mxfp4"),
         ("qwen3_moe", "mxfp8", "--no-portable", "fp8"),
-        ("llama4_text", "fp8_row", "transformers loses other weights", "fp8"),
         ("gpt_oss", "fp8", "experts with biases", "mxfp4_weights"),
     ],
 )
@@ -148,6 +146,11 @@ def test_a_recipe_that_cannot_be_written_is_refused(refusal, saved, out, kind, r
     message = refusal("quantize", saved(kind), out, "--recipe", recipe)
     assert reason in message and f"The nearest recipe that works is {nearest}." in message
     assert not out.parent.exists()
+
+
+def test_unquantized_experts_of_llama_4_are_not_left_for_transformers_to_lose(refusal, saved, out):
+    message = refusal("quantize", saved("llama4_text"), out, "--recipe", "fp8_row", "--skip", "experts")
+    assert "transformers loses other weights" in message and "The nearest recipe that works is fp8." in message
 
 
 def test_names_that_transformers_changes_are_kept(report, tmp_path, out):
@@ -170,7 +173,7 @@ def test_conv1d_is_refused(refusal, tmp_path, out):
 def test_the_table_lists_what_is_left_and_stays_plain_text(fewbits, saved, tmp_path):
     source = shutil.copytree(saved("granitemoe"), tmp_path / "[red] granitemoe é")
     edit(source, lambda tensors: tensors.update({"[/]\x1b[2J:smile:": torch.ones(1)}))
-    status, text, _ = fewbits("quantize", source, tmp_path / "out", *CPU)
+    status, text, _ = fewbits("quantize", source, tmp_path / "out", "--portable", *CPU)
     assert not status and "\x1b" not in text
     for words in ("[red] granitemoe é", r"[/]\x1b[2J:smile:", "block_sparse_moe.experts (", "--no-portable", "worst"):
         assert words in text

@@ -81,8 +81,7 @@ def test_load_reads_the_same_bits_and_transformers_the_same_weights(tmp_path, ki
     [
         ("qwen3_moe", "nvfp4_weights", "does not read experts.*The nearest recipe that works is mxfp4_weights", True),
         ("qwen3_moe", "mxfp8", r"skip=\[\*Recipe.skip, 'experts'\]", True),
-        ("granitemoe", "fp8", "stores in one tensor", False),
-        ("granitemoe", "int8", "stores in one tensor", False),
+        ("granitemoe", "fp8_row", "stores in one tensor", True),
         ("gpt_oss", "mxfp4_weights", r"skip=\[\*Recipe.skip, 'q_proj', 'k_proj', 'v_proj', 'o_proj'\]", False),
         ("llama", fb.Recipe(fb.Format("e5m2", (1, -1))), "e5m2.*The nearest recipe that works is fp8_weights", False),
         ("llama", fb.Recipe("mxfp4", fb.Format("e2m1", (1, 32), scale="e8m0", scale_rounding="down")), "down", False),
@@ -92,7 +91,7 @@ def test_load_reads_the_same_bits_and_transformers_the_same_weights(tmp_path, ki
 def test_what_transformers_cannot_read_is_saved_on_request_and_makes_it_raise(tmp_path, kind, recipe, words, is_served):
     model = fb.convert(small_model(kind), recipe)
     with pytest.raises(ValueError, match=f"{words}.*portable=False.*fewbits.revert"):
-        model.save_pretrained(tmp_path / "saved")
+        model.save_pretrained(tmp_path / "saved", portable=kind == "granitemoe" or None)
     assert not os.listdir(tmp_path)
     model.save_pretrained(tmp_path / "saved", portable=False)
     assert_round_trip(model, tmp_path / "saved", portable=False)

@@ -349,7 +349,7 @@ def with_own_code(path):
         (with_config(quantization_config={"quant_method": "fp8"}), "already quantized"),
         (with_config(num_hidden_layers=2), "model.layers.1.input_layernorm.weight is missing"),
         (with_config(intermediate_size=96), "down_proj.weight is missing or has another shape"),
-        (transformers.BertConfig().save_pretrained, "must be a causal language model"),
+        (transformers.ViTConfig().save_pretrained, "must be a causal language model or a text encoder"),
         (transformers.T5Config().save_pretrained, "must be a causal language model"),
         (with_own_code, "custom code"),
         (with_small_vocabulary, "tokens that its model does not have"),

@@ -37,6 +37,7 @@ COVERING = [
     (F("uint8", (1, -1), scale="f64", zero_point=True, arithmetic="executorch_portable"), False),
     (F("int16", None, zero_point=True, arithmetic="cadence"), True),
     (F("int8", None, zero_point=True, arithmetic="hifi"), True),
+    (F("nf4", (1, 64)), False),
 ]
 
 
@@ -142,6 +143,8 @@ def test_the_error_is_within_half_a_step(rules, format):
     if element.is_integer:
         low, high = integer_range(format)
         share = 1 / (high - low - 1) + 2**-21  # a block spans at most twice its amax; float32 rounds a few times
+    elif element.table:
+        share = torch.tensor(element.table).diff().max() / 2 + 2**-21
     else:
         share = 2.0 ** -(element.mantissa_bits + 1)  # also all that a scale rounded down can clip, for e2m1
     bound = share * _reference.spread(_reference.block_amax(x, format), format, x.shape)

@@ -124,7 +124,7 @@ def with_weights_of(model, plain):
             target = read_experts(plain.get_submodule(name))
             for weight, q in zip(target.weights(), (*first, layer.down), strict=True):
                 weight.copy_(fb.dequantize(q))
-            if target.module.has_bias:
+            if target.biased:
                 target.module.gate_up_proj_bias.copy_(interleaved(state[f"{name}.gate_up_bias"]))
                 target.module.down_proj_bias.copy_(state[f"{name}.down_bias"])
     return plain

@@ -63,7 +63,7 @@ def quantize_checkpoint(
     skip: Sequence[str],
     device: torch.device,
     overwrite: bool,
-    portable: bool,
+    portable: bool | None,
     shard_size: int,
     progress: Progress,
     formats: Recipe | None = None,
@@ -107,7 +107,7 @@ def quantize_checkpoint(
     source_bytes, found = sum(entry.nbytes for entry in shards.values()), survey(keys.model, chosen)
     if chosen.head is not None and not found.head:
         raise ValueError(f"--head is given, but a {type(keys.model).__name__} has no embedding and no output head")
-    if portable and not found.head.isdisjoint(found.linear):
+    if portable is not False and not found.head.isdisjoint(found.linear):
         shards, keys = _untied(shards, keys)
         found = survey(keys.model, chosen)
     chosen, regrouped = fit_groups(chosen, *row_lengths(found)) if fit else (chosen, [])
@@ -144,7 +144,7 @@ def quantize_checkpoint(
         "dropped": {path: reason for each in companions for path, reason in each.left.items()},
         "unportable": choice.reasons(True),
         "refused_by": _REFUSING.get(choice.harm, []),
-        "portable_only": portable and most(sites, schemes, False) > choice.size,
+        "portable_only": portable is not False and most(sites, schemes, False) > choice.size,
     }
 
 
@@ -285,7 +285,8 @@ class _Job:
             dtype = next((each for pattern, each in plan.items() if re.search(pattern, part.parameter)), self.dtype)
             self._last = (key, item), self.shards.read(key, item).to(self.device, dtype)
             check_quantizable(called(self.shards, key), self._last[1])
-        return (self._last[1].mT if site.transposed else self._last[1])[rows].contiguous()
+        is_turned = site.transposed != self.keys.is_turned(part.parameter)
+        return (self._last[1].mT if is_turned else self._last[1])[rows].contiguous()
 
     def _of_group(self, site: Site, expert: int, number: int) -> torch.Tensor:
         """The largest magnitude of the matrices that share a scale with this one."""

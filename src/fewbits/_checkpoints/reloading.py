@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import Stored, group_tensors, is_quantized
+from fewbits._checkpoints.conventions.decoders import group_tensors, is_quantized
 from fewbits._checkpoints.conventions.parsing import read_convention
 from fewbits._checkpoints.folder.shards import Held
 from fewbits._checkpoints.model.layers import failure
@@ -44,7 +44,7 @@ def translate(model: Any, state: State, prefix: str = "") -> None:
 def _quantized(layers: Layers, own: State, given: State, found: State) -> None:
     """Moves the layers' matrices from `given` to `found`. A state has no config, so the layers' own is taken."""
     held = Held(_CALLED, dict(given))
-    groups = group_tensors(held, own.__contains__, True)
+    groups = group_tensors(held, {}, own.__contains__, True)
     groups = {
         name: keys for name, keys in groups.items() if (is_quantized(held, keys) and name not in own) or len(keys) > 1
     }
@@ -65,7 +65,7 @@ def _quantized(layers: Layers, own: State, given: State, found: State) -> None:
                 else (site.experts, rows * len(places) // site.experts, columns)
             )
             schemes = choice.written[site.name], choice.meant[site.name]
-            stored = Stored(held, convention, name, groups[name], shape, *schemes)
+            stored = convention.stored(held, name, groups[name], shape, *schemes)
             try:
                 stored.check()
                 q, inputs = stored.weight(), stored.given()

@@ -18,14 +18,13 @@ from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG
 from fewbits._checkpoints.loading import check_folder
 from fewbits._checkpoints.model.operands import Layers, State
 from fewbits._checkpoints.model.origins import Origin, origin_of, replaced_origin
-from fewbits._checkpoints.model.sites import as_saved
+from fewbits._checkpoints.model.sites import Keys, as_saved
 from fewbits._checkpoints.output.permissions import restrict
 from fewbits._checkpoints.output.publishing import updating, weight_files
 from fewbits._checkpoints.output.writing import SHARD_SIZE, Bundles, as_bytes, write_json, write_shards
 from fewbits._checkpoints.ties import is_untied
 from fewbits._checks import check_flag, check_shape
 from fewbits.nn._convert.survey import list_reasons
-from fewbits.nn._interop.pretrained import ORIGIN
 from fewbits.nn._layer import QuantizedLayer, is_sharded
 
 _NOT_PASSED: Any = object()
@@ -70,7 +69,7 @@ def save_pretrained(
     if absent := [key for key, tensor in state.items() if tensor.is_meta or is_sharded(tensor)]:
         raise ValueError(f"{absent[0]} is on the meta device, or sharded; the whole model must be in memory")
     try:
-        is_portable = state_dict is _NOT_PASSED if portable is None else portable
+        is_portable = portable if state_dict is _NOT_PASSED else bool(portable)
         layers, plain, choice = _chosen(model, state, is_portable, untie=portable is not False)
     except ValueError as error:
         raise ValueError(f"the model cannot be saved: {error}") from None
@@ -89,8 +88,10 @@ def save_reverted(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """transformers' own method, with the spare tensors of a model from `load`."""
-    origin = vars(model)[ORIGIN]
+    """transformers' own method, with the spare tensors of the model's source."""
+    origin = origin_of(model, Keys(model, {}), Path(os.path.realpath(save_directory))) if is_main_process else None
+    if origin is None or not origin.spare:
+        return type(model).save_pretrained(model, save_directory, is_main_process, state_dict, *args, **kwargs)
     # Their files may be overwritten, so they can no longer be mapped.
     (origin := origin._replace(spare=_apart(origin.spare))).attach(model)
     _, spare = origin.spare_tensors(None, model.dtype)
@@ -99,7 +100,7 @@ def save_reverted(
 
 
 def _chosen(
-    model: Any, state: dict[str, torch.Tensor], portable: bool, untie: bool
+    model: Any, state: dict[str, torch.Tensor], portable: bool | None, untie: bool
 ) -> tuple[Layers, dict[str, torch.Tensor], Choice]:
     """Mamba multiplies by the values of dt_proj's weight, so where no convention has its codes, those will do."""
     layers = Layers(model, state, untie=untie)

@@ -16,7 +16,13 @@ from fewbits._cli.arguments import Failure, Setup, failing_as
 
 
 def quantize(
-    source: str, destination: Path, setup: Setup, skip: Sequence[str], shard_size: str, overwrite: bool, portable: bool
+    source: str,
+    destination: Path,
+    setup: Setup,
+    skip: Sequence[str],
+    shard_size: str,
+    overwrite: bool,
+    portable: bool | None,
 ) -> dict[str, Any]:
     pretrained.import_transformers()
     console, start = Console(stderr=True), time.perf_counter()

@@ -14,7 +14,7 @@ import typer
 
 import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
-from fewbits._cli import arguments, checkpoint, checks, environment, language_model, offline, tables
+from fewbits._cli import arguments, checkpoint, checks, description, environment, language_model, offline, tables
 from fewbits._cli.arguments import Changes, Failure
 from fewbits.nn._recipes import NAMED
 
@@ -62,7 +62,7 @@ def _common(
 def compare(
     model: Annotated[
         str | None,
-        typer.Argument(metavar="MODEL", help="A causal language model for transformers: a hub id or a folder."),
+        typer.Argument(metavar="MODEL", help="A causal language model or a text encoder: a hub id or a folder."),
     ] = None,
     recipe: Annotated[str | None, typer.Option(metavar="NAME", help=f"One of {_RECIPES}. By default fp8.")] = None,
     against: Annotated[
@@ -124,7 +124,12 @@ def quantize(
         str, typer.Option(metavar="SIZE", help="The most in one file, which is held in memory.")
     ] = SHARD_SIZE,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION and all that it holds.")] = False,
-    portable: Annotated[bool, typer.Option(help="Write only what transformers reads.")] = True,
+    portable: Annotated[
+        bool | None,
+        typer.Option(
+            help="Write only what transformers reads. That is the default, but for experts that it never does."
+        ),
+    ] = None,
     group_size: GroupSize = None,
     zero_point: ZeroPoint = False,
     head: Head = None,
@@ -136,17 +141,28 @@ def quantize(
     _report(write, tables.show_checkpoint, as_json)
 
 
-@app.command()
+@app.command(short_help="Describe the device, or a checkpoint.")
 def info(
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="A checkpoint to describe: a hub id or a folder.")
+    ] = None,
     device: Device = None,
     check: Annotated[
         bool, typer.Option("--check", help="Test every operation on the device. The exit status is 1 if any fails.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print the versions and the device, or test it with --check."""
+    """Print the versions and the device, test it with --check, or describe a MODEL.
+
+    Of a MODEL it reads only the config and the headers. The exit status is 1 if it cannot be loaded.
+    """
     chosen = arguments.choose_device(device)
-    if not check:
+    if model is not None and check:
+        raise Failure("--check tests the device, and cannot go with a MODEL")
+    if model is not None:
+        if _report(lambda: description.describe(model, chosen), tables.show_description, as_json)["refusal"]:
+            raise typer.Exit(1)
+    elif not check:
         _report(lambda: environment.describe(chosen), tables.show_environment, as_json)
     elif _report(lambda: checks.run_checks(chosen), tables.show_checks, as_json)["failed"]:
         raise typer.Exit(1)

@@ -1,4 +1,4 @@
-"""The comparison of a causal language model with its converted twin."""
+"""The comparison of a language model with its converted twin. A causal one is judged by its predictions."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fewbits._cli import pretrained
+from fewbits._cli import encoder, pretrained
 from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
@@ -50,7 +50,9 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
     config, tokenizer = pretrained.load_config_and_tokenizer(name)
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     context = min(positions, _WINDOW) if positions > 0 else _WINDOW  # some models have no limit, and say -1
-    windows = [window.to(setup.device) for window in _windows(text, tokenizer, context)]
+    if is_encoder := pretrained.is_encoder(config):
+        context = min(context - 2, encoder.WINDOW)  # RoBERTa's first two positions are not for tokens
+    windows = [window.to(setup.device) for window in _windows(text, tokenizer, context, is_encoder)]
     loaded = None if against is None else pretrained.load_quantized(against, name, config, setup)
     original = pretrained.load_model(name, config, setup)
     if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
@@ -59,7 +61,26 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
     if setup.fit and not loaded:
         recipe, regrouped = fit_groups(recipe, *row_lengths(survey(original, recipe)))
     converted, warnings = loaded or converted_twin(original, recipe)
+    return {
+        "model": name,
+        "against": against,
+        **setup.describe(),
+        **({"recipe": _formats(converted)} if loaded else {}),
+        "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
+        "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
+        "groups": regrouped,
+        **(
+            encoder.measure(original, converted, windows, setup)
+            if is_encoder
+            else _measure(original, converted, windows, setup, tokenizer, context)
+        ),
+        "warnings": warnings,
+    }
 
+
+def _measure(
+    original: Any, converted: Any, windows: list[torch.Tensor], setup: Setup, tokenizer: Any, context: int
+) -> dict[str, Any]:
     totals = Totals()
     for window in windows:
         totals.add(_logits(original, window)[:-1], _logits(converted, window)[:-1], window[1:])
@@ -91,20 +112,12 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
         }
 
     return {
-        "model": name,
-        "against": against,
-        **setup.describe(),
-        **({"recipe": _formats(converted)} if loaded else {}),
-        "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
-        "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
-        "groups": regrouped,
         "tokens": totals.predictions,
         "kl_divergence": totals.divergence / totals.predictions,
         "top1_agreement": totals.agreements / totals.predictions,
         "prompt": tokenizer.decode(prompt, skip_special_tokens=True),
         "original": measure(original, losses["original"]),
         "converted": measure(converted, losses["converted"]),
-        "warnings": warnings,
     }
 
 
@@ -113,7 +126,7 @@ def _formats(model: torch.nn.Module) -> str:
     return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 
 
-def _windows(text: Text, tokenizer: Any, context: int) -> list[torch.Tensor]:
+def _windows(text: Text, tokenizer: Any, context: int, is_encoder: bool) -> list[torch.Tensor]:
     """The text's tokens, in pieces that are scored on their own."""
     tokens = tokenizer.encode(text.content, add_special_tokens=False)[: text.max_tokens]
     if len(tokens) < MIN_TOKENS:
@@ -121,8 +134,9 @@ def _windows(text: Text, tokenizer: Any, context: int) -> list[torch.Tensor]:
     # A model that expects a first token predicts badly in any window without it.
     empty = tokenizer.encode("")
     lead = empty[:1] if empty[:1] == [tokenizer.bos_token_id] else []
-    step = context - len(lead)
-    pieces = [lead + tokens[start : start + step] for start in range(0, len(tokens), step)]
+    lead, tail = (empty[:1], empty[1:]) if is_encoder else (lead, [])
+    step = context - len(lead) - len(tail)
+    pieces = [lead + tokens[start : start + step] + tail for start in range(0, len(tokens), step)]
     return [torch.tensor(piece) for piece in pieces if len(piece) > 1]
 
 

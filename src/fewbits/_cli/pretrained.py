@@ -1,4 +1,4 @@
-"""Loading a causal language model with transformers, which is imported only when it is needed."""
+"""Loading a language model with transformers, which is imported only when it is needed."""
 
 import os
 import sys
@@ -33,10 +33,11 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
         forget_kernels(config := transformers.AutoConfig.from_pretrained(base, trust_remote_code=False))
         if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
             raise Failure(f"{name} is already quantized; MODEL must be the original, in 16 or 32 bits")
-    # transformers also builds a causal model from BERT or from half of BART, and its scores mean nothing.
-    masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if masked or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise Failure(f"{name} is a {config.model_type} model; MODEL must be a causal language model")
+    # transformers also builds a causal model from half of BART, and its scores mean nothing.
+    if config.is_encoder_decoder or not (
+        is_encoder(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        raise Failure(f"{name} is a {config.model_type} model; MODEL must be a causal language model or a text encoder")
     with failing_as(f"cannot load the tokenizer of {name}: ", Exception):
         owner = base if source.adapter is None or not _has_tokenizer(name) else name
         tokenizer = transformers.AutoTokenizer.from_pretrained(owner, config=config, trust_remote_code=False)
@@ -46,13 +47,20 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
     return config, tokenizer
 
 
+def is_encoder(config: Any) -> bool:
+    return type(config) in import_transformers().MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+
+
 def load_model(name: str, config: Any, setup: Setup) -> Any:
     transformers = import_transformers()
     with failing_as(f"cannot load the weights of {name}: ", Exception), without_code(config):
         source = locate(name, weights=False)
         if source.adapter is not None:
             return _greedy(_with_adapter(name, setup).to(setup.device))
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        kind = transformers.AutoModel if is_encoder(config) else transformers.AutoModelForCausalLM
+        model, loading = kind.from_pretrained(
             name,
             config=config,
             dtype=setup.dtype,
@@ -60,8 +68,9 @@ def load_model(name: str, config: Any, setup: Setup) -> Any:
             ignore_mismatched_sizes=True,  # to name the tensor below
             output_loading_info=True,
         )
-    # transformers fills these with random numbers.
-    if absent := sorted([*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]):
+    # transformers fills these with random numbers. An encoder's pooler has no part in what is compared.
+    missing = [key for key in loading["missing_keys"] if not key.startswith("pooler.")]
+    if absent := sorted([*missing, *(key for key, *_ in loading["mismatched_keys"])]):
         raise Failure(f"the weights of {name} do not fit its config: {absent[0]} is missing or has another shape")
     return _greedy(model.to(setup.device))
 
@@ -91,7 +100,7 @@ def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple
         ours, theirs = (getattr(each.get_text_config(), field, None) for each in (model.config, config))
         if ours != theirs:
             raise Failure(f"{name} is no copy of {original}: its {field} is {ours}, and must be {theirs}")
-    if not model.can_generate():
+    if not (model.can_generate() or is_encoder(config)):
         raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
     return _greedy(model), [str(warning.message) for warning in caught if warning.category is UserWarning]
 

@@ -83,12 +83,26 @@ def show_language_model(report: dict[str, Any]) -> None:
         ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
         *[("groups", each) for each in report["groups"]],
         ("scored", f"{report['tokens']} tokens"),
-        ("prompt", report["prompt"]),
+        *([("prompt", report["prompt"])] if "prompt" in report else []),
         *[("warning", warning) for warning in report["warnings"]],
     ]
     _table(facts)
-    rows = [
-        ("size", *[_megabytes(side["bytes"]) for side in sides]),
+    rows: list[tuple[str, ...]] = [("size", *[_megabytes(side["bytes"]) for side in sides])]
+    rows += _predictions(report, sides) if "prompt" in report else _distances(report, sides)
+    _table(rows, ("", f"original ({report['dtype']})", "quantized" if report["against"] else report["recipe"]))
+
+
+def _distances(report: dict[str, Any], sides: Sequence[dict[str, Any]]) -> list[tuple[str, ...]]:
+    return [
+        ("relative error", "", f"{report['relative_error']:.2%}"),
+        ("mean cosine of tokens", "", f"{report['token_cosine']:.5f}"),
+        ("least cosine of embeddings", "", f"{report['embedding_cosine']:.5f}"),
+        ("tokens/s", *[f"{side['tokens_per_second']:.0f}" for side in sides]),
+    ]
+
+
+def _predictions(report: dict[str, Any], sides: Sequence[dict[str, Any]]) -> list[tuple[str, ...]]:
+    return [
         ("KL divergence", "", f"{report['kl_divergence']:.4g}"),
         ("top-1 agreement", "", f"{report['top1_agreement']:.1%}"),
         ("perplexity", *[f"{side['perplexity']:.2f}" for side in sides]),
@@ -96,7 +110,34 @@ def show_language_model(report: dict[str, Any]) -> None:
         ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
         ("sample", *[side["sample"].strip() for side in sides]),
     ]
-    _table(rows, ("", f"original ({report['dtype']})", "quantized" if report["against"] else report["recipe"]))
+
+
+def show_description(report: dict[str, Any]) -> None:
+    facts = [("model", report["model"]), ("type", str(report["class"] or report["model_type"]))]
+    facts.append(("convention", str(report["convention"] or "none")))
+    facts += [] if report["file_bytes"] is None else [("files", _megabytes(report["file_bytes"]))]
+    if report["refusal"]:
+        _table([*facts, ("fewbits.load", f"no: {report['refusal']}")])
+        return
+    facts += [("parameters", f"{report['parameters']:,}"), ("fewbits.load", "yes"), ("device", _device(report))]
+    facts.append(
+        ("memory", f"{_megabytes(report['memory_bytes'])} in {report['dtype']}, without a cache or activations")
+    )
+    if report["expanded"]:
+        facts.append(("expanded", list_reasons(dict.fromkeys(report["expanded"], "no plain linear layers"))))
+    _table([*facts, *[("warning", warning) for warning in report["warnings"]]])
+    rows = [
+        (
+            f"{kind['count']} {kind['kind']}",
+            kind["weight"],
+            (kind["activation"] or "unquantized") + " (calibrated)" * kind["calibrated"],
+            _megabytes(kind["bytes"]),
+            *map(", ".join, kind["kernels"].values()),
+        )
+        for kind in report["layers"]
+    ]
+    counts = [f"kernel for {count} row{'s' * (count != '1')}" for count in report["layers"][0]["kernels"]]
+    _table(rows, ("layers", "weights", "activations", "size", *counts))
 
 
 def show_checkpoint(report: dict[str, Any]) -> None:

@@ -27,6 +27,8 @@ def quantized(x: Node, format: Format, given: Given, noise: Node | None = None) 
     parts = (two_levels if has_global_scale(format) else floats).quantized(x, format, given)
     if noise is None:
         return parts
+    if ELEMENTS[format.element].table:
+        raise ValueError(f"{format} cannot be rounded at random; the element must be an integer, FP8 or FP4")
     return parts._replace(data=stochastic.to_element(parts.data, ELEMENTS[format.element], noise))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 
-from fewbits._formats import ELEMENTS, NAN_CODE, Format, block_sizes, pack, raw, scale_shape, unpack
+from fewbits._formats import ELEMENTS, NAN_CODE, NF4_BOUNDS, Format, block_sizes, pack, raw, scale_shape, unpack
 
 _FLOATS = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -22,6 +22,9 @@ def to_codes(values: torch.Tensor, storage: str) -> torch.Tensor:
             tie = (_E2M1[code - 1] + _E2M1[code]) / 2
             codes += values.abs() > tie if code % 2 else values.abs() >= tie
         return pack(codes)
+    if storage == "nf4":
+        bounds = torch.tensor(NF4_BOUNDS, dtype=values.dtype, device=values.device)
+        return pack(torch.bucketize(values.masked_fill(values.isnan(), 0).contiguous(), bounds).to(torch.uint8))
     if element.packed:
         return pack((values.to(torch.int32) & 15).to(torch.uint8))
     if element.is_integer:
@@ -40,6 +43,8 @@ def from_codes(stored: torch.Tensor, storage: str, length: int | None = None) ->
         codes = unpack(stored, 2 * stored.shape[-1] if length is None else length).to(torch.int32)
         if storage == "e2m1":
             return torch.tensor([*_E2M1, *[-value for value in _E2M1]], dtype=torch.float32, device=codes.device)[codes]
+        if element.table:
+            return torch.tensor(element.table, dtype=torch.float32, device=codes.device)[codes]
         return (codes ^ 8) - 8 if storage == "int4" else codes
     if element.storage == "uint16":
         return stored.view(torch.int16).to(torch.int32) & 0xFFFF

@@ -274,12 +274,14 @@ def _refuse_their_saving() -> None:
     """These would write the state under names that their readers pass over, and so leave random weights.
 
     A transformers model that was converted whole has a method of ours instead, which calls theirs for adapters alone.
+    That of a diffusers model calls theirs under a config that has the layers.
     """
     savers = ("transformers.modeling_utils", "diffusers.models", "huggingface_hub.hub_mixin")
-    is_theirs = called_from(*savers, function="save_pretrained") and not called_from("transformers.integrations.peft")
+    ours = ("transformers.integrations.peft", "fewbits.integrations.diffusers")
+    is_theirs = called_from(*savers, function="save_pretrained") and not called_from(*ours)
     if is_theirs or called_from("sentence_transformers", function="save_torch_weights"):
         raise ValueError(
-            "this library cannot save quantized layers. A transformers model can, if fewbits.convert is given "
-            "the whole of it, with a recipe that skips the rest. For any other, call fewbits.revert first, or save its "
-            "state_dict and load that into a converted model"
+            "this library cannot save quantized layers. A transformers or diffusers model can, if fewbits.convert is "
+            "given the whole of it, with a recipe that skips the rest. For any other, call fewbits.revert first, or "
+            "save its state_dict and load that into a converted model"
         )

@@ -137,10 +137,7 @@ class Linear(QuantizedLayer, torch.nn.Linear):
             return F.linear(
                 x, (weight.mT if self._transposed else weight).to(dtype), None if bias is None else bias.to(dtype)
             ).to(to)
-        (q,) = pieces_of(weight)
-        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            return _Frozen.apply(x, bias, q, activation, (dtype, to))
-        return gemm(as_operand(x, activation, dtype), q, bias=bias, to=to)
+        return frozen_product(x, pieces_of(weight)[0], bias, activation, dtype, to)
 
     def extra_repr(self) -> str:
         return (
@@ -148,6 +145,14 @@ class Linear(QuantizedLayer, torch.nn.Linear):
             f"weight={getattr(whole_weight(self.weight), 'format', 'computed')}, "
             f"activation={describe_input(self.activation)}"
         )
+
+
+def frozen_product(
+    x: torch.Tensor, weight: QTensor, bias: Any, activation: Input, dtype: torch.dtype, to: torch.dtype
+) -> torch.Tensor:
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Frozen.apply(x, bias, weight, activation, (dtype, to))
+    return gemm(as_operand(x, activation, dtype), weight, bias=bias, to=to)
 
 
 class _Frozen(torch.autograd.Function):

@@ -13,6 +13,7 @@ from fewbits._qtensor import format_of
 from fewbits.nn import Linear, TrainableLinear, Weight
 from fewbits.nn._layer import is_sharded, result_dtype
 from fewbits.nn._training.linear import linear, with_batch_axes
+from fewbits.nn._transformed import TransformedLinear
 from fewbits.nn._weight.state import gathered
 
 OUTPUTS, INPUTS = range(2)  # the axes of a weight
@@ -57,6 +58,8 @@ class _Forward:
         layer, mesh = self._layer, self._mesh
         if mesh.ndim != 1:
             raise ValueError(f"the mesh has {mesh.ndim} axes; it must have one, such as mesh['tp']")
+        if isinstance(layer, TransformedLinear):
+            raise ValueError("the layer reorders or scales its input, as for scattered groups, so it cannot be sharded")
         if "forward" in vars(layer) or any(is_sharded(each) for each in layer.parameters()):
             raise ValueError(f"{layer} is already sharded or wrapped; tensor parallelism must come first, and once")
         check_shards(layer, axis, mesh.size())

@@ -32,8 +32,8 @@ def new_type(monkeypatch, name, storage):
     ],
 )
 def test_a_storage_without_a_codec_is_refused(call, monkeypatch):
-    with pytest.raises(NotImplementedError, match=r"CPU's .* cannot convert nf4, but only .*e2m1"):
-        call(new_type(monkeypatch, "nf4", "nf4"))
+    with pytest.raises(NotImplementedError, match=r"CPU's .* cannot convert lf4, but only .*e2m1"):
+        call(new_type(monkeypatch, "lf4", "lf4"))
 
 
 @pytest.mark.parametrize("rows", [1, 20])

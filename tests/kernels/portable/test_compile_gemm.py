@@ -124,6 +124,7 @@ def fits(target, problem):
     [
         ("sm90", torch.float32, "fp8_row", 1001),
         ("sm90", "int8_row", "int8_row", 1 << 17),
+        ("sm90", torch.bfloat16, "nf4[1,64]", 1024),
         ("sm100", "nvfp4", "nvfp4", 1001),
         ("sm120", "mxfp4", "mxfp4", 1001),
         ("sm120", "e5m2[1,32]", "fp8_row", 1001),

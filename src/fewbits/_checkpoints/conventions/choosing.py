@@ -110,7 +110,7 @@ def schemes_of(sites: Sequence[Site], recipe: Recipe, static: bool = False) -> d
     return {site.name: (site.head and head) or Scheme(recipe.weight, recipe.activation, static) for site in sites}
 
 
-def for_recipe(sites: Sequence[Site], recipe: str, schemes: dict[str, Scheme], portable: bool) -> Choice:
+def for_recipe(sites: Sequence[Site], recipe: str, schemes: dict[str, Scheme], portable: bool | None) -> Choice:
     """What quantizes the most. If `portable`, that is of what transformers reads as we do. `recipe` is for messages."""
     choices = _of_schemes(sites, schemes, portable)
     head = {site.name for site in sites if site.head}
@@ -118,7 +118,7 @@ def for_recipe(sites: Sequence[Site], recipe: str, schemes: dict[str, Scheme], p
         reasons = max(choices, key=_merit).reasons(False)
         raise ValueError(
             f"the head cannot be written: {list_reasons({name: reasons[name] for name in reasons if name in head})}"
-            + (". --no-portable may write it for fewbits.load" if portable else "")
+            + (". --no-portable may write it for fewbits.load" if portable is not False else "")
         )
     choices = whole
     best, total = max(choices, key=_merit), sum(site.size for site in sites)
@@ -128,37 +128,39 @@ def for_recipe(sites: Sequence[Site], recipe: str, schemes: dict[str, Scheme], p
             remedies = [f"The nearest recipe that works is {nearest}"] if nearest else []
             if best.size:
                 remedies.append("--skip leaves those layers unquantized")
-            if portable and most(sites, schemes, False) > best.size:
+            if portable is not False and most(sites, schemes, False) > best.size:
                 remedies.append("--no-portable writes them for fewbits.load, and transformers then refuses the folder")
             share = f"{1 - best.size / total:.0%} of the weights"
             raise ValueError(
                 ". ".join([f"{recipe} cannot be written for {share}: {list_reasons(best.reasons(False))}", *remedies])
             )
     plain = (each for each in choices if each.encoder is best.encoder and not each.harm)
-    return next((each for each in plain if portable and each.size >= NEARLY_ALL * best.size), best)
+    return next((each for each in plain if portable is not False and each.size >= NEARLY_ALL * best.size), best)
 
 
-def most(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> int:
+def most(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool | None) -> int:
     """How many weights can be written."""
     return max(each.size for each in _of_schemes(sites, schemes, portable))
 
 
-def for_layers(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> Choice:
+def for_layers(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool | None) -> Choice:
     """What holds every one of these layers, exactly as it is."""
-    best = max(_choices(sites, schemes, [_tolerated(portable)]), key=_merit, default=None)
+    best = max(_choices(sites, schemes, [_tolerated(sites, portable)]), key=_merit, default=None)
     if best is not None and len(best.sites) == len(sites):
         return best
     distinct = list(dict.fromkeys(schemes.values()))
     formats = "; ".join(describe(each.weight, each.activation) for each in distinct)
-    whose = "convention that transformers reads" if portable else "convention"
+    whose = "convention that transformers reads" if portable is not False else "convention"
     lines = [f"no {whose} holds {formats}" + (f" for {list_reasons(best.reasons(False))}" if best else "")]
     fresh = [site._replace(unshared=False, inexact=False) for site in sites]
     wanted = next((schemes[site.name] for site in sites if not site.head), distinct[0])
-    if nearest := _nearest(fresh, wanted, sum(site.size for site in sites), True):
+    if nearest := _nearest(fresh, wanted, sum(site.size for site in sites), portable or None):
         lines.append(f"The nearest recipe that works is {nearest}")
     if best is not None and (patterns := _skipping(best)):
         lines.append(f"A recipe with skip=[*Recipe.skip, {', '.join(map(repr, patterns))}] can be saved")
-    if portable and any(len(each.sites) == len(sites) for each in _choices(sites, schemes, [Harm.PRIVATE])):
+    if portable is not False and any(
+        len(each.sites) == len(sites) for each in _choices(sites, schemes, [Harm.PRIVATE])
+    ):
         lines.append("portable=False writes them for fewbits.load, and transformers then refuses the folder")
     raise ValueError(". ".join([*lines, "After fewbits.revert(model), it is saved unquantized"]))
 
@@ -174,12 +176,15 @@ def _skipping(choice: Choice) -> list[str]:
     return patterns if any(ending(name) not in patterns for name in choice.meant) else []
 
 
-def _tolerated(portable: bool) -> Harm:
-    return Harm.UNSERVED if portable else Harm.PRIVATE
+def _tolerated(sites: Sequence[Site], portable: bool | None) -> Harm:
+    """None is portable, but for experts that transformers reads in no convention. They are most of their model."""
+    if portable is None and any(site.served_apart for site in sites):
+        return Harm.SERVERS_ONLY
+    return Harm.PRIVATE if portable is False else Harm.UNSERVED
 
 
-def _of_schemes(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool) -> list[Choice]:
-    return list(_choices(sites, schemes, range(_tolerated(portable) + 1)))
+def _of_schemes(sites: Sequence[Site], schemes: dict[str, Scheme], portable: bool | None) -> list[Choice]:
+    return list(_choices(sites, schemes, range(_tolerated(sites, portable) + 1)))
 
 
 def _choices(sites: Sequence[Site], schemes: dict[str, Scheme], tolerances: Sequence[int]) -> Iterator[Choice]:
@@ -215,12 +220,13 @@ def _choice(
     return Choice(encoder, held, meant, written, obstacles | joined)
 
 
-def _merit(choice: Choice) -> tuple[int, int]:
+def _merit(choice: Choice) -> tuple[int, int, bool]:
     """Among equals the first is taken."""
-    return choice.size, -choice.harm
+    unserved = any(each.unserved for name, each in choice.obstacles.items() if name in choice.meant)
+    return choice.size, -choice.harm, not (unserved and choice.harm == Harm.SERVERS_ONLY)
 
 
-def _nearest(sites: Sequence[Site], wanted: Scheme, size: float, portable: bool) -> str | None:
+def _nearest(sites: Sequence[Site], wanted: Scheme, size: float, portable: bool | None) -> str | None:
     def traits(weight: Format, activation: Format | None) -> tuple[object, ...]:
         element = ELEMENTS[weight.element]
         return element.bits, activation is None, element.name, weight.scale == "e8m0"

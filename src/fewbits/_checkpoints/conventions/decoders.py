@@ -1,81 +1,59 @@
-"""From the tensors of one stored weight to a QTensor and its input's parameters. No element changes its size."""
+"""From the tensors of one stored weight to a QTensor and its input's parameters. No element changes its size.
 
-import math
+`Stored` reads tensors that are laid out as a QTensor's parts are. A convention with another layout has a subclass.
+"""
+
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checkpoints.conventions.parsing import WEIGHTS_ALONE, Convention
 from fewbits._checkpoints.conventions.restating import Scheme, are_powers, divides_otherwise, in_format
 from fewbits._checkpoints.folder.shards import Shards, called, check_fit
 from fewbits._checks import FLOATS
-from fewbits._formats import ELEMENTS, SCALES, Format, data_shape, has_global_scale, pack, scale_shape, unpack
+from fewbits._formats import ELEMENTS, SCALES, Format, block_sizes, data_shape, has_global_scale, scale_shape
+from fewbits._ops.cast.dequantize import dequantize
 from fewbits._qtensor import QTensor, assemble, is_odd
 from fewbits.nn._convert.joined import by_expert
 
 Shape = tuple[int, ...]
+Expected = dict[str, tuple[tuple[torch.dtype, ...], list[Shape]]]  # the dtypes and shapes that each part may have
+Groups = dict[str, dict[str, str]]
+
+WEIGHTS_ALONE = "with activations=False, load takes the weights alone"
+INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 _OF_WEIGHT = "scale_inv|scale_2|scales?|packed|blocks|zero_point|shape|g_idx|global_scale"
 _OF_INPUT = "input_scale|input_global_scale|input_zero_point|activation_scale"
 _OF_LAYER = re.compile(rf"(.*)\.(?:weight_({_OF_WEIGHT})|({_OF_INPUT}))")
 _OF_EXPERTS = re.compile(rf"(.*_proj)_(?:(?:weight_)?({_OF_WEIGHT})|({_OF_INPUT}))")
-_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
-def group_tensors(shards: Shards, is_own: Callable[[str], bool], activations: bool) -> dict[str, dict[str, str]]:
-    """For each name that an unquantized checkpoint would have, the tensors that stand for it, by their suffixes.
+class Layer(NamedTuple):
+    """What a convention may choose a weight's scheme by."""
 
-    `is_own` says whether a tensor that is named like a scale is simply one of the model's parameters. Without
-    `activations`, the parameters of inputs are left out.
-    """
-    groups: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in shards:
-        match = _OF_LAYER.fullmatch(key) or _OF_EXPERTS.fullmatch(key)
-        if match is None or is_own(key):
-            groups[key][""] = key
-            continue
-        if match[3] and not activations:
-            continue
-        name = f"{match[1]}.weight" if match.re is _OF_LAYER else match[1]
-        if (other := groups[name].setdefault(match[2] or match[3], key)) != key:
-            raise ValueError(f"the tensors {other!r} and {key!r} mean the same; there must be only one")
-    return groups
+    names: Sequence[str]  # the checkpoint's, then the model's
+    classes: Sequence[str]
+    keys: Mapping[str, str]  # of its tensors, by suffix
+    shards: Shards
 
 
-def is_quantized(shards: Shards, tensors: dict[str, str]) -> bool:
-    """Whether tensors stand for a floating-point parameter in some other way than by holding its values."""
-    dtype = shards[tensors[""]].dtype if list(tensors) == [""] else torch.uint8
-    return not dtype.is_floating_point or dtype.itemsize == 1
-
-
-def stored_alone(shards: Shards, convention: Convention, name: str, keys: dict[str, str]) -> "Stored":
-    """A weight that no model gives the shape of."""
-    stem = name.removesuffix(".weight")
-    scheme = convention.scheme([stem], ["Linear"], keys)
-    stored = Stored(shards, convention, name, keys, (), scheme, convention.meant(stem) or scheme)
-    data = shards[stored._key("data")]
-    if "shape" in keys:
-        shape = tuple(shards.read(keys["shape"]).tolist())
-    else:
-        *rows, columns = (*data.shape[:-2], math.prod(data.shape[-2:])) if "blocks" in keys else data.shape
-        shape = (*rows, columns * (2 if data.dtype == torch.uint8 and ELEMENTS[scheme.weight.element].packed else 1))
-    (stored := stored._replace(shape=shape)).check()
-    return stored
-
-
-class Stored(NamedTuple):
+@dataclass(frozen=True)
+class Stored:
     """A matrix [N, K], or the matrices [E, N, K] of all experts."""
 
     shards: Shards
-    convention: Convention
+    convention: "Convention"
     name: str
     keys: dict[str, str]  # by suffix
     shape: Shape
     scheme: Scheme  # as the convention states it
     meant: Scheme  # the same weights as they were before they were saved
+    turned: bool = False  # whether the last two axes of its tensors are swapped
+    device: torch.device | str = "cpu"  # where they are decoded
 
     def check(self) -> None:
         """All that the headers can tell."""
@@ -84,26 +62,51 @@ class Stored(NamedTuple):
             if entry.dtype not in dtypes:
                 wanted = " or ".join(map(str, dtypes))
                 raise ValueError(f"{self._called(part)} has dtype {entry.dtype}; it must have {wanted}")
+            if self.turned:  # the values of one column lie in the same order either way
+                shapes = [*map(_swapped, shapes), *(each for each in shapes if each[-1:] == (1,))]
             if entry.shape not in shapes:
-                check_fit(self._called(part), entry.shape, shapes[0], self.shape)
+                check_fit(
+                    self._called(part), entry.shape, shapes[0], _swapped(self.shape) if self.turned else self.shape
+                )
         # Calibration leaves behind scales of inputs that end up dynamic, and zero points that are all zero.
-        spare = ("shape", "g_idx", "zero_point", "input_scale", "input_global_scale", "input_zero_point")
-        known = {self._key(part) for part in (*self._expected(), *spare) if self._has(part)}
+        known = {self._key(part) for part in self.convention.suffixes if self._has(part)}
+        if self._has("global_scale") and not has_global_scale(self.scheme.weight):
+            known.remove(self._key("global_scale"))
         if strangers := sorted(set(self.keys.values()) - known):
             raise ValueError(f"{called(self.shards, strangers[0])} has no meaning in {self.scheme.weight}")
 
     def weight(self) -> QTensor:
-        """On the CPU. Scales that should be powers of two are not yet known to be."""
+        """With its columns in their `order`. Scales that should be powers of two are not yet known to be."""
         format = self._format
-        if self._has("shape") and (saved := self._read("shape").flatten().tolist()) != list(self.shape):
-            raise ValueError(f"{self._called('shape')} holds {saved}; the config needs {list(self.shape)}")
-        if self._has("g_idx"):
-            self._check_order(format)
         grid = scale_shape(format, self.shape)
-        zero_point = self._zero_point(grid) if format.zero_point else self._no_zero_point("zero_point")
-        outer = self._positive("global_scale").view(self._one_each[0]) if has_global_scale(format) else None
-        q = assemble(self._data(), self._scale().view(grid), format, zero_point, outer, is_odd(format, self.shape))
+        zero_point = self._zero_point().reshape(grid) if format.zero_point else None
+        if zero_point is None:
+            self._no_zero_point("zero_point")
+        outer = self._for_each(self._positive("global_scale")) if has_global_scale(format) else None
+        scale = self._for_each(self._scale()) if self.scheme.weight.block is None else self._scale().reshape(grid)
+        data = self._data() if (order := self.order()) is None else _reordered(self._data(), order, format)
+        q = assemble(data, scale, format, zero_point, outer, is_odd(format, self.shape))
         return q if self.meant.weight == self.scheme.weight else in_format(q, self.meant.weight)
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        values = dequantize(self.weight()).to(dtype)
+        return values if (order := self.order()) is None else values.index_select(-1, order.argsort())
+
+    def order(self) -> torch.Tensor | None:
+        """The columns that make neighbours of each group, if the groups are scattered over the row."""
+        if not self._has("g_idx"):
+            return None
+        groups = self.shards.read(self._key("g_idx")).long()
+        wanted = torch.arange(self.shape[-1], device="cpu") // block_sizes(self._format, self.shape)[-1]
+        if (groups == -1).all() or (groups.shape[-1:] == wanted.shape and (groups == wanted).all()):
+            return None  # -1 stands for no order
+        ranked, order = groups.sort(stable=True)
+        if not torch.equal(ranked, wanted):
+            raise ValueError(
+                f"{self._called('g_idx')} must give each of {self.shape[-1]} columns a group, "
+                f"and each group of {self.scheme.weight} its full size"
+            )
+        return order.to(self.device)
 
     def given(self) -> dict[str, torch.Tensor]:
         """The calibrated parameters of the input, as [1], or [E] for all experts."""
@@ -117,16 +120,23 @@ class Stored(NamedTuple):
             found = {part: 1 / value for part, value in found.items()}
         return {part: value.flatten() for part, value in found.items()}
 
+    def own_shape(self) -> Shape:
+        """That of the weight, where no model gives it."""
+        *rows, columns = self.shards[self._key("data")].shape
+        return (*rows, columns * (2 if ELEMENTS[self.scheme.weight.element].packed else 1))
+
     @property
     def _format(self) -> Format:
         return by_expert(self.scheme.weight) if len(self.shape) == 3 else self.scheme.weight
 
     @property
     def _one_each(self) -> list[Shape]:
-        """The shapes of a value for each matrix, first that of a QTensor's."""
-        if len(self.shape) == 2:
-            return [(), (1,), (1, 1)]
-        return [(self.shape[0], 1, 1), self.shape[:1], (self.shape[0], 1)]
+        """The shapes of a value for each matrix, first that of a QTensor's, or of one for all."""
+        experts = self.shape[:-2]
+        return [*([(*experts, 1, 1), experts, (*experts, 1)] if experts else []), (), (1,), (1, 1)]
+
+    def _for_each(self, values: torch.Tensor) -> torch.Tensor:
+        return values.reshape(-1, 1, 1).expand(self._one_each[0]) if self.shape[2:] else values.reshape(())
 
     @property
     def _given_parts(self) -> tuple[str, ...]:
@@ -135,45 +145,25 @@ class Stored(NamedTuple):
             return ()
         return ("global_scale",) if has_global_scale(to) else ("scale", "zero_point") if to.zero_point else ("scale",)
 
-    @property
-    def _in_words(self) -> bool:
-        return "packed" in self.keys and ELEMENTS[self.scheme.weight.element].is_integer
-
-    def _expected(self) -> dict[str, tuple[tuple[torch.dtype, ...], list[Shape]]]:
-        format, (*rows, columns), floats = self._format, self.shape, tuple(FLOATS)
+    def _expected(self) -> Expected:
+        format, rows, floats = self._format, self.shape[:-1], tuple(FLOATS)
         element, grid = ELEMENTS[format.element], tuple(scale_shape(format, self.shape))
-        if self._in_words:
-            dtype, shape = torch.int32, (*rows, math.ceil(columns * element.bits / 32))
-        elif element.is_integer and not self.convention.verbatim:
-            dtype, shape = torch.int8, self.shape
-        elif "blocks" in self.keys:
-            dtype, shape = torch.uint8, (*rows, columns // 32, 16)
-        else:
-            dtype, shape = element.dtype, tuple(data_shape(format, self.shape))
         grids = self._one_each if self.scheme.weight.block is None else [grid]
-        grids = [*grids, tuple(rows)] if grid == (*rows, 1) else grids
+        grids = [*grids, rows] if grid == (*rows, 1) else grids
         scales = {
             "e4m3": (torch.float8_e4m3fn,),
             "f32": (*floats, torch.float8_e8m0fnu),
             "f64": (torch.float64,),
         }.get(format.scale, (*floats, torch.float8_e8m0fnu, torch.uint8))
-        found = {"data": ((dtype,), [shape]), "scale": (scales, grids)}
+        codes = (element.dtype, torch.int8) if element.name == "e2m1" else (element.dtype,)
+        found: Expected = {"data": (codes, [data_shape(format, self.shape)]), "scale": (scales, grids)}
         if has_global_scale(format):
             found["global_scale"] = floats, self._one_each
-        if format.zero_point and self._packs_zero_points:
-            found["zero_point"] = (torch.int32,), [(*grid[:-2], math.ceil(grid[-2] * element.bits / 32), grid[-1])]
-        elif format.zero_point:
-            found["zero_point"] = _INTEGERS, grids
+        if format.zero_point:
+            found["zero_point"] = INTEGERS, grids
         for part in self._given_parts:
-            found[f"input_{part}"] = _INTEGERS if part == "zero_point" else floats, [*self._one_each, (), (1,), (1, 1)]
+            found[f"input_{part}"] = INTEGERS if part == "zero_point" else floats, self._one_each
         return found
-
-    @property
-    def _packs_zero_points(self) -> bool:
-        """Older versions of compressed-tensors left them as int8."""
-        block = self.scheme.weight.block
-        in_rows = self._in_words and block is not None and block[0] == 1
-        return in_rows and self.shards[self._key("zero_point")].dtype == torch.int32
 
     def _has(self, part: str) -> bool:
         return any(suffix in self.keys for suffix in self.convention.suffixes.get(part, ()))
@@ -182,42 +172,42 @@ class Stored(NamedTuple):
         suffixes = self.convention.suffixes[part]
         if self._has(part):
             return next(self.keys[suffix] for suffix in suffixes if suffix in self.keys)
-        if not part.startswith("input"):
-            names = " or ".join(repr(f"{self.name}_{suffix}" if suffix else self.name) for suffix in suffixes)
-            raise ValueError(f"the tensor {names} is missing")
         stem = self.name.removesuffix("weight") if self.name.endswith(".weight") else f"{self.name}_"
-        raise ValueError(f"the tensor {stem + suffixes[0]!r} is missing; {WEIGHTS_ALONE}")
+        if part.startswith("input"):
+            raise ValueError(f"the tensor {stem + suffixes[0]!r} is missing; {WEIGHTS_ALONE}")
+        names = [f"{self.name}_{each}" if re.fullmatch(_OF_WEIGHT, each) else each for each in suffixes]
+        names = [stem + each[1:] if each.startswith(".") else each or self.name for each in names]
+        raise ValueError(f"the tensor {' or '.join(map(repr, names))} is missing")
 
     def _called(self, part: str) -> str:
         return called(self.shards, self._key(part))
 
     def _read(self, part: str) -> torch.Tensor:
-        return self.shards.read(self._key(part))
+        tensor = self.shards.read(self._key(part)).to(self.device)
+        return tensor.mT if self.turned and tensor.ndim > 1 else tensor
 
     def _data(self) -> torch.Tensor:
         data, element = self._read("data"), ELEMENTS[self.scheme.weight.element]
-        if self._in_words:
-            return _signed(data, element.bits, self.shape[-1])
-        if element.name == "int4" and not self.convention.verbatim:
-            if data.min() < element.min or data.max() > element.max:
-                raise ValueError(f"{self._called('data')} holds values that 4 bits cannot")
-            return pack(data.view(torch.uint8) & 15)
         if element.name in ("e4m3", "e5m2") and _reaches_past(data, element.max_code):
             raise ValueError(f"{self._called('data')} holds NaN or infinity")
-        return data.view(*self.shape[:-1], -1)
+        return data.view(element.dtype)
 
     def _scale(self) -> torch.Tensor:
-        scale, wanted = self._read("scale"), SCALES[self.scheme.weight.scale]
+        return self._checked_scale(self._read("scale"))
+
+    def _checked_scale(self, scale: torch.Tensor) -> torch.Tensor:
+        wanted = SCALES[self.scheme.weight.scale]
         scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
         if scale.dtype == torch.float8_e8m0fnu:
             broken = bool(scale.view(torch.uint8).max() == 0xFF)
         elif scale.dtype == torch.float8_e4m3fn:
             broken = _reaches_past(scale, ELEMENTS["e4m3"].max_code)
         else:
-            broken = not scale.isfinite().all()
+            scale = scale if scale.dtype == wanted else scale.float()
+            broken = not torch.stack(scale.aminmax()).isfinite().all()
         if broken:
             raise ValueError(f"{self._called('scale')} holds NaN or infinity")
-        if scale.dtype != wanted == torch.float8_e8m0fnu and not are_powers(scale.float()):
+        if scale.dtype != wanted == torch.float8_e8m0fnu and not are_powers(scale):
             raise ValueError(f"{self._called('scale')} must hold powers of two, as {self.scheme.weight} needs")
         return scale.to(wanted)
 
@@ -228,26 +218,95 @@ class Stored(NamedTuple):
             raise ValueError(f"{self._called(part)} must be positive and finite, and is not{advice}")
         return values
 
-    def _zero_point(self, grid: Shape) -> torch.Tensor:
-        stored, element = self._read("zero_point"), ELEMENTS[self.scheme.weight.element]
-        if not self._packs_zero_points:
-            return stored.int().view(grid)
-        codes = _bytes(stored.mT)  # they are packed down the columns
-        return (unpack(codes, grid[-2]) if element.packed else codes[..., : grid[-2]]).mT.int() + int(element.min)
+    def _zero_point(self) -> torch.Tensor:
+        return self._read("zero_point").int()
 
     def _no_zero_point(self, part: str) -> None:
-        if self._has(part) and self._read(part).float().any():
-            raise ValueError(f"{self._called(part)} is not zero, but the config says that the scheme is symmetric")
-
-    def _check_order(self, format: Format) -> None:
-        groups, size = self._read("g_idx"), (format.block or (0,))[-1]
-        in_order = size > 0 and groups.shape[-1:] == self.shape[-1:]
-        in_order = in_order and bool((groups == torch.arange(self.shape[-1], device="cpu") // size).all())
-        if not in_order and not (groups == -1).all():  # which stands for no order
+        if self._has(part) and (self._zero_point() if part == "zero_point" else self._read(part).float()).any():
             raise ValueError(
-                f"{self._called('g_idx')} scatters each group over the row, as actorder 'group' does; "
-                "only groups of neighbouring columns are read"
+                f"{self._called(part)} moves the zero off centre, but the config says that the scheme is symmetric"
             )
+
+
+class Convention(NamedTuple):
+    """What a config says of its tensors.
+
+    Attributes:
+        scheme: Of a layer.
+        suffixes: What may follow a weight's name for each of its parts and its input's, the usual one first. One that
+            starts with a full stop follows the layer's name.
+        quantizes_cache: Whether the config asks for quantized keys and values.
+        layout: What reads the tensors of a scheme.
+        has_conv1d: Whether it says how GPT-2's Conv1D is stored, which is as any other linear layer.
+        meant: The scheme that a layer was saved from, if the config notes one.
+        spare: The tensors that the config notes as kept for other programs.
+        dtype: The model's, if the config states another for other readers.
+    """
+
+    scheme: Callable[[Layer], Scheme]
+    suffixes: Mapping[str, tuple[str, ...]]
+    quantizes_cache: bool = False
+    layout: Callable[[Scheme], Callable[..., Stored]] = lambda _: Stored
+    has_conv1d: bool = False
+    meant: Callable[[str], Scheme | None] = lambda _: None
+    spare: frozenset[str] = frozenset()
+    dtype: torch.dtype | None = None
+
+    def stored(
+        self, shards: Shards, name: str, keys: dict[str, str], shape: Shape, scheme: Scheme, meant: Scheme | None
+    ) -> Stored:
+        return self.layout(scheme)(shards, self, name, keys, shape, scheme, meant or scheme)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any], advice: str = "") -> Any:
+    if value not in list(choices):
+        listed = ", ".join(str(each) for each in choices if each is not None)
+        raise ValueError(f"{name} is {value!r}; it must be one of {listed}" + (advice and f"; {advice}"))
+    return value
+
+
+def group_tensors(
+    shards: Shards, suffixes: Mapping[str, Sequence[str]], is_own: Callable[[str], bool], activations: bool
+) -> Groups:
+    """For each name that an unquantized checkpoint would have, the tensors that stand for it, by their suffixes.
+
+    `suffixes` are a convention's. `is_own` says whether a tensor that is named like a scale is simply one of the
+    model's parameters. Without `activations`, the parameters of inputs are left out.
+    """
+    endings = [each for spellings in suffixes.values() for each in spellings if each.startswith(".")]
+    groups: Groups = defaultdict(dict)
+    for key in shards:
+        name, suffix = key, ""
+        if is_own(key):
+            pass
+        elif ending := next(filter(key.endswith, endings), None):
+            name, suffix = f"{key.removesuffix(ending)}.weight", ending
+        elif match := _OF_LAYER.fullmatch(key) or _OF_EXPERTS.fullmatch(key):
+            if match[3] and not activations:
+                continue
+            name, suffix = f"{match[1]}.weight" if match.re is _OF_LAYER else match[1], match[2] or match[3]
+        if (other := groups[name].setdefault(suffix, key)) != key:
+            raise ValueError(f"the tensors {other!r} and {key!r} mean the same; there must be only one")
+    return groups
+
+
+def is_quantized(shards: Shards, tensors: dict[str, str]) -> bool:
+    """Whether tensors stand for a floating-point parameter in some other way than by holding its values."""
+    dtype = shards[tensors[""]].dtype if list(tensors) == [""] else torch.uint8
+    return not dtype.is_floating_point or dtype.itemsize == 1
+
+
+def stored_alone(shards: Shards, convention: Convention, name: str, keys: dict[str, str]) -> Stored:
+    """A weight that no model gives the shape of."""
+    stem = name.removesuffix(".weight")
+    scheme = convention.scheme(Layer([stem], ["Linear"], keys, shards))
+    stored = convention.stored(shards, name, keys, (), scheme, convention.meant(stem))
+    (stored := replace(stored, shape=stored.own_shape())).check()
+    return stored
+
+
+def _swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], *shape[-2:][::-1])
 
 
 def _reaches_past(codes: torch.Tensor, max_code: int) -> bool:
@@ -255,13 +314,14 @@ def _reaches_past(codes: torch.Tensor, max_code: int) -> bool:
     return bool(codes.view(torch.int8).max() > max_code or codes.view(torch.uint8).max() > max_code + 0x80)
 
 
-def _bytes(words: torch.Tensor) -> torch.Tensor:
-    return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-
-
-def _signed(words: torch.Tensor, bits: int, columns: int) -> torch.Tensor:
-    """The codes are offset by half their range, so they differ from signed ones in their top bits."""
-    codes = _bytes(words)[..., : math.ceil(columns * bits / 8)].bitwise_xor_(0x88 if bits == 4 else 0x80)
-    if bits == 4 and columns % 2:
-        codes[..., -1] &= 15
-    return codes if bits == 4 else codes.view(torch.int8)
+def _reordered(data: torch.Tensor, order: torch.Tensor, format: Format) -> torch.Tensor:
+    """Whole rows of the transpose are quicker to gather than single bytes are."""
+    columns = data.view(torch.uint8).mT.contiguous()
+    if not ELEMENTS[format.element].packed:
+        return columns.index_select(-2, order).mT.view(data.dtype)
+    even, odd = (
+        columns.index_select(-2, each // 2).bitwise_right_shift_((each % 2 * 4).to(torch.uint8)[:, None])
+        for each in (order[0::2], order[1::2])
+    )
+    even.bitwise_and_(15)[..., : odd.shape[-2], :].bitwise_or_(odd.bitwise_left_shift_(4))
+    return even.mT

@@ -39,9 +39,12 @@ class Harm(IntEnum):
 class Obstacle(NamedTuple):
     harm: Harm
     reason: str
+    unserved: bool = False  # whether vLLM would raise an error besides
 
 
 _FUSED = Obstacle(Harm.PRIVATE, "transformers loses the scales of this model's experts, which it stores in one tensor")
+_SERVED_APART = _FUSED._replace(harm=Harm.SERVERS_ONLY)
+_REBUILT = Obstacle(Harm.PRIVATE, "with compressed-tensors, transformers loses other weights of this model")
 _SPANNED = Obstacle(Harm.IMPOSSIBLE, "a scale would span the gate and up, which are stored in one tensor")
 _BIASED = Obstacle(Harm.IMPOSSIBLE, "only gpt-oss's MXFP4 has experts with biases")
 _UNSHARED = Obstacle(Harm.PRIVATE, "servers join it with a matrix that has another global scale")
@@ -78,7 +81,8 @@ class Encoder:
                     Obstacle(Harm.IMPOSSIBLE, "its global scale is no power of two, so it has no exact reciprocal")
                 )
             if own:
-                found[site.name] = max(own, key=lambda each: each.harm)
+                worst = max(own, key=lambda each: each.harm)
+                found[site.name] = worst._replace(unserved=any(each.harm == Harm.UNSERVED for each in own))
         return found
 
     def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
@@ -113,8 +117,10 @@ class BlockFp8(Encoder):
         return min(rows, columns) > 1 and _block(activation) == (1, columns) and alike
 
     def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
-        if site.biased or (site.experts and site.transposed):
+        if site.biased:
             yield _BIASED
+        elif site.experts and site.transposed:
+            yield Obstacle(Harm.IMPOSSIBLE, "Hugging Face's fp8 has no experts that are transposed")
         block = _block(scheme.weight)
         if site.experts and not site.parts[0].stems:
             ragged = site.parts[0].shape[0] % block[0] and not site.straddled
@@ -235,7 +241,10 @@ class CompressedTensors(Encoder):
     def obstacles(
         self, sites: Sequence[Site], meant: dict[str, Scheme], written: dict[str, Scheme]
     ) -> dict[str, Obstacle]:
-        found, experts = super().obstacles(sites, meant, written), [site.name for site in sites if site.experts]
+        found, experts = (
+            super().obstacles(sites, meant, written),
+            [site.name for site in sites if site.experts and not site.rebuilt],
+        )
         mixed = Obstacle(Harm.SERVERS_ONLY, "transformers decodes the experts of all layers by the scheme of the first")
         more = {name: mixed for name in experts if written[name] != written[experts[0]]}
         if len(set(written.values())) > 1 or not can_load_decoded(written):
@@ -243,6 +252,12 @@ class CompressedTensors(Encoder):
                 Harm.SERVERS_ONLY, "transformers asks for this layer's weight, which a packed layer lacks"
             )
             more |= {site.name: lacking for site in sites if site.initialised and self.packs(written[site.name])}
+        # Experts that would be rebuilt are all written, or else nothing is.
+        worst = max((found[site.name].harm for site in sites if site.rebuilt and site.name in found), default=0)
+        if worst > Harm.UNSERVED:
+            more |= {
+                site.name: _REBUILT._replace(harm=Harm(min(worst, Harm.PRIVATE))) for site in sites if not site.rebuilt
+            }
         return found | {name: max(found.get(name, each), each) for name, each in more.items()}
 
     def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
@@ -253,11 +268,12 @@ class CompressedTensors(Encoder):
             yield _SPANNED
         if rows == 1:
             yield from _partial_groups(site, columns)
-        if site.experts and not site.parts[0].stems:
-            yield _FUSED
-        if site.beside_rebuilt or (site.beside_rearranged and site.experts and self.packs(scheme)):
-            yield Obstacle(Harm.PRIVATE, "with compressed-tensors, transformers loses other weights of this model")
-        if site.experts and not self._decodes_experts(site, scheme):
+        stacked = site.experts and not site.rebuilt  # as transformers holds them
+        if stacked and not site.parts[0].stems:
+            yield _SERVED_APART if site.served_apart else _FUSED
+        if site.beside_rebuilt or (site.beside_rearranged and stacked and self.packs(scheme)):
+            yield _REBUILT
+        if stacked and not self._decodes_experts(site, scheme):
             yield Obstacle(
                 Harm.SERVERS_ONLY, f"transformers does not read experts in {scheme.weight} from compressed-tensors"
             )
@@ -265,7 +281,7 @@ class CompressedTensors(Encoder):
             yield Obstacle(Harm.UNSERVED, "vLLM takes an embedding only as packed integers with no zero point")
         if site.tiny:
             yield Obstacle(Harm.SERVERS_ONLY, "transformers rounds scales to the model's dtype, which these are below")
-        if scheme.activation and not site.experts:
+        if scheme.activation and not stacked:
             for each in _partial_groups(site, _block(scheme.activation)[1]):
                 yield Obstacle(Harm.SERVERS_ONLY, f"transformers cannot quantize the input, since {each.reason}")
         if rows > 1 and _is_followed(site) and (height := site.parts[0].shape[0]) % rows:

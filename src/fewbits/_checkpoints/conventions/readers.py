@@ -13,6 +13,12 @@ from fewbits.nn._convert.joined import input_groups
 # These take another input than their siblings do, though it may be as long.
 _APART = re.compile(r"(o|out|output|down|c|\w+_b)_proj|w?o|w2|wq_b|proj|out|output|dense(_4h_to_h)?|\w*(fc|linear)_?2")
 _DECAYS = re.compile(r"in_proj_(a|b|ba)")  # which are joined with each other alone
+# Experts that transformers knows only in one tensor, and that vLLM also reads as `experts.0.gate_proj` and so on.
+_SERVED_APART = re.compile(r"(GraniteMoe(Shared|Hybrid)?|Gemma4Text|Qwen3VLMoeText)Experts")
+
+
+def is_served_apart(experts: torch.nn.Module) -> bool:
+    return bool(_SERVED_APART.fullmatch(type(experts).__name__))
 
 
 def joined_layers(model: Any, widths: dict[str, int]) -> dict[str, tuple[str, ...]]:

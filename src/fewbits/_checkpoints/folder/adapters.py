@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.folder.shards import Shards, read_plain
-from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, one_line
+from fewbits._checkpoints.folder.shards import Shards, one_line, read_plain
+from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 def check_adapter(folder: Path) -> None:

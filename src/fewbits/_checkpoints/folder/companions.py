@@ -10,8 +10,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
+from fewbits._checkpoints.folder.hub import USUAL, Hub
 from fewbits._checkpoints.folder.shards import CONFIG, read_header, read_json
-from fewbits._checkpoints.folder.sources import MODELOPT_CONFIG, Source, fetch
+from fewbits._checkpoints.folder.sources import QUANTIZATION_FILES, Source
 from fewbits._checkpoints.output.permissions import restrict, set_mode
 from fewbits._checkpoints.output.writing import write_json
 
@@ -35,7 +36,14 @@ _TRAINING = (
     ),
     *("trainer_state.json", "training_args.bin"),
 )
-_REWRITTEN = (CONFIG, "config.[0-9]*.json", MODELOPT_CONFIG, "adapter_config.json", "adapter_model.*")
+_REWRITTEN = (
+    CONFIG,
+    "config.[0-9]*.json",
+    *QUANTIZATION_FILES.values(),
+    "quantization_config.json",
+    "adapter_config.json",
+    "adapter_model.*",
+)
 _NO_PATHS = {"quantization_config", "model_type", "dtype", "torch_dtype", "_name_or_path"}
 _HIDDEN = (".*", "*/.*", "__pycache__/*", "*/__pycache__/*")
 _TOKENIZER, _SPECIAL, _TEMPLATE = "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"
@@ -106,8 +114,8 @@ def _token(value: object) -> object:
     return value | {"__type": "AddedToken", "special": True} if is_token else value  # type: ignore[operator]
 
 
-def fetch_companions(hub_id: str, folder: Path) -> None:
-    fetch(hub_id, folder.name, ["*"], [*_COPIES, *_TRAINING, *_HIDDEN, "adapter_model.*"])
+def fetch_companions(hub_id: str, folder: Path, hub: Hub = USUAL) -> None:
+    hub.complete(hub_id, folder, ["*"], [*_COPIES, *_TRAINING, *_HIDDEN, "adapter_model.*"])
 
 
 def find_companions(folder: Path, weights: Collection[Path], names: Collection[str], destination: Path) -> Companions:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.folder.shards import Misfit, Shards, read_json
-from fewbits._checkpoints.folder.sources import GENERATION, Source, one_line
+from fewbits._checkpoints.folder.shards import Misfit, Shards, one_line, read_json
+from fewbits._checkpoints.folder.sources import GENERATION, Source
 from fewbits._checkpoints.model.sites import Keys
 from fewbits._checks import FLOATS
 
@@ -19,6 +19,7 @@ _BUILT_IN = {
     "_attn_implementation_internal": ("eager", "sdpa", "flex_attention", "fewbits"),
     "_experts_implementation_internal": ("eager", "batched_mm", "grouped_mm"),
 }
+_SAME_AS = {"kimi_k2": "deepseek_v3"}  # types whose own code is that of a model in transformers
 _KINDS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM")
 _LAYERS = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|depths?|(en|de)coder_layers")
 _EXPERTS = re.compile(r"(\w+_)?experts")
@@ -33,7 +34,8 @@ def empty_model(source: Source, shards: Shards) -> Any:
     """The unquantized model of the config, on the meta device."""
     import transformers
 
-    if not isinstance(kind := source.settings.get("model_type"), str) or kind not in transformers.CONFIG_MAPPING:
+    kind = source.settings.get("model_type")
+    if not isinstance(kind, str) or (kind := _SAME_AS.get(kind, kind)) not in transformers.CONFIG_MAPPING:
         raise ValueError(
             f"{source.config} has the model_type {kind!r}, which transformers {transformers.__version__} does not "
             "know; code from a checkpoint is never run"
@@ -61,9 +63,9 @@ def empty_model(source: Source, shards: Shards) -> Any:
     return models[0] if len(models) == 1 else min(models, key=lambda model: _misfits(model, shards))
 
 
-def build(model_class: Any, config: Any) -> Any:
+def build(model_class: Any, config: Any, **options: Any) -> Any:
     with torch.device("meta"), without_code(config := deepcopy(config)):
-        model = model_class(config)
+        model = model_class(config, **options)
     model.tie_weights()
     return model
 

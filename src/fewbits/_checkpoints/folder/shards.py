@@ -8,9 +8,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -77,19 +78,22 @@ class Shards(Mapping[str, Entry]):
         """`named` is a file or an index to read in place of the usual ones. `extra` files are read if they exist."""
         self.folder = Path(folder)
         self._entries: dict[str, Entry] = {}
+        self._metadata: dict[Path, Any] = {}
         if self.folder.is_dir() and (ranked := next(filter(BY_RANK.fullmatch, os.listdir(self.folder)), None)):
             raise ValueError(f"{self.folder / ranked} is one rank's part of a distributed checkpoint; consolidate it")
         if named is not None:
             self.first = self.folder / check_inside(self.folder / CONFIG, named, index=True)
-        elif present := [name for name in (SINGLE, INDEX) if os.path.lexists(self.folder / name)]:
+        elif present := [name for name in (SINGLE, INDEX) if self._exists(self.folder / name)]:
             self.first = self.folder / present[0]  # transformers also prefers the one file to an index
         else:
+            check_not_gguf(str(self.folder), os.listdir(self.folder) if self.folder.is_dir() else ())
             raise ValueError(f"the folder {self.folder} has neither {SINGLE} nor {INDEX}; pickles are never read")
         promised = read_index(self.first) if self.first.suffix == ".json" else {}
         files = sorted({self.folder / name for name in set(promised.values())}) or [self.first]
-        self.files = list(dict.fromkeys([*files, *filter(Path.exists, (self.folder / name for name in extra))]))
+        self.files = list(dict.fromkeys([*files, *filter(self._exists, (self.folder / name for name in extra))]))
         for path in self.files:
-            for name, entry in read_header(path):
+            entries, self._metadata[path] = _read_header(path, self._open)
+            for name, entry in entries:
                 if name in self._entries:
                     raise ValueError(f"the tensor {name!r} is in both {self._entries[name].path} and {path}")
                 self._entries[name] = entry
@@ -98,6 +102,15 @@ class Shards(Mapping[str, Entry]):
                 raise ValueError(
                     f"{self.folder / file} has no tensor {name!r}, which {self.first.name} says that it has"
                 )
+
+    def _exists(self, path: Path) -> bool:
+        return os.path.lexists(path)
+
+    def _open(self, path: Path) -> AbstractContextManager[BinaryIO]:
+        return _open(path)
+
+    def metadata(self, path: Path) -> Mapping[str, str]:
+        return self._metadata.get(path) or {}
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -118,9 +131,9 @@ class Shards(Mapping[str, Entry]):
         if not entry.nbytes:
             return tensor
         try:
-            with open(entry.path, "rb") as file:
+            with self._open(entry.path) as file:
                 file.seek(entry.start)
-                count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)
+                count = file.readinto(tensor.view(-1).view(torch.uint8).numpy().data)  # type: ignore[attr-defined]
         except OSError as error:
             raise _unreadable(entry.path, error) from error
         if count != entry.nbytes:
@@ -133,6 +146,7 @@ class Held(Shards):
 
     def __init__(self, path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         self.folder, self.first, self.files, self._tensors = path.parent, path, [], tensors
+        self._metadata = {}
         self._entries = {name: Entry(path, each.dtype, tuple(each.shape), 0) for name, each in tensors.items()}
 
     def read(self, name: str, item: int | None = None) -> torch.Tensor:
@@ -164,7 +178,7 @@ def check_fit(name: str, shape: Sequence[int], wanted: Sequence[int], sizes: Seq
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, which may begin with a byte order mark."""
     try:
-        return _parsed(path.read_bytes(), str(path))
+        return parse_json(path.read_bytes(), str(path))
     except OSError as error:
         raise _unreadable(path, error) from error
 
@@ -188,21 +202,39 @@ def check_inside(path: Path, file: Any, index: bool = False) -> str:
     return file
 
 
+def check_not_gguf(place: str, files: Sequence[str]) -> None:
+    """For a place that holds no model of ours."""
+    if found := sorted(name for name in files if name.lower().endswith(".gguf")):
+        raise ValueError(
+            f"{place} holds GGUF ({found[0]}), which is llama.cpp's format and is not read; "
+            "take a safetensors checkpoint of the model"
+        )
+
+
 def read_header(path: Path) -> list[tuple[str, Entry]]:
+    return _read_header(path, _open)[0]
+
+
+def _open(path: Path) -> BinaryIO:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file")
+    return open(path, "rb")
+
+
+def _read_header(path: Path, opened: Callable[[Path], Any]) -> tuple[list[tuple[str, Entry]], Any]:
+    """With its metadata."""
     try:
-        with open(path, "rb") as file:
-            size, opening = os.fstat(file.fileno()).st_size, file.read(_LENGTH_BYTES)
+        with opened(path) as file:
+            size, _, opening = file.seek(0, os.SEEK_END), file.seek(0), file.read(_LENGTH_BYTES)
             length = int.from_bytes(opening, "little")
             if opening == b"version ":
                 raise ValueError(f"{path} is a Git LFS pointer; fetch the file itself with git lfs pull")
             if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
                 raise ValueError(f"{path} is truncated, or is no safetensors file: its header does not fit in it")
-            header = _parsed(file.read(length), f"the header of {path}")
+            header = parse_json(file.read(length), f"the header of {path}")
     except OSError as error:
         raise _unreadable(path, error) from error
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
     end = _LENGTH_BYTES + length
     entries = [(name, _entry(path, name, fields, end)) for name, fields in header.items()]
     entries.sort(key=lambda each: (each[1].start, each[1].nbytes))
@@ -213,7 +245,7 @@ def read_header(path: Path) -> list[tuple[str, Entry]]:
     if end != size:
         fault = "truncated" if size < end else "damaged"
         raise ValueError(f"{path} is {fault}: it has {size} bytes, and its header describes {end}")
-    return entries
+    return entries, metadata
 
 
 def _entry(path: Path, name: str, fields: Any, base: int) -> Entry:
@@ -229,7 +261,7 @@ def _entry(path: Path, name: str, fields: Any, base: int) -> Entry:
     raise ValueError(f"{path} is damaged: the dtype, shape and size of the tensor {name!r} do not fit each other")
 
 
-def _parsed(text: bytes, called: str) -> dict[str, Any]:
+def parse_json(text: bytes, called: str) -> dict[str, Any]:
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -244,6 +276,10 @@ def _parsed(text: bytes, called: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{called} holds a {type(value).__name__}; it must hold a JSON object")
     return value
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _unreadable(path: Path, error: OSError) -> ValueError:

@@ -8,24 +8,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import Stored, is_quantized
-from fewbits._checkpoints.conventions.parsing import WEIGHTS_ALONE, Convention
+from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Groups, Layer, Stored, is_quantized
 from fewbits._checkpoints.conventions.restating import are_powers
-from fewbits._checkpoints.folder.shards import Misfit, Shards, called
+from fewbits._checkpoints.folder.shards import Misfit, Shards, called, check_fit, read_plain
 from fewbits._checkpoints.model.sites import Keys
 from fewbits._formats import axis_blocks, has_global_scale, raw
 from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 from fewbits.nn._convert.joined import by_expert
-from fewbits.nn._convert.survey import is_transposed, survey
+from fewbits.nn._convert.survey import Survey, is_transposed, survey
 from fewbits.nn._experts.float_experts import FloatExperts
 from fewbits.nn._layer import Input, layer_called
 from fewbits.nn._recipes import Recipe
 
-Groups = dict[str, dict[str, str]]
-
-# The names of experts that are stored one by one where transformers knows them only fused.
-_PIECE = re.compile(r"(.*)\.(\d+)\.(gate|up|down)_proj\.weight")
+# The names of experts that are stored one by one where transformers knows them only fused. ModelOpt numbers them last.
+_PIECES = (
+    re.compile(r"(?P<module>.*)\.(?P<expert>\d+)\.(?P<part>gate|up|down)_proj\.weight"),
+    re.compile(r"(?P<module>.*)\.(?P<part>gate|up|down)_projs?\.(?P<expert>\d+)\.weight"),
+)
 
 
 class Parameter(NamedTuple):
@@ -34,24 +34,39 @@ class Parameter(NamedTuple):
     pieces: list[list[Stored]]  # one for all of it; or for each of the gate and up, one for each expert
     halves: tuple[slice, ...]  # the rows of each weight that experts make of it; none for a linear layer
 
+    @property
+    def first(self) -> Stored:
+        return self.pieces[0][0]
+
+    @property
+    def stored(self) -> list[Stored]:
+        return [stored for pieces in self.pieces for stored in pieces]
+
+    @property
+    def nbytes(self) -> int:
+        """Of its weights, once they are loaded."""
+        shape = self.first.shape if len(self.stored) == 1 else (len(self.stored), *self.first.shape)
+        return _empty(shape, self.first.meant.weight, torch.device("meta")).nbytes
+
     def weights(self, device: torch.device) -> list[QTensor]:
-        first = self.pieces[0][0]
+        first = replace(self.first, device=device)
         if not self.halves:
-            found = [_placed(first.weight(), device)]
+            found = [placed(first.weight())]
         elif len(first.shape) == 2:
             found = [_stacked(each, device) for each in self.pieces]
         else:
             whole = first.weight()
             # Where a block straddles the gate and up, they stay one tensor.
-            straddled = first.shape[1] // 2 % max(axis_blocks(whole.format, 3)[1], 1)
-            found = [_placed(whole[:, rows], device) for rows in ((slice(None),) if straddled else self.halves)]
+            straddled = first.shape[1] // 2 % max(axis_blocks(whole.format, 3)[1], 1) and not self.halves[0].step
+            halves = (slice(None),) if straddled else self.halves
+            found = [placed(whole[:, rows], copy=len(halves) > 1) for rows in halves]
         # Some checkpoints promise powers of two, and have other scales.
         if found[0].format.scale == "pow2" and not all(are_powers(q.scale) for q in found):
             return [assemble(q.data, q.scale, replace(q.format, scale="f32")) for q in found]
         return found
 
     def input(self, device: torch.device) -> Input:
-        _, format, static = self.pieces[0][0].meant
+        _, format, static = self.first.meant
         if format is None or not static:
             return format
         first, *others = [_joined(stored.given() for stored in each) for each in self.pieces]
@@ -63,11 +78,42 @@ class Parameter(NamedTuple):
         return Calibrated(format, **given)
 
 
-def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Convention) -> dict[str, dict[str, Parameter]]:
-    """The quantized parameters of each layer, in its order, checked against the headers."""
-    found, layers = survey(keys.model, Recipe("fp8_row", skip=(), head="fp8_row")), {}
-    sources = {target: [[name]] for target, name in keys.whole.items()} | keys.stacked
-    for target, lists in _loose_pieces(keys, found.experts).items():
+class Loose(NamedTuple):
+    """Unquantized experts that are stored one by one, which transformers would not stack."""
+
+    keys: list[list[str]]  # for each half of the parameter, one for each expert
+    halves: tuple[slice, ...]
+    transposed: bool
+
+    def values(self, shards: Shards, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        whole = torch.empty(like.shape, dtype=dtype, device="cpu")
+        for keys, rows in zip(self.keys, self.halves, strict=True):
+            for matrix, key in zip(whole.mT if self.transposed else whole, keys, strict=True):
+                matrix[rows] = read_plain(shards, key)
+        return whole
+
+
+class Found(NamedTuple):
+    layers: dict[str, dict[str, Parameter]]  # the quantized parameters of each layer, in its order
+    expanded: dict[str, Stored]  # matrices of modules that compute with them in their own way, such as routers
+    loose: dict[str, Loose]
+
+    @property
+    def names(self) -> set[str]:
+        """Those of the groups of tensors that it has taken."""
+        held = [stored for each in self.layers.values() for parameter in each.values() for stored in parameter.stored]
+        loose = {key for each in self.loose.values() for keys in each.keys for key in keys}
+        return {stored.name for stored in (*held, *self.expanded.values())} | loose
+
+
+def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Convention) -> Found:
+    """Checked against the headers."""
+    found, result = survey(keys.model, Recipe("fp8_row", skip=(), head="fp8_row")), Found({}, {}, {})
+    sources, loose = (
+        {target: [[name]] for target, name in keys.whole.items()} | keys.stacked,
+        _loose(keys, found.experts),
+    )
+    for target, lists in loose.items():
         if sources.setdefault(target, lists) is not lists:
             raise ValueError(f"the checkpoint has both {sources[target][0][0]!r} and {lists[0][0]!r}")
     quantized: dict[str, dict[str, str]] = defaultdict(dict)  # for each layer, a tensor of each such parameter
@@ -75,23 +121,18 @@ def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Conventi
         if keys.model.get_parameter_or_buffer(target).is_floating_point():
             for name in (name for names in lists for name in names if is_quantized(shards, groups[name])):
                 quantized[target.rpartition(".")[0]][target] = next(iter(groups[name].values()))
-    for name in quantized:
+    reader = _Reader(keys, shards, groups, convention, sources, found)
+    for name in dict.fromkeys([*quantized, *(target.rpartition(".")[0] for target in loose)]):
         try:
-            halves = _halves(name, found.linear.get(name), found.experts.get(name), convention.verbatim)
-            if strays := [key for target, key in quantized[name].items() if target not in halves]:
-                reason = found.left.get(
-                    name, "only the weights of linear layers, experts and the input embedding may be"
-                )
-                raise ValueError(f"{called(shards, strays[0])} is quantized, but {reason}")
-            if plain := [target for target in halves if target not in quantized[name]]:
-                raise ValueError(f"its {plain[0].rpartition('.')[2]} is missing or unquantized, unlike the rest")
-            layers[name] = {
-                target: _parameter(keys.model, target, sources[target], rows, shards, groups, convention)
-                for target, rows in halves.items()
-            }
+            if name not in quantized:
+                result.loose.update(reader.loose(name, loose))
+            elif name in found.linear or name in found.experts:
+                result.layers[name] = reader.layer(name, quantized[name])
+            else:
+                result.expanded.update({target: reader.matrix(target, key) for target, key in quantized[name].items()})
         except ValueError as error:
             raise failure(name, error) from None
-    return layers
+    return result
 
 
 def failure(layer: str, error: Exception) -> ValueError:
@@ -99,65 +140,110 @@ def failure(layer: str, error: Exception) -> ValueError:
     return Misfit(message, error.sizes) if isinstance(error, Misfit) else ValueError(message)
 
 
-def _halves(name: str, linear: Any, experts: FloatExperts | None, verbatim: bool) -> dict[str, tuple[slice, ...]]:
-    if experts is not None:
-        return {f"{name}.{experts.first}": experts.halves, f"{name}.down_proj": (slice(None),)}
-    return {} if linear is None or (is_transposed(linear) and not verbatim) else {f"{name}.weight": ()}
+class _Reader(NamedTuple):
+    keys: Keys
+    shards: Shards
+    groups: Groups
+    convention: Convention
+    sources: dict[str, list[list[str]]]
+    found: Survey
+
+    def layer(self, name: str, quantized: dict[str, str]) -> dict[str, Parameter]:
+        experts = self.found.experts.get(name)
+        halves = {f"{name}.weight": ()} if experts is None else _halves(name, experts)
+        if strays := [key for target, key in quantized.items() if target not in halves]:
+            raise ValueError(f"{called(self.shards, strays[0])} is quantized, but only the layer's matrices may be")
+        if plain := [target for target in halves if target not in quantized]:
+            raise ValueError(f"its {plain[0].rpartition('.')[2]} is missing or unquantized, unlike the rest")
+        if experts is None and is_transposed(self.found.linear[name]) and not self.convention.has_conv1d:
+            raise ValueError("it is a Conv1D, and the convention does not say which way round that is stored")
+        try:
+            return {target: self._parameter(target, rows, False) for target, rows in halves.items()}
+        except ValueError as error:
+            # Some models' fused experts are published as [E, K, N]. One matrix may be square, but never both.
+            if experts is None or not (experts.transposed or not self.keys.turnable.isdisjoint(halves)):
+                raise
+            try:
+                return {target: self._parameter(target, rows, True) for target, rows in halves.items()}
+            except ValueError as other:
+                raise (other if isinstance(error, Misfit) and not isinstance(other, Misfit) else error) from None
+
+    def matrix(self, target: str, key: str) -> Stored:
+        layer, _, own = target.rpartition(".")
+        if own != "weight" or (weight := self.keys.model.get_parameter_or_buffer(target)).ndim != 2:
+            reason = self.found.left.get(layer, "only matrices and the weights of experts may be")
+            raise ValueError(f"{called(self.shards, key)} is quantized, but {reason}")
+        if is_transposed(self.keys.model.get_submodule(layer)):
+            raise ValueError(f"{called(self.shards, key)} is quantized, but {self.found.left[layer]}")
+        return self._stored(layer, self.sources[target][0][0], tuple(weight.shape), False)
+
+    def loose(self, name: str, lists: dict[str, list[list[str]]]) -> Iterator[tuple[str, Loose]]:
+        experts = self.found.experts[name]
+        for target, halves in _halves(name, experts).items():
+            if target in lists:
+                count, rows, columns = self._shape(target)
+                _check_complete(lists[target], count, len(halves))
+                for key in (key for keys in lists[target] for key in keys):
+                    check_fit(called(self.shards, key), self.shards[key].shape, (rows // len(halves), columns))
+                yield target, Loose(lists[target], halves, experts.transposed)
+
+    def _shape(self, target: str) -> tuple[int, ...]:
+        """With K last."""
+        layer, weight = target.rpartition(".")[0], self.keys.model.get_parameter(target)
+        experts = self.found.experts.get(layer)
+        transposed = is_transposed(self.found.linear[layer]) if experts is None else experts.transposed
+        return tuple((weight.mT if transposed else weight).shape)
+
+    def _parameter(self, target: str, halves: tuple[slice, ...], turned: bool) -> Parameter:
+        layer, lists, shape = target.rpartition(".")[0], self.sources[target], self._shape(target)
+        if len(shape) == 3 and _expert_of(lists[0][0]) is not None:
+            _check_complete(lists, shape[0], len(halves))
+            shape, turned = (shape[1] // len(halves), shape[2]), False
+        found = Parameter([[self._stored(layer, name, shape, turned) for name in names] for names in lists], halves)
+        if others := [each for each in found.stored if each.scheme != found.first.scheme]:
+            raise ValueError(f"{others[0].name!r} and {lists[0][0]!r} have different schemes; they must have the same")
+        weight, activation, _ = found.first.meant
+        check_pairing(None, weight, shape[-1], ("the input", "the weight"))
+        try:
+            check_pairing(activation, weight, shape[-1], ("the input", "the weight"))
+        except ValueError as error:
+            raise ValueError(f"{str(error).partition('. The nearest')[0]}; {WEIGHTS_ALONE}") from None
+        if halves and (scattered := next((each for each in found.stored if each.order() is not None), None)):
+            raise ValueError(
+                f"{scattered.name!r} has its groups scattered over the row, by desc_act or actorder; "
+                "that is read for linear layers, and not for experts"
+            )
+        return found
+
+    def _stored(self, layer: str, name: str, shape: tuple[int, ...], turned: bool) -> Stored:
+        module = self.keys.model.get_submodule(layer)
+        classes = [kind.__name__ for kind in type(module).__mro__]
+        classes += [] if isinstance(module, torch.nn.Embedding) else ["Linear"]
+        keys, convention = self.groups[name], self.convention
+        scheme = convention.scheme(Layer([name.removesuffix(".weight"), layer], classes, keys, self.shards))
+        stored = convention.stored(self.shards, name, keys, shape, scheme, convention.meant(layer))
+        (stored := replace(stored, turned=True) if turned else stored).check()
+        return stored
 
 
-def _loose_pieces(keys: Keys, experts: dict[str, FloatExperts]) -> dict[str, list[list[str]]]:
+def _halves(name: str, experts: FloatExperts) -> dict[str, tuple[slice, ...]]:
+    return {f"{name}.{experts.first}": experts.halves, f"{name}.down_proj": (slice(None),)}
+
+
+def _loose(keys: Keys, experts: dict[str, FloatExperts]) -> dict[str, list[list[str]]]:
     found: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for match in filter(None, map(_PIECE.fullmatch, keys.foreign)):
-        if match[1] in experts:
-            target = "down_proj" if match[3] == "down" else experts[match[1]].first
-            found[f"{match[1]}.{target}", match[3]].append(match[0])
+    for match in filter(None, (pattern.fullmatch(key) for key in keys.foreign for pattern in _PIECES)):
+        if (layer := keys.target(f"{match['module']}.down_proj").rpartition(".")[0]) in experts:
+            target = "down_proj" if match["part"] == "down" else experts[layer].first
+            found[f"{layer}.{target}", match["part"]].append(match[0])
     lists: dict[str, list[list[str]]] = defaultdict(list)
     for target, part in sorted(found):  # which puts the gate before up
         lists[target].append(found[target, part])
     return lists
 
 
-def _parameter(
-    model: Any,
-    target: str,
-    lists: list[list[str]],
-    halves: tuple[slice, ...],
-    shards: Shards,
-    groups: Groups,
-    convention: Convention,
-) -> Parameter:
-    layer = target.rpartition(".")[0]
-    module, shape = model.get_submodule(layer), tuple(model.get_parameter(target).shape)
-    transposed = len(shape) == 3 and module.is_transposed
-    shape = (shape[0], shape[2], shape[1]) if transposed else shape[::-1] if is_transposed(module) else shape
-    if len(shape) == 3 and _expert_of(lists[0][0]) is not None:
-        _check_complete(lists, shape[0], len(halves))
-        shape = (shape[1] // len(halves), shape[2])
-    elif transposed and "blocks" not in groups[lists[0][0]]:
-        raise ValueError(f"no convention says which way round {lists[0][0]!r} is stored; only MXFP4 is read here")
-    classes = [kind.__name__ for kind in type(module).__mro__]
-    classes += [] if isinstance(module, torch.nn.Embedding) else ["Linear"]
-    pieces: list[list[Stored]] = [[] for _ in lists]
-    for names, each in zip(lists, pieces, strict=True):
-        for name in names:
-            scheme = convention.scheme([name.removesuffix(".weight"), layer], classes, groups[name])
-            each.append(
-                Stored(shards, convention, name, groups[name], shape, scheme, convention.meant(layer) or scheme)
-            )
-            if scheme != pieces[0][0].scheme:
-                raise ValueError(f"{name!r} and {lists[0][0]!r} have different schemes; they must have the same")
-            each[-1].check()
-    weight, activation, _ = pieces[0][0].meant
-    check_pairing(None, weight, shape[-1], ("the input", "the weight"))
-    try:
-        check_pairing(activation, weight, shape[-1], ("the input", "the weight"))
-    except ValueError as error:
-        raise ValueError(f"{str(error).partition('. The nearest')[0]}; {WEIGHTS_ALONE}") from None
-    return Parameter(pieces, halves)
-
-
 def _expert_of(name: str) -> int | None:
-    match = re.search(r"\.(\d+)\.\w+\.weight$", name)
+    match = re.search(r"\.(\d+)\.\w+\.weight$", name) or re.search(r"_projs?\.(\d+)\.weight$", name)
     return int(match[1]) if match else None
 
 
@@ -168,9 +254,9 @@ def _check_complete(lists: list[list[str]], experts: int, parts: int) -> None:
         numbers = {_expert_of(name) for name in names}
         if missing := [number for number in range(experts) if number not in numbers]:
             raise Misfit(f"expert {missing[0]} has no tensor like {names[0]!r}", (len(numbers), experts))
-        if len(numbers) > experts:
-            message = f"there are {len(numbers)} tensors like {names[0]!r}; the config has {experts} experts"
-            raise Misfit(message, (len(numbers), experts))
+        if len(names) > experts:
+            message = f"there are {len(names)} tensors like {names[0]!r}; the config has {experts} experts"
+            raise Misfit(message, (len(names), experts))
 
 
 def _joined(given: Iterable[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -182,9 +268,9 @@ def _parts(q: QTensor) -> Iterator[torch.Tensor]:
     return (raw(getattr(q, name)) for name in part_names(q.format))
 
 
-def _empty(shape: tuple[int, ...], like: QTensor, device: torch.device) -> QTensor:
+def _empty(shape: tuple[int, ...], format: Any, device: torch.device) -> QTensor:
     """In the layout that `quantize` gives, with a global scale for each matrix."""
-    format = by_expert(like.format) if len(shape) == 3 else like.format
+    format = by_expert(format) if len(shape) == 3 else format
     q = QTensor.empty(shape, format, device=device)
     if len(shape) == 2 or not has_global_scale(format):
         return q
@@ -192,18 +278,21 @@ def _empty(shape: tuple[int, ...], like: QTensor, device: torch.device) -> QTens
     return assemble(q.data, q.scale, format, None, outer, is_odd(format, shape))
 
 
-def _placed(q: QTensor, device: torch.device) -> QTensor:
-    placed = _empty(tuple(q.shape), q, device)
-    for target, part in zip(_parts(placed), _parts(q), strict=True):
-        target.copy_(part)
-    return placed
+def placed(q: QTensor, copy: bool = False) -> QTensor:
+    """In the layout that the kernels like best. Unless `copy`, a part that has it already is taken as it is."""
+    like, parts = _empty(tuple(q.shape), q.format, torch.device("meta")), {}
+    for name, wanted, part in zip(part_names(q.format), _parts(like), _parts(q), strict=True):
+        if copy or part.stride() != wanted.stride():
+            part = torch.empty_like(wanted, device=q.device).copy_(part)
+        parts[name] = part.view(getattr(like, name).dtype)
+    return assemble(format=like.format, odd=is_odd(q.format, q.shape), **parts)
 
 
 def _stacked(experts: list[Stored], device: torch.device) -> QTensor:
     stack = None
     for number, stored in enumerate(experts):
-        q = stored.weight()
-        stack = _empty((len(experts), *q.shape), q, device) if stack is None else stack
+        q = replace(stored, device=device).weight()
+        stack = _empty((len(experts), *q.shape), q.format, device) if stack is None else stack
         for target, part in zip(_parts(stack), _parts(q), strict=True):
             target[number].copy_(part)
     assert stack is not None

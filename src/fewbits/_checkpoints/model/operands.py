@@ -9,7 +9,7 @@ import torch
 from fewbits._checkpoints.conventions.choosing import Choice, for_layers
 from fewbits._checkpoints.conventions.restating import Matrix, Scheme, are_powers, under_one_global_scale
 from fewbits._checkpoints.folder.configs import build, forget_storage
-from fewbits._checkpoints.folder.sources import one_line
+from fewbits._checkpoints.folder.shards import one_line
 from fewbits._checkpoints.model.sites import Keys, Part, Site, matrices
 from fewbits._checkpoints.ties import untied
 from fewbits._checks import check_shape
@@ -19,6 +19,7 @@ from fewbits.nn import Embedding, Linear
 from fewbits.nn._convert.survey import survey
 from fewbits.nn._layer import QuantizedLayer, layer_called
 from fewbits.nn._recipes import Recipe
+from fewbits.nn._transformed import TransformedLinear
 
 State = Mapping[str, torch.Tensor]
 
@@ -27,6 +28,11 @@ class Operands:
     """One layer's weights and inputs, as a state has them."""
 
     def __init__(self, site: Site, layer: Any, state: State) -> None:
+        if isinstance(layer, TransformedLinear):
+            raise ValueError(
+                f"{layer_called(site.name)} reorders or scales its input, as for scattered groups, which no convention "
+                "that is written does. Its state_dict can be saved, and after fewbits.revert(model) the model can"
+            )
         if isinstance(layer, Linear | Embedding):
             self.names, inputs = ["weight"], ["activation"]
         else:
@@ -106,7 +112,7 @@ class Layers:
                 f"{layer_called(strangers[0])} is not one that the model's config gives, so nothing reads it"
             )
 
-    def choice(self, portable: bool) -> Choice:
+    def choice(self, portable: bool | None) -> Choice:
         schemes = {name: each.scheme for name, each in self.operands.items()}
         unshared = {
             name

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +15,17 @@ from fewbits._checkpoints.conventions.decoders import group_tensors, is_quantize
 from fewbits._checkpoints.conventions.parsing import quantization_settings, read_convention
 from fewbits._checkpoints.conventions.restating import Matrix
 from fewbits._checkpoints.folder.companions import Companions, fetch_companions, find_companions
+from fewbits._checkpoints.folder.hub import USUAL
 from fewbits._checkpoints.folder.shards import CONFIG, Held, Shards
-from fewbits._checkpoints.folder.sources import Source, cached
+from fewbits._checkpoints.folder.sources import Source, locate
 from fewbits._checkpoints.model.sites import Keys, Part, Site
 from fewbits._checks import FLOATS
-from fewbits._ops.cast.dequantize import dequantize
 from fewbits.nn._interop.pretrained import FOLDERS, ORIGIN
 from fewbits.nn._layer import is_sharded
 
 _UNRELATED = 0.5  # a distance halfway from the same weights to independent ones
+_UNREAD = (True, _UNRELATED)  # the rank of a folder whose weights cannot be compared
+_SAMPLED = 8  # matrices that are compared with the hub's
 _FURTHER = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
@@ -34,7 +37,9 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, source: Source, shards: Shards, spare: Collection[str]) -> "Origin":
         tensors: dict[str, torch.Tensor] = {}
-        for path in {shards[key].path for key in spare}:
+        paths = {shards[key].path for key in spare}
+        source.fetch([path.relative_to(source.folder).as_posix() for path in paths if not path.exists()])
+        for path in paths:
             with safetensors.safe_open(path, "pt") as file:
                 tensors |= {key: file.get_tensor(key) for key in spare if shards[key].path == path}
         source = source._replace(folder=source.folder.absolute())
@@ -60,7 +65,7 @@ class Origin(NamedTuple):
         if not folder.is_dir() or (destination.exists() and destination.samefile(folder)):
             return Companions({}, {})
         if self.source.hub_id is not None:
-            fetch_companions(self.source.hub_id, folder)
+            fetch_companions(self.source.hub_id, folder, self.source.hub)
         return find_companions(folder, *self.weights(), destination).lacking_in(destination)
 
     def spare_tensors(self, choice: Choice | None, dtype: torch.dtype) -> tuple[list[dict[str, torch.Tensor]], Shards]:
@@ -72,8 +77,8 @@ class Origin(NamedTuple):
         convention = read_convention(*self.quantization, activations=activations)
         bundles: list[dict[str, torch.Tensor]] = []
         plain: dict[str, torch.Tensor] = {}
-        for name, keys in group_tensors(held, lambda _: False, True).items():
-            codes = next((keys[suffix] for suffix in ("packed", "blocks", "") if suffix in keys), None)
+        for name, keys in group_tensors(held, convention.suffixes, lambda _: False, True).items():
+            codes = next((keys[suffix] for suffix in convention.suffixes["data"] if suffix in keys), None)
             if codes is None or len(keys) == 1 or not is_quantized(held, {"": codes}):
                 plain |= {key: self.spare[key] for key in keys.values()}
                 continue
@@ -81,11 +86,16 @@ class Origin(NamedTuple):
             part = Part(name, (stored.shape[-2], stored.shape[-1]), slice(None), (stem,))
             site = Site(choice.sites[0].name if choice else stem, (part,), False)
             alike = choice and len(stored.shape) == 2 and set(choice.meant.values()) == {stored.meant}
-            if choice and alike and not choice.encoder.obstacles([site], choice.meant, choice.written):
+            if (
+                choice
+                and alike
+                and stored.order() is None
+                and not choice.encoder.obstacles([site], choice.meant, choice.written)
+            ):
                 matrix = Matrix(stored.weight(), *stored.given().values())
                 bundles += choice.bundles(site, lambda *_, matrix=matrix: matrix, dtype)  # type: ignore[misc]
             else:
-                plain[name] = dequantize(stored.weight()).to(dtype)
+                plain[name] = stored.values(dtype)
         return bundles, Held(self.source.folder, plain)
 
 
@@ -93,10 +103,14 @@ def origin_of(model: Any, keys: Keys, destination: Path | None = None) -> Origin
     """That which `load` left, or else the folder that transformers read.
 
     transformers records neither the subfolder nor the revision, so it is the one whose weights are nearest the model's.
+    Nor does it record a `cache_dir`, so what the usual cache lacks is taken from the hub.
     """
     if (origin := vars(model).get(ORIGIN)) is not None:
         return origin
     found = [each for folder in _candidates(model) if (each := _ranked(model, keys, folder))]
+    if all(rank == _UNREAD for rank, _ in found) and (origin := _on_the_hub(model, keys)) is not None:
+        origin.attach(model)
+        return origin
     best = min((rank for rank, _ in found), default=None)
     tied = [origin for rank, origin in found if rank == best]
     tied = [each for each in tied if each.source.folder.resolve() == destination] or tied
@@ -119,6 +133,27 @@ def replaced_origin(model: Any, keys: Keys, destination: Path) -> Origin | None:
     return found[1] if found else None
 
 
+def _on_the_hub(model: Any, keys: Keys) -> Origin | None:
+    """Only a few rows are read to compare the weights, and only the files with spare tensors are downloaded."""
+    name = str(model.name_or_path or "")
+    if not name or name in vars(model).get(FOLDERS, {}) or os.path.lexists(name) or os.path.isabs(name):
+        return None
+    try:
+        source = locate(name, weights=False)._replace(adapter=None, adapter_id=None)
+        found = _compared(model, keys, source, source.headers(), _SAMPLED)
+    except ValueError as error:
+        found, reason = None, str(error)
+    else:
+        reason = "the hub's main branch has other weights"
+    if found is None and _further_layers(model):
+        warnings.warn(
+            f"the layers of {name} that predict further tokens are not saved, since its files were not found: "
+            f"{reason}. Set model.name_or_path to the path of its config.json, and save again",
+            stacklevel=6,
+        )
+    return found[1] if found else None
+
+
 def _candidates(model: Any) -> list[Path]:
     """With the likeliest first."""
     from huggingface_hub import constants
@@ -132,7 +167,7 @@ def _candidates(model: Any) -> list[Path]:
     if not os.path.isdir(path):
         snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
         commit = getattr(model.config, "_commit_hash", None)  # which only older versions of transformers keep
-        roots = [*filter(None, [cached(name, commit)]), *sorted(snapshots.glob(commit or "*"))]
+        roots = [*filter(None, [USUAL.cached(name, commit)]), *sorted(snapshots.glob(commit or "*"))]
     inner = [each.parent for root in roots for depth in (1, 2) for each in sorted(root.glob("*/" * depth + CONFIG))]
     return list(dict.fromkeys([*roots, *(each for each in inner if not each.name.startswith("checkpoint-"))]))
 
@@ -143,14 +178,20 @@ def _ranked(model: Any, keys: Keys, folder: Path) -> tuple[tuple[bool, float], O
         source = Source.of(folder)
     except ValueError:
         return None
-    if model.config.model_type not in source.model_types:
-        return None
     try:
         shards = source.shards()
     except ValueError:
-        return (True, _UNRELATED), Origin(source, {}, None)
+        return (_UNREAD, Origin(source, {}, None)) if model.config.model_type in source.model_types else None
+    return _compared(model, keys, source, shards)
+
+
+def _compared(
+    model: Any, keys: Keys, source: Source, shards: Shards, rows: int | None = None
+) -> tuple[tuple[bool, float], Origin] | None:
+    if model.config.model_type not in source.model_types:
+        return None
     stored = Keys(keys.model, dict.fromkeys(shards, ()))
-    if (distance := _distance(model, shards, stored)) > _UNRELATED:
+    if (distance := _distance(model, shards, stored, rows)) > _UNRELATED:
         return None
     # Had layers been taken off the model, the next ones would pass for those that predict further tokens.
     depth = (source.settings.get("text_config") or source.settings).get("num_hidden_layers")
@@ -164,10 +205,12 @@ def _ranked(model: Any, keys: Keys, folder: Path) -> tuple[tuple[bool, float], O
     return (bool(found), distance), Origin.of(source, shards, names)
 
 
-def _distance(model: Any, shards: Shards, stored: Keys) -> float:
+def _distance(model: Any, shards: Shards, stored: Keys, rows: int | None) -> float:
     """Over a row of each matrix: 0 for the same weights, little after training, and about 1 for unrelated ones."""
-    found = []
+    found: list[float] = []
     for name, weight in model.named_parameters():
+        if len(found) == rows:
+            break
         key = stored.whole.get(name)
         if key is None or weight.is_meta or is_sharded(weight) or shards[key].dtype not in FLOATS:
             continue
@@ -186,12 +229,16 @@ def _are_equal(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) 
     )
 
 
+def _further_layers(model: Any) -> int:
+    counts = [getattr(model.config.get_text_config(), key, None) for key in _FURTHER]
+    return min(max((each for each in counts if isinstance(each, int)), default=0), 64)
+
+
 def spare_names(model: Any, depth: int | None = None) -> re.Pattern[str]:
     """What checkpoints hold and models do not use: old buffers, and the layers that predict further tokens."""
     patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"\.position_ids$"]
     patterns.append(r"(^|\.)mtp(_\w+)?\.")
     config = model.config.get_text_config()
-    counts = [getattr(config, key, None) for key in _FURTHER]
-    for number in range(min(max((each for each in counts if isinstance(each, int)), default=0), 64)):
+    for number in range(_further_layers(model)):
         patterns.append(rf"(^|\.)layers\.{(depth or config.num_hidden_layers) + number}\.")
     return re.compile("|".join(f"(?:{pattern})" for pattern in patterns))

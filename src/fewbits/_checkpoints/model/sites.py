@@ -11,10 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._checkpoints.conventions.readers import joined_layers, passed_over_by_fp8, read_by_initialisers
+from fewbits._checkpoints.conventions.readers import (
+    is_served_apart,
+    joined_layers,
+    passed_over_by_fp8,
+    read_by_initialisers,
+)
 from fewbits._checkpoints.folder.shards import Misfit, check_fit
 from fewbits.nn._convert.survey import Survey, is_transposed
-from fewbits.nn._experts.float_experts import FloatExperts, holds_experts
+from fewbits.nn._experts.float_experts import FloatExperts, holds_experts, is_llama4
 
 Shapes = Mapping[str, tuple[int, ...]]
 _SUFFIXES = ("weight", "weight_scale", "weight_packed")
@@ -38,6 +43,8 @@ class Site(NamedTuple):
     experts: int = 0
     biased: bool = False  # whether experts have biases
     gpt_oss: bool = False
+    rebuilt: bool = False  # whether they are experts that transformers makes linear layers of, for compressed-tensors
+    served_apart: bool = False  # whether vLLM reads them one by one, and transformers only unquantized
     head: bool = False  # whether it is the output head or the input embedding
     table: bool = False  # whether it is an embedding
     joined: tuple[str, ...] = ()  # the sites that a server holds in one matrix with it, itself included
@@ -47,7 +54,7 @@ class Site(NamedTuple):
     inexact: bool = False  # likewise, with a global scale that has no exact reciprocal
     tiny: bool = False  # likewise, with scales that the model's dtype would round away
     straddled: bool = False  # whether the gate and up are one part, since quantized blocks span them
-    beside_rebuilt: bool = False  # whether the model has experts that transformers rebuilds for compressed-tensors
+    beside_rebuilt: bool = False  # whether the model has such experts that stay unquantized
     beside_rearranged: bool = False  # whether it has weights that transformers cuts or joins, other than by stacking
     beside_cut: bool = False  # whether it cuts one `weight` into several, which none of its quantizers can follow
     obstacle: str | None = None  # why no public convention can hold it
@@ -81,18 +88,21 @@ class Keys:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.whole: dict[str, str] = {}  # those stored as the model holds them
+        self.turnable: set[str] = set()  # those of them that may be stored with their last two axes swapped
         self.rearranged: set[str] = set()
         self._rearranges_weights = False
         self.foreign: list[str] = []  # tensors that the model does not have
         pieces: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
         for key in sorted(shapes, key=_in_natural_order):
             target, pattern = self._renamed(key)
+            rule: Any = pattern and next(each for each in self._converters if pattern in each.source_patterns)
             if target not in self._state:
                 self.foreign.append(key)
-            elif pattern is None:
+            elif not rule or pattern is None or _turns(rule):
+                self.turnable.update([target] if rule else [])
                 if self.whole.setdefault(target, key) != key:
                     raise ValueError(f"the tensors {self.whole[target]!r} and {key!r} are both the model's {target}")
-            elif _stacks(rule := next(each for each in self._converters if pattern in each.source_patterns)):
+            elif _stacks(rule):
                 pieces[target][rule.source_patterns.index(pattern)].append(key)
             else:
                 self._rearranges_weights |= pattern.rstrip("$").endswith(".weight")
@@ -115,18 +125,24 @@ class Keys:
         """Whether its parts run without a call of the model: an encoder in `generate`, or sentence-transformers'."""
         return self.model.config.is_encoder_decoder or not self.model.can_generate()
 
-    def check(self) -> None:
-        """transformers would fill whatever is missing with random numbers."""
+    def check(self, whole: bool = True) -> None:
+        """transformers would fill whatever is missing with random numbers. Unless `whole`, that may be a new head."""
+        body = self.model.base_model_prefix + "." if self.model.base_model is not self.model else ""
+
+        def matters(name: str) -> bool:
+            return whole or (name.startswith(body) and "pooler" not in name.split("."))
+
         stored = {*self.whole, *self.stacked, *self.rearranged}
         aliases: dict[int, list[str]] = defaultdict(list)
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             aliases[id(parameter)].append(name)
         optional = self.model._keys_to_ignore_on_load_missing or ()
-        for names in aliases.values():
+        for names in (names for names in aliases.values() if matters(names[0])):
             if stored.isdisjoint(names) and not any(re.search(pattern, names[0]) for pattern in optional):
                 raise Misfit(f"the tensor {names[0]!r}, which the config calls for, is missing")
-        for target, key in self.whole.items():
-            check_fit(f"the tensor {key!r}", self.shapes[key], self._state[target].shape)
+        for target, key in (each for each in self.whole.items() if matters(each[0])):
+            wanted = self._state[target]
+            check_fit(f"the tensor {key!r}", self.shapes[key], (wanted.mT if self.is_turned(target) else wanted).shape)
         for target, lists in self.stacked.items():
             experts, rows, *rest = self._state[target].shape
             for keys in lists:
@@ -136,6 +152,13 @@ class Keys:
                 for key in keys:
                     check_fit(f"the tensor {key!r}", self.shapes[key], (rows // len(lists), *rest))
 
+    def is_turned(self, parameter: str) -> bool:
+        return parameter in self.turnable and self.shapes[self.whole[parameter]] != self._state[parameter].shape
+
+    def target(self, key: str) -> str:
+        """The model's name for a tensor, whether or not the checkpoint has it."""
+        return self._renamed(key)[0]
+
     def sources(self, parameter: str) -> list[str]:
         if parameter in self.whole:
             return [self.whole[parameter]]
@@ -144,7 +167,10 @@ class Keys:
     def sites(self, found: Survey) -> list[Site]:
         """In the model's order. An embedding stands for the layers that share its weight."""
         uses = Counter(id(each) for _, each in self.model.named_parameters(remove_duplicate=False))
-        sites, rebuilt = [], any(type(each).__name__ == "Llama4TextExperts" for each in self.model.modules())
+        sites, rebuilt = (
+            [],
+            any(is_llama4(each) for name, each in self.model.named_modules() if name not in found.experts),
+        )
         widths = {
             name: each.get_parameter("weight").shape[not is_transposed(each)] for name, each in found.linear.items()
         }
@@ -220,7 +246,7 @@ class Keys:
         first, down, weights = f"{name}.{found.first}", f"{name}.down_proj", found.weights()
         named = self if first in self.stacked else self._usual
         lists = [*named.stacked.get(first, ()), *named.stacked.get(down, ())]
-        if len(lists) != len(weights) or found.module.is_transposed or found.halves[0].step:
+        if len(lists) != len(weights) or found.transposed or found.halves[0].step:
             lists = [[]] * len(weights)
         places = [*((first, half) for half in found.halves), (down, slice(None))]
         parts = [
@@ -229,8 +255,9 @@ class Keys:
             )
             for (parameter, rows), weight, keys in zip(places, weights, lists, strict=True)
         ]
-        module, gpt_oss = found.module, type(found.module).__name__ == "GptOssExperts"
-        return Site(name, tuple(parts), module.is_transposed, len(weights[0]), module.has_bias, gpt_oss)
+        gpt_oss = type(found.module).__name__ == "GptOssExperts"
+        site = Site(name, tuple(parts), found.transposed, len(weights[0]), found.biased, gpt_oss)
+        return site._replace(rebuilt=found.is_dense, served_apart=not lists[0] and is_served_apart(found.module))
 
     @cached_property
     def _usual(self) -> "Keys":
@@ -260,6 +287,12 @@ def as_saved(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tens
 def matrices(site: Site) -> Iterator[tuple[int, int]]:
     """The number of each expert and of each of its parts."""
     return ((expert, part) for expert in range(max(site.experts, 1)) for part in range(len(site.parts)))
+
+
+def _turns(rule: Any) -> bool:
+    """Whether it transposes the matrices of experts, unless they have the model's shape already."""
+    steps = [(type(step).__name__, *map(vars(step).get, ("dim0", "dim1", "check_dims"))) for step in rule.operations]
+    return steps == [("Transpose", 1, 2, True)]
 
 
 def _stacks(rule: Any) -> bool:

@@ -10,9 +10,10 @@ import triton.language as tl
 from fewbits import _formats
 
 _INTEGERS = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32", "int64")
-STORAGES = ("f64", "f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", *_INTEGERS, "bool")  # those that have a codec here
+STORAGES = ("f64", "f32", "f16", "bf16", "e4m3", "e5m2", "e2m1", "nf4", *_INTEGERS, "bool")  # those that have a codec
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 NAN_CODE = tl.constexpr(_formats.NAN_CODE)
+NF4, NF4_BOUNDS = tl.constexpr(_formats.ELEMENTS["nf4"].table), tl.constexpr(_formats.NF4_BOUNDS)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 NAN_BITS = tl.constexpr(0x7FC00000)
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)
@@ -121,10 +122,45 @@ def to_e2m1(values):
     return tl.where(values != values, 0, lines | bits_of(values) >> 28 & 8)
 
 
+@triton.constexpr_function
+def padding(storage: str) -> int:
+    """The value whose 4-bit code is 0, as the unused half of a row's last byte is."""
+    return -1 if storage == "nf4" else 0
+
+
+@triton.constexpr_function
+def nth(table: tuple[float, ...], place: int) -> float:
+    return table[place]
+
+
+@triton.jit
+def to_nf4(values):
+    """float32 to codes. A NaN is neither above zero's bounds nor below them."""
+    codes = 7 + (values > nth(NF4_BOUNDS, 7)).to(tl.int32)
+    for i in tl.static_range(7):
+        codes = tl.where(values <= nth(NF4_BOUNDS, 6 - i), 6 - i, codes)
+        codes = tl.where(values > nth(NF4_BOUNDS, 8 + i), 9 + i, codes)
+    return codes
+
+
+@triton.jit
+def from_nf4(nibbles, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """Each bit of the code, which is at the top of an int32, halves the `COUNT` values that it may stand for."""
+    if COUNT == 2:
+        return tl.where(nibbles & 1 << 28 != 0, nth(NF4, FIRST + 1), nth(NF4, FIRST))
+    else:
+        is_upper = nibbles < 0 if COUNT == 16 else nibbles & COUNT << 27 != 0
+        return tl.where(
+            is_upper, from_nf4(nibbles, FIRST + COUNT // 2, COUNT // 2), from_nf4(nibbles, FIRST, COUNT // 2)
+        )
+
+
 @triton.jit
 def pack_pairs(even, odd, STORAGE: tl.constexpr, NATIVE: tl.constexpr):
     """The bytes of 4-bit data. With `NATIVE` a NaN must be positive, as every one that NVIDIA's arithmetic gives is."""
-    if STORAGE != "e2m1":
+    if STORAGE == "nf4":
+        return (to_nf4(even) | to_nf4(odd) << 4).to(tl.uint8)
+    elif STORAGE != "e2m1":
         tl.static_assert(STORAGE == "int4" or STORAGE == "uint4", "no codec for this element")
         return (even & 0xF | odd << 4).to(tl.uint8)
     elif NATIVE:
@@ -139,6 +175,8 @@ def from_nibble(nibbles, STORAGE: tl.constexpr):
     """The values of the 4-bit codes in the top bits of an int32."""
     if STORAGE == "e2m1":
         return from_bits(nibbles >> 6 & -0x7E400000) * 2.0**126  # the sign, and the code where a float32's bits are
+    elif STORAGE == "nf4":
+        return from_nf4(nibbles, 0, 16)
     elif STORAGE == "int4":
         return nibbles >> 28
     else:

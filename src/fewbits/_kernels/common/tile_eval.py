@@ -147,7 +147,7 @@ def fetch(arguments, coords, T: tl.constexpr):
 def as_stored(values, arguments, coords, T: tl.constexpr, NATIVE: tl.constexpr):
     """A tile as it is to be stored, which for 4-bit data is half as wide."""
     if T.packed:
-        values = tl.broadcast(tl.where(within(coords), values, 0), coords.rows)[0]
+        values = tl.broadcast(tl.where(within(coords), values, codecs.padding(T.storage)), coords.rows)[0]
         even, odd = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
         return codecs.pack_pairs(even, odd, T.storage, NATIVE)
     else:

@@ -1,11 +1,15 @@
-"""fewbits in transformers. Importing this package registers `attn_implementation="fewbits"`."""
+"""fewbits in transformers.
+
+Importing this package registers `attn_implementation="fewbits"`, and has `from_pretrained` load quantized checkpoints
+onto `fewbits.nn` layers.
+"""
 
 try:
     import transformers as _transformers
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("this needs transformers: pip install 'fewbits[models]'", name=_error.name) from _error
 
-from fewbits.integrations.transformers import _attention, _masks
+from fewbits.integrations.transformers import _attention, _masks, _pretrained
 from fewbits.integrations.transformers._cache_layers import FP8Cache
 from fewbits.integrations.transformers._quantizer import FewbitsConfig
 
@@ -13,3 +17,4 @@ __all__ = ["FP8Cache", "FewbitsConfig"]
 
 _transformers.AttentionInterface.register(_attention.NAME, _attention.attend)
 _transformers.AttentionMaskInterface.register(_attention.NAME, _masks.make_mask)  # or the padding would be dropped
+_pretrained.install()

@@ -14,8 +14,8 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fewbits._checkpoints.contents import stand_in
 from fewbits._checkpoints.folder.shards import read_header
-from fewbits._checkpoints.loading import stand_in
 from fewbits._checks import check_shape
 from fewbits._formats import Format, canonical
 from fewbits._qtensor import QTensor

@@ -19,9 +19,12 @@ _FUSED_PATHS = {
 def arrange(model: torch.nn.Module) -> None:
     """Call this after any layer has changed its class. It undoes what a model that is float again does not need."""
     transformers_model = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    diffusers_model = getattr(sys.modules.get("diffusers.models.modeling_utils"), "ModelMixin", ())
     for module in model.modules():
         if isinstance(module, transformers_model):
             pretrained.adapt(module)
+        if isinstance(module, diffusers_model):
+            pretrained.adapt_diffusers(module)
         for kind, switch in _FUSED_PATHS.items():
             if isinstance(module, kind):
                 _set_fused_path(module, switch)

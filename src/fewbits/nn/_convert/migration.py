@@ -1,6 +1,7 @@
 """The `state_dict` of a converted model says which of its layers are converted.
 
-Releases differ in which they take: 0.1.0 took vision towers, and left layers whose weight another module reads.
+Releases differ in which they take: 0.1.0 took vision towers, and left Llama 4's experts and layers whose weight
+another module reads.
 """
 
 import copy
@@ -12,6 +13,7 @@ import torch
 from fewbits._compat import load_pre_hooks, remove_load_pre_hook
 from fewbits.nn._convert.arrange import arrange
 from fewbits.nn._convert.survey import is_plain_linear, is_transposed
+from fewbits.nn._experts.layer import DenseExperts
 from fewbits.nn._linear import Linear, adopt
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._training.layer import HISTORY, TrainableLayer
@@ -36,7 +38,9 @@ def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, An
     for name, layer in model.named_modules(prefix=prefix.removesuffix(".")):
         stem = f"{name}." if name else ""
         if isinstance(layer, Linear):
-            _leave_if_float(layer, state.get(f"{stem}weight"))
+            _leave_if_float(layer, layer.weight, state.get(f"{stem}weight"))
+        elif isinstance(layer, DenseExperts):
+            _leave_if_float(layer, layer.down_proj, state.get(f"{stem}down_proj"))
         elif is_plain_linear(layer) and f"{stem}weight.format" in state:
             _freeze(layer, state, f"{stem}weight.", recipe)
         elif is_plain_linear(layer) and stem + HISTORY in state and not isinstance(layer, TrainableLayer):
@@ -44,9 +48,9 @@ def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, An
     arrange(model)
 
 
-def _leave_if_float(layer: Linear, saved: Any) -> None:
+def _leave_if_float(layer: Linear | DenseExperts, weight: Any, saved: Any) -> None:
     is_float = type(saved) in (torch.Tensor, torch.nn.Parameter) and saved.is_floating_point() and saved.itemsize > 1
-    if is_float and isinstance(layer.weight, Weight) and saved.shape == layer.weight.shape:
+    if is_float and isinstance(weight, Weight) and saved.shape == weight.shape:
         layer._to_float(layer._decoded())
 
 

@@ -83,7 +83,7 @@ def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool, head: 
                 found.linear[name] = module
         elif holds_experts(module):
             try:
-                found.experts[name] = read_experts(module)
+                found.experts[name] = read_experts(module, trainable)
             except Unsupported as error:
                 found.left[name] = str(error)
     if trainable:
@@ -123,6 +123,14 @@ def is_plain_linear(module: torch.nn.Module) -> bool:
     return (isinstance(module, torch.nn.Linear) or is_transposed(module)) and _not_plain(module) is None
 
 
+def _is_falcons(module: torch.nn.Module) -> bool:
+    """Its `forward` only adds the bias apart."""
+    return (type(module).__module__, type(module).__name__) == (
+        "transformers.models.falcon.modeling_falcon",
+        "FalconLinear",
+    )
+
+
 def is_transposed(module: torch.nn.Module) -> bool:
     """Whether this is GPT-2's Conv1D, a linear layer whose weight is [in_features, out_features]."""
     if isinstance(module, TrainableLinear | QuantizedLayer):
@@ -152,7 +160,7 @@ def _not_plain(module: torch.nn.Module) -> str | None:
             return "max_norm changes its rows as it runs"
         if list(module.state_dict()) != ["weight"]:
             return f"{type(module).__name__} holds more than a table"
-    elif type(module) not in _PLAIN and not is_transposed(module):
+    elif type(module) not in _PLAIN and not is_transposed(module) and not _is_falcons(module):
         return f"{type(module).__name__} is a subclass, which may compute something else"
     if not has_own_forward(module):
         return "forward has been replaced"

@@ -1,6 +1,7 @@
 """Reading the expert modules that transformers marks with `use_experts_implementation`, without importing it.
 
-That decorator promises what `forward` computes, apart from `_apply_gate`, which is traced.
+That decorator promises what `forward` computes, apart from `_apply_gate`, which is traced. Llama 4's module has no such
+mark, and is known by its class.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from fewbits._qtensor import Arrangement
 from fewbits.nn._convert.joined import check_quantizable
 from fewbits.nn._interop.offloading import fetched, has_own_forward
 from fewbits.nn._training.layer import TrainableLayer
+
+_LLAMA4 = ("transformers.models.llama4.modeling_llama4", "Llama4TextExperts")
 
 
 class Unsupported(ValueError):
@@ -32,9 +35,23 @@ class FloatExperts(NamedTuple):
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.module.parameters())
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is called with every token for every expert, and not with their choices."""
+        return is_llama4(self.module)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether its parameters are [E, K, N]."""
+        return _traits(self.module)[2]
+
+    @property
+    def biased(self) -> bool:
+        return _traits(self.module)[1]
+
     def arrangement(self, name: str) -> Arrangement:
         """How the QTensors of one of its two weights make that parameter."""
-        return Arrangement(bool(self.module.is_transposed), name == self.first and bool(self.halves[0].step))
+        return Arrangement(self.transposed, name == self.first and bool(self.halves[0].step))
 
     def check(self, called: str) -> None:
         for name in (self.first, "down_proj"):
@@ -43,12 +60,12 @@ class FloatExperts(NamedTuple):
     def weights(self) -> list[torch.Tensor]:
         """Views, as [E, N, K], of the gate if there is one, up and down."""
         first, down = (getattr(self.module, name).detach() for name in (self.first, "down_proj"))
-        first, down = (first.mT, down.mT) if self.module.is_transposed else (first, down)
+        first, down = (first.mT, down.mT) if self.transposed else (first, down)
         return [*(first[:, half] for half in self.halves), down]
 
     def biases(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """Copies, with all of the gate's before those of up."""
-        if not self.module.has_bias:
+        if not self.biased:
             return None, None
         first, down = getattr(self.module, f"{self.first}_bias"), self.module.down_proj_bias
         joined = torch.cat([first.detach()[:, half] for half in self.halves], 1)
@@ -61,25 +78,38 @@ def holds_experts(module: torch.nn.Module) -> bool:
     return "Expert" in type(module).__name__ and any(each.ndim == 3 for each in module.parameters(recurse=False))
 
 
-def read_experts(module: Any) -> FloatExperts:
+def is_llama4(module: Any) -> bool:
+    return (type(module).__module__, type(module).__name__) == _LLAMA4
+
+
+def _traits(module: Any) -> tuple[bool, bool, bool]:
+    """Whether it has a gate, has biases, and is transposed."""
+    return (True, False, True) if is_llama4(module) else (module.has_gate, module.has_bias, bool(module.is_transposed))
+
+
+def read_experts(module: Any, trainable: bool = False) -> FloatExperts:
+    if trainable and is_llama4(module):
+        raise Unsupported("Llama 4's experts are converted only for inference")
     kind, code = type(module).__name__, getattr(type(module).forward, "__code__", None)
     trained = isinstance(module, TrainableLayer) and hasattr(module, "_layout")
-    if not trained and (code is None or not code.co_qualname.startswith("use_experts_implementation.")):
+    is_marked = code is not None and code.co_qualname.startswith("use_experts_implementation.")
+    if not (trained or is_marked or is_llama4(module)):
         raise Unsupported(f"{kind} has a forward of its own, not that of transformers' use_experts_implementation")
     if not has_own_forward(module):
         raise Unsupported("forward has been replaced")
     if getattr(module, "has_post_expert_norm", False):
         raise Unsupported(f"{kind} normalises each expert's result")
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    expected = [first, "down_proj", *([f"{first}_bias", "down_proj_bias"] if module.has_bias else [])]
+    gated, biased, transposed = _traits(module)
+    first = "gate_up_proj" if gated else "up_proj"
+    expected = [first, "down_proj", *([f"{first}_bias", "down_proj_bias"] if biased else [])]
     state = dict(module.named_parameters()) | dict(module.named_buffers())
     if set(state) != set(expected):
         raise Unsupported(f"{kind} holds {', '.join(state)}, not just {', '.join(expected)}")
     for tensor in state.values():
         if type(tensor) is not torch.nn.Parameter:
             raise Unsupported(f"a weight is a {type(tensor).__name__}")
-    shapes = [tuple((state[name].mT if module.is_transposed else state[name]).shape) for name in expected[:2]]
-    if len(shapes[1]) != 3 or 0 in shapes[1] or shapes[0] != _before(shapes[1], 1 + module.has_gate):
+    shapes = [tuple((state[name].mT if transposed else state[name]).shape) for name in expected[:2]]
+    if len(shapes[1]) != 3 or 0 in shapes[1] or shapes[0] != _before(shapes[1], 1 + gated):
         raise Unsupported(f"the weights of {kind}, {shapes[0]} and {shapes[1]}, are empty or do not fit each other")
     if trained:
         return FloatExperts(module, *module._layout)
@@ -94,14 +124,16 @@ def _before(down: tuple[int, ...], products: int) -> tuple[int, int, int]:
 
 
 def _trace_gate(module: Any, inner: int) -> tuple[tuple[slice, ...], str | Fused]:
-    layouts: set[int] = set()
-    if module.has_gate:
+    layouts, gated = set[int](), _traits(module)[0]
+    if is_llama4(module):
+        traced, layouts = fuse(lambda gate, up: module.act_fn(gate) * up), {0}
+    elif gated:
         traced = fuse(lambda gate, up: module._apply_gate(GateUp((gate, up), inner, layouts)))
     else:
         traced = fuse(lambda up: module.act_fn(up))
     if traced.tensors or traced.returns_tuple:
         raise ValueError("it must use no tensors of its own, and return one")
-    if not module.has_gate:
+    if not gated:
         return (slice(None),), traced
     if len(layouts) != 1:
         raise ValueError("it must take its argument either in halves or interleaved")

@@ -241,6 +241,21 @@ class Experts(QuantizedLayer):
         ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
 
 
+class DenseExperts(Experts):
+    """`Experts` that are called as Llama 4's are."""
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """Takes [E * T, H]: for each expert every token, times its routing weight.
+
+        That weight is 0 for the experts that a token has not chosen, and so is the result. Those rows are passed over.
+        """
+        check_floats("hidden_states", hidden_states)
+        x = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
+        experts = torch.arange(self.num_experts, dtype=torch.int32, device=x.device)
+        index = torch.where(x.any(-1), experts[:, None], -1).view(-1, 1)
+        return super().forward(x.flatten(0, 1), index, x.new_ones(index.shape))
+
+
 def by_token(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> list[torch.Tensor]:
     """A layer's arguments, with their batch axes as one."""
     check_floats("hidden_states", x)
@@ -256,7 +271,7 @@ def by_token(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> lis
 def become(module: Any, layer: Experts) -> None:
     """Turns the module into an `Experts`. It stays the same object, so its hooks and every reference to it hold."""
     _exchange(module, _attributes(layer))
-    change_class(module, Experts)
+    change_class(module, type(layer))
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
@@ -283,7 +298,7 @@ def experts_like(
     *first, down = weights
     gate_up: Any = tuple(first) if len(first) == 2 else first[0]
     gate_up_bias, down_bias = found.biases()
-    layer = kind(
+    layer = (DenseExperts if found.is_dense and kind is Experts else kind)(
         gate_up,
         down,
         gate_up_bias=gate_up_bias,

@@ -1,4 +1,4 @@
-"""The methods of a transformers model that must know of converted layers. They are replaced on the instance.
+"""The methods of a transformers or diffusers model that must know of converted layers. They are replaced on it.
 
 What reads and writes checkpoints lies in a higher layer, which this one does not import until it is called.
 """
@@ -24,13 +24,11 @@ ORIGIN, FOLDERS = "_fewbits_origin", "_fewbits_folders"
 def adapt(model: Any) -> None:
     """Gives the model those methods while it has converted layers, and takes them away when it has none."""
     is_converted = _has(model, QuantizedLayer | TrainableLayer)
-    if not is_converted:
-        vars(model).pop(FOLDERS, None)
-    elif os.path.isdir(path := str(getattr(model, "name_or_path", ""))):
+    if is_converted and os.path.isdir(path := str(getattr(model, "name_or_path", ""))):
         vars(model).setdefault(FOLDERS, {path: os.path.abspath(path)})
     for method in (_save_pretrained, _dequantize, _get_memory_footprint, __init_weights):
         name = method.__name__[1:]
-        if is_converted or (method is _save_pretrained and _has_spare(model)):
+        if is_converted or (method is _save_pretrained and name in vars(model) and _may_have_spare(model)):
             vars(model)[name] = partial(method, model)
         elif getattr(vars(model).get(name), "func", None) is method:
             del vars(model)[name]
@@ -41,20 +39,52 @@ def adapt(model: Any) -> None:
         remove_load_pre_hook(model, own[0])
 
 
+def adapt_diffusers(model: Any) -> None:
+    if _has(model, QuantizedLayer):
+        vars(model)["save_pretrained"] = partial(_save_diffusers, model)
+    elif getattr(vars(model).get("save_pretrained"), "func", None) is _save_diffusers:
+        del vars(model)["save_pretrained"]
+
+
+def _save_diffusers(
+    model: Any,
+    save_directory: Any,
+    is_main_process: bool = True,
+    save_function: Any = None,
+    safe_serialization: bool = True,
+    variant: str | None = None,
+    max_shard_size: int | str = "10GB",
+    push_to_hub: bool = False,
+    **kwargs: Any,
+) -> None:
+    """A pipeline passes on only the arguments that it finds in the signature."""
+    arguments = (
+        save_directory,
+        is_main_process,
+        save_function,
+        safe_serialization,
+        variant,
+        max_shard_size,
+        push_to_hub,
+    )
+    importlib.import_module("fewbits.integrations.diffusers._quantizer").save_pretrained(model, *arguments, **kwargs)
+
+
 def _has(model: torch.nn.Module, kind: Any) -> bool:
     return any(isinstance(module, kind) for module in model.modules())
 
 
-def _has_spare(model: Any) -> bool:
-    return ORIGIN in vars(model) and bool(vars(model)[ORIGIN].spare)
+def _may_have_spare(model: Any) -> bool:
+    """Whether its checkpoint may hold tensors that it does not. Only `load` has looked."""
+    return bool(vars(model)[ORIGIN].spare if ORIGIN in vars(model) else getattr(model, "name_or_path", ""))
 
 
 def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
     """transformers' own would write names that `from_pretrained` passes over. With an adapter it writes only that."""
     is_quantized = _has(model, QuantizedLayer)
-    if not (is_quantized or _has_spare(model)) or getattr(model, "_hf_peft_config_loaded", False):
+    if not (is_quantized or _may_have_spare(model)) or getattr(model, "_hf_peft_config_loaded", False):
         return type(model).save_pretrained(model, *args, **kwargs)
-    if any("_tensor_parallel" in vars(module) for module in model.modules()):
+    if is_quantized and any("_tensor_parallel" in vars(module) for module in model.modules()):
         raise ValueError(
             "the model has tensor-parallel layers; save it before sharding, or with distributed checkpoints"
         )

@@ -1,8 +1,8 @@
 """Where a GPU GEMM applies each scale.
 
-A quantized operand is never rounded. Its elements, less their zero point, are exact in 16 bits. A scale is folded
-into them only if the product is exact too. Any other multiplies the partial sum of a step along K, or, if it is the
-same all along K, the finished sum.
+A quantized operand's elements, less their zero point, are exact in 16 bits, but for NF4's, which are rounded. A scale
+is folded into them only if the product is exact too. Any other multiplies the partial sum of a step along K, or, if it
+is the same all along K, the finished sum.
 """
 
 import functools

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fewbits._kernels.cpu.jit.codecs import FLOAT4, STORED
+from fewbits._kernels.cpu.jit.codecs import FLOAT4, NF4, STORED
 from fewbits._kernels.cpu.jit.host import LANES
 from fewbits._kernels.cpu.jit.memory import WIDTH, Step, packed
 from fewbits._kernels.cpu.jit.simd import F32, F64, I8, I16, I32, Value, Variable, loop, provided, read
 
-ELEMENTS = ("e4m3", "e5m2", "e2m1", "int8", "uint8", "int4", "uint4")  # each is (code - zero point) * scale
+ELEMENTS = ("e4m3", "e5m2", "e2m1", "nf4", "int8", "uint8", "int4", "uint4")  # each is (code - zero point) * scale
 COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
 _NIBBLES = 4  # in a 16-bit word
 NIBBLE_STEP = _NIBBLES * WIDTH
@@ -120,6 +120,8 @@ def _widen_words(storage: str, words: Value, zero_points: Value | None) -> list[
     """For each place in a word, what `Codec.widen` gives for its code, less the zero point."""
     if storage == "e2m1":
         return [FLOAT4.widen_top(words << 12 - 4 * i) for i in range(_NIBBLES)]
+    if storage == "nf4":
+        return [NF4.widen(words.cast("zext", I32) >> 4 * i) for i in range(_NIBBLES)]
     # A code stays where it is, as a digit of a float whose exponent makes that the units. One mask picks out both.
     signed = {"int4": True, "uint4": False}[storage]
     bits = words.cast("zext", I32) ^ (0x7F808888 if signed else 0x7F800000)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from fewbits._formats import ELEMENTS
+from fewbits._formats import ELEMENTS, NF4_BOUNDS
 from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.simd import F16, F32, F64, I8, I16, I32, I64, Value
 
@@ -147,6 +147,25 @@ class _Float4(Codec):
         return _narrow(values, 4, mantissa_bits=1, bias=1, limit=6.0, nan_code=0)
 
 
+class _NormalFloat4(Codec):
+    """NF4. Each bit of a code chooses between two halves of what is left of the table."""
+
+    size = 1
+
+    def widen(self, codes: Value) -> Value:
+        codes = codes if codes.element == I32 else codes.cast("zext", I32)
+        values = [codes.constant(each, F32, codes.lanes) for each in ELEMENTS["nf4"].table]
+        for bit in range(4):
+            is_clear = (codes & 1 << bit).equals(0)
+            values = [is_clear.select(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
+        return values[0]
+
+    def to_codes(self, values: Value) -> Value:
+        values = values.is_nan().select(0.0, values)
+        first, *others = [(values > bound).cast("zext", I32) for bound in NF4_BOUNDS]
+        return sum(others, first).cast("trunc", I8)
+
+
 def _narrow(values: Value, width: int, mantissa_bits: int, bias: int, limit: float, nan_code: int) -> Value:
     """The codes of a smaller floating-point type, with magnitudes clamped to `limit`."""
     bits, dropped, least_exponent = values.view(I32), 23 - mantissa_bits, 128 - bias
@@ -178,9 +197,9 @@ class _Codecs(dict[str, Codec]):
         require(storage, self, "kernels")
 
 
-FLOAT32, FLOAT16, FLOAT4 = _Plain(F32, 4), _Float16(), _Float4()
+FLOAT32, FLOAT16, FLOAT4, NF4 = _Plain(F32, 4), _Float16(), _Float4(), _NormalFloat4()
 STORED = _Codecs(
-    {"f64": _Plain(F64, 8), "f32": FLOAT32, "f16": FLOAT16, "bf16": _BFloat16(), "e2m1": FLOAT4}
+    {"f64": _Plain(F64, 8), "f32": FLOAT32, "f16": FLOAT16, "bf16": _BFloat16(), "e2m1": FLOAT4, "nf4": NF4}
     | {name: _Float8(ELEMENTS[name]) for name in ("e4m3", "e5m2")}
     | {f"int{bits}": _Integer(bits, signed=True) for bits in (4, 8, 16)}
     | {f"uint{bits}": _Integer(bits, signed=False) for bits in (4, 8, 16)}

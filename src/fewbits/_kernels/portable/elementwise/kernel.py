@@ -170,7 +170,7 @@ def store(
         even, odd = tl.split(values.reshape(ptrs.shape[0], ptrs.shape[1], ptrs.shape[2], 2))
         if T.packed_odd:
             pairs = along_axis(tile.column_tile, tile.columns, COLUMNS, True).indices
-            odd = tl.where(2 * pairs[None, :, :] + 1 < tile.columns, odd, 0)
+            odd = tl.where(2 * pairs[None, :, :] + 1 < tile.columns, odd, codecs.padding(T.storage))
         tl.store(ptrs, codecs.pack_pairs(even, odd, T.storage, NATIVE), mask)
     else:
         tl.store(ptrs, codecs.to_storage(values, T.storage, ptrs.dtype.element_ty, NATIVE), mask)
