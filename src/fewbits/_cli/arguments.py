@@ -16,7 +16,7 @@ from fewbits.nn._recipes import Recipe, as_recipe, with_groups
 DTYPES = {name: dtype for dtype, name in FLOATS.items()}
 TOKENS = 4096
 MIN_TOKENS = 16
-_CHARACTERS_PER_TOKEN = 32  # prose has about 4; reading no more than this keeps a huge file out of memory
+CHARACTERS_PER_TOKEN = 32  # prose has about 4; reading no more than this keeps a huge file out of memory
 
 
 class Failure(Exception):
@@ -104,7 +104,7 @@ def read_text(path: Path | None, max_tokens: int) -> Text:
     name = "the built-in text" if path is None else str(path)
     try:
         with open(path or Path(__file__).with_name("prose.txt"), encoding="utf-8-sig") as file:
-            content = file.read(min(max_tokens * _CHARACTERS_PER_TOKEN, 2**30)).strip()
+            content = file.read(min(max_tokens * CHARACTERS_PER_TOKEN, 2**30)).strip()
     except OSError as error:
         raise Failure(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:

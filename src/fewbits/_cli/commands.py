@@ -16,6 +16,7 @@ import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
 from fewbits._cli import arguments, checkpoint, checks, description, environment, language_model, offline, tables
 from fewbits._cli.arguments import Changes, Failure
+from fewbits._cli.chat import replies, session
 from fewbits.nn._recipes import NAMED
 
 app = typer.Typer(
@@ -41,6 +42,10 @@ Head = Annotated[
 ]
 Report = dict[str, Any]
 _RECIPES, _DTYPES = ", ".join(NAMED), ", ".join(arguments.DTYPES)
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help=f"One of {_DTYPES}. By default float32 on the CPU, bfloat16 on a GPU."),
+]
 
 
 def _print_version(wanted: bool) -> None:
@@ -56,6 +61,42 @@ def _common(
     ] = False,
 ) -> None:
     pass
+
+
+@app.command(short_help="Chat with a quantized model.")
+def chat(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A causal language model, quantized or not: a hub id or a folder.")
+    ],
+    recipe: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"For a MODEL that is not quantized: {_RECIPES}. By default fp8.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(metavar="X", help="0 is greedy.")] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="N", help="Sample from the N likeliest tokens. 0 is all.")
+    ] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="From the likeliest that add up to P.")] = None,
+    min_p: Annotated[float | None, typer.Option(metavar="P", help="From those with P of the best's chance.")] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(metavar="X", help="1 is none.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help=f"Of a reply. By default the model's, or {replies.LONGEST_REPLY}.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Of sampling.")] = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    group_size: GroupSize = None,
+    zero_point: ZeroPoint = False,
+    head: Head = None,
+) -> None:
+    """Chat with a quantized checkpoint, or with a model that is quantized as it loads.
+
+    Each line of the input is a message. Sampling follows the model's generation config, but for the options given.
+    """
+    changes = Changes(group_size, zero_point, head)
+    setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype, changes)
+    sampling = replies.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens)
+    session.chat(model, setup, recipe is not None or changes != Changes(), system, sampling, seed)
 
 
 @app.command(short_help="Measure the error, size and speed of a quantized model.")
@@ -79,10 +120,7 @@ def compare(
         ),
     ] = None,
     device: Device = None,
-    dtype: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help=f"One of {_DTYPES}. By default float32 on the CPU, bfloat16 on a GPU."),
-    ] = None,
+    dtype: Dtype = None,
     group_size: GroupSize = None,
     zero_point: ZeroPoint = False,
     head: Head = None,

@@ -1,6 +1,7 @@
 """The comparison of a language model with its converted twin. A causal one is judged by its predictions."""
 
 import math
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ _WINDOW = 1024  # tokens scored at once, which bounds the logits however long th
 _TIMED_PROMPT = 512
 _SAMPLE_PROMPT = 16
 _SAMPLE = 32
+_TIMED_STEPS = {"cpu": _SAMPLE, "cuda": 128}  # enough that the start of a call is a small part of it
 _MAX_LOSS = 700  # exp of more overflows a float
 _ELEMENTS_PER_STEP = 2**22  # bounds the float64 copies of the logits, whatever the vocabulary
 
@@ -48,8 +50,7 @@ class Totals:
 @torch.no_grad()
 def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> dict[str, Any]:
     config, tokenizer = pretrained.load_config_and_tokenizer(name)
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    context = min(positions, _WINDOW) if positions > 0 else _WINDOW  # some models have no limit, and say -1
+    context = min(pretrained.context_of(config) or _WINDOW, _WINDOW)
     if is_encoder := pretrained.is_encoder(config):
         context = min(context - 2, encoder.WINDOW)  # RoBERTa's first two positions are not for tokens
     windows = [window.to(setup.device) for window in _windows(text, tokenizer, context, is_encoder)]
@@ -65,7 +66,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
         "model": name,
         "against": against,
         **setup.describe(),
-        **({"recipe": _formats(converted)} if loaded else {}),
+        **({"recipe": describe_formats(converted)} if loaded else {}),
         "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
         "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
         "groups": regrouped,
@@ -91,24 +92,25 @@ def _measure(
             raise Failure(f"the {side} model's predictions are NaN or infinite in {setup.dtype_name}")
 
     prompt = windows[0][: min(_SAMPLE_PROMPT, context // 2)]
-    length = min(_SAMPLE, context - len(prompt))
+    timed, steps = (
+        windows[0][: min(_TIMED_PROMPT, context - 1)],
+        min(_TIMED_STEPS[setup.device.type], context - len(prompt)),
+    )
 
     def measure(model: Any, loss: float) -> dict[str, Any]:
-        timed = windows[0][:_TIMED_PROMPT]
-        sample: list[int] = []
+        def generate(ids: torch.Tensor, count: int) -> list[int]:
+            output = model.generate(ids[None], attention_mask=torch.ones_like(ids[None]), max_new_tokens=count)
+            return output[0, len(ids) :].tolist()
 
-        def generate() -> None:
-            ids = prompt[None]
-            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length)
-            sample[:] = output[0, len(prompt) :].tolist()
-
-        prefill, decode = seconds(lambda: _logits(model, timed), setup.device), seconds(generate, setup.device)
+        start, sample = time.perf_counter(), generate(prompt, steps)
+        first = time.perf_counter() - start
         return {
             "bytes": size(model),
             "perplexity": math.exp(loss),
-            "prefill_tokens_per_second": len(timed) / prefill,
-            "decode_tokens_per_second": len(sample) / decode,
-            "sample": tokenizer.decode(sample),
+            "first_generate_seconds": first,
+            "prefill_tokens_per_second": len(timed) / seconds(lambda: generate(timed, 1), setup.device),
+            "decode_tokens_per_second": len(sample) / seconds(lambda: generate(prompt, steps), setup.device, warm=True),
+            "sample": tokenizer.decode(sample[:_SAMPLE]),
         }
 
     return {
@@ -121,7 +123,7 @@ def _measure(
     }
 
 
-def _formats(model: torch.nn.Module) -> str:
+def describe_formats(model: torch.nn.Module) -> str:
     found = [formats_held(layer) for layer in model.modules() if isinstance(layer, Linear | Experts)]
     return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 

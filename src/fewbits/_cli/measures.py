@@ -5,7 +5,8 @@ import itertools
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -19,10 +20,19 @@ _SECONDS_PER_TIMING = 0.2
 def converted_twin(model: torch.nn.Module, recipe: Recipe) -> tuple[torch.nn.Module, list[str]]:
     """A converted copy that shares whatever stays unquantized, and the warnings of `convert`."""
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in _tensors(model)})
-    with warnings.catch_warnings(record=True) as caught, failing_as("", TypeError, ValueError):
-        warnings.simplefilter("always", UserWarning)
+    with recorded_warnings() as said, failing_as("", TypeError, ValueError):
         convert(twin, recipe)
-    return twin, [str(warning.message) for warning in caught if warning.category is UserWarning]
+    return twin, said
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """A list that holds the block's warnings once it has ended."""
+    said: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield said
+    said += [str(warning.message) for warning in caught if warning.category is UserWarning]
 
 
 def size(model: torch.nn.Module) -> int:
@@ -34,8 +44,8 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     return ((result - expected.double()).norm() / expected.double().norm()).item()
 
 
-def seconds(run: Callable[[], object], device: torch.device) -> float:
-    """The median wall time of a call, leaving out a first one that compiles kernels and fills caches."""
+def seconds(run: Callable[[], object], device: torch.device, warm: bool = False) -> float:
+    """The median wall time of a call. Unless it is `warm`, a first one that compiles and fills caches is left out."""
 
     def once() -> float:
         start = time.perf_counter()
@@ -44,7 +54,8 @@ def seconds(run: Callable[[], object], device: torch.device) -> float:
             torch.cuda.synchronize(device)
         return time.perf_counter() - start
 
-    once()
+    if not warm:
+        once()
     deadline = time.perf_counter() + _SECONDS_PER_TIMING
     times = [once()]
     while time.perf_counter() < deadline:

@@ -2,22 +2,26 @@
 
 import os
 import sys
-import warnings
 from typing import Any
 
 import fewbits
 from fewbits._checkpoints.folder.adapters import check_adapter, merge_adapter
-from fewbits._checkpoints.folder.configs import empty_model, forget_kernels, without_code
+from fewbits._checkpoints.folder.configs import empty_model, forget_kernels, generation_config, without_code
 from fewbits._checkpoints.folder.shards import read_plain
 from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, locate
 from fewbits._checkpoints.loading import from_state
 from fewbits._cli.arguments import Failure, Setup, failing_as
+from fewbits._cli.measures import recorded_warnings
+from fewbits.nn._recipes import Recipe
 
 _IDENTITY = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
 
 
-def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
-    """The small files, so that what is wrong with them shows before any weights are fetched."""
+def load_config_and_tokenizer(name: str, for_chat: bool = False) -> tuple[Any, Any]:
+    """The small files, so that what is wrong with them shows before any weights are fetched.
+
+    A chat's model may be quantized already, and must generate.
+    """
     transformers = import_transformers()
     if os.path.isdir(name):
         if not any(os.path.isfile(os.path.join(name, file)) for file in ("config.json", ADAPTER_CONFIG)):
@@ -31,13 +35,14 @@ def load_config_and_tokenizer(name: str) -> tuple[Any, Any]:
         source = locate(name, weights=False)
         base = source.hub_id or str(source.folder)
         forget_kernels(config := transformers.AutoConfig.from_pretrained(base, trust_remote_code=False))
-        if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        parts = config, config.get_text_config()
+        if not for_chat and any(getattr(part, "quantization_config", None) for part in parts):
             raise Failure(f"{name} is already quantized; MODEL must be the original, in 16 or 32 bits")
     # transformers also builds a causal model from half of BART, and its scores mean nothing.
-    if config.is_encoder_decoder or not (
-        is_encoder(config) or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    ):
-        raise Failure(f"{name} is a {config.model_type} model; MODEL must be a causal language model or a text encoder")
+    is_causal = not is_encoder(config) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not (is_causal or (is_encoder(config) and not for_chat)):
+        wanted = "a causal language model" + ("" if for_chat else " or a text encoder")
+        raise Failure(f"{name} is a {config.model_type} model; MODEL must be {wanted}")
     with failing_as(f"cannot load the tokenizer of {name}: ", Exception):
         owner = base if source.adapter is None or not _has_tokenizer(name) else name
         tokenizer = transformers.AutoTokenizer.from_pretrained(owner, config=config, trust_remote_code=False)
@@ -53,12 +58,29 @@ def is_encoder(config: Any) -> bool:
     )
 
 
+def context_of(config: Any) -> int | None:
+    """In tokens. Some models have no limit, and may say -1."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return positions if positions > 0 else None
+
+
 def load_model(name: str, config: Any, setup: Setup) -> Any:
+    return _greedy(load_weights(name, config, setup))
+
+
+def load_weights(name: str, config: Any, setup: Setup, recipe: Recipe | None = None) -> Any:
+    """With a recipe each weight is quantized as it arrives, so the float model need not fit the device."""
     transformers = import_transformers()
     with failing_as(f"cannot load the weights of {name}: ", Exception), without_code(config):
         source = locate(name, weights=False)
         if source.adapter is not None:
-            return _greedy(_with_adapter(name, setup).to(setup.device))
+            model = _with_adapter(name, setup)
+            return (model if recipe is None else fewbits.convert(model, recipe)).to(setup.device)
+        options = {}
+        if recipe is not None:
+            from fewbits.integrations.transformers import FewbitsConfig
+
+            options = {"quantization_config": FewbitsConfig(recipe), "device_map": setup.device}
         kind = transformers.AutoModel if is_encoder(config) else transformers.AutoModelForCausalLM
         model, loading = kind.from_pretrained(
             name,
@@ -67,12 +89,13 @@ def load_model(name: str, config: Any, setup: Setup) -> Any:
             trust_remote_code=False,
             ignore_mismatched_sizes=True,  # to name the tensor below
             output_loading_info=True,
+            **options,
         )
     # transformers fills these with random numbers. An encoder's pooler has no part in what is compared.
     missing = [key for key in loading["missing_keys"] if not key.startswith("pooler.")]
     if absent := sorted([*missing, *(key for key, *_ in loading["mismatched_keys"])]):
         raise Failure(f"the weights of {name} do not fit its config: {absent[0]} is missing or has another shape")
-    return _greedy(model.to(setup.device))
+    return model.to(setup.device)
 
 
 def _with_adapter(name: str, setup: Setup) -> Any:
@@ -81,7 +104,8 @@ def _with_adapter(name: str, setup: Setup) -> Any:
     assert source.adapter is not None
     shards = source.shards()
     empty = empty_model(source, shards)
-    model = from_state(empty, {key: read_plain(shards, key) for key in shards}, setup.dtype, source)
+    state = {key: read_plain(shards, key) for key in shards}
+    model = from_state(empty, state, setup.dtype, source, generation_config(source))
     check_adapter(source.adapter)
     merge_adapter(model, source.adapter)
     return model
@@ -93,8 +117,7 @@ def _has_tokenizer(name: str) -> bool:
 
 def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple[Any, list[str]]:
     """The model, and the warnings of `load`."""
-    with warnings.catch_warnings(record=True) as caught, failing_as(f"cannot load {name}: ", ValueError, TypeError):
-        warnings.simplefilter("always", UserWarning)
+    with recorded_warnings() as said, failing_as(f"cannot load {name}: ", ValueError, TypeError):
         model = fewbits.load(name, device=setup.device, dtype=setup.dtype)
     for field in _IDENTITY:
         ours, theirs = (getattr(each.get_text_config(), field, None) for each in (model.config, config))
@@ -102,7 +125,7 @@ def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple
             raise Failure(f"{name} is no copy of {original}: its {field} is {ours}, and must be {theirs}")
     if not (model.can_generate() or is_encoder(config)):
         raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
-    return _greedy(model), [str(warning.message) for warning in caught if warning.category is UserWarning]
+    return _greedy(model), said
 
 
 def _greedy(model: Any) -> Any:

@@ -108,6 +108,7 @@ def _predictions(report: dict[str, Any], sides: Sequence[dict[str, Any]]) -> lis
         ("perplexity", *[f"{side['perplexity']:.2f}" for side in sides]),
         ("prefill tokens/s", *[f"{side['prefill_tokens_per_second']:.0f}" for side in sides]),
         ("decode tokens/s", *[f"{side['decode_tokens_per_second']:.1f}" for side in sides]),
+        ("first generate", *[f"{side['first_generate_seconds']:.1f} s" for side in sides]),
         ("sample", *[side["sample"].strip() for side in sides]),
     ]
 
