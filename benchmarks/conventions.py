@@ -1,0 +1,58 @@
+"""Loaded AWQ, GPTQ and NF4 layers beside our own int4, on a GPU: `python -m benchmarks.conventions [ROWS...]`.
+
+bitsandbytes is timed too if it is installed.
+"""
+
+import copy
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import fewbits as fb
+from benchmarks import loading, timing
+
+SIZE = 4096  # N and K
+LAYER = "model.layers.0.self_attn.q_proj"
+
+
+def loaded(name: str) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        loading.write(Path(folder), name, hidden_size=SIZE, intermediate_size=128, num_hidden_layers=1, vocab_size=8)
+        return fb.load(folder, device="cuda").get_submodule(LAYER)
+
+
+def contenders(rows: int) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+    plain = torch.nn.Linear(SIZE, SIZE, bias=False, device="cuda", dtype=torch.bfloat16)
+    found = {"int4_weights": fb.nn.Linear.from_float(plain, "int4_weights")}
+    found |= {name: loaded(name) for name in loading.CONVENTIONS if name != "fp8"}
+    for name, layer in found.items():
+        x = torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16)
+        exact = x.float() @ copy.deepcopy(layer).float().weight.clone().mT
+        assert (layer(x) - exact).norm() < 2**-7 * exact.norm(), name  # the result, and NF4's table, are in bfloat16
+    if importlib.util.find_spec("bitsandbytes"):
+        import bitsandbytes
+
+        found["bitsandbytes"] = bitsandbytes.nn.LinearNF4(SIZE, SIZE, bias=False, compute_dtype=torch.bfloat16).cuda()
+    return found | {"bfloat16": plain}
+
+
+@torch.no_grad()
+def main(counts: list[int]) -> None:
+    transformers.logging.disable_progress_bar()
+    count = timing.sets_for(SIZE * SIZE // 2)
+    layers = {name: [copy.deepcopy(layer) for _ in range(count)] for name, layer in contenders(counts[0]).items()}
+    for rows in counts:
+        x = torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16)
+        calls = {name: [partial(layer, x) for layer in copies] for name, copies in layers.items()}
+        print(f"{rows} rows, microseconds:", timing.race_graphs(calls), flush=True)
+
+
+if __name__ == "__main__":
+    main([int(each) for each in sys.argv[1:]] or [1, 16, 256, 4096])
