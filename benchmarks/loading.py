@@ -1,4 +1,4 @@
-"""The time and memory of `fb.load` on Linux, beside reading its file: `python -m benchmarks.loading [DEVICE]`.
+"""The time and memory of `fb.load` on Linux, beside reading its file: `python -m benchmarks.loading [DEVICE [NAME]]`.
 
 The checkpoints have the layers of Llama-3.2-1B, with random codes.
 """
@@ -113,14 +113,15 @@ def measure(folder: Path, device: str) -> str:
     return " | ".join([*megabytes, *(f"{min(times):.2f}" for times in zip(*rounds, strict=True))])
 
 
-def main(device: str = "cpu", folder: str | None = None) -> None:
-    if folder is not None:
-        print(measure(Path(folder), device))
+def main(device: str = "cpu", what: str | None = None) -> None:
+    """`what` is one convention, or in the process that measures it, its folder."""
+    if what is not None and what not in CONVENTIONS:
+        print(measure(Path(what), device))
         return
     print(
         "convention | file MB | peak MB | model and largest tensor MB | cold: load s | read s | cached: load s | read s"
     )
-    for name in CONVENTIONS:
+    for name in CONVENTIONS if what is None else [what]:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch), name, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, vocab_size=32000)
             write(

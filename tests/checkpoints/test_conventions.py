@@ -198,7 +198,9 @@ def test_a_convention_gives_its_weights_and_its_inputs(tmp_path, name, real_devi
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq scattered", "nf4"])
-def test_sizes_that_fill_neither_words_nor_groups(tmp_path, name):
+def test_sizes_that_fill_neither_words_nor_groups_nor_chunks(tmp_path, monkeypatch, name):
+    for module in ("decoders", "words"):
+        monkeypatch.setattr(f"fewbits._checkpoints.conventions.{module}.CHUNK", 1000)
     model = small_model("llama", torch.float32, hidden_size=160, **({} if name == "nf4" else {"intermediate_size": 77}))
     assert_loads_as(tmp_path, publish(tmp_path, model, *CASES[name][:2]))
 
@@ -318,7 +320,7 @@ def test_bad_tensors(tmp_path, monkeypatch, name, changes, message, early):
     publish(tmp_path, "llama", *CASES[name][:2])
     edit(tmp_path, changes)
     read, real = [], Shards.read
-    monkeypatch.setattr(Shards, "read", lambda shards, key: read.append(shards[key].nbytes) or real(shards, key))
+    monkeypatch.setattr(Shards, "read", lambda *args: read.append(args[0][args[1]].nbytes) or real(*args))
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
     assert not early or max(read, default=0) < 1000

@@ -169,7 +169,7 @@ class _WithCopies(Shards):
         self._entries = dict(shards) | {name: shards[key] for name, key in copies.items()}
         self._shards, self.copies = shards, copies
 
-    def read(self, name: str, item: int | None = None) -> torch.Tensor:
+    def read(self, name: str, item: int | slice | None = None) -> torch.Tensor:
         return self._shards.read(self.copies.get(name, name), item)
 
 

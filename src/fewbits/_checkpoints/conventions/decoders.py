@@ -24,6 +24,8 @@ Expected = dict[str, tuple[tuple[torch.dtype, ...], list[Shape]]]  # the dtypes 
 Groups = dict[str, dict[str, str]]
 
 WEIGHTS_ALONE = "with activations=False, load takes the weights alone"
+# The bytes that a CPU repacks at once. They stay in its cache, and touching new memory costs more than repacking does.
+CHUNK = 1 << 19
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 _OF_WEIGHT = "scale_inv|scale_2|scales?|packed|blocks|zero_point|shape|g_idx|global_scale"
@@ -84,7 +86,9 @@ class Stored:
             self._no_zero_point("zero_point")
         outer = self._for_each(self._positive("global_scale")) if has_global_scale(format) else None
         scale = self._for_each(self._scale()) if self.scheme.weight.block is None else self._scale().reshape(grid)
-        data = self._data() if (order := self.order()) is None else _reordered(self._data(), order, format)
+        data = self._data()
+        if (order := self.order()) is not None:
+            _reorder(data, order, format)
         q = assemble(data, scale, format, zero_point, outer, is_odd(format, self.shape))
         return q if self.meant.weight == self.scheme.weight else in_format(q, self.meant.weight)
 
@@ -314,14 +318,18 @@ def _reaches_past(codes: torch.Tensor, max_code: int) -> bool:
     return bool(codes.view(torch.int8).max() > max_code or codes.view(torch.uint8).max() > max_code + 0x80)
 
 
-def _reordered(data: torch.Tensor, order: torch.Tensor, format: Format) -> torch.Tensor:
-    """Whole rows of the transpose are quicker to gather than single bytes are."""
-    columns = data.view(torch.uint8).mT.contiguous()
-    if not ELEMENTS[format.element].packed:
-        return columns.index_select(-2, order).mT.view(data.dtype)
-    even, odd = (
-        columns.index_select(-2, each // 2).bitwise_right_shift_((each % 2 * 4).to(torch.uint8)[:, None])
-        for each in (order[0::2], order[1::2])
-    )
-    even.bitwise_and_(15)[..., : odd.shape[-2], :].bitwise_or_(odd.bitwise_left_shift_(4))
-    return even.mT
+def in_chunks(data: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Runs of rows to change in place."""
+    return data.split(max(CHUNK // max(data.shape[-1], 1), 1), -2) if data.is_cpu else (data,)
+
+
+def _reorder(data: torch.Tensor, order: torch.Tensor, format: Format) -> None:
+    """In place."""
+    half, is_packed = data.shape[-1], ELEMENTS[format.element].packed
+    if is_packed:  # its places among all low nibbles and then all high ones, for the even columns and then the odd
+        order = torch.nn.functional.pad(order, (0, len(order) % 2), value=len(order))
+        order = (order // 2 + order % 2 * half).view(-1, 2).mT.flatten()
+    for rows in in_chunks(data.view(torch.uint8)):
+        codes = torch.cat([rows & 15, rows >> 4], -1) if is_packed else rows
+        codes = codes.gather(-1, order.expand_as(codes))
+        rows.copy_(codes[..., :half].bitwise_or_(codes[..., half:].bitwise_left_shift_(4)) if is_packed else codes)

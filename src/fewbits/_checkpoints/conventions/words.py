@@ -1,17 +1,16 @@
 """Integer codes that are packed into int32 words, the first in the least significant bits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import Expected, Shape, Stored
+from fewbits._checkpoints.conventions.decoders import CHUNK, Expected, Shape, Stored
 from fewbits._formats import ELEMENTS, WHOLE, Format, scale_shape, unpack
 
 IN_ORDER, INTERLEAVED = range(8), (0, 2, 4, 6, 1, 3, 5, 7)  # which of eight neighbours each nibble holds
-_CHUNK = 1 << 17  # words that a CPU repacks at once, so that they stay in its cache
 
 
 def check_bits(name: str, bits: Any, choices: Sequence[int] = (4, 8)) -> int:
@@ -77,6 +76,14 @@ class ByGroup(Stored):
     def _scale(self) -> torch.Tensor:
         return super()._scale().mT
 
+    def _chunks(self, rows: int) -> Iterator[tuple[slice, torch.Tensor]]:
+        """Runs of the words of each output, and the stored rows that hold them, of which each word takes `rows`."""
+        count = count_words(self.shape[1], self._bits)
+        step = max(CHUNK // (4 * self.shape[0]), 16) if torch.device(self.device).type == "cpu" else count
+        for start in range(0, count, step):
+            chunk = self.shards.read(self._key("data"), slice(rows * start, rows * (start + step)))
+            yield slice(start, start + step), chunk.to(self.device)
+
 
 @dataclass(frozen=True)
 class AlongOutputs(ByGroup):
@@ -89,15 +96,13 @@ class AlongOutputs(ByGroup):
         return super()._expected() | {"data": ((torch.int32,), [(self.shape[1], count_words(self.shape[0], 4))])}
 
     def _data(self) -> torch.Tensor:
-        words, (rows, columns) = self._read("data"), self.shape
-        words = torch.nn.functional.pad(words, (0, 0, 0, -columns % 8)) if columns % 8 else words
-        squares = words.view(-1, 8, words.shape[1])
-        turned = words.new_empty(words.shape[1], 8, len(squares))
-        step = max(_CHUNK // squares[0].numel(), 16) if words.is_cpu else len(squares)
-        for start in range(0, len(squares), step):
-            part = _transpose_nibbles(squares[start : start + step])
+        rows, columns = self.shape
+        turned = torch.empty(count_words(rows, 4), 8, count_words(columns, 4), dtype=torch.int32, device=self.device)
+        for run, words in self._chunks(8):
+            words = torch.nn.functional.pad(words, (0, 0, 0, -len(words) % 8)) if len(words) % 8 else words
+            squares = _transpose_nibbles(words.view(-1, 8, words.shape[1]))
             for place, row in enumerate(self.nibbles):
-                turned[:, row, start : start + step] = part[:, place].mT
+                turned[:, row, run] = squares[:, place].mT
         return as_signed(turned.flatten(0, 1)[:rows], 4, columns, self.offset)
 
     def _zero_point(self) -> torch.Tensor:

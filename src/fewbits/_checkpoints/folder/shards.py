@@ -121,12 +121,13 @@ class Shards(Mapping[str, Entry]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def read(self, name: str, item: int | None = None) -> torch.Tensor:
-        """A tensor, or one `item` along its first axis, in memory of its own on the CPU."""
+    def read(self, name: str, item: int | slice | None = None) -> torch.Tensor:
+        """A tensor, or an `item` or a run along its first axis, in memory of its own on the CPU."""
         entry = self._entries[name]
         if item is not None:
-            one = entry._replace(shape=entry.shape[1:])
-            entry = one._replace(start=entry.start + range(entry.shape[0])[item] * one.nbytes)
+            one, run = entry._replace(shape=entry.shape[1:]), range(entry.shape[0])[item]
+            first, shape = (run, one.shape) if isinstance(run, int) else (run.start, (len(run), *one.shape))
+            entry = one._replace(shape=shape, start=entry.start + first * one.nbytes)
         tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         if not entry.nbytes:
             return tensor
@@ -149,7 +150,7 @@ class Held(Shards):
         self._metadata = {}
         self._entries = {name: Entry(path, each.dtype, tuple(each.shape), 0) for name, each in tensors.items()}
 
-    def read(self, name: str, item: int | None = None) -> torch.Tensor:
+    def read(self, name: str, item: int | slice | None = None) -> torch.Tensor:
         tensor = self._tensors[name] if item is None else self._tensors[name][item]
         return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Shape, Stored, one_of
+from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Shape, Stored, in_chunks, one_of
 from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._checkpoints.folder.shards import Shards, called, check_fit, parse_json
 from fewbits._checks import FLOATS
@@ -71,9 +71,10 @@ class _Nf4(Stored):
     def _data(self) -> torch.Tensor:
         if self._read("quant_map").tolist() != list(ELEMENTS["nf4"].table):
             raise ValueError(f"{self._called('quant_map')} is not the table of NF4")
-        data = self._read("data").flatten().view(torch.uint8)
-        low = data >> 4
-        return data.bitwise_left_shift_(4).bitwise_or_(low).view(*self.shape[:-1], -1)
+        data = self._read("data").flatten().view(torch.uint8).view(*self.shape[:-1], -1)
+        for rows in in_chunks(data):
+            torch.bitwise_or(rows << 4, rows >> 4, out=rows)
+        return data
 
     def _scale(self) -> torch.Tensor:
         state, scale = _state(self.shards, self._key("state")), self._read("scale")

@@ -74,7 +74,11 @@ class AlongInputs(ByGroup):
         }
 
     def _data(self) -> torch.Tensor:
-        return as_signed(self._read("data").mT, self._bits, self.shape[1])
+        rows, columns = self.shape
+        turned = torch.empty(rows, count_words(columns, self._bits), dtype=torch.int32, device=self.device)
+        for run, words in self._chunks(1):
+            turned[:, run] = words.mT
+        return as_signed(turned, self._bits, columns)
 
     def _zero_point(self) -> torch.Tensor:
         words, bits = self._read("zero_point"), self._bits
