@@ -10,7 +10,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 from undefined import undefined_stores
 
-import fewbits as fb
 from fewbits._kernels.runtime.target import Target
 
 TARGETS = {
@@ -56,7 +55,7 @@ def checked_kernels(target, plan):
         if "cvt.rn.satfinite" in ptx:
             assert not undefined_stores(machine_code(compiled))
         if target.vendor == "cuda" and target.arch >= 90:
-            fb.testing.check_pdl(compiled)
+            assert launch.pdl_faults(compiled) == []
             assert compiled.metadata.launch_pdl
             # By default a kernel releases only a later pass of its own operation.
             assert ("launch_dependents" in ptx) == (launch is not plan.launches[-1] or launch.pdl == "release")

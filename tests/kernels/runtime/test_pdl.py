@@ -304,7 +304,7 @@ def without_waits(names, checked):
     pdl.gdc_wait = no_wait
     _source.IMPORTED += " without waits"  # or they would share their place in the cache with the real ones
     if not checked:
-        launch.pdl_faults = lambda ptx: []
+        launch.pdl_faults = lambda *_: []
     found = {}
     for name in names:
         with warnings.catch_warnings(record=True) as caught:

@@ -239,3 +239,28 @@ def test_every_kernel_in_a_module_is_checked():
 def test_without_line_information_a_fault_names_its_line_of_ptx():
     (fault,) = pdl_faults(f".entry k()\n{{ /* two\nlines */\n{STORE}\n{WAIT} }}")
     assert str(fault) == "<ptx>:4: a store to global memory can come before the wait (st.global.b32)"
+
+
+PARAMETERS = "ld.param.b64 %w, [k_param_0]; ld.param.b64 %x, [k_param_1]; ld.param.b64 %n, [k_param_2];"
+
+
+@pytest.mark.parametrize(
+    ("early", "expected"),
+    [
+        ("add.s64 %a, %w, %n; ld.global.b32 %r, [%a+4];", []),
+        ("ld.global.b32 %i, [%w]; mad.wide.s32 %a, %i, 4, %w; cp.async.cg.shared.global [%s], [%a], 16;", []),
+        ("ld.global.b32 %r, [%x];", ["load"]),
+        ("ld.global.b32 %r, [%n];", ["load"]),
+        ("selp.b64 %a, %w, %x, %p; ld.global.b32 %r, [%a];", ["load"]),
+        ("mov.b64 %a, %w; LOOP: ld.global.b32 %r, [%a]; mov.b64 %a, %x; @%p bra LOOP;", ["load"]),
+        ("mov.b64 {%l, %h}, %x; mov.b64 %b, {%l, %h}; selp.b64 %a, %w, %b, %p; ld.global.b32 %r, [%a];", ["load"]),
+        ("ld.global.b64 %b, [%w]; selp.b64 %a, %w, %b, %p; ld.global.b32 %r, [%a];", ["load"]),
+        ("cp.async.cg.shared.global [%w], [%x], 16;", ["copy"]),
+        ("cp.async.bulk.global.shared::cta.bulk_group [%x], [%w], 16;", ["copy"]),
+        ("st.global.b32 [%w], %r;", ["store"]),
+        ("atom.global.add.u32 %r, [%w], 1;", ["atomic"]),
+    ],
+)
+def test_only_reads_through_steady_pointers_may_come_early(early, expected):
+    ptx = f".visible .entry k()\n{{\n{PARAMETERS}\n{early}\ngriddepcontrol.wait;\nret;\n}}"
+    assert [fault.rule for fault in pdl_faults(ptx, frozenset([0]), frozenset([1]))] == expected

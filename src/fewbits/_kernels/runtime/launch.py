@@ -14,7 +14,14 @@ import torch
 import triton
 
 from fewbits import _source
-from fewbits._compat import current_device, current_raw_stream, is_known_triton, set_source_key, triton_launcher
+from fewbits._compat import (
+    current_device,
+    current_raw_stream,
+    is_known_triton,
+    kernel_parameters,
+    set_source_key,
+    triton_launcher,
+)
 from fewbits._ir import PACKED
 from fewbits._kernels.problems import Access
 from fewbits._kernels.runtime.arguments import Number, Pointer, bits_of_number
@@ -105,10 +112,15 @@ class Launch:
         **options: Any,
     ) -> None:
         self.kernel, self.num_ctas, self.pdl, self.cluster = kernel, num_ctas, pdl, cluster
-        self.own_memory = own_memory
+        self.own_memory, self.steady = own_memory, frozenset[int]()
         self.options = {"enable_fp_fusion": True} | options  # Triton's default depends on its version
         self.arguments: list[Any] = [pdl if name == "PDL" else arguments[name] for name in kernel.arg_names]
         self._launcher: Callable[[int, tuple[Any, ...]], None] | None = None
+
+    def reading_early(self, steady: frozenset[int]) -> "Launch":
+        """Takes the slots of the tensors that no running kernel writes, which may be read before the wait."""
+        self.steady = steady
+        return self
 
     def compile(self) -> Any:
         """The kernel compiled for the current device of Triton's active driver.
@@ -120,10 +132,16 @@ class Launch:
         warmup = partial(self.kernel.warmup, *arguments, grid=(self.num_ctas,), **self.options)
         if self.pdl != "off":
             compiled = warmup(launch_pdl=True)
-            if not (faults := _faults(compiled)):
+            if not (faults := self.pdl_faults(compiled)):
                 return compiled
             warnings.warn(f"{compiled.name} runs without dependent launch: {faults[0]}", RuntimeWarning, stacklevel=1)
         return warmup()
+
+    def pdl_faults(self, compiled: Any) -> list[Fault]:
+        given = enumerate(kernel_parameters(compiled, self.arguments)) if self.steady else ()
+        slots = {number: value.slot for number, (value, _) in given if isinstance(value, Pointer)}
+        steady = frozenset([number for number, slot in slots.items() if slot in self.steady])
+        return _faults(compiled, steady, frozenset(slots) - steady)
 
     def shared_bytes(self, compiled: Any) -> int:
         tritons: int = compiled.metadata.shared
@@ -199,5 +217,5 @@ def _tuple_of(kind: type, value: Any) -> bool:
 
 
 @cache
-def _faults(compiled: Any) -> list[Fault]:
-    return pdl_faults(compiled.asm["ptx"])
+def _faults(compiled: Any, steady: frozenset[int], others: frozenset[int]) -> list[Fault]:
+    return pdl_faults(compiled.asm["ptx"], steady, others)

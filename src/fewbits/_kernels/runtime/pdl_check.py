@@ -3,6 +3,9 @@
 Once a thread has waited it stays so. The instructions that some path reaches without a wait are therefore those
 reachable from the entry when every unguarded wait is a dead end, and only they are judged. Both sides of a
 branch count as possible, so the check can refuse a correct kernel but cannot pass a faulty one.
+
+A launch may name *steady* tensors, which no running kernel writes. An early read passes if its address comes from their
+parameters, and from no other pointer.
 """
 
 import operator
@@ -11,6 +14,7 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import NamedTuple
 
+from fewbits._kernels.runtime import ptx_origins
 from fewbits._kernels.runtime.ptx_parser import Instruction, Module, Table
 
 RULES = {
@@ -51,6 +55,7 @@ _HARMLESS = frozenset(
     )
 )
 _NON_COHERENT = re.compile(r"(?:ldu|tex|tld4)\b|ld\..*\bnc\b")
+_ONLY_READS = re.compile(r"ld\.|cp\.async\.c[ag]\.shared(?:::cta)?\.global")
 _CALLEE = re.compile(r"\s*(?:\([^)]*\)\s*,\s*)?([\w$%]*)")
 # The driver's own functions, with the rule that each breaks if it is called early.
 _SYSTEM_CALLS = {"__assertfail": None, "vprintf": "store"}
@@ -70,12 +75,20 @@ class Fault(NamedTuple):
         return f"{self.file}:{self.line}: {RULES[self.rule]} ({self.instruction})"
 
 
-def pdl_faults(ptx: str) -> list[Fault]:
-    """Why the kernels in `ptx` must not be launched early: one fault for each rule and source line."""
+def pdl_faults(ptx: str, steady: frozenset[int] = frozenset(), others: frozenset[int] = frozenset()) -> list[Fault]:
+    """Why the kernels in `ptx` must not be launched early: one fault for each rule and source line.
+
+    `steady` has the numbers of the parameters that point to steady tensors, and `others` those of all other pointers.
+    """
     module = Module(ptx)
     if not module.kernels:
         return [Fault("unknown", "<ptx>", 1, "no kernel is defined")]
     search = _Search(module)
+    for name in module.kernels if steady else ():
+        code = module.functions[name]
+        found = ptx_origins.origins(code, name, steady | others)
+        reads = [(each, ptx_origins.of_address(each, found)) for each in code if _ONLY_READS.match(each.opcode)]
+        search.steady_reads.update(each.offset for each, sources in reads if sources and sources <= steady)
     for name in module.kernels:
         for way_out in search.returns(name, _Role.UNDECIDED):
             search.report("exit", way_out)
@@ -100,6 +113,7 @@ class _Search:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.faults: dict[tuple[str, str, int], Fault] = {}
+        self.steady_reads: set[int] = set()  # by their offsets in the text
         self._returns: dict[tuple[str, _Role], list[Instruction]] = {}
 
     def report(self, rule: str, instruction: Instruction) -> None:
@@ -146,7 +160,7 @@ class _Search:
                 falls_through |= self._call(instruction, _Role.WORKER if role is _Role.WORKER else _Role.DEFAULT)
             elif instruction.opcode not in ("griddepcontrol.wait", "trap"):  # nothing runs after a trap
                 falls_through = True
-                if rule := _broken_rule(instruction.opcode):
+                if (rule := _broken_rule(instruction.opcode)) and instruction.offset not in self.steady_reads:
                     self.report(rule, instruction)
             if falls_through:
                 pending.append((index + 1, role, choice))
