@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 from fewbits._checks import check_device, check_floats, check_shape
 from fewbits._formats import Format
-from fewbits._ops.cast.quantize import quantize
-from fewbits._ops.gemm.api import gemm
+from fewbits._ops.fused.linear import linear
 from fewbits._ops.gemm.backward import dgrad
 from fewbits._options import state
 from fewbits._qtensor import Arrangement, Calibrated, QTensor, as_input, fit_parameter, format_of, part_names, pieces_of
@@ -152,7 +151,7 @@ def frozen_product(
 ) -> torch.Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Frozen.apply(x, bias, weight, activation, (dtype, to))
-    return gemm(as_operand(x, activation, dtype), weight, bias=bias, to=to)
+    return linear(x, weight, bias, activation, dtype, to)
 
 
 class _Frozen(torch.autograd.Function):
@@ -162,7 +161,7 @@ class _Frozen(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, bias: Any, weight: QTensor, to: Input, dtypes: Any) -> torch.Tensor:
         save_operands(ctx, weight)
         ctx.dtypes, ctx.settings = (x.dtype, None if bias is None else bias.dtype, dtypes[0]), state.text
-        return gemm(as_operand(x, to, dtypes[0]), weight, bias=bias, to=dtypes[1])
+        return linear(x, weight, bias, to, *dtypes)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
@@ -173,10 +172,6 @@ class _Frozen(torch.autograd.Function):
             rows = gradient.reshape(math.prod(gradient.shape[:-1]), gradient.shape[-1])
             of_bias = rows.sum(0, dtype=torch.float32).to(ctx.dtypes[1])
         return of_x, of_bias, None, None, None
-
-
-def as_operand(input: torch.Tensor, to: Input, dtype: torch.dtype) -> torch.Tensor | QTensor:
-    return input.to(dtype) if to is None else quantize(input, to)
 
 
 def _check_for_any_rows(name: str, given: torch.Tensor, format: Format, columns: int) -> None:

@@ -16,6 +16,7 @@ _PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.glob
 
 # A branch that is never taken. Within one basic block the assembler moves every load down to its use.
 END_BLOCK = gl.constexpr("{ .reg .pred p; AGAIN: mov.u32 $0, %smid; setp.lt.s32 p, $0, 0; @p bra.uni AGAIN; }")
+SMEM_END = gl.constexpr("{ .reg .b32 t; mov.u32 $0, global_smem; mov.u32 t, %dynamic_smem_size; add.u32 $0, $0, t; }")
 WARP_NUMBER = gl.constexpr("{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }")
 
 

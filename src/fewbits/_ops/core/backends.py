@@ -13,9 +13,10 @@ from fewbits._compat import is_known_triton
 from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._kernels.problems.attention import Attention
 from fewbits._kernels.problems.cast_transpose import CastTranspose
+from fewbits._kernels.problems.fused import CacheWrite, DecodeAttention, FusedGemv, TopK
 from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._kernels.problems.routing import Combine, Dispatch
-from fewbits._options import Settings
+from fewbits._options import Settings, state
 
 if TYPE_CHECKING:
     from fewbits._kernels.runtime.target import Target
@@ -77,6 +78,11 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Combine, "cpu"): Planner("cpu", "plan_combine"),
     (Combine, "reference"): Planner("reference", "plan_combine"),
     (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_cast_transpose"),  # elsewhere, `Map`s
+    # Elsewhere `_ops.fused` makes these of other operations.
+    (FusedGemv, "hopper"): Planner("hopper.fused_gemv.plan", "plan_fused_gemv"),
+    (CacheWrite, "portable"): Planner("portable.kv_cache.plan", "plan_cache_write"),
+    (DecodeAttention, "portable"): Planner("portable.kv_cache.plan", "plan_decode_attention"),
+    (TopK, "portable"): Planner("portable.moe.top_k", "plan_top_k"),
 }
 
 
@@ -117,6 +123,11 @@ def plan_on(problem: Any, target: "Target | bool", backend: str, *choices: Any) 
 def planner_for(kind: type, backend: str) -> Planner | None:
     fallback = BACKENDS[backend].fallback
     return PLANNERS.get((kind, backend)) or (planner_for(kind, fallback) if fallback else None)
+
+
+def has_planner(kind: type, device: torch.device) -> bool:
+    """Under the options that are in force."""
+    return planner_for(kind, backend_for(device, Settings.parse(state.text).backend)) is not None
 
 
 @cache

@@ -95,45 +95,31 @@ class PlanCache:
             self._clock.append(key)
 
 
-class Operation:
-    """Runs a *call*, a `static` NamedTuple that holds all but tensors and run-time numbers, on its `Arguments`.
+class DirectOperation:
+    """Runs a *call*, a NamedTuple that holds all but tensors and run-time numbers, on its `Arguments`.
 
-    It is registered as `torch.ops.fewbits.<name>`. A Python operator with an autograd rule costs more host time
-    than all the rest of a call, so a plain eager call goes round the dispatcher. It is checked and planned when
-    its layouts are first seen, and afterwards only looked up.
+    A call is checked and planned when its layouts are first seen, and afterwards only looked up. PyTorch's dispatcher
+    knows nothing of it, so it is for plain tensors in a graph that has been traced already, and it may write an input.
 
     Args:
-        name: The public function's name.
         allocate: Takes the call and the inputs, checks them, and returns empty tensors for each output. It must work
             on fake tensors, and look at nothing but shapes and dtypes.
         plan: Takes the call and its `Binding`.
-        derivative: Its backward pass, if it has one.
         fixed_inputs: What errors call the first inputs, where those have the same slots in every call.
     """
 
     def __init__(
         self,
-        name: str,
         allocate: Callable[[Any, Inputs], Allocated],
         plan: Callable[[Any, Binding], Plan],
-        derivative: Derivative | None = None,
         fixed_inputs: Sequence[str] = (),
     ) -> None:
         self._allocate, self._plan, self._fixed_names = allocate, plan, dict(enumerate(fixed_inputs))
         self._cache = PlanCache()
-        self.operator = Operator(name, self._run, self._fake, derivative)
 
     def __call__(self, call: Any, arguments: Arguments) -> Sequence[torch.Tensor]:
         """The outputs, by slot."""
-        inputs, out = arguments.inputs, arguments.out
-        is_direct = not is_compiling() and not _needs_dispatcher(inputs + out if out else inputs)
-        if is_direct and (results := self._run(call, inputs, arguments.numbers, state.text, out)):
-            return results
-        results = self.operator(call, arguments, state.text)
-        if not out:
-            return results
-        _check_out(call, out, results, results[0].device)
-        return [target.copy_(result) for target, result in zip(out, results, strict=True)]
+        return self._run(call, arguments.inputs, arguments.numbers, state.text, arguments.out)
 
     def _run(self, call: Any, inputs: Inputs, numbers: Numbers, options: str, out: Sequence[torch.Tensor] = ()) -> Any:
         """The outputs, or None for meta tensors, which the dispatcher serves."""
@@ -175,10 +161,6 @@ class Operation:
         binding = Binding(ExecContext(device, Settings.parse(options)), input_layouts, output_layouts, numbers)
         return Prepared(self._plan(call, binding), device, output_layouts, overlaps)
 
-    def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
-        self._device(call, inputs)
-        return self._checked_outputs(call, inputs, check_parts)
-
     def _checked_outputs(self, call: Any, inputs: Inputs, check: Callable[..., None]) -> list[torch.Tensor]:
         members = members_of(call)
         for part in (part for operand in members.operands for part in operand.parts):
@@ -198,6 +180,40 @@ class Operation:
         return named[0][1]
 
 
+class Operation(DirectOperation):
+    """A public one, whose call is `static`. It is registered as `torch.ops.fewbits.<name>`, with its `derivative`.
+
+    A Python operator with an autograd rule costs more host time than all the rest of a call, so a plain eager call goes
+    round the dispatcher.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        allocate: Callable[[Any, Inputs], Allocated],
+        plan: Callable[[Any, Binding], Plan],
+        derivative: Derivative | None = None,
+        fixed_inputs: Sequence[str] = (),
+    ) -> None:
+        super().__init__(allocate, plan, fixed_inputs)
+        self.operator = Operator(name, self._run, self._fake, derivative)
+
+    def __call__(self, call: Any, arguments: Arguments) -> Sequence[torch.Tensor]:
+        inputs, out = arguments.inputs, arguments.out
+        is_direct = not is_compiling() and not needs_dispatcher(inputs + out if out else inputs)
+        if is_direct and (results := self._run(call, inputs, arguments.numbers, state.text, out)):
+            return results
+        results = self.operator(call, arguments, state.text)
+        if not out:
+            return results
+        _check_out(call, out, results, results[0].device)
+        return [target.copy_(result) for target, result in zip(out, results, strict=True)]
+
+    def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
+        self._device(call, inputs)
+        return self._checked_outputs(call, inputs, check_parts)
+
+
 @kept
 def _shadow(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
@@ -215,7 +231,7 @@ def _check_out(call: Any, out: Sequence[torch.Tensor], results: Sequence[torch.T
             raise TypeError(f"{name} has dtype {given.dtype}; it must have {result.dtype}")
 
 
-def _needs_dispatcher(tensors: Inputs) -> bool:
+def needs_dispatcher(tensors: Inputs) -> bool:
     """Whether autograd, a tracer, a mode or a subclass has to see this call."""
     if in_forward_ad() and any(
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors

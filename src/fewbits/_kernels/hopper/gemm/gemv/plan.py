@@ -123,15 +123,14 @@ def smem_layout(w: GemvWeights, partition: GemvPartition) -> GemvSmem:
     return GemvSmem(weight, stage, entry, span, width * span, parameters, table, team, inbox, barrier, barrier + 8)
 
 
-def for_scattered_columns(problem: Gemm) -> Gemm:
-    """The factored problem. A thread's columns are not neighbours, so no tensor may be read or written in runs."""
-    problem = factored(problem, problem.x.dtype)
+def unaligned(problem: Gemm) -> Gemm:
+    """A thread's columns are not neighbours, so no tensor may be read or written in runs."""
     tensors = (each and each._replace(layout=each.layout._replace(aligned=False)) for each in problem.tensors)
     return problem._replace(tensors=tuple(tensors))
 
 
 def configure(given: Gemm, problem: Gemm, arguments: GemmArguments, partition: GemvPartition) -> GemvConfig:
-    """Takes the problem before and after `for_scattered_columns`."""
+    """Takes the problem before and after it was factored."""
     (tiles, across, width, cluster), dtype = partition, given.x.dtype
     assert dtype
     dequant, words = dequant_config(given, arguments, dtype), scale_words(given)
@@ -249,7 +248,7 @@ def chosen(problem: Gemm, target: Target) -> GemvPartition | None:
 
 def plan_gemm(given: Gemm, target: Target, partition: GemvPartition) -> Plan:
     """`partition` must be among the usable ones."""
-    problem, x, num_ctas = for_scattered_columns(given), given.x.data, count_ctas(given, partition)
+    problem, x, num_ctas = unaligned(factored(given, given.x.dtype)), given.x.data, count_ctas(given, partition)
     assert x is not None
     arguments, weights = GemmArguments(problem, target), [each.data for each in given.w if each.data is not None]
     config = configure(given, problem, arguments, partition)

@@ -9,7 +9,7 @@ from functools import cache
 
 from fewbits._kernels.common.gemm.tile_coords import WorkTile
 from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.gluon.inline_ptx import ELECT, Assembly, assembly, in_one_lane, run_assembly
+from fewbits._kernels.gluon.inline_ptx import ELECT, SMEM_END, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.gluon.pipeline import PipelineState
 
 WGMMA_M = 64  # the rows of wgmma's first operand
@@ -132,7 +132,6 @@ class SmemLayout:
 
 # The barriers and the headers, as each warp reaches them.
 
-_END = gl.constexpr("{ .reg .b32 t; mov.u32 $0, global_smem; mov.u32 t, %dynamic_smem_size; add.u32 $0, $0, t; }")
 _TRY_WAIT = "mbarrier.try_wait.parity.shared::cta.b64"
 _WAIT = gl.constexpr(assembly("at phase", [".reg .pred p; AWAIT:", f"{_TRY_WAIT} p, [at], phase; @!p bra.uni AWAIT;"]))
 _ARRIVE = gl.constexpr(assembly("at", [f"bar.warp.sync -1; {ELECT} @elected mbarrier.arrive.shared::cta.b64 _, [at];"]))
@@ -187,7 +186,7 @@ def uniform(*names: str) -> list[str]:
 
 @jit
 def base(C: gl.constexpr):
-    return gl.inline_asm_elementwise(_END, "=r", [], gl.int32, True, 1) - C.smem.nbytes
+    return gl.inline_asm_elementwise(SMEM_END, "=r", [], gl.int32, True, 1) - C.smem.nbytes
 
 
 @jit

@@ -1,0 +1,217 @@
+"""From a problem to a launch of the fused GEMV."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fewbits import _quant
+from fewbits._formats import WHOLE, Format, axis_blocks
+from fewbits._ir import Node, accumulator, apply, constant, flatten, kept, rebuild
+from fewbits._kernels.common import evaluator
+from fewbits._kernels.common.gemm.arguments import GemmArguments
+from fewbits._kernels.common.tile_eval import TileProgram
+from fewbits._kernels.gluon import gl
+from fewbits._kernels.gluon.inline_ptx import Assembly
+from fewbits._kernels.hopper.fused_gemv import ptx
+from fewbits._kernels.hopper.fused_gemv.kernel import BLOCK, LINE, STAGE, STAGE_SCALES, STRIP, WARPS, fused_gemv_kernel
+from fewbits._kernels.hopper.gemm.dequant import DequantConfig
+from fewbits._kernels.hopper.gemm.gemv.plan import unaligned
+from fewbits._kernels.hopper.gemm.gemv.ptx import multiplying
+from fewbits._kernels.hopper.gemm.operands import element_bits
+from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv, next_power_of_2
+from fewbits._kernels.problems.fused import FusedGemv
+from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Number, Opaque, Pointer, stored_pointer
+from fewbits._kernels.runtime.pdl import pdl_mode
+from fewbits._kernels.runtime.target import Target
+
+KIB = 1024
+LEAST_STAGES, MOST_STAGES = 3, 6
+SHARE_OF_PEAK = 0.9  # that memory reaches
+MARGIN = 256  # bytes
+
+
+@dataclass(frozen=True)
+class FusedGemvSmem:
+    """Offsets in bytes. The warps' stages come first."""
+
+    scales: int
+    x: int
+    x_scales: int
+    sums: int
+
+
+@dataclass(frozen=True)
+class FusedGemvConfig(ConstexprStruct):
+    k: int
+    bits: int  # of an element of w
+    blocks: int  # the scales of a row in one step
+    scale_rows: int  # of w, that share a scale
+    dequant: DequantConfig | None
+    dtype: Any  # of mma's operands
+    steps: int  # of a strip
+    strips: int  # of a tile: one, a pair's two, or one for each choice that is combined
+    summed: int  # the strips that make one sum
+    is_pair: bool
+    rows: int  # of x, that a strip multiplies
+    x_rows: int
+    x_tile: tuple[int, int]  # rows and blocks
+    x_tiles: int
+    norm_offset: float
+    scales_rows: bool  # whether a scale of x covers its row, and not a block
+    x_codes: TileProgram  # of a value and the largest magnitude beside it
+    x_scale: TileProgram
+    tokens: int
+    choices: int  # or 0 without experts
+    experts: int
+    normalized: bool
+    combines: bool
+    reads_early: bool
+    stages: int
+    smem: FusedGemvSmem
+    copy: Assembly
+    store_x: Assembly
+    load_x: Assembly
+    await_stage: Assembly
+    mma: Assembly
+    epilogue: TileProgram
+
+
+@kept
+def _x_programs(format: Format | None, needs_range: bool) -> tuple[TileProgram, TileProgram]:
+    """What mma takes for an element of x, and its scale. With `needs_range` that is f16, and x may not fit."""
+    value, largest = accumulator(0), accumulator(1)
+    if format is not None:
+        data, scale, *_ = _quant.quantized(value, format, _quant.Given())
+        codes = data.round_to("e4m3") if format.element == "e4m3" else _quant.steps(data, None)
+    elif needs_range:  # the largest goes to between 2^14 and 2^15, and those within 2^-28 of it keep all their bits
+        exponent = apply("max", (largest.bitcast() >> 23) & 0xFF, 15) - 14
+        codes, scale = value * ((254 - exponent) << 23).bitcast(), (exponent << 23).bitcast()
+    else:
+        codes, scale = value, constant(1, "f32")
+
+    def program(root: Node) -> TileProgram:
+        result = rebuild(flatten([root]), lambda node: largest if node.op == "block_max" else node)[-1]
+        steps = tuple(evaluator.step(each) for each in flatten([result]))
+        return TileProgram(steps, len(steps), 0, True)
+
+    return program(codes), program(scale)
+
+
+def _strides(gemm: Gemm, w: Operand) -> list[int]:
+    """The kernel's `Strides`."""
+    data = gemm.access(w.data)
+    scale = (0, 0, 0) if w.scale is None else gemm.access(w.scale).strides
+    return [data.strides[0] * data.layout.dtype.itemsize, *(4 * each for each in scale)]
+
+
+def _follows_a_small_grid(problem: FusedGemv) -> bool:
+    """Then two of its CTAs could land on an idle SM and none on a busy one, and every later kernel would mirror that.
+
+    So it takes just over half of the shared memory, and its neighbours just under. In a layer they are every other one.
+    """
+    return not problem.routing.combines if problem.routing else problem.norm is None
+
+
+def _delay(problem: FusedGemv, target: Target) -> int:
+    """The nanoseconds until the kernel before has asked for its last weights. Too few only lose some of the gain.
+
+    Memory would idle from then until this one has its input. Filling the stages any earlier only slows the other.
+    """
+    held = target.num_sms * WARPS.value * MOST_STAGES * STAGE.value
+    return int(max(problem.follows - held, 0) / (SHARE_OF_PEAK * target.bytes_per_ns)) if target.launches_early else 0
+
+
+def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
+    gemm, routing, norm, format = unaligned(problem.gemm), problem.routing, problem.norm, problem.input_format
+    w, x, k = gemm.w[0], problem.gemm.access(gemm.x.data).layout, gemm.k
+    bits, heights = element_bits(gemm, w), [gemm.access(each.data).layout.shape[-2] for each in gemm.w]
+    x_rows, combines = x.shape[0], bool(routing and routing.combines)
+    choices = routing.choices if routing else 0
+    rows, summed = 1 if routing else x_rows, choices if combines else 1
+    strips, tiles = 2 if problem.is_pair else summed, gemm.shape[2] // STRIP.value
+    num_ctas = min(target.num_sms, tiles)
+
+    # Two CTAs share an SM, where each also has a KiB of the driver's and one of Triton's.
+    half = (target.shared_memory + KIB) // 2 - 2 * KIB
+    sums = (cdiv(tiles, num_ctas) * strips // summed + WARPS.value) * rows * STRIP.value * 4
+    x_bytes, x_scale_bytes = 2 * x_rows * k, cdiv(4 * x_rows * k // BLOCK.value, 16) * 16
+    room = half - MARGIN - x_bytes - x_scale_bytes - sums
+    stages = min(max(room // (WARPS.value * (STAGE.value + STAGE_SCALES.value)), LEAST_STAGES), MOST_STAGES)
+    scales = WARPS.value * stages * STAGE.value
+    first_x = scales + WARPS.value * stages * STAGE_SCALES.value
+    smem = FusedGemvSmem(scales, first_x, first_x + x_bytes, first_x + x_bytes + x_scale_bytes)
+    own_memory = max(cdiv(smem.sums + sums, 128) * 128, half + (MARGIN if _follows_a_small_grid(problem) else -MARGIN))
+
+    dtype = torch.float16 if bits < 16 else x.dtype
+    operand_type = gl.float16 if dtype == torch.float16 else gl.bfloat16
+    dequant = (
+        DequantConfig(w.format.element, bits, operand_type, "f32", False, False, True, 4, ()) if w.format else None
+    )
+    x_codes, x_scale = _x_programs(format, dtype != x.dtype)
+    tall = next_power_of_2(x_rows)
+    wide = 2 * WARPS.value // min(tall, WARPS.value)
+    early = {norm.weight} if norm else set()
+    early |= set() if routing else {slot for each in gemm.w for slot in (each.data, each.scale) if slot is not None}
+    arguments = GemmArguments(gemm, target)
+    config = FusedGemvConfig(
+        k=k,
+        bits=bits,
+        blocks=2 if bits == 4 else 1,
+        scale_rows=max(axis_blocks(w.format, 3)[1], 1) if w.format else 1,
+        dequant=dequant,
+        dtype=operand_type,
+        steps=k * bits // 8 // LINE.value,
+        strips=strips,
+        summed=summed,
+        is_pair=problem.is_pair,
+        rows=rows,
+        x_rows=x_rows,
+        x_tile=(tall, wide),
+        x_tiles=cdiv(k // BLOCK.value, wide),
+        norm_offset=float(norm.offset) if norm else 0.0,
+        scales_rows=format is not None and axis_blocks(format, 2)[1] == WHOLE,
+        x_codes=x_codes,
+        x_scale=x_scale,
+        tokens=x_rows // summed,
+        choices=choices,
+        experts=gemm.access(w.data).layout.shape[0] if routing else 0,
+        normalized=bool(routing and routing.normalized),
+        combines=combines,
+        reads_early=early <= problem.steady,
+        stages=stages,
+        smem=smem,
+        copy=ptx.copying(k * bits // 8, bits < 16),
+        store_x=ptx.storing_x(bits),
+        load_x=ptx.loading_x(16 // bits),
+        await_stage=ptx.awaiting(stages),
+        mma=multiplying(dtype),
+        epilogue=arguments.tile_program(gemm.epilogue, gemm.shape),
+    )
+
+    def pointer(slot: int | None) -> Pointer | None:
+        return None if slot is None else stored_pointer(slot, problem.gemm.access(slot))
+
+    is_joined = not problem.is_pair
+    values = arguments.common(1, x) | {
+        "x": pointer(gemm.x.data),
+        "gain": pointer(norm and norm.weight),
+        "eps": (Number(len(gemm.tensors) + norm.eps),) if norm else (),
+        "index": pointer(routing and routing.chosen),
+        "scores": pointer(routing and routing.scores),
+        "data": tuple(pointer(each.data) for each in gemm.w),
+        "scales": tuple(pointer(each.data if each.scale is None else each.scale) for each in gemm.w),
+        "w_strides": Opaque(stride for each in gemm.w for stride in _strides(gemm, each)),
+        "first_rows": Opaque(sum(heights[:i]) * is_joined for i in range(len(heights))),
+        "biases": tuple(map(pointer, problem.biases)),
+        "tiles": tiles,
+        "tiles_across": (sum(heights) if is_joined else heights[0]) // STRIP.value,
+        "own_memory": own_memory,
+        "delay": _delay(problem, target) if config.reads_early else 0,
+        "C": config,
+    }
+    options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": target.registers // (64 * WARPS.value)}
+    launch = Launch(fused_gemv_kernel, num_ctas, values, pdl_mode(target), 1, own_memory, **options)
+    launch = launch.reading_early(problem.steady)
+    reason = f"{x_rows} rows are prepared by each of {num_ctas} CTAs, while its weights arrive"
+    return Plan("hopper", "fused_gemv", {"stages": stages, "ctas": num_ctas}, reason, launch, launches=(launch,))

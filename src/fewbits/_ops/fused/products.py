@@ -1,0 +1,75 @@
+"""The products of one input with one weight or several."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from fewbits._fusion.tracer import Traced, trace
+from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.fused import gemv
+from fewbits._ops.fused.norms import Norm, bound, normalize
+from fewbits._ops.gemm.api import gemm
+
+
+@cache
+def _both() -> Traced:
+    return trace(lambda first, second: (first, second), [], 2)
+
+
+def products(
+    x: Any,
+    weights: Sequence[Any],
+    biases: Sequence[Any],
+    shape: Sequence[int],
+    to: Any,
+    input_format: Any = None,
+    norm: Norm | None = None,
+    epilogue: Traced | None = None,
+    tensors: Sequence[torch.Tensor] = (),
+    steady: bool = False,
+    follows: int = 0,
+) -> Any:
+    """One result, or without an epilogue a list for several weights. `shape` is that of a result's rows.
+
+    Args:
+        x: It is normalised and quantized first, where that is asked for.
+        weights: With an epilogue they are its accumulators.
+        biases: A tensor for each weight, or None for each.
+        tensors: The epilogue's.
+        steady: Whether the weights, the norm's too, may be read before the kernel before has ended.
+        follows: The bytes of weights that the kernel before reads, if that is a fused GEMV.
+    """
+    rows, heights = math.prod(shape), [each.shape[0] for each in weights]
+    if isinstance(x, torch.Tensor) and isinstance(to, torch.dtype):
+        matrices = [*map(gemv.Matrix.of, weights)]
+        if gemv.suits(rows, x.dtype, matrices, input_format) and gemv.is_available(x.device, weights):
+            flat = [each.expand(*shape, heights[0]).reshape(rows, -1) for each in tensors]
+            named: Any = {
+                "biases": [each for each in biases if each is not None],
+                "norm": norm,
+                "steady": steady,
+                "follows": follows,
+            }
+            function = epilogue and bound(epilogue, flat)
+            y = gemv.fused_gemv(x.reshape(rows, -1), weights, to, input_format=input_format, epilogue=function, **named)
+            y = y.view(*shape, -1)
+            return y if epilogue or len(weights) == 1 else y.split_with_sizes(heights, -1)
+    if x.shape[:-1] != shape:
+        x = x.reshape(*shape, -1)
+    if norm is not None:
+        x = normalize(x, norm, input_format or x.dtype)
+    elif input_format is not None:
+        x = quantize(x, input_format)
+    if len(weights) == 1 or epilogue is not None:
+        w, bias = (weights, biases) if weights[1:] else (weights[0], biases[0])
+        return gemm(x, w, bias=bias, epilogue=epilogue and bound(epilogue, tensors), to=to)  # type: ignore[arg-type]
+    results: list[Any] = []
+    while (i := len(results)) < len(weights):
+        if heights[i + 1 : i + 2] == [heights[i]] and len(weights) - i == 2:
+            results += gemm(x, (weights[i], weights[i + 1]), bias=(*biases[i:],), epilogue=bound(_both()), to=to)  # type: ignore[arg-type]
+        else:
+            results.append(gemm(x, weights[i], bias=biases[i], to=to))
+    return results
