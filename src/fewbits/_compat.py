@@ -13,9 +13,9 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 
-__all__ = ["OpOverload", "OpOverloadPacket", "pytree", "return_and_correct_aliasing"]
+__all__ = ["OpOverload", "OpOverloadPacket", "TorchDispatchMode", "pytree", "return_and_correct_aliasing"]
 
 # PyTorch. Those on the path of every call are aliases, which cost nothing.
 
@@ -32,8 +32,11 @@ is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 assert_async = torch._assert_async
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 unsafe_view = torch.ops.aten._unsafe_view
+aten_cast, aten_softmax = torch.ops.aten._to_copy.default, torch.ops.aten._softmax.default
+without_dispatch_modes = torch._C._DisableTorchDispatch
 
 
 def in_forward_ad() -> bool:
@@ -47,6 +50,31 @@ def schema_of(operator: OpOverload) -> Any:
 def is_traced_tensor(kind: type) -> bool:
     """Whether it is one of the classes that a compiler puts in the place of plain tensors."""
     return kind.__module__.startswith("torch._subclasses")
+
+
+def fake_tensors() -> tuple[Any, Any]:
+    """A new mode, in which operators work out only their results' layouts, and the class of its tensors."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+    return FakeTensorMode(allow_fallback_kernels=False), FakeTensor
+
+
+def another_fake(fake: Any, meta: torch.Tensor) -> torch.Tensor:
+    """A new tensor like one that was made from `meta`, in a tenth of the time."""
+    with without_dispatch_modes():
+        other = torch.Tensor._make_subclass(
+            type(fake), meta, dispatch_device=True, device_for_backend_keys=fake.fake_device
+        )
+    vars(other).update(vars(fake))
+    return other
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 
 
 def local_part(tensor: Any) -> Any:

@@ -1,0 +1,7 @@
+"""Tracing a model's own code into a graph of operators, and fusing that. See docs/internals/traced-graphs.md."""
+
+from fewbits._graph.passes import fuse_graph
+from fewbits._graph.runner import Runner
+from fewbits._graph.tracer import Tracer, Untraceable
+
+__all__ = ["Runner", "Tracer", "Untraceable", "fuse_graph"]
