@@ -18,9 +18,9 @@ from benchmarks import (
     epilogues,
     experts,
     formats,
+    generation,
     grouped,
     layers,
-    models,
     reductions,
     training,
 )
@@ -43,12 +43,12 @@ SUITES = {
         "reductions": reductions.measure,
         "decode": attention.measure_decode,
         "prefill": attention.measure_prefill,
-        "models": models.measure,
+        "generation": generation.measure,
         "training": training.measure,
     },
     "cpu": {"cpu": cpu.measure},
 }
-PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm")
+PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm", "transformers", "vllm")
 
 
 def machine(device: str) -> str:

@@ -33,7 +33,6 @@ RATIOS = {
     "reductions": ("copy limit", "fewbits"),
     "decode": ("cuDNN", "FP8"),
     "prefill": ("cuDNN", "bf16"),
-    "models": ("sdpa", "fewbits"),
     "training": ("bf16", "fp8"),
     "cpu": ("PyTorch", "fewbits"),
 }
@@ -67,9 +66,19 @@ def cold_table(rows: list[Row]) -> str:
     return markdown(["N x K", *rows[0]["times"]], lines) + "\n\nSeconds."
 
 
+def generation_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        ours, limit, *peers = [row["times"].get(name) for name in ("fewbits", "limit", "vLLM", "bfloat16")]
+        ratio = "".join(f"**{peer / ours:.2f}**" for peer in peers if peer)
+        times = [f"{each:.2f}" if each else "" for each in (ours, *peers)]
+        lines.append([label(row), *times, ratio, f"{limit / ours:.0%}" if limit else ""])
+    return markdown(["", "fewbits", "vLLM", "bfloat16", "peer / fewbits", "of the limit"], lines) + "\n\nMilliseconds."
+
+
 def table(suite: str, rows: list[Row]) -> str:
     if suite not in RATIOS:
-        return {"layers": layers_table, "cold": cold_table}[suite](rows)
+        return {"layers": layers_table, "cold": cold_table, "generation": generation_table}[suite](rows)
     peer, ours = RATIOS[suite]
     names = list(dict.fromkeys(name for row in rows for name in row["times"]))
     lines = []

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from benchmarks.timing import race_graphs, race_on_host
-from fewbits.integrations.transformers._generation.sampler import fused_sampler
+from fewbits.integrations._generation.sampler import fused_sampler
 
 VOCABULARY, LENGTH, CALLS = 151_936, 500, 10
 TEMPERATURE, TOP_P = transformers.TemperatureLogitsWarper(0.7), transformers.TopPLogitsWarper(0.9)

@@ -19,8 +19,8 @@ from transformers import (
 )
 
 import fewbits as fb
-from fewbits.integrations.transformers._generation import sampler as module
-from fewbits.integrations.transformers._generation.sampler import fused_sampler
+from fewbits.integrations._generation import sampler as module
+from fewbits.integrations._generation.sampler import fused_sampler
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")

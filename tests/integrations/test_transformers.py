@@ -19,7 +19,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 import fewbits as fb
 from fewbits import _reference
 from fewbits._cli.language_model import Totals
-from fewbits.integrations.transformers import FP8Cache, _attention, _masks
+from fewbits.integrations._attention import function as _attention
+from fewbits.integrations._attention import masks as _masks
+from fewbits.integrations.transformers import FP8Cache
 from tests.integrations.test_real_model import MODEL, model_and_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name for it

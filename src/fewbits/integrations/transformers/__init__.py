@@ -5,16 +5,15 @@ onto `fewbits.nn` layers.
 """
 
 try:
-    import transformers as _transformers
+    import transformers as _transformers  # noqa: F401
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("this needs transformers: pip install 'fewbits[models]'", name=_error.name) from _error
 
-from fewbits.integrations.transformers import _attention, _masks, _pretrained
+from fewbits.integrations import _attention  # noqa: F401
+from fewbits.integrations.transformers import _pretrained
 from fewbits.integrations.transformers._cache_layers import FP8Cache
 from fewbits.integrations.transformers._quantizer import FewbitsConfig
 
 __all__ = ["FP8Cache", "FewbitsConfig"]
 
-_transformers.AttentionInterface.register(_attention.NAME, _attention.attend)
-_transformers.AttentionMaskInterface.register(_attention.NAME, _masks.make_mask)  # or the padding would be dropped
 _pretrained.install()

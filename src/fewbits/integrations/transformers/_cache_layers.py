@@ -13,7 +13,7 @@ from fewbits._fusion import fuse
 from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits._qtensor.qtensor import assemble
-from fewbits.integrations.transformers._attention import NAME, Excerpt
+from fewbits.integrations._attention.function import NAME, Excerpt
 
 Tensor = torch.Tensor
 _FORMAT = as_format("fp8_row")

@@ -26,8 +26,10 @@ def adapt(model: Any) -> None:
     is_converted = _has(model, QuantizedLayer | TrainableLayer)
     if is_converted and os.path.isdir(path := str(getattr(model, "name_or_path", ""))):
         vars(model).setdefault(FOLDERS, {path: os.path.abspath(path)})
-    for method in (_save_pretrained, _dequantize, _get_memory_footprint, __init_weights):
+    for method in (_save_pretrained, _generate, _dequantize, _get_memory_footprint, __init_weights):
         name = method.__name__[1:]
+        if method is _generate and (not hasattr(type(model), name) or _has_own_generate(model)):
+            continue
         if is_converted or (method is _save_pretrained and name in vars(model) and _may_have_spare(model)):
             vars(model)[name] = partial(method, model)
         elif getattr(vars(model).get(name), "func", None) is method:
@@ -74,6 +76,11 @@ def _has(model: torch.nn.Module, kind: Any) -> bool:
     return any(isinstance(module, kind) for module in model.modules())
 
 
+def _has_own_generate(model: Any) -> bool:
+    """As one whose repository brings a `custom_generate` has."""
+    return "generate" in vars(model) and getattr(vars(model)["generate"], "func", None) is not _generate
+
+
 def _may_have_spare(model: Any) -> bool:
     """Whether its checkpoint may hold tensors that it does not. Only `load` has looked."""
     return bool(vars(model)[ORIGIN].spare if ORIGIN in vars(model) else getattr(model, "name_or_path", ""))
@@ -96,6 +103,10 @@ def _before_loading(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> 
     """Trainer hands `load_state_dict` the tensors that `save_pretrained` wrote."""
     if _has(model, QuantizedLayer) and not state.keys() <= model.state_dict(prefix=prefix).keys():
         importlib.import_module("fewbits._checkpoints.reloading").translate(model, state, prefix)
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return importlib.import_module("fewbits.integrations._generation.entry").generate(model, *args, **kwargs)
 
 
 def _dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:

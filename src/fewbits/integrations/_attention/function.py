@@ -6,10 +6,10 @@ import torch
 
 from fewbits._ops.attention import attention
 from fewbits._qtensor import QTensor
-from fewbits.integrations.transformers._masks import Mask, Rule
+from fewbits.integrations._attention.masks import Mask, Rule
 
 Tensor = torch.Tensor
-NAME = "fewbits"
+NAME, WITHOUT_SOFTCAP = "fewbits", "fewbits_as_sdpa"
 # Each changes the result, so none may be ignored. The last two choose the keys of sparse attention.
 _REFUSED = ("head_mask", "indices", "block_indices")
 
@@ -84,6 +84,11 @@ def attend(
         sinks=sinks if s_aux is None else s_aux,
     )
     return result.transpose(1, 2), None
+
+
+def attend_without_softcap(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[Tensor, None]:
+    """What stands in for `sdpa`, which passes over a model's soft-capping."""
+    return attend(*args, **kwargs)
 
 
 def _check(module: torch.nn.Module, dropout: float, options: dict[str, Any]) -> None:
