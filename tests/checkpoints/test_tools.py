@@ -26,6 +26,12 @@ def source(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path_factory, monkeypatch):
+    """Some tools leave logs in the working folder."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
+
+
 def tool(request, name):
     """The module, and the source, which is fetched only for a tool that is there."""
     return pytest.importorskip(name), request.getfixturevalue("source")
