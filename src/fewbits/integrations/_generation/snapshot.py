@@ -6,8 +6,7 @@ A trace and its CUDA graph copy no weight and keep none alive. They know a tenso
 import copy
 import sys
 import weakref
-from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from operator import attrgetter, call, itemgetter
 from types import FunctionType, MethodType, ModuleType
@@ -161,27 +160,40 @@ class Watch:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.refusal, self._containers, self._ended = snapshot.refusal, snapshot.containers, list[Any]()
-        objects = snapshot.modules, snapshot.wrappers, snapshot.tensors
+        parts = {id(part) for each in snapshot.wrappers for q in each._pieces for part in vars(q).values()}
+        loose = [each for each in snapshot.tensors if id(each) not in parts]  # whose layouts can change in place
+        objects = snapshot.modules, snapshot.wrappers, loose, snapshot.tensors
         self._objects: list[Any] = [[weakref.ref(each, self._ended.append) for each in kind] for kind in objects]
-        self._ids, self._layouts = self._read(*objects)
-        values = list(self._values(snapshot.modules, snapshot.wrappers))
-        self._kept = [each for each in values if type(each) in _SIMPLE]
+        self._getters = [_getter(*sorted(vars(each).keys() - _UNREAD)) for each in snapshot.modules]
+        values, self._layouts = self._read(*objects[:3])
+        self._ids, self._kept = list(map(id, values)), [each for each in values if type(each) in _SIMPLE]
         self._kept += [weakref.ref(each, self._ended.append) for each in values if isinstance(each, _WATCHED)]
 
-    def _values(self, modules: list[Any], wrappers: list[Any]) -> Iterator[Any]:
+    def _read(self, modules: list[Any], wrappers: list[Any], loose: list[Any]) -> tuple[list[Any], list[Any]]:
+        """What is compared by `id`, and what by value. It is all done by built-in functions, for their speed."""
         owns: list[Any] = list(map(vars, modules))
-        tables: Any = chain(owns, map(vars, wrappers), filter(None, chain.from_iterable(map(_TABLES, owns))))
-        return chain(chain.from_iterable(map(dict.values, tables)), chain.from_iterable(self._containers))
-
-    def _read(self, modules: list[Any], wrappers: list[Any], tensors: list[Any]) -> tuple[list[int], list[Any]]:
-        layouts = [*map(type, modules), *map(_LAYOUT, tensors), *map(torch.Tensor.stride, tensors)]
-        return list(map(id, self._values(modules, wrappers))), [*layouts, has_global_forward_hooks()]
+        tables: list[Any] = list(chain.from_iterable(map(_TABLES, owns)))
+        values = chain(map(call, self._getters, owns), map(dict.values, filter(None, tables)), self._containers)
+        layouts = [*map(type, modules), *map(len, owns), *map(len, tables), has_global_forward_hooks()]
+        layouts += [*map(_LAYOUT, loose), *map(torch.Tensor.stride, loose), *map(attrgetter("dtype"), wrappers)]
+        return [*chain.from_iterable(values), *map(attrgetter("_pieces"), wrappers)], layouts
 
     def tensors(self) -> list[torch.Tensor] | None:
         """The snapshot's, unless anything has changed."""
-        modules, wrappers, tensors = [list(map(call, kind)) for kind in self._objects]
-        is_same = not self._ended and self._read(modules, wrappers, tensors) == (self._ids, self._layouts)
-        return tensors if is_same else None
+        *objects, tensors = [list(map(call, kind)) for kind in self._objects]
+        if self._ended:
+            return None
+        try:
+            values, layouts = self._read(*objects)
+        except KeyError:  # an attribute has been deleted
+            return None
+        return tensors if layouts == self._layouts and list(map(id, values)) == self._ids else None  # type: ignore[return-value]
+
+
+@cache
+def _getter(*names: str) -> Any:
+    """It gives a tuple, since it has at least two names."""
+    return itemgetter("training", "training", *names)
 
 
 def twin_of(model: torch.nn.Module) -> Any:
