@@ -26,7 +26,7 @@ from published_cases import (
     unquantized,
     words,
 )
-from written_cases import small_model
+from written_cases import TOKENS, small_model
 
 import fewbits as fb
 from fewbits._checkpoints.folder.shards import Shards
@@ -324,6 +324,34 @@ def test_bad_tensors(tmp_path, monkeypatch, name, changes, message, early):
     with pytest.raises(ValueError, match=message):
         load(tmp_path)
     assert not early or max(read, default=0) < 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "keys", "capacity"),
+    [
+        ("modelopt mixed", {"kv_cache_quant_algo": "FP8"}, ("k_proj.k_scale", "v_proj.v_scale"), None),
+        ("quark fp8", {}, ("k_proj.output_scale", "v_proj.output_scale"), 16),
+        ("minimax's spelling", {}, ("k_scale", "v_scale"), None),
+    ],
+)
+@torch.no_grad()
+def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path, reference, name, asked, keys, capacity):
+    from fewbits.integrations.transformers import FP8Cache
+
+    config, encode = CASES[name][:2]
+    publish(tmp_path, "llama", config | asked, encode)
+    scales = {f"model.layers.0.self_attn.{key}": each for key, each in zip(keys, (SCALE, 3 * SCALE), strict=True)}
+    edit(tmp_path, {key: each.clone() for key, each in scales.items()})
+    load(tmp_path).save_pretrained(tmp_path / "again", portable=False)
+    model = load(tmp_path / "again", attn_implementation="fewbits")
+    plain = model(TOKENS, use_cache=True).past_key_values.layers[0]
+    ours = model(TOKENS, past_key_values=FP8Cache(model.config, capacity)).past_key_values.layers[0]
+    for found, exact, scale in zip((ours.keys, ours.values), (plain.keys, plain.values), scales.values(), strict=True):
+        assert torch.equal(fb.dequantize(found)[:, :, :8], fb.dequantize(fb.quantize(exact, "fp8_tensor", scale=scale)))
+    write(tmp_path, quantization_config=config | {"kv_cache_quant_algo": "NVFP4"} if asked else config)
+    edit(tmp_path, {} if asked else {next(iter(scales)): torch.ones(2)})
+    with pytest.warns(UserWarning, match="computes its own scales"):
+        assert not hasattr(load(tmp_path).config, "fewbits_cache_scales")
 
 
 def test_a_model_in_nf4_is_saved_for_fewbits_alone(tmp_path):

@@ -11,13 +11,11 @@ from fewbits._checkpoints.conventions.parsing import quantization_settings, read
 from fewbits._checkpoints.folder.configs import empty_model, naming_keys, stored_dtype
 from fewbits._checkpoints.folder.shards import Misfit, Shards, called, check_not_gguf, read_plain
 from fewbits._checkpoints.folder.sources import Source
+from fewbits._checkpoints.model.cache_scales import OF_CACHE, read_scales
 from fewbits._checkpoints.model.layers import Found, failure, find_layers
 from fewbits._checkpoints.model.origins import spare_names
 from fewbits._checkpoints.model.sites import Keys
 
-_OF_CACHE = re.compile(
-    r".*\.((q|k|v|kv|prob|prob_output)_(scale|zero_point)|[qkv]_proj\.([kv]_bias|[qkv]_scale|output_(scale|zero_point)))"
-)
 _OF_RESULTS = re.compile(r".*\.output_(scale|zero_point)")
 # Tensors that change what a layer computes, which a config need not announce.
 _CAUSES = {
@@ -35,7 +33,7 @@ class Contents(NamedTuple):
     plain: list[str]  # the tensors for transformers to load
     spare: list[str]  # those that the model does not use
     divisors: dict[str, str]  # for a layer, the tensor that its input is divided by
-    quantizes_cache: bool
+    cache_scales: dict[str, list[float]] | None  # empty if it asks for a cache that we do not have
     dtype: torch.dtype
 
     def state(self, dtype: torch.dtype, device: str = "cpu") -> dict[str, torch.Tensor]:
@@ -100,7 +98,8 @@ def contents_of(source: Source, shards: Shards, activations: bool, empty: Any = 
         shapes = {name: tuple(empty.get_parameter_or_buffer(name).shape) for name in made}
         Keys(empty, {key: shards[key].shape for key in plain} | shapes).check(whole)
     dtype = convention.dtype or stored_dtype(empty.config, shards)
-    return Contents(shards, empty, found, plain, spare, divisors, cached or convention.quantizes_cache, dtype)
+    scales = read_scales(empty, shards, cached) if convention.cache in (None, "e4m3") else {}
+    return Contents(shards, empty, found, plain, spare, divisors, scales if cached or convention.cache else None, dtype)
 
 
 def _nothing_quantized(source: Source, found: Found) -> str:
@@ -141,9 +140,9 @@ def _other_tensors(
     convention: Convention,
     activations: bool,
     is_whole: bool,
-) -> tuple[list[str], list[str], bool]:
-    """The tensors for transformers to load, the spare ones, and whether there are scales for a cache."""
-    foreign, whole, plain, cached = set(keys.foreign), set(keys.whole.values()), [], False
+) -> tuple[list[str], list[str], list[str]]:
+    """The tensors for transformers to load, the spare ones, and those that are for a cache."""
+    foreign, whole, plain, cached = set(keys.foreign), set(keys.whole.values()), [], []
     taken, known, spare = found.names, spare_names(keys.model), set[str]()
     for name, tensors in groups.items():
         key = next(iter(tensors.values()))
@@ -155,8 +154,8 @@ def _other_tensors(
             if name not in whole and is_quantized(shards, tensors):
                 raise ValueError(f"{called(shards, key)} is quantized, but transformers rearranges it as it loads it")
             plain.append(key)
-        elif _OF_CACHE.fullmatch(name):
-            cached = True
+        elif OF_CACHE.fullmatch(name):
+            cached.append(key)
         elif name.endswith(".bias") and f"{name[:-4]}weight" in taken and not shards.read(key).any():
             continue  # AutoGPTQ gave every layer one
         elif not is_whole and not _is_near(name, taken):

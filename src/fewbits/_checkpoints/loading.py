@@ -18,6 +18,7 @@ from fewbits._checkpoints.folder.adapters import add_adapter, check_adapter
 from fewbits._checkpoints.folder.configs import generation_config, nested, without_code
 from fewbits._checkpoints.folder.shards import one_line
 from fewbits._checkpoints.folder.sources import Source
+from fewbits._checkpoints.model import cache_scales
 from fewbits._checkpoints.model.layers import Parameter, failure
 from fewbits._checkpoints.model.origins import Origin
 from fewbits._checkpoints.placing import Places, Request
@@ -66,6 +67,8 @@ def finish(model: Any, source: Source, contents: Contents, places: Places) -> An
             bar.update(sizes[name])
     if is_tied(source.settings):
         tie_again(model)
+    if contents.cache_scales:
+        setattr(model.config.get_text_config(decoder=True), cache_scales.KEY, contents.cache_scales)
     arrange(model)
     places.apply(model)
     Origin.of(source, shards, contents.spare).attach(model)
@@ -75,10 +78,10 @@ def finish(model: Any, source: Source, contents: Contents, places: Places) -> An
 
 
 def doubts(source: Source, contents: Contents) -> Iterator[str]:
-    if contents.quantizes_cache:
+    if contents.cache_scales == {}:
         yield (
-            f"{source.folder} asks for quantized keys and values; its scales for them are not used, and the cache "
-            "stays unquantized unless you pass an FP8Cache"
+            f"{source.folder} asks for quantized keys and values, without one FP8 scale for each in a layer; the cache "
+            "stays unquantized unless you pass an FP8Cache, which computes its own scales"
         )
     count = contents.empty.get_parameter_or_buffer
     expanded = sum(count(name).numel() for name in contents.found.expanded)

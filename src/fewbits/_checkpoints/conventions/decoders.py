@@ -239,7 +239,7 @@ class Convention(NamedTuple):
         scheme: Of a layer.
         suffixes: What may follow a weight's name for each of its parts and its input's, the usual one first. One that
             starts with a full stop follows the layer's name.
-        quantizes_cache: Whether the config asks for quantized keys and values.
+        cache: What the config asks keys and values to be quantized to, if it does: "e4m3", or anything else.
         layout: What reads the tensors of a scheme.
         has_conv1d: Whether it says how GPT-2's Conv1D is stored, which is as any other linear layer.
         meant: The scheme that a layer was saved from, if the config notes one.
@@ -249,7 +249,7 @@ class Convention(NamedTuple):
 
     scheme: Callable[[Layer], Scheme]
     suffixes: Mapping[str, tuple[str, ...]]
-    quantizes_cache: bool = False
+    cache: str | None = None
     layout: Callable[[Scheme], Callable[..., Stored]] = lambda _: Stored
     has_conv1d: bool = False
     meant: Callable[[str], Scheme | None] = lambda _: None
@@ -267,6 +267,15 @@ def one_of(name: str, value: Any, choices: Collection[Any], advice: str = "") ->
         listed = ", ".join(str(each) for each in choices if each is not None)
         raise ValueError(f"{name} is {value!r}; it must be one of {listed}" + (advice and f"; {advice}"))
     return value
+
+
+def cache_of(scheme: Any) -> str | None:
+    """From compressed-tensors' `kv_cache_scheme`, which others have taken over, or from a name."""
+    if isinstance(scheme, dict):
+        is_e4m3 = (scheme.get("type"), scheme.get("num_bits", 8), scheme.get("dynamic") or False) == ("float", 8, False)
+        return "e4m3" if is_e4m3 else "other"
+    name = str(scheme or "none").lower()
+    return None if name == "none" else "e4m3" if name in ("fp8", "fp8_e4m3", "static") else "other"
 
 
 def group_tensors(

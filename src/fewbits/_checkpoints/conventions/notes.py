@@ -54,9 +54,7 @@ def sealed(config: dict[str, Any]) -> dict[str, Any]:
 
 def for_servers(config: dict[str, Any]) -> dict[str, Any]:
     """compressed-tensors rejects this status, which vLLM does not read."""
-    return config | {
-        "quantization_status": "not for transformers; import fewbits.integrations.transformers first, or use vLLM"
-    }
+    return config | {"quantization_status": "not for transformers; use fewbits.load or vLLM"}
 
 
 def unsealed(config: dict[str, Any]) -> dict[str, Any]:

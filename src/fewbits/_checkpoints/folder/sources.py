@@ -54,7 +54,8 @@ class Source(NamedTuple):
         """As `shards`, for a model whose weights may still be on the hub. No file of them is downloaded."""
         if self.hub_id is None:
             return self.shards()
-        self.fetch([name for name in self._entries() if name.endswith(".json")])
+        # With a file that is sure to be there, since the hub's client complains if nothing matches.
+        self.fetch([self.config.name, *(name for name in self._entries() if name.endswith(".json"))])
         named = self.settings.get("transformers_weights")
         return RemoteShards(self.hub, self.hub_id, self.folder, named, self.extra_files)
 

@@ -7,6 +7,7 @@ import torch
 from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin
 
+from fewbits._checkpoints.model.cache_scales import KEY
 from fewbits._compat import mark_static_address
 from fewbits._formats import as_format
 from fewbits._fusion import fuse
@@ -23,6 +24,8 @@ _STEP = 128  # a growing layer has room for a multiple of this many tokens
 
 class FP8Cache(cache_utils.Cache):
     """Keeps keys and values in e4m3, with a float32 scale for each token of each head.
+
+    Where the model's checkpoint has calibrated scales for them, every token takes those.
 
     Args:
         config: `model.config`, of a model with `attn_implementation="fewbits"`.
@@ -48,6 +51,9 @@ class FP8Cache(cache_utils.Cache):
         # transformers knows which layers slide, share another's keys or have no attention.
         usual = cache_utils.DynamicCache(config=config).layers
         super().__init__(layers=[_in_fp8(layer, max_cache_len) for layer in usual])
+        for number, scales in getattr(decoder, KEY, {}).items():
+            if int(number) < len(self.layers) and isinstance(layer := self.layers[int(number)], _Layer):
+                layer.calibrated = scales
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         self._check_implementation()
@@ -72,7 +78,7 @@ def _in_fp8(layer: Any, capacity: int | None) -> Any:
     return StaticLayer(capacity, window) if window is None or window >= capacity else RingLayer(capacity, window)
 
 
-def _either(is_key: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _either(is_key: Tensor, key: Any, value: Any) -> Tensor:
     return torch.where(is_key, key, value)
 
 
@@ -91,6 +97,7 @@ class _Layer(CacheLayerMixin):
     """
 
     is_croppable = True
+    calibrated: list[float] | None = None  # the scales of keys and of values
 
     def __init__(self, window: int | None) -> None:  # the base's would assign to `keys` and `values`
         self.sliding_window, self.is_sliding = window, window is not None
@@ -132,6 +139,9 @@ class _Layer(CacheLayerMixin):
             for size, dtype in ((like.shape[3], torch.uint8), (1, torch.float32))
         ]
         self._is_key = (torch.arange(2, device=key.device) == 0).view(2, 1, 1, 1, 1)
+        self._scales: list[Any] = [None] * len(groups)  # for each pair of parts
+        if self.calibrated is not None:
+            self._scales = list(_either(self._is_key, *self.calibrated).float().chunk(len(groups)))
 
     def _sources(self, key: Tensor, value: Tensor) -> list[Any]:
         """What to quantize for each pair of parts."""
@@ -174,8 +184,8 @@ class GrowingLayer(_Layer):
         if end - self._first > self.parts[0].shape[_TOKENS]:
             self._move(self._first if self.record_past else self._visible(start), end)
         room = self._between(start, end)
-        for source, data, scale in zip(sources, room[::2], room[1::2], strict=True):
-            quantize(source, out=_qtensor(data, scale))
+        for source, given, data, scale in zip(sources, self._scales, room[::2], room[1::2], strict=True):
+            quantize(source, _FORMAT, scale=given, out=_qtensor(data, scale))
         self._end = end
         seen = _keys_and_values(self._between(self._visible(start), end))
         if not self.record_past:
@@ -277,13 +287,14 @@ class StaticLayer(_Layer):
     def _pin(self) -> None:
         """Lets CUDA graphs write to the tensors themselves."""
         if self.parts and not torch.compiler.is_compiling():
-            for tensor in (*self.parts, self._end, self._is_key):
+            for tensor in (*self.parts, self._end, self._is_key, *(each for each in self._scales if each is not None)):
                 mark_static_address(tensor)
 
     def _quantized(self, key: Tensor, value: Tensor) -> list[Tensor]:
         if key.shape[2] > self.max_cache_len:
             raise ValueError(f"max_cache_len is {self.max_cache_len}; it must be at least the {key.shape[2]} tokens")
-        results = [quantize(source, _FORMAT) for source in self._sources(key, value)]
+        sources = self._sources(key, value)
+        results = [quantize(source, _FORMAT, scale=given) for source, given in zip(sources, self._scales, strict=True)]
         return [part for each in results for part in (each.data.view(torch.uint8), each.scale)]
 
     def _next(self, count: int) -> Tensor:

@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Expected, Layer, Shape, Stored, one_of
+from fewbits._checkpoints.conventions.decoders import (
+    WEIGHTS_ALONE,
+    Convention,
+    Expected,
+    Layer,
+    Shape,
+    Stored,
+    cache_of,
+    one_of,
+)
 from fewbits._checkpoints.conventions.restating import DIVIDING_NVFP4, Scheme
 from fewbits._checkpoints.conventions.words import as_integers, as_signed, check_bits, count_words
 from fewbits._formats import ELEMENTS, WHOLE, Element, Format, pack, scale_shape
@@ -24,13 +33,13 @@ def read(settings: dict[str, Any], activations: bool) -> Convention:
     one_of("the sparsity format", (settings.get("sparsity_config") or {}).get("format"), (None, "dense"))
     _check_layout(settings.get("format"))
     schemes: dict[str, Scheme] = {}
-    cache = bool(settings.get("kv_cache_scheme"))
+    cache = cache_of(settings.get("kv_cache_scheme"))
     for name, group in settings["config_groups"].items():
         try:
             if isinstance(group, list):
                 raise ValueError("it names a preset; it must spell out its weights and activations")
             if not group.get("weights") and all(re.search("Attention|attn", each) for each in group["targets"]):
-                cache = True
+                cache = cache_of(group.get("input_activations") or "other")
             elif (scheme := _group(group, activations)) is not None:
                 schemes |= dict.fromkeys(group["targets"], scheme)
         except ValueError as error:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Layer, one_of
+from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Layer, cache_of, one_of
 from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._formats import PRESETS, Format
 
@@ -39,7 +39,7 @@ def read(settings: dict[str, Any], activations: bool) -> Convention:
         "scale": ("scale_inv", "scale", ".scale"),
         "input_scale": ("activation_scale", "input_scale"),
     }
-    return Convention(scheme, suffixes, bool(settings.get("kv_cache_scheme")))
+    return Convention(scheme, suffixes, cache_of(settings.get("kv_cache_scheme")))
 
 
 def read_mx(settings: dict[str, Any], activations: bool) -> Convention:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Stored, one_of
+from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Stored, cache_of, one_of
 from fewbits._checkpoints.conventions.methods import fp8
 from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._formats import PRESETS
@@ -25,7 +25,7 @@ _SUFFIXES = {
 
 
 def read(settings: dict[str, Any], activations: bool) -> Convention:
-    cache = bool(settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo") not in (None, "none"))
+    cache = cache_of(settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo"))
     if settings.get("quant_algo") != "MIXED_PRECISION":
         only = _as_grouped(_scheme(settings, activations), list((settings.get("config_groups") or {}).values()))
         return Convention(lambda _: only, _SUFFIXES, cache, lambda _: _Exported)

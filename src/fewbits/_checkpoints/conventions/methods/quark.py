@@ -4,7 +4,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
-from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Layer, Stored, one_of
+from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Layer, Stored, cache_of, one_of
 from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._checkpoints.conventions.words import IN_ORDER, INTERLEAVED, AlongOutputs
 from fewbits._formats import ELEMENTS, WHOLE, Format
@@ -42,7 +42,14 @@ def read(settings: dict[str, Any], activations: bool) -> Convention:
         return partial(Stored, turned=element.is_integer and block is not None and block[1] != WHOLE)
 
     suffixes = {name: (name,) for name in ("scale", "zero_point", "input_scale", "input_zero_point")}
-    return Convention(scheme, suffixes | {"data": ("",)}, bool(export.get("kv_cache_group")), layout)
+    return Convention(scheme, suffixes | {"data": ("",)}, _cache(settings), layout)
+
+
+def _cache(settings: dict[str, Any]) -> str | None:
+    layers = (settings.get("layer_quant_config") or {}) | (settings.get("kv_cache_quant_config") or {})
+    found = [each.get("output_tensors") for name, each in layers.items() if name.rstrip("*").endswith(_OF_ATTENTION)]
+    kinds = {cache_of(each["dtype"] if isinstance(each, dict) else each) for each in found if each}
+    return "other" if len(kinds) > 1 else next(iter(kinds), None)
 
 
 def _scheme(settings: dict[str, Any], activations: bool, of_attention: bool = False) -> Scheme | None:
