@@ -309,8 +309,9 @@ def _trim_heap() -> None:
 
 def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """compressed-tensors rounds scales to the model's dtype as it loads them. These lose nothing, and clip nothing."""
-    near = scale.to(dtype)
-    return near.where(near.float() >= scale, near.nextafter(torch.full_like(near, math.inf))).float()
+    near = scale.abs().to(dtype)
+    above = near.where(near.float() >= scale.abs(), near.nextafter(torch.full_like(near, math.inf)))
+    return above.float().copysign(scale)
 
 
 def _add_error(sums: list[float], q: QTensor, weight: torch.Tensor, format: Format) -> None:

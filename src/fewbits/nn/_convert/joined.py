@@ -9,6 +9,7 @@ import torch
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, WHOLE, Format, has_global_scale
 from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.cast.search import is_searched, quantize_searching
 from fewbits._ops.core.backends import backend_for
 from fewbits._options import Settings, options, state
 from fewbits._qtensor import Calibrated, QTensor
@@ -45,7 +46,7 @@ def for_group(format: Format, amax: torch.Tensor) -> Calibrated:
 
     A global scale is a power of two, so that readers which divide by its reciprocal get the same weights.
     """
-    alone = quantize_weight(amax.view(1, 1), format)
+    alone = quantize_weight(amax.view(1, 1), format, searching=False)
     if alone.global_scale is None:
         return Calibrated(format, scale=alone.scale)
     mantissa, exponent = torch.frexp(alone.global_scale)
@@ -53,12 +54,14 @@ def for_group(format: Format, amax: torch.Tensor) -> Calibrated:
     return Calibrated(format, global_scale=below if format.divide_global else below.where(mantissa == 0.5, 2 * below))
 
 
-def quantize_group(matrices: Sequence[torch.Tensor], format: Format) -> list[QTensor]:
-    """Each [N, K] matrix of one group."""
+def quantize_group(
+    matrices: Sequence[torch.Tensor], format: Format, searching: bool = True, beside: Sequence[torch.Tensor] = ()
+) -> list[QTensor]:
+    """Each [N, K] matrix of one group, of which those `beside` them are the rest."""
     if not shares_a_scale(format) or any(matrix.is_meta for matrix in matrices):
-        return [quantize_weight(matrix, format) for matrix in matrices]
-    amax = largest_magnitude(matrices)
-    return [quantize_weight(matrix, for_group(format, amax.to(matrix.device))) for matrix in matrices]
+        return [quantize_weight(matrix, format, searching) for matrix in matrices]
+    amax = largest_magnitude([*matrices, *beside])
+    return [quantize_weight(matrix, for_group(format, amax.to(matrix.device)), searching) for matrix in matrices]
 
 
 def by_expert(format: Format) -> Format:
@@ -66,22 +69,26 @@ def by_expert(format: Format) -> Format:
     return replace(format, block=(WHOLE, WHOLE)) if format.block is None else format
 
 
-def quantize_experts(stacks: Sequence[torch.Tensor], format: Format) -> list[QTensor]:
+def quantize_experts(stacks: Sequence[torch.Tensor], format: Format, searching: bool = True) -> list[QTensor]:
     """Each [E, N, K], where the matrices of one expert are a group."""
     format = by_expert(format)
     if has_global_scale(format):
-        experts = [quantize_group(group, format) for group in zip(*[stack.split(1) for stack in stacks], strict=True)]
+        groups = zip(*[stack.split(1) for stack in stacks], strict=True)
+        experts = [quantize_group(group, format, searching) for group in groups]
         return [QTensor.cat(each) for each in zip(*experts, strict=True)]
     if format.block != (WHOLE, WHOLE) or not shares_a_scale(replace(format, block=None)) or not stacks[1:]:
-        return [quantize_weight(stack, format) for stack in stacks]
+        return [quantize_weight(stack, format, searching) for stack in stacks]
     extremes = torch.cat([find((1, 2), True) for stack in stacks for find in (stack.amin, stack.amax)], 2)
     shared = Calibrated(format, scale=quantize_weight(extremes, format).scale)
     return [quantize_weight(stack, shared) for stack in stacks]
 
 
-def quantize_weight(weight: torch.Tensor, to: Format | Calibrated) -> QTensor:
+def quantize_weight(weight: torch.Tensor, to: Format | Calibrated, searching: bool = True) -> QTensor:
+    """With `searching`, the scales of 4-bit groups that are not given are those that leave the least error."""
+    format, is_open = (to.format, to.scale is None) if isinstance(to, Calibrated) else (to, True)
+    searching = searching and is_open and not weight.is_meta and weight.ndim > 1 and weight.numel() > 0
     with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
-        return quantize(weight.detach(), to)
+        return (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(weight.detach(), to)
 
 
 def check_quantizable(name: str, weight: torch.Tensor) -> None:

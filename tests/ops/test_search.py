@@ -1,0 +1,71 @@
+"""The search for the scales of 4-bit weights."""
+
+import pytest
+import torch
+from tensors import assert_same_bits
+
+import fewbits as fb
+from fewbits._formats import as_format, block_sizes
+from fewbits._ops.cast.search import is_searched, quantize_searching, trials
+
+AFFINE = "uint4[1,64]:zero_point=True"
+FORMATS = ["int4_1x128", "int4[1,48]", AFFINE, "nvfp4", "mxfp4"]
+
+
+def weights(dtype=torch.float32, rows=9):
+    """With a ragged last group, and rows that are zero, of one sign, tiny and huge."""
+    w = torch.randn(rows, 200) * torch.rand(rows, 1)
+    w[0], w[1], w[2], w[3] = 0, w[1].abs(), w[2] * 1e-6, w[3] * 100
+    return w.to(dtype)
+
+
+def squared_errors(q, w):
+    size = block_sizes(q.format, w.shape)[1]
+    error = (fb.dequantize(q).double() - w.double()).square()
+    return torch.nn.functional.pad(error, (0, -w.shape[1] % size)).unflatten(1, (-1, size)).sum(2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_backend_chooses_the_bits_of_the_reference(device, format):
+    w, format = weights(torch.bfloat16), as_format(format)
+    found = quantize_searching(w.to(device), format)
+    with fb.options(backend="reference"):
+        assert_same_bits(found.to("cpu"), quantize_searching(w, format))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_group_has_the_best_of_its_trials_and_beats_rounding_to_nearest(reference, format):
+    w, format = weights(rows=64)[:, :192], as_format(format)
+    q, plain, size = quantize_searching(w, format), fb.quantize(w, format), format.block[1]
+    groups = torch.nn.functional.pad(w, (0, -192 % size)).reshape(-1, size)
+    scales, zeros, _ = trials(groups, format, w.dtype, q.global_scale)
+    errors = [squared_errors(plain, w)]
+    for number, scale in enumerate(scales):
+        given = {"scale": scale.view(64, -1), "zero_point": None if zeros is None else zeros[number].view(64, -1)}
+        errors.append(squared_errors(fb.quantize(w, format, **given, global_scale=q.global_scale), w))
+    # Each of a group's squares is rounded by half a unit of amax^2 * size / 2^23, in both of two sums.
+    slack = groups.abs().amax(1).view(64, -1).double().square() * size**2 / 2**23
+    assert (squared_errors(q, w) <= torch.stack(errors).amin(0) + slack).all()
+    assert (squared_errors(q, w) / errors[0])[4:].mean() < (1 if str(format) == "mxfp4" else 0.95)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_int4_uses_all_codes_with_scales_that_the_models_dtype_holds(reference, dtype):
+    q = quantize_searching(torch.randn(64, 256).to(dtype), as_format("int4_1x128"))
+    assert len((q.data & 15).unique()) == 16 and (q.scale < 0).any() and (q.scale > 0).any()
+    assert torch.equal(q.scale.to(dtype).float(), q.scale)
+
+
+@pytest.mark.parametrize("rows", [1, 20, 200])
+def test_a_product_takes_negative_scales(device, rows):
+    data = torch.randint(256, (128, 128), dtype=torch.uint8, device=device)
+    scale = torch.tensor([-2.0, -0.5, 0.5, 1.0], device=device)[torch.randint(4, (128, 2))]
+    q, x = fb.QTensor(data, scale, "int4_1x128"), torch.randint(-4, 5, (rows, 256), device=device).bfloat16()
+    assert torch.equal(fb.gemm(x, q, to=torch.float32).double(), x.double() @ fb.dequantize(q).double().T)
+
+
+def test_a_format_with_a_rule_of_its_own_is_not_searched():
+    own = ["int8_row", "int4[tensor]", "int4[16,16]", "int4[1,64]:range=-7,7", "uint4[1,64]:zero_point=midpoint"]
+    own += ["e2m1[1,32]:scale=e8m0:scale_rounding=down", "int4[1,64]:arithmetic=executorch", "uint4[1,64]"]
+    assert not any(is_searched(as_format(each), 256) for each in own)
+    assert all(is_searched(as_format(each), 256) for each in FORMATS)
