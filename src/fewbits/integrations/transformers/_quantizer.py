@@ -19,9 +19,9 @@ from fewbits._checkpoints.folder.shards import read_header
 from fewbits._checks import check_shape
 from fewbits._formats import Format, canonical
 from fewbits._qtensor import QTensor
-from fewbits.nn._convert.convert import checked_survey, freeze, weight_groups
+from fewbits.nn._convert.convert import checked_survey, freeze
 from fewbits.nn._convert.joined import check_quantizable, quantize_experts, quantize_group
-from fewbits.nn._convert.survey import is_transposed
+from fewbits.nn._convert.survey import is_transposed, weight_groups
 from fewbits.nn._experts.float_experts import FloatExperts
 from fewbits.nn._interop.offloading import fetched
 from fewbits.nn._recipes import Recipe, as_recipe

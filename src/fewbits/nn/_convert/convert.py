@@ -11,17 +11,16 @@ import torch
 from fewbits._checks import check_flag, check_float_dtype, check_module
 from fewbits._formats import Format
 from fewbits._qtensor import QTensor
+from fewbits.nn._calibration.calibrate import calibrated
 from fewbits.nn._convert.arrange import arrange
 from fewbits.nn._convert.joined import (
     by_expert,
     check_quantizable,
-    input_groups,
     quantize_experts,
     quantize_group,
-    shares_a_scale,
 )
 from fewbits.nn._convert.migration import follow_state, follow_states
-from fewbits.nn._convert.survey import Survey, is_transposed, list_reasons, survey
+from fewbits.nn._convert.survey import Survey, is_transposed, list_reasons, matrix_of, survey, weight_groups
 from fewbits.nn._embedding import Embedding, adopt_matrix
 from fewbits.nn._experts.float_experts import FloatExperts
 from fewbits.nn._experts.layer import Experts, become, experts_like
@@ -33,6 +32,8 @@ from fewbits.nn._training.layer import TrainableLayer
 from fewbits.nn._training.linear import adopt_trainable
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Ready = Mapping[str, list[QTensor]]
+Inputs = Mapping[str, list[Input]]
 
 
 def convert(
@@ -42,6 +43,9 @@ def convert(
     trainable: bool = False,
     generator: torch.Generator | None = None,
     head: Format | str | None = None,
+    calibration: str | Iterable[torch.Tensor | Mapping[str, Any]] | None = None,
+    seed: int = 0,
+    device: torch.device | str | None = None,
 ) -> Model:
     """Turns the model's linear layers into `fewbits.nn.Linear` and transformers' experts into `fewbits.nn.Experts`.
 
@@ -57,6 +61,11 @@ def convert(
             "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
         generator: For a recipe that rounds gradients at random. By default it is the device's own.
         head: A format for the output head and the input embedding, such as "int8_row". By default they are left.
+        calibration: Batches, each a tensor or a dict of the model's keyword arguments, or "sampled" for text that a
+            causal language model writes itself. Weights are then rounded so that the model's results move least, and
+            activation scales that span a whole input are fixed.
+        seed: Of calibration.
+        device: Where calibration runs, a few blocks at a time. By default it is where the weights are.
     """
     check_module("model", model)
     check_flag("trainable", trainable)
@@ -65,13 +74,19 @@ def convert(
         raise ValueError("head is given; it must be None with trainable=True, since a quantized table is frozen")
     if generator is not None and not (isinstance(generator, torch.Generator) and trainable and recipe.stochastic):
         raise ValueError("generator is given; it must be a torch.Generator, for training that rounds at random")
+    if calibration is None and (seed != 0 or device is not None):
+        raise ValueError("seed or device is given; they must come with calibration")
+    if calibration is not None and trainable:
+        raise ValueError("calibration is given; it must be None with trainable=True, which keeps the master weights")
     found, doubts = checked_survey(model, recipe, trainable)
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
     if trainable:
         make_trainable(model, found, recipe, generator)
-    else:
+    elif calibration is None:
         freeze(model, found, recipe, {})
+    else:
+        freeze(model, found, recipe, *calibrated(model, found, recipe, calibration, seed, device))
     return model
 
 
@@ -135,19 +150,8 @@ def _check_revertible(called: str, layer: Any) -> None:
         raise ValueError(f"{called} was not made from a float module, so there is none to become")
 
 
-def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list[list[list[str]]]:
-    """The linear layers that are quantized together: for each weight of a group, the names of those that have it."""
-    sharing: dict[tuple[int, bool], list[str]] = defaultdict(list)
-    for name, layer in found.linear.items():
-        sharing[id(layer.weight), is_transposed(layer)].append(name)
-    tied = {names[0]: names for names in sharing.values()}
-    widths = {name: _matrix(found.linear[name]).shape[1] for name in tied}
-    groups = input_groups(model, widths) if shares_a_scale(format) else [[name] for name in tied]
-    return [[tied[name] for name in group] for group in groups]
-
-
-def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
-    """`ready` has what is quantized already, by the name of its parameter."""
+def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Ready, inputs: Inputs | None = None) -> None:
+    """`ready` has what is quantized already, by the name of its parameter, and `inputs` the calibrated ones by layer."""
     jobs = [(each.size, partial(_freeze_experts, name, each, recipe)) for name, each in found.experts.items()]
     for part, own in found.by_recipe(recipe):
         for group in weight_groups(model, part, own.weight):
@@ -156,7 +160,7 @@ def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Mapping
     try:
         # Each weight is freed as its copy replaces it. With the largest first, memory peaks before any change.
         for _, job in sorted(jobs, key=lambda job: -job[0]):
-            job(ready)
+            job(ready, inputs or {})
     finally:
         arrange(model)
         follow_states(model, recipe)
@@ -195,17 +199,17 @@ def formats_held(layer: Any) -> tuple[Format, Input]:
     return layer.weight.format, None if isinstance(layer, Embedding) else layer.activation
 
 
-def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+def _freeze_group(group: list[list[str]], layers: Any, recipe: Recipe, ready: Ready, inputs: Inputs) -> None:
     with onloaded(layers[name] for names in group for name in names):
         weights = [ready[key][0] for names in group if (key := f"{names[0]}.weight") in ready]
-        weights = weights or quantize_group([_matrix(layers[names[0]]) for names in group], recipe.weight)
+        weights = weights or quantize_group([matrix_of(layers[names[0]]) for names in group], recipe.weight)
         for (first, *others), weight in zip(group, weights, strict=True):
-            adopt_matrix(layers[first], weight, recipe.activation)
+            adopt_matrix(layers[first], weight, *inputs.get(first, [recipe.activation]))
             for name in others:
-                adopt_matrix(layers[name], layers[first].weight, recipe.activation)
+                adopt_matrix(layers[name], layers[first].weight, *inputs.get(name, [recipe.activation]))
 
 
-def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Mapping[str, list[QTensor]]) -> None:
+def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Ready, inputs: Inputs) -> None:
     with onloaded([found.module]):
         *first, down = found.weights()
         stacks = {found.first: first, "down_proj": [down]}
@@ -214,12 +218,7 @@ def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Mappi
             for key, each in stacks.items()
             for q in ready.get(f"{name}.{key}") or quantize_experts(each, recipe.weight)
         ]
-        become(found.module, experts_like(found, weights, recipe.activation, recipe.activation))
-
-
-def _matrix(layer: torch.nn.Module) -> torch.Tensor:
-    weight = layer.get_parameter("weight").detach()
-    return weight.mT if is_transposed(layer) else weight
+        become(found.module, experts_like(found, weights, *inputs.get(name, [recipe.activation] * 2)))
 
 
 def _check(found: Survey, recipe: Recipe) -> None:

@@ -88,7 +88,9 @@ def quantize_weight(weight: torch.Tensor, to: Format | Calibrated, searching: bo
     format, is_open = (to.format, to.scale is None) if isinstance(to, Calibrated) else (to, True)
     searching = searching and is_open and not weight.is_meta and weight.ndim > 1 and weight.numel() > 0
     with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
-        return (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(weight.detach(), to)
+        return (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(
+            weight.detach(), to
+        )
 
 
 def check_quantizable(name: str, weight: torch.Tensor) -> None:

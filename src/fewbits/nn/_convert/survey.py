@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._formats import Format
+from fewbits.nn._convert.joined import input_groups, shares_a_scale
 from fewbits.nn._experts.float_experts import FloatExperts, Unsupported, holds_experts, read_experts
 from fewbits.nn._interop.adapters import adapter_prefixes
 from fewbits.nn._interop.offloading import has_own_forward
@@ -108,12 +110,28 @@ def _survey(model: torch.nn.Module, skip: Sequence[str], trainable: bool, head: 
     return found
 
 
+def weight_groups(model: torch.nn.Module, found: Survey, format: Format) -> list[list[list[str]]]:
+    """The linear layers that are quantized together: for each weight of a group, the names of those that have it."""
+    sharing: dict[tuple[int, bool], list[str]] = defaultdict(list)
+    for name, layer in found.linear.items():
+        sharing[id(layer.weight), is_transposed(layer)].append(name)
+    tied = {names[0]: names for names in sharing.values()}
+    widths = {name: matrix_of(found.linear[name]).shape[1] for name in tied}
+    groups = input_groups(model, widths) if shares_a_scale(format) else [[name] for name in tied]
+    return [[tied[name] for name in group] for group in groups]
+
+
+def matrix_of(layer: Any) -> torch.Tensor:
+    """Its weight as [out_features, in_features]."""
+    weight = layer.weight.detach()
+    return weight.mT if is_transposed(layer) else weight
+
+
 def row_lengths(found: Survey) -> tuple[Counter[int], Counter[int]]:
     """How many weights lie in rows of each length, in the body and in the head."""
     body, head = Counter[int](), Counter[int]()
     for name, layer in found.linear.items():
-        weight = layer.get_parameter("weight")
-        (head if name in found.head else body)[weight.shape[not is_transposed(layer)]] += weight.numel()
+        (head if name in found.head else body)[matrix_of(layer).shape[1]] += matrix_of(layer).numel()
     for stack in (each for experts in found.experts.values() for each in experts.weights()):
         body[stack.shape[-1]] += stack.numel()
     return body, head

@@ -1,0 +1,179 @@
+"""Rounding with error feedback, as in GPTQ: each column's error is made up for by the columns after it.
+
+Columns are taken a group at a time. The feedback runs for each of the group's trial scales, and the best is kept.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, block_sizes, integer_range, scale_shape
+from fewbits._ops.cast.search import is_searched, trials
+from fewbits._qtensor import Calibrated, QTensor
+from fewbits.nn._convert.joined import quantize_weight
+
+_RUN = 16  # columns whose feedback from earlier ones is one matrix product
+_ELEMENTS = {"cpu": 2**21, "cuda": 2**27}  # of a group's trials, for as many rows as are rounded at once
+_TRIALS = 16
+
+
+def takes_feedback(format: Format) -> bool:
+    """Those that imitate another library's arithmetic are rounded by its rules."""
+    return format.arithmetic == "fewbits" and not format.divide_global
+
+
+def factored(hessian: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
+    """The Cholesky factors of [B, K, K], with a share [B] of its mean added to each diagonal, or more if it needs it."""
+    mean = hessian.diagonal(dim1=1, dim2=2).mean(1)
+    added = (damping * mean).where(mean > torch.finfo(torch.float32).tiny, 1.0)
+    for _ in range(8):
+        damped = hessian.clone()
+        damped.diagonal(dim1=1, dim2=2).add_(added[:, None])
+        root, failed = torch.linalg.cholesky_ex(damped)
+        if not failed.any():
+            return root
+        added = added.where(failed == 0, 10 * added)
+    raise ValueError("its inputs are too large for their squares to be summed in float32")
+
+
+def round_with_feedback(
+    aim: torch.Tensor, hessian: torch.Tensor, damping: torch.Tensor, like: Sequence[QTensor], dtype: torch.dtype
+) -> list[QTensor]:
+    """Weights near `aim`, with a small trace of `error @ hessian @ error.mT`.
+
+    Args:
+        aim: [B, N, K] in float32: a matrix for each expert, or one.
+        hessian: [B, K, K], the products of the inputs.
+        damping: [B], as in `factored`.
+        like: The pieces of those N rows as they are quantized with no data. They give the scales that are not searched.
+        dtype: The model's.
+    """
+    format, (count, rows, columns) = like[0].format, aim.shape
+    searched, block = is_searched(format, columns), axis_blocks(format, 3)[2]
+    size = block_sizes(format, aim.shape)[2] if searched else math.gcd(0 if block == WHOLE else block, 128)
+    spare = -columns % size
+    order, ranking = _order(F.pad(hessian.diagonal(dim1=1, dim2=2), (0, spare)), size)
+    feed, pivots = _feedback(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping)
+    outer = _by_group(like, "global_scale", size)
+    grids = [_by_group(like, name, size) for name in ("scale", "zero_point")]
+    values = torch.empty(count, rows, columns + spare, dtype=torch.float32, device=aim.device)
+    step = max(_ELEMENTS[aim.device.type] // (count * size * (_TRIALS if searched else 1)), 1)
+    step = -(-rows // -(-rows // step))
+    for part in (slice(start, start + step) for start in range(0, rows, step)):
+        weight = F.pad(aim[:, part], (0, spare)).take_along_dim(order[:, None], 2).mT.contiguous()
+        error = torch.empty_like(weight)
+        for number, start in enumerate(range(0, columns, size)):
+            group = slice(start, start + size)
+            inverse = torch.linalg.solve_triangular(
+                feed[:, group, group], torch.eye(size, dtype=torch.float32, device=aim.device), upper=False
+            )
+            moved = torch.baddbmm(weight[:, group], inverse, feed[:, group, :start] @ error[:, :start])
+            place = ranking[:, None, number, None].expand(-1, moved.shape[2], 1)
+            scale, zero, factor = (
+                None if each is None else each[:, part].gather(2, place).mT for each in (*grids, outer)
+            )
+            if searched:
+                flat = moved.mT.reshape(-1, size).contiguous()
+                found = trials(flat, format, dtype, None if factor is None else factor.contiguous())[:2]
+                scale, zero = (
+                    each if each is None else each.view(len(each), count, -1).transpose(0, 1) for each in found
+                )
+            assert scale is not None
+            rounded, best = _round_group(moved, inverse, pivots[:, group], format, scale, zero, factor)
+            error[:, group] = weight[:, group] - rounded
+            weight[:, group] = rounded
+            for grid, tried in zip(grids, (scale, zero), strict=True):
+                if grid is not None and tried is not None:
+                    grid[:, part].scatter_(2, place, tried.gather(1, best).mT.to(grid.dtype))
+        values[:, part].scatter_(2, order[:, None].expand(-1, weight.shape[2], -1), weight.mT)
+    heights = [q.shape[-2] for q in like]
+    pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids)]
+    return [_encoded(q, *each, searched) for q, *each in zip(like, *pieces, strict=True)]
+
+
+def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of the columns and of their groups, with the largest inputs first, while most columns can make up for them."""
+    largest, within = diagonal.unflatten(1, (-1, size)).sort(dim=2, descending=True, stable=True)
+    ranking = largest[..., 0].argsort(dim=1, descending=True, stable=True)
+    return (within.take_along_dim(ranking[..., None], 1) + ranking[..., None] * size).flatten(1), ranking
+
+
+def _feedback(hessian: torch.Tensor, order: torch.Tensor, damping: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A unit lower triangle, and pivots, such that an error `e` costs `pivots @ (feed @ e) ** 2`."""
+    backwards = order.flip(1)
+    root = factored(hessian.take_along_dim(backwards[..., None], 1).take_along_dim(backwards[:, None], 2), damping)
+    root = root.flip(1, 2).mT.contiguous()
+    diagonal = root.diagonal(dim1=1, dim2=2).clone()
+    return root.div_(diagonal[..., None]), (diagonal / diagonal.amax(1, keepdim=True)).square()
+
+
+def _round_group(
+    moved: torch.Tensor,
+    inverse: torch.Tensor,
+    pivots: torch.Tensor,
+    format: Format,
+    scale: torch.Tensor,
+    zero: torch.Tensor | None,
+    outer: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values [B, G, N] of a group under the best of the scales [B, trials, N], and that trial as [B, 1, N]."""
+    step, size = scale if outer is None else scale * outer, moved.shape[1]
+    left = (moved[:, :, None] / step[:, None]).flatten(2)  # in steps: what to round, and then what rounding left
+    bounds = _bounds(format, None if zero is None else zero.flatten(1)[:, None])
+    for start in range(0, size, _RUN):
+        run = slice(start, start + _RUN)
+        if start:
+            left[:, run].baddbmm_(inverse[:, run, :start], left[:, :start], alpha=-1)
+        for column in range(start, min(start + _RUN, size)):
+            own = left[:, column, None]
+            if column > start:
+                own.baddbmm_(inverse[:, column, None, start:column], left[:, start:column], alpha=-1)
+            own.sub_(_nearest(own, format, bounds))
+    cost = (pivots[:, None] @ left.square()).view(step.shape) * (step / step[:, :1]).square()
+    best = cost.min(1, keepdim=True).indices
+    left = left.unflatten(2, step.shape[1:]).take_along_dim(best[:, None], 2)[:, :, 0]
+    step, bounds = step.gather(1, best), _bounds(format, None if zero is None else zero.gather(1, best))
+    return _nearest(torch.baddbmm(moved / step, inverse, left, alpha=-1), format, bounds).mul_(step), best
+
+
+def _bounds(format: Format, zero: torch.Tensor | None) -> tuple[Any, Any]:
+    element = ELEMENTS[format.element]
+    low, high = integer_range(format) if element.is_integer else (element.min, element.max)
+    return (low, high) if zero is None else (low - zero.float(), high - zero.float())
+
+
+def _nearest(x: torch.Tensor, format: Format, bounds: tuple[Any, Any]) -> torch.Tensor:
+    element, x = ELEMENTS[format.element], x.clamp(*bounds)
+    if element.is_integer:
+        return x.round_()
+    # Adding so large a multiple of its power of two leaves the element's bits of mantissa.
+    power = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0 ** (1 - element.bias))
+    large = 1.5 * 2.0 ** (23 - element.mantissa_bits)
+    return x.add_(power, alpha=large).sub_(power, alpha=large)
+
+
+def _by_group(like: Sequence[QTensor], name: str, size: int) -> torch.Tensor | None:
+    """A parameter of all the pieces, as float32 [B, N, groups of `size`]."""
+    if getattr(like[0], name) is None:
+        return None
+    pieces = []
+    for q in like:
+        shape = q.shape if q.ndim == 3 else (1, *q.shape)
+        (_, tall, wide), device = block_sizes(q.format, shape), q.device
+        grid = getattr(q, name).float().expand(scale_shape(q.format, shape) or (1, 1, 1))
+        rows, columns = torch.arange(shape[1], device=device), torch.arange(0, shape[2], size, device=device)
+        pieces.append(grid[:, rows // tall][:, :, columns // wide])
+    return torch.cat(pieces, 1)
+
+
+def _encoded(like: QTensor, values: Any, scale: Any, zero: Any, searched: bool) -> QTensor:
+    """The values lie on the format's grid, so this changes none."""
+    if searched:
+        scale, zero = scale.reshape(like.scale.shape), None if zero is None else zero.reshape(like.scale.shape).int()
+    else:
+        scale, zero = like.scale, like.zero_point
+    to = Calibrated(like.format, scale=scale, zero_point=zero, global_scale=like.global_scale)
+    return quantize_weight(values[..., : like.shape[-1]].reshape(like.shape), to)
