@@ -1,11 +1,9 @@
 """Quantizing a checkpoint from one folder into another, a matrix at a time."""
 
-import ctypes
 import math
 import os
 import re
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fewbits._checkpoints.calibrating import Checkpoint, Text, calibrate_checkpoint, matrix_of, stacked
 from fewbits._checkpoints.conventions.choosing import Choice, for_recipe, most, schemes_of
 from fewbits._checkpoints.conventions.encoders import CompressedTensors, Harm
 from fewbits._checkpoints.conventions.parsing import quantization_settings
@@ -25,19 +24,22 @@ from fewbits._checkpoints.folder.sources import ADAPTER_WEIGHTS, Source, locate
 from fewbits._checkpoints.loading import check_folder, from_state
 from fewbits._checkpoints.model.sites import Keys, Site, as_saved
 from fewbits._checkpoints.output.permissions import restrict
-from fewbits._checkpoints.output.publishing import check_destination, replacing, weight_files
+from fewbits._checkpoints.output.publishing import check_destination, replacing, weight_files, workplace
 from fewbits._checkpoints.output.writing import Bundles, write_json, write_shards
 from fewbits._checkpoints.ties import untied
 from fewbits._checks import FLOATS
 from fewbits._formats import Format, axis_blocks
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._qtensor import Calibrated, QTensor
+from fewbits.nn._calibration.calibrate import is_static
+from fewbits.nn._calibration.staging import Rounded, trim_heap
 from fewbits.nn._convert.joined import (
     check_quantizable,
     for_group,
     input_groups,
     largest_magnitude,
     quantize_weight,
+    rounded_up,
     shares_a_scale,
 )
 from fewbits.nn._convert.survey import list_reasons, row_lengths, survey
@@ -68,6 +70,7 @@ def quantize_checkpoint(
     progress: Progress,
     formats: Recipe | None = None,
     fit: bool = False,
+    text: Text | None = None,
 ) -> dict[str, Any]:
     """Returns a report. `formats` replace those of the named recipe, and with `fit` their groups suit the rows.
 
@@ -115,11 +118,15 @@ def quantize_checkpoint(
     _check_unquantized(keys, shards, sites)
     if not sites:
         raise ValueError(f"{name} has nothing to quantize: {list_reasons(found.left) or 'every layer is skipped'}")
-    schemes = schemes_of(sites, chosen)
+    schemes = schemes_of(sites, chosen, text is not None and is_static(chosen))
     choice = for_recipe(sites, recipe, schemes, portable)
     job = _Job(shards, keys, sites, choice, dtype, device, progress)
 
     with replacing(target, overwrite, [*folders, source.config]) as new:
+        calibration = None
+        if text is not None:
+            whole, folder = Checkpoint(source, shards, keys, sites, dtype, [source.config, *weights]), workplace(target)
+            job.calibrated, calibration = calibrate_checkpoint(whole, chosen, choice, text, device, folder / "done")
         size = write_shards(new, job.bundles(), shard_size)
         for path in weight_files(new):
             restrict(path, weights)
@@ -135,6 +142,7 @@ def quantize_checkpoint(
         "stated_formats": describe(*choice.written[first][:2]),
         "head": chosen.head and str(chosen.head),
         "groups": regrouped,
+        "calibration": calibration,
         "source_bytes": source_bytes,
         "destination_bytes": size,
         "layers": job.layers,
@@ -206,6 +214,7 @@ class _Job:
         self.shards, self.keys, self.choice, self.dtype = shards, keys, choice, dtype
         self.device, self.progress = device, progress
         self.total, self.done = sum(entry.nbytes for entry in shards.values()), 0
+        self.calibrated: Mapping[str, Rounded] = {}
         self.layers: list[dict[str, Any]] = []
         linear = {site.name: site for site in sites if not site.experts and not site.unreachable}
         widths = {name: site.parts[0].shape[1] for name, site in linear.items() if not site.head}
@@ -219,7 +228,7 @@ class _Job:
         for parameter in self.keys.stacked if self.choice.packs_experts else ():
             if replaced.isdisjoint(pieces := self.keys.sources(parameter)):
                 replaced.update(pieces)
-                yield {parameter: self._stacked(parameter)}
+                yield {parameter: stacked(self.keys.stacked[parameter], self._copied)}
         for key in self.shards:
             if key not in replaced:
                 yield {key: self._copied(key)}
@@ -232,7 +241,7 @@ class _Job:
     def _advance(self, count: int) -> None:
         self.done += count
         if self.done % _TRIM_BYTES < count:
-            _trim_heap()
+            trim_heap()
         self.progress(self.done, self.total)
 
     def _copied(self, key: str) -> torch.Tensor:
@@ -240,18 +249,11 @@ class _Job:
         self._advance(tensor.nbytes)
         return tensor
 
-    def _stacked(self, parameter: str) -> torch.Tensor:
-        lists = self.keys.stacked[parameter]
-        first = self.shards[lists[0][0]]
-        whole = torch.empty(len(lists[0]), len(lists), *first.shape, dtype=first.dtype)
-        for half, keys in enumerate(lists):
-            for expert, key in enumerate(keys):
-                whole[expert, half] = self._copied(key)
-        return whole.flatten(1, 2)
-
     def _quantized(self, site: Site) -> Bundles:
         sums, size = [0.0, 0.0], 0
-        for bundle in self.choice.bundles(site, partial(self._matrix, site, sums), self.dtype):
+        for bundle in self.choice.bundles(
+            site, partial(self._matrix, site, self.calibrated.get(site.name), sums), self.dtype
+        ):
             size += sum(tensor.nbytes for tensor in bundle.values())
             yield bundle
         self._last = None
@@ -260,17 +262,21 @@ class _Job:
         error = math.sqrt(sums[0] / sums[1]) if sums[1] else 0.0
         self.layers.append({"name": site.name, "source_bytes": before, "bytes": size, "relative_error": error})
 
-    def _matrix(self, site: Site, sums: list[float], expert: int, number: int) -> Matrix:
+    def _matrix(self, site: Site, layer: Rounded | None, sums: list[float], expert: int, number: int) -> Matrix:
+        found = self._without_data(site, expert, number) if layer is None else matrix_of(layer, site, expert, number)
+        weight = self._read(site, expert, number)
+        _add_error(sums, found.weight.to(self.device), weight, self.choice.meant[site.name].weight)
+        self._advance(weight.numel() * self.shards[self.keys.sources(site.parts[number].parameter)[0]].dtype.itemsize)
+        return found
+
+    def _without_data(self, site: Site, expert: int, number: int) -> Matrix:
         format = self.choice.meant[site.name].weight
         to = for_group(format, self._of_group(site, expert, number)) if shares_a_scale(format) else format
         weight = self._read(site, expert, number)
         if format.scale == "f32" and isinstance(self.choice.encoder, CompressedTensors):
             first = quantize_weight(weight, to)
-            to = Calibrated(format, scale=_rounded_up(first.scale, self.dtype), zero_point=first.zero_point)
-        q = quantize_weight(weight, to)
-        _add_error(sums, q, weight, format)
-        self._advance(weight.numel() * self.shards[self.keys.sources(site.parts[number].parameter)[0]].dtype.itemsize)
-        return Matrix(q)
+            to = Calibrated(format, scale=rounded_up(first.scale, self.dtype), zero_point=first.zero_point)
+        return Matrix(quantize_weight(weight, to))
 
     def _read(self, site: Site, expert: int, number: int) -> torch.Tensor:
         """As [N, K] on the device, in the dtype that transformers would load it in."""
@@ -299,19 +305,6 @@ class _Job:
             if (other.name, expert, each) not in self._largest:
                 self._largest[other.name, expert, each] = largest_magnitude([self._read(other, expert, each)])
         return largest_magnitude(self._largest[other.name, expert, each] for other, each in group)
-
-
-def _trim_heap() -> None:
-    """glibc keeps the holes that freed matrices leave between held ones, which can be several times the shard."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-def _rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """compressed-tensors rounds scales to the model's dtype as it loads them. These lose nothing, and clip nothing."""
-    near = scale.abs().to(dtype)
-    above = near.where(near.float() >= scale.abs(), near.nextafter(torch.full_like(near, math.inf)))
-    return above.float().copysign(scale)
 
 
 def _add_error(sums: list[float], q: QTensor, weight: torch.Tensor, format: Format) -> None:

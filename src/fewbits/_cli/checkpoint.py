@@ -9,6 +9,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
+from fewbits._checkpoints.calibrating import Text
 from fewbits._checkpoints.output.writing import as_bytes
 from fewbits._checkpoints.quantizing import quantize_checkpoint
 from fewbits._cli import pretrained
@@ -23,6 +24,7 @@ def quantize(
     shard_size: str,
     overwrite: bool,
     portable: bool | None,
+    text: Text | None,
 ) -> dict[str, Any]:
     pretrained.import_transformers()
     console, start = Console(stderr=True), time.perf_counter()
@@ -48,11 +50,13 @@ def quantize(
                 progress=advance,
                 formats=setup.recipe,
                 fit=setup.fit,
+                text=text,
             )
     except OSError as error:
         raise Failure(f"cannot write {destination}: {error}") from error
     except torch.OutOfMemoryError:
-        raise Failure("the GPU ran out of memory; free some, or pass --device cpu") from None
+        remedy = "--calibration-text, with which a block at a time is there" if text and text.windows is None else None
+        raise Failure(f"the GPU ran out of memory; free some, or pass {remedy or '--device cpu'}") from None
     finally:
         if bar.live.is_started:
             bar.stop()

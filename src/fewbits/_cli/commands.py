@@ -14,7 +14,7 @@ import typer
 
 import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
-from fewbits._cli import arguments, checkpoint, checks, description, environment, language_model, offline, tables
+from fewbits._cli import arguments, calibration, checkpoint, checks, description, environment, language_model, offline, tables
 from fewbits._cli.arguments import Changes, Failure
 from fewbits._cli.chat import replies, session
 from fewbits.nn._recipes import NAMED
@@ -40,6 +40,8 @@ Head = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="Also quantize the output head and the embedding: int8_row or int4_1x128."),
 ]
+Calibrate = Annotated[bool, typer.Option("--calibrate", help="Calibrate, on text that the model samples itself.")]
+CalibrationText = Annotated[Path | None, typer.Option(metavar="FILE", help="Calibrate on this UTF-8 text.")]
 Report = dict[str, Any]
 _RECIPES, _DTYPES = ", ".join(NAMED), ", ".join(arguments.DTYPES)
 Dtype = Annotated[
@@ -124,6 +126,8 @@ def compare(
     group_size: GroupSize = None,
     zero_point: ZeroPoint = False,
     head: Head = None,
+    calibrate: Calibrate = False,
+    calibration_text: CalibrationText = None,
     as_json: AsJson = False,
 ) -> None:
     """Convert a model, or load its quantized checkpoint, and measure it beside the original.
@@ -132,14 +136,18 @@ def compare(
     """
     if against is not None and recipe is not None:
         raise Failure("--recipe cannot go with --against, since a checkpoint has its own")
-    if (changes := Changes(group_size, zero_point, head)) != Changes() and (against is not None or model is None):
-        raise Failure("--group-size, --zero-point and --head need a MODEL to quantize, and cannot go with --against")
+    changes, calibrate = Changes(group_size, zero_point, head), calibrate or calibration_text is not None
+    if (changes != Changes() or calibrate) and (against is not None or model is None):
+        raise Failure("--calibrate, --group-size, --zero-point and --head need a MODEL to quantize, without --against")
     if against is not None and model is None:
         raise Failure("--against needs a MODEL, the original to compare it with")
     setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype, changes)
     if model is not None:
         prose = arguments.read_text(text, tokens or arguments.TOKENS)
-        _report(lambda: language_model.compare(model, prose, setup, against), tables.show_language_model, as_json)
+        given = calibration.requested(model, calibration_text, None, 0, setup) if calibrate else None
+        _report(
+            lambda: language_model.compare(model, prose, setup, against, given), tables.show_language_model, as_json
+        )
     elif text is not None or tokens is not None:
         raise Failure("--text and --tokens need a MODEL; the built-in block reads no text")
     else:
@@ -171,11 +179,25 @@ def quantize(
     group_size: GroupSize = None,
     zero_point: ZeroPoint = False,
     head: Head = None,
+    calibrate: Calibrate = False,
+    calibration_text: CalibrationText = None,
+    calibration_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="The most to calibrate on. By default 131072 on a GPU, 16384 on a CPU."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=2**63 - 1, help="Of calibration. By default 0.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a quantized copy of a checkpoint, in a public convention."""
     setup = arguments.setup(recipe, device, None, Changes(group_size, zero_point, head))
-    write = partial(checkpoint.quantize, source, destination, setup, skip or (), shard_size, overwrite, portable)
+    text = None
+    if calibrate or calibration_text is not None:
+        text = calibration.requested(source, calibration_text, calibration_tokens, seed or 0, setup)
+    elif calibration_tokens is not None or seed is not None:
+        raise Failure("--calibration-tokens and --seed need --calibrate or --calibration-text")
+    write = partial(checkpoint.quantize, source, destination, setup, skip or (), shard_size, overwrite, portable, text)
     _report(write, tables.show_checkpoint, as_json)
 
 

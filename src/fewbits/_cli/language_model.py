@@ -12,6 +12,7 @@ from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
+from fewbits.nn._calibration.batches import keyword_batches
 from fewbits.nn._convert.convert import formats_held
 from fewbits.nn._convert.survey import row_lengths, survey
 from fewbits.nn._recipes import describe, fit_groups
@@ -48,12 +49,12 @@ class Totals:
 
 
 @torch.no_grad()
-def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> dict[str, Any]:
+def compare(name: str, text: Text, setup: Setup, against: str | None = None, calibration: Any = None) -> dict[str, Any]:
     config, tokenizer = pretrained.load_config_and_tokenizer(name)
     context = min(pretrained.context_of(config) or _WINDOW, _WINDOW)
     if is_encoder := pretrained.is_encoder(config):
         context = min(context - 2, encoder.WINDOW)  # RoBERTa's first two positions are not for tokens
-    windows = [window.to(setup.device) for window in _windows(text, tokenizer, context, is_encoder)]
+    windows = [window.to(setup.device) for window in windows_of(text, tokenizer, context, is_encoder)]
     loaded = None if against is None else pretrained.load_quantized(against, name, config, setup)
     original = pretrained.load_model(name, config, setup)
     if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
@@ -61,7 +62,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
     recipe, regrouped = setup.recipe, list[str]()
     if setup.fit and not loaded:
         recipe, regrouped = fit_groups(recipe, *row_lengths(survey(original, recipe)))
-    converted, warnings = loaded or converted_twin(original, recipe)
+    converted, warnings = loaded or converted_twin(original, recipe, _batches(calibration, setup))
     return {
         "model": name,
         "against": against,
@@ -70,6 +71,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None) -> 
         "converted_layers": sum(isinstance(module, Linear | Experts) for module in converted.modules()),
         "expert_layers": sum(isinstance(module, Experts) for module in converted.modules()),
         "groups": regrouped,
+        "calibrated": calibration is not None,
         **(
             encoder.measure(original, converted, windows, setup)
             if is_encoder
@@ -123,12 +125,19 @@ def _measure(
     }
 
 
+def _batches(calibration: Any, setup: Setup) -> Any:
+    """What `convert` takes for it."""
+    if calibration is None or calibration.windows is None:
+        return calibration and "sampled"
+    return keyword_batches(calibration.windows[: -(-calibration.tokens // calibration.windows.shape[1])], setup.device)
+
+
 def describe_formats(model: torch.nn.Module) -> str:
     found = [formats_held(layer) for layer in model.modules() if isinstance(layer, Linear | Experts)]
     return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 
 
-def _windows(text: Text, tokenizer: Any, context: int, is_encoder: bool) -> list[torch.Tensor]:
+def windows_of(text: Text, tokenizer: Any, context: int, is_encoder: bool) -> list[torch.Tensor]:
     """The text's tokens, in pieces that are scored on their own."""
     tokens = tokenizer.encode(text.content, add_special_tokens=False)[: text.max_tokens]
     if len(tokens) < MIN_TOKENS:

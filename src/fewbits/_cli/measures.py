@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -17,11 +18,13 @@ from fewbits.nn._recipes import Recipe
 _SECONDS_PER_TIMING = 0.2
 
 
-def converted_twin(model: torch.nn.Module, recipe: Recipe) -> tuple[torch.nn.Module, list[str]]:
+def converted_twin(
+    model: torch.nn.Module, recipe: Recipe, calibration: Any = None
+) -> tuple[torch.nn.Module, list[str]]:
     """A converted copy that shares whatever stays unquantized, and the warnings of `convert`."""
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in _tensors(model)})
     with recorded_warnings() as said, failing_as("", TypeError, ValueError):
-        convert(twin, recipe)
+        convert(twin, recipe, calibration=calibration)
     return twin, said
 
 

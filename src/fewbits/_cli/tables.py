@@ -82,6 +82,7 @@ def show_language_model(report: dict[str, Any]) -> None:
         *_setup(report),
         ("converted", f"{report['converted_layers']} layers" + (f", {experts} of them experts" if experts else "")),
         *[("groups", each) for each in report["groups"]],
+        *([("calibrated", "yes")] if report["calibrated"] else []),
         ("scored", f"{report['tokens']} tokens"),
         *([("prompt", report["prompt"])] if "prompt" in report else []),
         *[("warning", warning) for warning in report["warnings"]],
@@ -146,6 +147,12 @@ def show_checkpoint(report: dict[str, Any]) -> None:
     notes = [("merged", f"the adapter in {report['adapter']}")] if report["adapter"] else []
     notes += [("head", report["head"])] if report["head"] else []
     notes += [("groups", each) for each in report["groups"]]
+    if found := report["calibration"]:
+        text = (
+            f"{found['tokens']} tokens of {'sampled' if found['sampled'] else 'the given'} text, seed {found['seed']}"
+        )
+        notes.append(("calibrated on", text))
+        notes += [("resumed", f"after {found['resumed_layers']} layers")] if found["resumed_layers"] else []
     if report["stated_formats"] != report["formats"]:
         notes.append(("other readers", report["stated_formats"]))
     if report["refused_by"]:
@@ -173,6 +180,12 @@ def show_checkpoint(report: dict[str, Any]) -> None:
     _table(rows, ("", "source", "destination", "ratio"))
     worst = sorted(layers, key=lambda layer: -layer["relative_error"])[:_WORST]
     _table([(f"{layer['relative_error']:.2%}", layer["name"]) for layer in worst], ("relative error", "worst layers"))
+    if found := report["calibration"]:
+        sides = {"rounded to nearest": found["nearest"], "calibrated": found["calibrated"]}
+        scores = [
+            (name, f"{each['kl_divergence']:.4g}", f"{each['top1_agreement']:.1%}") for name, each in sides.items()
+        ]
+        _table(scores, (f"{found['held_out_tokens']} held-out tokens", "KL divergence", "top-1 agreement"))
 
 
 def _setup(report: dict[str, Any]) -> list[tuple[str, str]]:

@@ -41,13 +41,13 @@ def window_of(config: Any) -> int:
     return min(positions, WINDOW) if positions > 0 else WINDOW  # some models have no limit, and say -1
 
 
-def in_batches(model: torch.nn.Module, windows: torch.Tensor, device: torch.device) -> list[Batch]:
-    return as_batches(model, [{"input_ids": each} for each in windows.split(_WINDOWS_IN_A_BATCH[device.type])])
+def keyword_batches(windows: torch.Tensor, device: torch.device) -> list[dict[str, torch.Tensor]]:
+    return [{"input_ids": each} for each in windows.split(_WINDOWS_IN_A_BATCH[device.type])]
 
 
-def check_can_sample(model: Any) -> None:
+def check_causal(model: Any, remedy: str) -> None:
     if not (hasattr(model, "can_generate") and model.can_generate()) or model.config.is_encoder_decoder:
-        raise ValueError(f"a {type(model).__name__} is no causal language model, so it cannot sample its own text")
+        raise ValueError(f"a {type(model).__name__} is no causal language model; {remedy}")
 
 
 def sample(stage: Stage, tokens: int, seed: int, advance: Any) -> torch.Tensor:

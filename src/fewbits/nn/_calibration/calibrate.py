@@ -15,12 +15,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fewbits._formats import Format, has_global_scale
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
-from fewbits.nn._calibration.batches import TOKENS, as_batches, check_can_sample, in_batches, sample
+from fewbits.nn._calibration.batches import TOKENS, as_batches, check_causal, keyword_batches, sample
 from fewbits.nn._calibration.experts import Routed, round_experts
 from fewbits.nn._calibration.moments import Moments, rounded
 from fewbits.nn._calibration.replay import Replay, Seen
 from fewbits.nn._calibration.rounding import takes_feedback
-from fewbits.nn._calibration.staging import Batch, Fetch, Rounded, Stage
+from fewbits.nn._calibration.staging import Batch, Fetch, Rounded, Stage, trim_heap
 from fewbits.nn._calibration.tracing import Trace, rows_of
 from fewbits.nn._convert.joined import for_group, input_groups, quantize_experts, quantize_group, shares_a_scale
 from fewbits.nn._convert.survey import Survey, matrix_of, weight_groups
@@ -37,7 +37,7 @@ def calibrated(
     if type(seed) is not int or not 0 <= seed < 2**63:
         raise ValueError(f"seed is {seed!r}; it must be an integer from 0 to 2**63 - 1")
     if is_sampled := isinstance(calibration, str) and calibration == "sampled":
-        check_can_sample(model)
+        check_causal(model, "it cannot sample text, so calibration must be batches")
     batches = [] if is_sampled else as_batches(model, calibration)
     if not found.linear and not found.experts:
         raise ValueError("the model is quantized already; calibration needs the original")
@@ -47,7 +47,8 @@ def calibrated(
         raise ValueError(f"device is {place}; it must be the CPU or a GPU")
     done: dict[str, Rounded] = {}
     with Calibration(model, found, recipe, place) as job:
-        job.run(batches or in_batches(model, job.sample(TOKENS[place.type], seed), place), seed, done)
+        batches = batches or as_batches(model, keyword_batches(job.sample(TOKENS[place.type], seed), place))
+        job.run(batches, seed, done)
     ready = {f"{name}.weight": done[name].weights for name in found.linear}
     for name, experts in found.experts.items():
         ready |= {f"{name}.{experts.first}": done[name].weights[:-1], f"{name}.down_proj": done[name].weights[-1:]}
@@ -125,6 +126,7 @@ class Calibration(ExitStack):
                 else:
                     done.update({name: self._at_home(name, each) for name, each in self._round(step, seen).items()})
                 replay.pending -= set(step)
+                trim_heap()
                 advance(size)
 
     def without_data(self, name: str, searching: bool = True) -> Rounded:

@@ -19,7 +19,7 @@ _TOKENS = 2**13  # at once
 class Routed(NamedTuple):
     x: torch.Tensor  # [tokens, H] in the quantized model
     original: torch.Tensor
-    index: torch.Tensor  # [tokens, choices]
+    experts: torch.Tensor  # [tokens, choices]
     importance: torch.Tensor  # likewise
 
 
@@ -66,7 +66,7 @@ def round_experts(
 
 
 def _tokens(routed: Routed, expert: int, to: Input) -> Any:
-    tokens, choices = (routed.index == expert).nonzero().unbind(1)
+    tokens, choices = (routed.experts == expert).nonzero().unbind(1)
     for rows, places in zip(tokens.split(_TOKENS), choices.split(_TOKENS), strict=True):
         if len(rows):
             x, original = through_quantizing(routed.x[rows].float(), to), routed.original[rows].float()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, block_sizes, integer_range, scale_shape
 from fewbits._ops.cast.search import is_searched, trials
 from fewbits._qtensor import Calibrated, QTensor
-from fewbits.nn._convert.joined import quantize_weight
+from fewbits.nn._convert.joined import quantize_weight, rounded_up
 
 _RUN = 16  # columns whose feedback from earlier ones is one matrix product
 _ELEMENTS = {"cpu": 2**21, "cuda": 2**27}  # of a group's trials, for as many rows as are rounded at once
@@ -26,7 +26,7 @@ def takes_feedback(format: Format) -> bool:
 
 
 def factored(hessian: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
-    """The Cholesky factors of [B, K, K], with a share [B] of its mean added to each diagonal, or more if it needs it."""
+    """The Cholesky factors of [B, K, K], with a share [B] of its mean added to each diagonal, or more if need be."""
     mean = hessian.diagonal(dim1=1, dim2=2).mean(1)
     added = (damping * mean).where(mean > torch.finfo(torch.float32).tiny, 1.0)
     for _ in range(8):
@@ -56,7 +56,10 @@ def round_with_feedback(
     size = block_sizes(format, aim.shape)[2] if searched else math.gcd(0 if block == WHOLE else block, 128)
     spare = -columns % size
     order, ranking = _order(F.pad(hessian.diagonal(dim1=1, dim2=2), (0, spare)), size)
+    damping = damping * (1 + spare / columns)  # the padding lowers the diagonal's mean
     feed, pivots = _feedback(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping)
+    if format.scale == "f32" and not searched:
+        like = [_with_scale(q, rounded_up(q.scale, dtype)) for q in like]
     outer = _by_group(like, "global_scale", size)
     grids = [_by_group(like, name, size) for name in ("scale", "zero_point")]
     values = torch.empty(count, rows, columns + spare, dtype=torch.float32, device=aim.device)
@@ -91,7 +94,7 @@ def round_with_feedback(
         values[:, part].scatter_(2, order[:, None].expand(-1, weight.shape[2], -1), weight.mT)
     heights = [q.shape[-2] for q in like]
     pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids)]
-    return [_encoded(q, *each, searched) for q, *each in zip(like, *pieces, strict=True)]
+    return [_encoded(q, searched, *each) for q, *each in zip(like, *pieces, strict=True)]
 
 
 def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -155,6 +158,10 @@ def _nearest(x: torch.Tensor, format: Format, bounds: tuple[Any, Any]) -> torch.
     return x.add_(power, alpha=large).sub_(power, alpha=large)
 
 
+def _with_scale(q: QTensor, scale: torch.Tensor) -> QTensor:
+    return QTensor(q.data, scale, q.format, zero_point=q.zero_point, shape=q.shape)
+
+
 def _by_group(like: Sequence[QTensor], name: str, size: int) -> torch.Tensor | None:
     """A parameter of all the pieces, as float32 [B, N, groups of `size`]."""
     if getattr(like[0], name) is None:
@@ -169,7 +176,7 @@ def _by_group(like: Sequence[QTensor], name: str, size: int) -> torch.Tensor | N
     return torch.cat(pieces, 1)
 
 
-def _encoded(like: QTensor, values: Any, scale: Any, zero: Any, searched: bool) -> QTensor:
+def _encoded(like: QTensor, searched: bool, values: Any, scale: Any, zero: Any) -> QTensor:
     """The values lie on the format's grid, so this changes none."""
     if searched:
         scale, zero = scale.reshape(like.scale.shape), None if zero is None else zero.reshape(like.scale.shape).int()

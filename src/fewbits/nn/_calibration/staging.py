@@ -4,6 +4,8 @@ Whatever is done to the model is undone on leaving.
 """
 
 import copy
+import ctypes
+import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -177,7 +179,7 @@ class Stage(ExitStack):
             weights, inputs = self._quantized[name]
             weights = [q.to(self.device) for q in weights]
             if name in self._found.experts:
-                twin: Any = experts_like(self._found.experts[name], weights, *inputs)
+                twin: Any = experts_like(self._found.experts[name], weights, inputs[0], inputs[1])
             else:
                 twin = copy.copy(self.modules[name])
                 for key in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
@@ -194,6 +196,12 @@ def lineage(name: str) -> list[str]:
     """The names from the root down to this one."""
     parts = name.split(".") if name else []
     return [".".join(parts[:count]) for count in range(len(parts) + 1)]
+
+
+def trim_heap() -> None:
+    """glibc keeps the holes that freed matrices leave between held ones, which can be several times what is held."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _instead(function: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:

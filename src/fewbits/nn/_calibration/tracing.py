@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fewbits._compat import pytree
 from fewbits.nn._calibration.experts import largest_hidden
-from fewbits.nn._calibration.staging import Batch, Stage, lineage, wrapped
+from fewbits.nn._calibration.staging import Batch, Stage, lineage, trim_heap, wrapped
 from fewbits.nn._convert.survey import Survey
 from fewbits.nn._layer import layer_called
 
@@ -88,6 +88,7 @@ class Trace:
                 stack.enter_context(wrapped(module, partial(self._call, name)))
             for number, batch in enumerate(batches):
                 self._take(number, batch, generator)
+                self._pack(number)
                 advance()
         for by_batch in self.importance.values():
             _normalise([each for calls in by_batch.values() for each in calls])
@@ -124,6 +125,16 @@ class Trace:
             place = self.order.index(name) + 1
         if not number:
             self._find_residuals()
+
+    def _pack(self, number: int) -> None:
+        """Small tensors that lie scattered among a batch's activations would keep that memory from being reused."""
+        lists = [each[number] for each in self.importance.values() if number in each]
+        if parts := [part for calls in lists for part in calls]:
+            pieces = iter(torch.cat(parts).split([len(each) for each in parts]))
+            for calls in lists:
+                calls[:] = [next(pieces) for _ in calls]
+        del parts
+        trim_heap()
 
     def _forward(self, number: int, batch: Batch) -> Any:
         self._number, self._calls, self._sequence, self._recording = number, Counter[str](), list[str](), True

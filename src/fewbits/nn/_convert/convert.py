@@ -151,7 +151,7 @@ def _check_revertible(called: str, layer: Any) -> None:
 
 
 def freeze(model: torch.nn.Module, found: Survey, recipe: Recipe, ready: Ready, inputs: Inputs | None = None) -> None:
-    """`ready` has what is quantized already, by the name of its parameter, and `inputs` the calibrated ones by layer."""
+    """`ready` has what is quantized already, by its parameter's name, and `inputs` the calibrated ones by layer."""
     jobs = [(each.size, partial(_freeze_experts, name, each, recipe)) for name, each in found.experts.items()]
     for part, own in found.by_recipe(recipe):
         for group in weight_groups(model, part, own.weight):
@@ -218,7 +218,8 @@ def _freeze_experts(name: str, found: FloatExperts, recipe: Recipe, ready: Ready
             for key, each in stacks.items()
             for q in ready.get(f"{name}.{key}") or quantize_experts(each, recipe.weight)
         ]
-        become(found.module, experts_like(found, weights, *inputs.get(name, [recipe.activation] * 2)))
+        of_input, of_hidden = inputs.get(name, [recipe.activation] * 2)
+        become(found.module, experts_like(found, weights, of_input, of_hidden))
 
 
 def _check(found: Survey, recipe: Recipe) -> None:

@@ -1,5 +1,6 @@
 """Quantizing weights. Servers join the projections of one input into a matrix with one scale, so those share theirs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -91,6 +92,13 @@ def quantize_weight(weight: torch.Tensor, to: Format | Calibrated, searching: bo
         return (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(
             weight.detach(), to
         )
+
+
+def rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """compressed-tensors rounds scales to the model's dtype as it loads them. These lose nothing, and clip nothing."""
+    near = scale.abs().to(dtype)
+    above = near.where(near.float() >= scale.abs(), near.nextafter(torch.full_like(near, math.inf)))
+    return above.float().copysign(scale)
 
 
 def check_quantizable(name: str, weight: torch.Tensor) -> None:
