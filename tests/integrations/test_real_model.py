@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import transformers
 from conftest import IS_HOPPER
 from gemm_check import assert_product
-from layer_cases import RECIPES
+from layer_cases import RECIPES, searched
 from simulation import ROUNDED
 
 import fewbits as fb
@@ -62,9 +62,9 @@ def test_real_layers_match_the_reference_on_their_real_inputs(layers, real_devic
         layer = torch.nn.Linear(*weight.mT.shape, bias=False, device="meta")
         layer.weight = torch.nn.Parameter(weight)
         fb.convert(layer, recipe)
-        w = _reference.quantize(weight, layer.weight.format)
+        w = searched(weight, layer.weight.format)
         if w.global_scale is not None:  # which `convert` rounds up to a power of two
-            w = _reference.quantize(weight, w.format, global_scale=w.global_scale.log2().ceil().exp2())
+            w = searched(weight, w.format, global_scale=w.global_scale.log2().ceil().exp2())
         for x in (inputs[:1], inputs[:16], inputs[:100], inputs) if recipe == "fp8" else (inputs[:1], inputs):
             operand = x if layer.activation is None else _reference.quantize(x, layer.activation)
             assert_product(layer(x), operand, w)
@@ -84,6 +84,9 @@ def simulated_experts(experts, weight, activation, x, index, weights):
 
 def simulate(model, recipe):
     weight, activation = (ROUNDED[format] for format in RECIPES[recipe])
+    if "4" in recipe:  # the scales of these weights are searched, and the command takes groups that divide 576
+        format = RECIPES[recipe][0].replace("int4_1x128", "int4[1,64]")
+        weight = lambda matrix: fb.dequantize(searched(matrix, format))  # noqa: E731
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(weight(layer.weight))

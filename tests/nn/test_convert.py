@@ -226,7 +226,7 @@ def test_each_weight_is_freed_before_the_next_is_quantized(monkeypatch):
     weights = [weakref.ref(layer.weight.untyped_storage()) for layer in model]
     seen = []
 
-    def watched(weight, format):
+    def watched(weight, format, searching):
         seen.append((len(weight), sum(alive() is not None for alive in weights)))
         return fb.quantize(weight, format)
 

@@ -8,7 +8,7 @@ import pickle
 import pytest
 import safetensors.torch
 import torch
-from layer_cases import AFFINE, RECIPES, assert_layer, mlp
+from layer_cases import AFFINE, RECIPES, assert_layer, mlp, searched
 from tensors import assert_same_bits
 from torch import nn
 
@@ -80,7 +80,7 @@ def test_a_layer_computes_its_recipe_in_the_dtype_of_its_input(real_device, reci
     layer = fb.nn.Linear.from_float(linear, recipe)
     formats = fb.Recipe(*RECIPES[recipe])
     assert (layer.in_features, layer.out_features, layer.activation) == (160, 144, formats.activation)
-    assert_same_bits(layer.weight, _reference.quantize(linear.weight.detach(), formats.weight))
+    assert_same_bits(layer.weight, searched(linear.weight.detach(), formats.weight))
     assert torch.equal(layer.bias, linear.bias)
     for shape in [(160,), (0, 160), (2, 5, 160)]:
         x = torch.randn(shape, dtype=dtype, device=real_device)

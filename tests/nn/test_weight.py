@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from gemm_check import assert_product
-from layer_cases import AFFINE, mlp
+from layer_cases import AFFINE, mlp, searched
 from tensors import OperatorCalls, assert_same_bits, varied
 from torch import nn
 from torch.nn.utils import parametrize, prune
@@ -108,7 +108,7 @@ def test_a_write_quantizes_the_new_values(real_device, format, write, mode):
         for each in (weight, values):
             WRITES[write](each, other)
     assert isinstance(weight, fb.nn.Weight) and isinstance(weight, nn.Parameter)
-    assert_same_bits(weight, fb.quantize(values, format))
+    assert_same_bits(weight, searched(values, format))
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)

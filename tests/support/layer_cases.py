@@ -7,6 +7,8 @@ from torch import nn
 
 import fewbits as fb
 from fewbits import _reference
+from fewbits._formats import as_format
+from fewbits._ops.cast.search import is_searched, quantize_searching
 
 RECIPES = {
     "fp8": ("fp8_128x128", "fp8_1x128"),
@@ -43,6 +45,14 @@ class Gated(nn.Module):
 
 def converted_names(model):
     return [name for name, module in model.named_modules() if isinstance(module, fb.nn.Linear)]
+
+
+def searched(weight, format, **given):
+    """The reference's codes under the scales that a layer chooses, which tests/ops/test_search.py checks."""
+    if is_searched(format := as_format(format), weight.shape[-1]):
+        q = quantize_searching(weight, fb.Calibrated(format, **given))
+        given |= {"scale": q.scale, "zero_point": q.zero_point, "global_scale": q.global_scale}
+    return _reference.quantize(weight, format, **given)
 
 
 def assert_layer(layer, x, result):

@@ -51,7 +51,7 @@ def check_causal(model: Any, remedy: str) -> None:
 
 
 def sample(stage: Stage, tokens: int, seed: int, advance: Any) -> torch.Tensor:
-    """[windows, length] at temperature 1, each from a random token. The whole model is on the device meanwhile."""
+    """[windows, length] at temperature 1, each from a random token."""
     from transformers import GenerationConfig
 
     model: Any = stage.model
@@ -72,8 +72,7 @@ def sample(stage: Stage, tokens: int, seed: int, advance: Any) -> torch.Tensor:
         return torch.zeros_like(scores).scatter_(1, (sums < points).sum(1, keepdim=True), 1.0)
 
     # The model's own settings would narrow the text, or end it early.
-    settings, room = model.generation_config, stage.room
-    model.generation_config, stage.room = GenerationConfig(max_length=length, pad_token_id=0), len(stage.blocks) + 1
+    settings, model.generation_config = model.generation_config, GenerationConfig(max_length=length, pad_token_id=0)
     try:
         prompts = starts.to(stage.device).split(-(-len(starts) // max(round(len(starts) / _SAMPLED_AT_ONCE), 1)))
         windows = [
@@ -81,5 +80,5 @@ def sample(stage: Stage, tokens: int, seed: int, advance: Any) -> torch.Tensor:
             for each in prompts
         ]
     finally:
-        model.generation_config, stage.room = settings, room
+        model.generation_config = settings
     return torch.cat(windows).cpu()

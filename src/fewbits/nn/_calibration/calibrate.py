@@ -102,12 +102,12 @@ class Calibration(ExitStack):
         return self
 
     def sample(self, tokens: int, seed: int) -> torch.Tensor:
-        with progress("sampling text", tokens) as advance:
+        with progress("sampling text", tokens) as advance, self.stage.roomy(whole=True):
             return sample(self.stage, tokens, seed, advance)
 
     def run(self, batches: Sequence[Batch], seed: int, done: MutableMapping[str, Rounded]) -> None:
         """Puts every layer into `done`. What is there already must be from an earlier run of the very same."""
-        with progress("weighing tokens", len(batches)) as advance, sdpa_kernel(self._attention()):
+        with progress("weighing tokens", len(batches)) as advance, sdpa_kernel(self._attention()), self.stage.roomy():
             self._trace = trace = Trace(self.stage, self._found, batches, seed, advance)
         steps = self._steps()
         if not trace.order:

@@ -24,6 +24,9 @@ from fewbits.nn._interop.offloading import fetched
 from fewbits.nn._layer import Input
 from fewbits.nn._weight.tensor import Weight
 
+_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
+_SPARE_BYTES = 5 * 2**30  # of a GPU, for a batch's activations and logits
+
 Batch = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments of one call of the model
 Fetch = Callable[[str], torch.Tensor | None]  # a parameter by its name, unless the model holds it itself
 
@@ -52,12 +55,11 @@ class Stage(ExitStack):
 
     Attributes:
         blocks: The name of each block, and that of its list.
-        room: How many blocks stay loaded.
     """
 
     def __init__(self, model: torch.nn.Module, found: Survey, device: torch.device, fetch: Fetch) -> None:
         super().__init__()
-        self.model, self.device, self.room, self._found, self._fetch = model, device, 2, found, fetch
+        self.model, self.device, self._room, self._found, self._fetch = model, device, 2, found, fetch
         self.modules = dict(model.named_modules())
         self.layers = {
             name: each for name, each in self.modules.items() if name in found.linear or name in found.experts
@@ -124,8 +126,24 @@ class Stage(ExitStack):
         if (block := self.block_of(name)) in self._loaded:
             self._loaded.move_to_end(block)
         else:
-            self._unload(self.room)
+            self._unload(self._room)
             self._load(block)
+
+    @contextmanager
+    def roomy(self, whole: bool = False) -> Iterator[None]:
+        """For passes through all blocks. As many stay loaded as a GPU has room for, or with `whole` all."""
+        before = self._room
+        if whole:
+            self._room = len(self.blocks) + 1
+        elif self.device.type == "cuda" and self.blocks:
+            size = max(sum(each.nbytes for each in self.modules[name].parameters()) for name in self.blocks)
+            cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+            self._room = max((torch.cuda.mem_get_info(self.device)[0] + cached - _SPARE_BYTES) // max(size, 1), before)
+        try:
+            yield
+        finally:
+            self._room = before
+            self._unload(before)
 
     def forget(self, names: Collection[str] | None = None) -> None:
         """Drops the quantized layers that were built for these names, or for all."""
@@ -187,9 +205,6 @@ class Stage(ExitStack):
                 adopt_matrix(twin, weights[0], inputs[0])
             self._twins[name] = twin
         return self._twins[name]
-
-
-_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 
 
 def lineage(name: str) -> list[str]:
