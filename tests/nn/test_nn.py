@@ -13,7 +13,6 @@ from tensors import assert_same_bits
 from torch import nn
 
 import fewbits as fb
-from fewbits import _reference
 
 # Between them they have every part: E8M0 scales, a global scale, zero points, and 4-bit rows of odd length.
 EVERY_PART = ["fp8", "fp8_tensor", "mxfp4", "nvfp4", AFFINE]

@@ -12,10 +12,12 @@ from offline import TARGETS, checked_kernels, compile_for, machine_code, spills
 from planning import gemm_problem, plan_of
 
 import fewbits as fb
-from fewbits._formats import PRESETS
+from fewbits._formats import PRESETS, as_format
 from fewbits._kernels.hopper.gemm import plan as hopper
 from fewbits._kernels.portable.gemm import plan as portable
+from fewbits._ops.cast.search import trials
 from fewbits._ops.core.backends import plan_on
+from fewbits._ops.core.explain import explainable
 
 pytestmark = pytest.mark.triton
 
@@ -81,6 +83,23 @@ def test_maps(compiler, name, case):
         assert spills(code) == 0 or case == "fuse"  # a function of that length may run out of registers
     if case in ("quantize fp8_1x128", "fuse"):
         assert ("E4M3" in codes[-1]) == (name in ("sm90", "sm120"))  # elsewhere the instruction is missing or unusable
+
+
+def built_search(name, format):
+    explainable(trials)
+    format = as_format(format)
+    outer = torch.ones(()) if format.scale == "e4m3" else None
+    groups = rows().view(-1, format.block[1])
+    return checked_code(name, plan_of(TARGETS[name], trials, groups, format, torch.bfloat16, outer, True))
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("sm90", "int4_1x128"), ("sm90", "nvfp4"), ("sm120", "mxfp4"), ("gfx1201", "uint4[1,64]:zero_point=True")],
+)
+def test_the_search_for_scales_is_one_kernel(compiler, name, format):
+    (code,) = compiler(built_search, name, format)
+    assert spills(code) == 0
 
 
 def one_column_of_blocks():

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits import _quant
-from fewbits._formats import ELEMENTS, MIN_SCALE, Format, block_sizes, has_global_scale, integer_range
+from fewbits._formats import MIN_SCALE, Format, block_sizes, has_global_scale, integer_range
 from fewbits._ir import STORAGES, Node, apply, constant, kept, number, where
 from fewbits._kernels.problems import Plan
 from fewbits._ops.cast.quantize import quantize
@@ -44,7 +44,7 @@ class SearchCall(NamedTuple):
 
 def is_searched(format: Format, columns: int) -> bool:
     """A format that prescribes how its scales are rounded or bounded keeps its own rule."""
-    if not ELEMENTS[format.element].packed or format.block is None or set(format.block[:-1]) - {1}:
+    if format.element not in ("int4", "uint4", "e2m1") or format.block is None or set(format.block[:-1]) - {1}:
         return False
     plain = Format(format.element, format.block, scale=format.scale, zero_point=bool(format.zero_point))
     has_trials = format.scale != "f32" or format.element == "int4" or format.zero_point is True

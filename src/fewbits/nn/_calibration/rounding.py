@@ -21,8 +21,8 @@ _TRIALS = 16
 
 
 def takes_feedback(format: Format) -> bool:
-    """Those that imitate another library's arithmetic are rounded by its rules."""
-    return format.arithmetic == "fewbits" and not format.divide_global
+    """Those that imitate another library's arithmetic are rounded by its rules, and NF4 by its table."""
+    return format.arithmetic == "fewbits" and not format.divide_global and format.element != "nf4"
 
 
 def factored(hessian: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
