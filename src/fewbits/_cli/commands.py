@@ -14,7 +14,17 @@ import typer
 
 import fewbits
 from fewbits._checkpoints.output.writing import SHARD_SIZE
-from fewbits._cli import arguments, calibration, checkpoint, checks, description, environment, language_model, offline, tables
+from fewbits._cli import (
+    arguments,
+    calibration,
+    checkpoint,
+    checks,
+    description,
+    environment,
+    language_model,
+    offline,
+    tables,
+)
 from fewbits._cli.arguments import Changes, Failure
 from fewbits._cli.chat import replies, session
 from fewbits.nn._recipes import NAMED
