@@ -3,6 +3,8 @@
 # ruff: noqa: F811
 
 import copy
+import re
+import zlib
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from published_cases import (
     publish,
     turned,
     unquantized,
+    words,
 )
 from served import assert_served
 from written_cases import COMMON, assert_refused_by_transformers, assert_same_layers, small_model
@@ -72,9 +75,30 @@ def test_unquantized_experts_that_are_stored_one_by_one(tmp_path):
     assert_loads_as(tmp_path, publish(tmp_path, "llama4_text", BY_ROW, encode, f"{FUSED}|q_proj"))
 
 
-def test_scattered_experts_are_refused(tmp_path):
-    publish(tmp_path, small_model("qwen3_moe", num_experts=2), GPTQ, gptq(scattered=True))
-    with pytest.raises(ValueError, match=f"{EXPERTS}.* desc_act"):
+@pytest.mark.parametrize("scattered", ["_proj", "down_proj", "(gate|up)_proj"])
+def test_scattered_experts(tmp_path, real_device, scattered):
+    def encode(name, weight):
+        """A gate and up have one input, and so one order."""
+        parts, values = gptq(symmetric=False)(name, weight)
+        if re.search(scattered, name):
+            seed = zlib.crc32(name.replace("gate", "up").encode())
+            columns = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(seed))
+            codes = (parts["qweight"].T[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+            parts |= {"qweight": words(codes[:, columns]).T, "g_idx": parts["g_idx"][columns]}
+            values = values[:, columns]
+        return parts, values
+
+    expected = publish(tmp_path, small_model("qwen3_moe", torch.float32, num_experts=3), GPTQ | {"sym": False}, encode)
+    assert_loads_as(tmp_path, expected, device=real_device)
+    model, other = load(tmp_path), load(tmp_path)
+    other.get_submodule(EXPERTS).order.zero_()
+    other.load_state_dict(model.state_dict())
+    assert_same_logits(other, expected)
+    assert not hasattr(model.get_submodule(EXPERTS), "down_proj")
+    with pytest.raises(ValueError, match=r"scattered groups.* fewbits\.revert"):
+        model.save_pretrained(tmp_path / "new")
+    edit(tmp_path, {f"{EXPERTS}.0.up_proj.g_idx": lambda groups: groups.roll(1)})
+    with pytest.raises(ValueError, match="one order for its gate and up"):
         load(tmp_path)
 
 

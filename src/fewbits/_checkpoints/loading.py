@@ -27,6 +27,8 @@ from fewbits.nn._convert.arrange import arrange
 from fewbits.nn._embedding import adopt_matrix
 from fewbits.nn._experts.float_experts import read_experts
 from fewbits.nn._experts.layer import become, experts_like
+from fewbits.nn._experts.scattered import scatter
+from fewbits.nn._layer import Input
 from fewbits.nn._transformed import Transform, adopt_transformed
 
 _MUCH = 0.25  # of the quantized weights. If more are expanded, the model is not the size that its user expects
@@ -188,14 +190,11 @@ def _quiet() -> Iterator[None]:
 def _install(modules: list[Any], parameters: list[Parameter], divisors: Any, device: torch.device) -> None:
     """The modules share their weights."""
     inputs = [each.input(device) for each in parameters]
-    weights: list[Any] = [weight for each in parameters for weight in each.weights(device)]
     if len(parameters) > 1:
-        (module,) = modules
-        for name, bias in module.named_parameters():
-            if name.endswith("_bias"):
-                bias.data = bias.data.to(device)
-        become(module, experts_like(read_experts(module), weights, inputs[0], inputs[1]))
-    elif (order := parameters[0].first.order()) is not None or divisors is not None:
+        _install_experts(modules[0], parameters[0], parameters[1], inputs, device)
+        return
+    weights: list[Any] = parameters[0].weights(device)
+    if (order := parameters[0].first.order()) is not None or divisors is not None:
         if any(isinstance(module, torch.nn.Embedding) for module in modules):
             raise ValueError("its groups are scattered over the row, which is not read for an embedding")
         for module in modules:
@@ -203,3 +202,17 @@ def _install(modules: list[Any], parameters: list[Parameter], divisors: Any, dev
     else:
         for module in modules:
             adopt_matrix(module, weights[0] if module is modules[0] else modules[0].weight, inputs[0])
+
+
+def _install_experts(module: Any, first: Parameter, down: Parameter, inputs: list[Input], device: torch.device) -> None:
+    for name, bias in module.named_parameters():
+        if name.endswith("_bias"):
+            bias.data = bias.data.to(device)
+    orders = [first.orders(), down.orders()]
+    weights = [*first.weights(device, orders[1]), *down.weights(device)]
+    layer = experts_like(read_experts(module), weights, inputs[0], inputs[1])
+    if any(each is not None for each in orders):
+        sizes = (layer.hidden_size, layer.intermediate_size)
+        usual = [torch.arange(size, device=device).repeat(layer.num_experts, 1) for size in sizes]
+        scatter(layer, *(own if each is None else each.to(device) for each, own in zip(orders, usual, strict=True)))
+    become(module, layer)

@@ -48,18 +48,33 @@ class Parameter(NamedTuple):
         shape = self.first.shape if len(self.stored) == 1 else (len(self.stored), *self.first.shape)
         return _empty(shape, self.first.meant.weight, torch.device("meta")).nbytes
 
-    def weights(self, device: torch.device) -> list[QTensor]:
+    def orders(self) -> torch.Tensor | None:
+        """That of the columns of each expert, as [E, K], if the groups of any are scattered."""
+        found = [[stored.order() for stored in each] for each in self.pieces]
+        if all(order is None for each in found for order in each):
+            return None
+        usual = torch.arange(self.first.shape[-1], device="cpu")
+        first, *others = (torch.stack([usual if order is None else order for order in each]) for each in found)
+        if len(self.first.shape) == 3 or any(not torch.equal(first, other) for other in others):
+            raise ValueError(
+                f"tensors like {self.first.name!r} have scattered groups; each expert must have tensors of its own, "
+                "and one order for its gate and up"
+            )
+        return first
+
+    def weights(self, device: torch.device, rows: torch.Tensor | None = None) -> list[QTensor]:
+        """`rows` is an order for those of each expert."""
         first = replace(self.first, device=device)
         if not self.halves:
             found = [placed(first.weight())]
         elif len(first.shape) == 2:
-            found = [_stacked(each, device) for each in self.pieces]
+            found = [_stacked(each, device, rows) for each in self.pieces]
         else:
             whole = first.weight()
             # Where a block straddles the gate and up, they stay one tensor.
             straddled = first.shape[1] // 2 % max(axis_blocks(whole.format, 3)[1], 1) and not self.halves[0].step
             halves = (slice(None),) if straddled else self.halves
-            found = [placed(whole[:, rows], copy=len(halves) > 1) for rows in halves]
+            found = [placed(whole[:, half], copy=len(halves) > 1) for half in halves]
         # Some checkpoints promise powers of two, and have other scales.
         if found[0].format.scale == "pow2" and not all(are_powers(q.scale) for q in found):
             return [assemble(q.data, q.scale, replace(q.format, scale="f32")) for q in found]
@@ -208,10 +223,15 @@ class _Reader(NamedTuple):
             check_pairing(activation, weight, shape[-1], ("the input", "the weight"))
         except ValueError as error:
             raise ValueError(f"{str(error).partition('. The nearest')[0]}; {WEIGHTS_ALONE}") from None
-        if halves and (scattered := next((each for each in found.stored if each.order() is not None), None)):
+        experts = self.found.experts.get(layer)
+        if (
+            experts is not None
+            and found.orders() is not None
+            and (experts.transposed or experts.biased or halves[0].step)
+        ):
             raise ValueError(
-                f"{scattered.name!r} has its groups scattered over the row, by desc_act or actorder; "
-                "that is read for linear layers, and not for experts"
+                "its groups are scattered over the row, by desc_act or actorder; that is not read for experts that "
+                "have biases or are transposed"
             )
         return found
 
@@ -288,10 +308,11 @@ def placed(q: QTensor, copy: bool = False) -> QTensor:
     return assemble(format=like.format, odd=is_odd(q.format, q.shape), **parts)
 
 
-def _stacked(experts: list[Stored], device: torch.device) -> QTensor:
+def _stacked(experts: list[Stored], device: torch.device, rows: torch.Tensor | None) -> QTensor:
     stack = None
     for number, stored in enumerate(experts):
         q = replace(stored, device=device).weight()
+        q = q if rows is None else q[rows[number].to(device)]
         stack = _empty((len(experts), *q.shape), q.format, device) if stack is None else stack
         for target, part in zip(_parts(stack), _parts(q), strict=True):
             target[number].copy_(part)

@@ -17,6 +17,7 @@ from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_
 from fewbits._qtensor import Calibrated, QTensor, format_of
 from fewbits.nn import Embedding, Linear
 from fewbits.nn._convert.survey import survey
+from fewbits.nn._experts.scattered import ScatteredExperts
 from fewbits.nn._layer import QuantizedLayer, layer_called
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._transformed import TransformedLinear
@@ -28,7 +29,7 @@ class Operands:
     """One layer's weights and inputs, as a state has them."""
 
     def __init__(self, site: Site, layer: Any, state: State) -> None:
-        if isinstance(layer, TransformedLinear):
+        if isinstance(layer, TransformedLinear | ScatteredExperts):
             raise ValueError(
                 f"{layer_called(site.name)} reorders or scales its input, as for scattered groups, which no convention "
                 "that is written does. Its state_dict can be saved, and after fewbits.revert(model) the model can"

@@ -62,6 +62,7 @@ class Experts(QuantizedLayer):
     down_proj: Weight
     is_transposed = False  # whether the parameters are [E, K, N], which peft asks too
     _first: str  # the name of the parameter before the activation
+    _second = "down_proj"  # and of that after it
     _interleaved = False  # whether the rows of its gate and up alternate
     _float_module: tuple[type, dict[str, Any]] | None = None  # the class and the attributes of the one that it was
 
@@ -131,7 +132,7 @@ class Experts(QuantizedLayer):
 
     @property
     def down(self) -> QTensor:
-        return pieces_of(self.down_proj)[0]
+        return pieces_of(getattr(self, self._second))[0]
 
     @property
     def input_format(self) -> Input:
@@ -147,7 +148,8 @@ class Experts(QuantizedLayer):
         """Takes [..., H], and each token's experts and their weights as [..., k]."""
         x, index, weights = by_token(hidden_states, top_k_index, top_k_weights)
         leaves = (x, weights, self.gate_up_bias, self.down_bias)
-        if not (self._is_held(getattr(self, self._first), self._interleaved) and self._is_held(self.down_proj, False)):
+        first, down = getattr(self, self._first), getattr(self, self._second)
+        if not (self._is_held(first, self._interleaved) and self._is_held(down, False)):
             result = self._with_computed_weights(x, index, weights)
         elif torch.is_grad_enabled() and any([getattr(each, "requires_grad", False) for each in leaves]):  # noqa: C419
             with torch.no_grad():
@@ -165,7 +167,7 @@ class Experts(QuantizedLayer):
 
     def _with_computed_weights(self, x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         dtype, function = result_dtype(x), gate_epilogue(self.activation, self.limit, self.alpha, self.up_offset)
-        stacks = [getattr(self, self._first), self.down_proj]
+        stacks = [getattr(self, self._first), getattr(self, self._second)]
         check_local(*stacks)
         check_routing(x, index, weights, self.hidden_size, stacks[1].device)
         biases, inputs = (self._first_bias(), self.down_bias), (self.input_format, self.hidden_format)
@@ -180,7 +182,7 @@ class Experts(QuantizedLayer):
 
     def _halves(self) -> tuple[slice, ...]:
         """The rows of its first parameter that give each argument of the activation."""
-        return halves_of(self.intermediate_size)[self._interleaved] if self._first == "gate_up_proj" else (slice(None),)
+        return halves_of(self.intermediate_size)[self._interleaved] if "gate" in self._first else (slice(None),)
 
     def _first_bias(self) -> Any:
         """In the order of its weight's rows."""
@@ -235,7 +237,7 @@ class Experts(QuantizedLayer):
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, "
             f"intermediate_size={self.intermediate_size}, "
             f"bias={self.gate_up_bias is not None or self.down_bias is not None}, "
-            f"weight={getattr(whole_weight(self.down_proj), 'format', 'computed')}, "
+            f"weight={getattr(whole_weight(getattr(self, self._second)), 'format', 'computed')}, "
             f"input_format={describe_input(self.input_format)}, hidden_format={describe_input(self.hidden_format)}, "
             f"activation={self.activation if isinstance(self.activation, str) else 'fused'}"
         ) + "".join(f", {name}={value}" for name, value, default in options if value != default)
