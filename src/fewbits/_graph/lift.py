@@ -11,7 +11,19 @@ import torch
 from fewbits._compat import unsafe_view
 from fewbits._formats import Format
 from fewbits._fusion.tracer import Traced
-from fewbits._graph.nodes import Graph, Node, aten, calls, each_call, insert, item_of, layout, replace, shape_of
+from fewbits._graph.nodes import (
+    RESHAPE,
+    Graph,
+    Node,
+    aten,
+    calls,
+    each_call,
+    insert,
+    item_of,
+    layout,
+    replace,
+    shape_of,
+)
 from fewbits._ops.attention import attention
 from fewbits._ops.core.backends import backend_for
 from fewbits._ops.core.encoding import from_text
@@ -94,6 +106,8 @@ def lift(graph: Graph, options: str) -> None:
             rules[node.target](Recorded(node), result)
     for node in each_call(graph, aten.mm.default, aten.addmm.default):
         _linear(node)
+    for node in each_call(graph, aten.embedding.default):
+        _embedding(node)
 
 
 def _is_plain(spec: Any) -> bool:
@@ -124,6 +138,17 @@ def _linear(node: Node) -> None:
         return
     if all(shape_of(each) == shape_of(node)[1:] for each in bias):
         _product(node, x, transposed.args[0], bias[0] if bias else None, None)
+
+
+def _embedding(node: Node) -> None:
+    """On a GPU, PyTorch's own kernel for up to 16 rows takes them one after another."""
+    table, index = node.args[:2]
+    rows, width = shape_of(index).numel(), shape_of(table)[1]
+    if layout(node).device.type == "cuda" and layout(index).dtype == torch.int64 and 1 < rows <= 16:
+        column = insert(node, RESHAPE, layout(index).reshaped(rows, 1), index, (rows, 1))
+        places = insert(node, aten.expand.default, layout(index).reshaped(rows, width), column, (rows, width))
+        found = insert(node, aten.gather.default, layout(node).reshaped(rows, width), table, 0, places)
+        replace(node, RESHAPE, found, shape_of(node))
 
 
 def _product(result: Node, x: Node, weight: Node, bias: Any, format: Any) -> None:

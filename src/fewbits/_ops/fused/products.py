@@ -1,17 +1,22 @@
 """The products of one input with one weight or several."""
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from fewbits._fusion.tracer import Traced, trace
+from fewbits._kernels.problems.fused import FusedGemv
 from fewbits._ops.cast.quantize import quantize
+from fewbits._ops.core.backends import ExecContext, configured, has_planner
 from fewbits._ops.fused import gemv
 from fewbits._ops.fused.norms import Norm, bound, normalize
 from fewbits._ops.gemm.api import gemm
+from fewbits._options import Settings, options, state
+
+MOST_ROWS_SIDE_BY_SIDE = 64
 
 
 @cache
@@ -66,10 +71,36 @@ def products(
     if len(weights) == 1 or epilogue is not None:
         w, bias = (weights, biases) if weights[1:] else (weights[0], biases[0])
         return gemm(x, w, bias=bias, epilogue=epilogue and bound(epilogue, tensors), to=to)  # type: ignore[arg-type]
-    results: list[Any] = []
-    while (i := len(results)) < len(weights):
-        if heights[i + 1 : i + 2] == [heights[i]] and len(weights) - i == 2:
-            results += gemm(x, (weights[i], weights[i + 1]), bias=(*biases[i:],), epilogue=bound(_both()), to=to)  # type: ignore[arg-type]
-        else:
-            results.append(gemm(x, weights[i], bias=biases[i], to=to))
-    return results
+    if len(weights) == 2:
+        return _two(x, weights, biases, to)
+    first: Any = partial(gemm, x, weights[0], bias=biases[0], to=to)
+    others = partial(_two, x, weights[1:], biases[1:], to)
+    if rows > MOST_ROWS_SIDE_BY_SIDE or not has_planner(FusedGemv, x.device):
+        return [first(), *others()]
+    return _side_by_side(first, others, heights[0] / sum(heights), x.device)
+
+
+def _two(x: Any, weights: Sequence[Any], biases: Sequence[Any], to: Any) -> Any:
+    if weights[0].shape == weights[1].shape:
+        return gemm(x, (weights[0], weights[1]), bias=(biases[0], biases[1]), epilogue=bound(_both()), to=to)
+    return [gemm(x, weight, bias=bias, to=to) for weight, bias in zip(weights, biases, strict=True)]
+
+
+@cache
+def _branch(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _side_by_side(first: Callable[[], Any], others: Callable[[], Any], share: float, device: torch.device) -> list[Any]:
+    """With few rows a launch costs as much as its work, so a CUDA graph gives each a branch and a share of the SMs."""
+    num_sms = configured(ExecContext(device, Settings.parse(state.text))).num_sms
+    own = min(max(round(share * num_sms / 4) * 4, 1), max(num_sms - 1, 1))
+    main = torch.cuda.current_stream(device)
+    branch = _branch(device) if torch.cuda.is_current_stream_capturing() else main
+    branch.wait_stream(main)
+    with torch.cuda.stream(branch), options(processors=max(num_sms - own, 1)):
+        rest = others()
+    with options(processors=own):
+        result = first()
+    main.wait_stream(branch)
+    return [result, *rest]

@@ -130,6 +130,7 @@ class Decoder:
     def prefill(self) -> Tensor:
         """The logits of the first new token."""
         if not self.chunks:
+            self._steps.verify()
             logits = self._took(self._model._prefill(self._prompt, self._config, self._arguments, True))
             self._take_over()
             return logits
@@ -144,6 +145,7 @@ class Decoder:
             self._memory.advance(end - start, on_device=True)
         self._first = length
         self._fill(self.step, {POSITION_IDS: positions[..., -1:] + 1})
+        self._steps.verify()
         return logits
 
     def _take_over(self) -> None:

@@ -1,7 +1,7 @@
 """A converted model's `generate`: transformers' own, with our loop in the place of `_sample` wherever it can serve."""
 
 import copy
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from fewbits._ops.core.explain import Explained, Explanation, recorder
 from fewbits._options import Settings, state
 from fewbits.integrations._generation.decoder import CHUNK_ROWS, Decoder
 from fewbits.integrations._generation.loop import Chooser, decode
-from fewbits.integrations._generation.steps import steps_of
+from fewbits.integrations._generation.steps import Changed, steps_of
 
 NO_LIMIT = 1 << 62
 _INHERITED = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
@@ -35,7 +35,9 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 @cache
 def _with_our_loop(kind: type) -> type:
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return sample(self._fewbits_model, *args, **kwargs)
+        while True:
+            with suppress(Changed):
+                return sample(self._fewbits_model, *args, **kwargs)
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if recorder.generation:
@@ -98,6 +100,7 @@ def sample(
         else:
             chooser = Chooser(logits_processor, stopping_criteria, generation_config, input_ids, device)
             if recorder.generation:
+                steps.verify()
                 raise Explained(_explanation(decoder, chooser))
             return decode(decoder, chooser, input_ids, limit, stopping_criteria, generation_config, streamer)
     own = logits_processor, stopping_criteria, generation_config, synced_gpus, streamer

@@ -164,6 +164,7 @@ class Watch:
         loose = [each for each in snapshot.tensors if id(each) not in parts]  # whose layouts can change in place
         objects = snapshot.modules, snapshot.wrappers, loose, snapshot.tensors
         self._objects: list[Any] = [[weakref.ref(each, self._ended.append) for each in kind] for kind in objects]
+        self._addresses = list(map(torch.Tensor.data_ptr, loose))
         self._getters = [_getter(*sorted(vars(each).keys() - _UNREAD)) for each in snapshot.modules]
         values, self._layouts = self._read(*objects[:3])
         self._ids, self._kept = list(map(id, values)), [each for each in values if type(each) in _SIMPLE]
@@ -178,16 +179,21 @@ class Watch:
         layouts += [*map(_LAYOUT, loose), *map(torch.Tensor.stride, loose), *map(attrgetter("dtype"), wrappers)]
         return [*chain.from_iterable(values), *map(attrgetter("_pieces"), wrappers)], layouts
 
+    def alive(self) -> list[torch.Tensor] | None:
+        """The snapshot's tensors, if they all still have their memory."""
+        loose, tensors = [list(map(call, kind)) for kind in self._objects[2:]]
+        return None if self._ended or list(map(torch.Tensor.data_ptr, loose)) != self._addresses else tensors  # type: ignore[return-value, arg-type]
+
     def tensors(self) -> list[torch.Tensor] | None:
         """The snapshot's, unless anything has changed."""
-        *objects, tensors = [list(map(call, kind)) for kind in self._objects]
+        objects = [list(map(call, kind)) for kind in self._objects[:3]]
         if self._ended:
             return None
         try:
             values, layouts = self._read(*objects)
         except KeyError:  # an attribute has been deleted
             return None
-        return tensors if layouts == self._layouts and list(map(id, values)) == self._ids else None  # type: ignore[return-value]
+        return self.alive() if layouts == self._layouts and list(map(id, values)) == self._ids else None
 
 
 @cache

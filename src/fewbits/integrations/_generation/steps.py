@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ from fewbits.integrations._generation.tracing import POSITION_IDS, StepShape, tr
 
 MOST_STEPS = 48
 MOST_ADDRESSES = 2  # of the cache, for which a step keeps a graph
-# A capture claims the device's generator as it begins. Whatever draws random numbers holds this too.
+# One capture runs at a time. It claims the device's generator as it begins, so whatever draws holds this too.
 GENERATOR = threading.RLock()
+
+
+class Changed(Exception):
+    """The model is not as it was, so the call must start again."""
 
 
 class Step:
@@ -60,35 +65,55 @@ class Steps:
         self._watch: Watch | None = None
         self._description, self._options = list[Any](), ""
         self._addresses: list[int] = []
-        self._stream: Any = None  # on which graphs are captured
+        self._unverified: Any = None  # the model, while it is only taken to be as it was
         self._idle: Any = None  # an event after the last call's work
 
     def begin(self, model: Any) -> list[torch.Tensor]:
-        """Forgets what no longer holds, and gives the model's tensors. A change in place needs nothing."""
+        """The model's tensors. Looking it over takes milliseconds, so that waits for `verify` wherever it can.
+
+        Until then only graphs are replayed, which read memory that is known to be alive, and write only their own.
+        """
+        if self._idle is not None:
+            self._idle.wait()
+        tensors = self._watch.alive() if self._watch and not self._watch.refusal else None
+        self._unverified = model
+        if tensors is None or self._options != state.text:
+            tensors, _ = self._look()
+        if self._watch and self._watch.refusal:
+            raise Untraceable(self._watch.refusal)
+        return tensors
+
+    def verify(self) -> None:
+        """Call this before anything comes of a step."""
+        if self._unverified is not None and self._look()[1]:
+            raise Changed
+
+    def _look(self) -> tuple[list[torch.Tensor], bool]:
+        """Forgets what no longer holds, and says whether there was any. A change of values needs nothing."""
+        model, self._unverified, is_stale = self._unverified, None, False
         if self._watch is None or (tensors := self._watch.tensors()) is None or self._options != state.text:
             snapshot = Snapshot(model)
-            if (snapshot.description, state.text) != (self._description, self._options):
+            if is_stale := (snapshot.description, state.text) != (self._description, self._options):
                 self._steps.clear()
             tensors, self._description, self._options = snapshot.tensors, snapshot.description, state.text
             self._watch = Watch(snapshot)
-        if self._watch.refusal:
-            raise Untraceable(self._watch.refusal)
         addresses = list(map(torch.Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
+        if has_moved := addresses != self._addresses:
             for step in self._all():
                 step.graphs.clear()
         self._addresses = addresses
-        if self._idle is not None:
-            self._idle.wait()
-        return tensors
+        return tensors, is_stale or has_moved or self._watch.refusal is not None
 
     def end(self, device: torch.device) -> None:
+        self._unverified = None
         self._idle = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     def _all(self) -> list[Step]:
         return [step for step in self._steps.values() if isinstance(step, Step)]
 
     def get(self, model: Any, tensors: list[torch.Tensor], shape: StepShape, arguments: dict[str, Any]) -> Step:
+        if not isinstance(self._steps.get(shape), Step):
+            self.verify()
         if (step := self._steps.pop(shape, None)) is None:
             try:
                 step = Step(trace_step(model, tensors, shape, arguments), shape)
@@ -103,6 +128,8 @@ class Steps:
 
     def run(self, step: Step, address: int, bound: Callable[[], Callable[[], torch.Tensor]]) -> torch.Tensor:
         """The first run at an address is a plain one, which also loads the kernels. The second is captured."""
+        if not step.graphs.get(address):
+            self.verify()
         if address not in step.graphs or step.failure:
             logits = bound()()
             if logits.is_cuda:
@@ -122,23 +149,26 @@ class Steps:
         """All graphs share their scratch memory, since each one's result is read before the next runs."""
         others = [each[0] for step in self._all() for each in step.graphs.values() if each]
         graph, device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
-        if self._stream is None or self._stream.device_index != device:
-            self._stream = torch.cuda.Stream()
         generator = torch.cuda.default_generators[device]
-        with torch.cuda.stream(self._stream):
+        with GENERATOR, torch.cuda.stream(_capturing_stream(device)):
             torch.cuda.current_blas_handle()  # which cannot be made during a capture
-            with GENERATOR:  # the capture gets a copy of its state, so that other threads can go on drawing
-                own = generator.graphsafe_get_state()
-                try:
-                    generator.graphsafe_set_state(generator.clone_state())
-                    graph.capture_begin(others[0].pool() if others else None, capture_error_mode="relaxed")
-                finally:
-                    generator.graphsafe_set_state(own)
+            own = generator.graphsafe_get_state()
+            try:  # the capture gets a copy of its state, so that the user's threads can go on drawing
+                generator.graphsafe_set_state(generator.clone_state())
+                graph.capture_begin(others[0].pool() if others else None, capture_error_mode="relaxed")
+            finally:
+                generator.graphsafe_set_state(own)
             try:
                 result = function()
             finally:
                 graph.capture_end()
         return graph, result
+
+
+@cache
+def _capturing_stream(device: int) -> torch.cuda.Stream:
+    """PyTorch hands out a few streams in turn. Those of high priority are the least likely to be someone else's."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 _idle: weakref.WeakKeyDictionary[torch.nn.Module, list[Steps]] = weakref.WeakKeyDictionary()
