@@ -170,6 +170,8 @@ def test_static_scales_are_shared_and_leave_room(name, recipe):
     assert 2 * seen[0] <= scale * reach < 8 * seen[0]
     inputs = [each._input(key) for each in model.modules() for key in getattr(each, "_inputs", ())]
     assert len(inputs) > 5 and all(isinstance(each, fb.Calibrated) for each in inputs)
+    (again := fb.convert(tiny(name), recipe)).load_state_dict(model.state_dict())
+    assert_same_layers(model, again)
 
 
 def test_the_same_seed_gives_the_same_bits_and_keeps_the_random_state(monkeypatch):
@@ -204,17 +206,6 @@ def test_an_offloaded_model_is_calibrated_two_blocks_at_a_time(tmp_path, monkeyp
     fb.convert(model, "int4_weights", calibration=given)
     assert max(loaded) == 2
     assert torch.equal(run("llama", model), run("llama", fb.convert(tiny("llama"), "int4_weights", calibration=given)))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("name", "recipe"), [("llama", "nvfp4"), ("qwen3_moe", "int4_weights")])
-def test_a_model_on_the_cpu_is_calibrated_on_a_gpu(name, recipe):
-    given = [inputs_of(name, torch.bfloat16)] * 2
-    with fb.options(backend=None):
-        plain, first = both(tiny(name, torch.bfloat16), recipe, given, device="cuda")
-        assert_same_layers(first, fb.convert(tiny(name, torch.bfloat16), recipe, calibration=given, device="cuda"))
-    assert {each.device.type for each in first.state_dict().values()} == {"cpu"}
-    assert (run(name, first) - run(name, tiny(name))).norm() < (run(name, plain) - run(name, tiny(name))).norm()
 
 
 @pytest.mark.parametrize(

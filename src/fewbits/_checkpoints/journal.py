@@ -24,8 +24,7 @@ class Journal(MutableMapping[str, Rounded]):
 
     def __init__(self, folder: Path, identity: Any) -> None:
         self._folder = folder / hashlib.sha256(repr(identity).encode()).hexdigest()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        for other in set(folder.iterdir()) - {self._folder}:
+        for other in set(folder.glob("*")) - {self._folder}:
             shutil.rmtree(other)
         self._files: dict[str, Path] = {}
         for path in self._folder.glob("layer-*.safetensors"):
@@ -67,6 +66,7 @@ class Journal(MutableMapping[str, Rounded]):
 
     def _write(self, stem: str, state: dict[str, torch.Tensor], notes: dict[str, Any]) -> Path:
         """It has its name only once it is whole."""
+        self._folder.mkdir(parents=True, exist_ok=True)
         with open(partial := self._folder / "partial", "wb") as file:
             file.write(safetensors.torch.save(state, {"notes": json.dumps(notes)}))
             file.flush()

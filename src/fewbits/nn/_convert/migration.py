@@ -11,9 +11,13 @@ from typing import Any
 import torch
 
 from fewbits._compat import load_pre_hooks, remove_load_pre_hook
+from fewbits._formats import has_global_scale
+from fewbits._qtensor import Calibrated
 from fewbits.nn._convert.arrange import arrange
+from fewbits.nn._convert.joined import shares_a_scale
 from fewbits.nn._convert.survey import is_plain_linear, is_transposed
 from fewbits.nn._experts.layer import DenseExperts
+from fewbits.nn._layer import QuantizedLayer
 from fewbits.nn._linear import Linear, adopt
 from fewbits.nn._recipes import Recipe
 from fewbits.nn._training.layer import HISTORY, TrainableLayer
@@ -37,6 +41,8 @@ def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, An
         return
     for name, layer in model.named_modules(prefix=prefix.removesuffix(".")):
         stem = f"{name}." if name else ""
+        if isinstance(layer, QuantizedLayer):
+            _take_static_scales(layer, state, stem)
         if isinstance(layer, Linear):
             _leave_if_float(layer, layer.weight, state.get(f"{stem}weight"))
         elif isinstance(layer, DenseExperts):
@@ -46,6 +52,15 @@ def follow_state(recipe: Recipe, generator: Any, model: Any, state: dict[str, An
         elif is_plain_linear(layer) and stem + HISTORY in state and not isinstance(layer, TrainableLayer):
             adopt_trainable(layer, is_transposed(layer), recipe, generator)
     arrange(model)
+
+
+def _take_static_scales(layer: QuantizedLayer, state: dict[str, Any], stem: str) -> None:
+    """Makes room for those that calibration has fixed, which the layer then loads."""
+    for name, (format, given) in layer._inputs.items():
+        if format is not None and not given and shares_a_scale(format):
+            part = "global_scale" if has_global_scale(format) else "scale"
+            if f"{stem}{name}.{part}" in state:
+                layer._hold_input(name, Calibrated(format, **{part: 1.0}), next(layer.parameters()).device)
 
 
 def _leave_if_float(layer: Linear | DenseExperts, weight: Any, saved: Any) -> None:
