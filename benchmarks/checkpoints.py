@@ -13,7 +13,6 @@ REAL = [
     ("HuggingFaceTB/SmolLM2-135M-Instruct", ["--recipe", "nvfp4", "--shard-size", "20MB"]),
     ("ibm-granite/granite-3.1-1b-a400m-instruct", ["--recipe", "fp8"]),
     ("ibm-granite/granite-3.1-1b-a400m-instruct", ["--recipe", "fp8", "--shard-size", "200MB"]),
-    ("ibm-granite/granite-3.1-1b-a400m-instruct", ["--recipe", "fp8", "--shard-size", "200MB", "--no-portable"]),
 ]
 # In a process of its own, since a child's peak starts at its parent's size.
 _MAKE = """

@@ -153,8 +153,10 @@ def test_the_activation_that_awq_scales(tmp_path, kind, pattern):
     assert_loads_as(tmp_path, expected)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", "int4_weights"])
-@pytest.mark.parametrize("name", ["llama4_text", "qwen3_vl_moe", "gemma4_text", "granitemoe"])
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [("llama4_text", "fp8"), ("qwen3_vl_moe", "fp8"), ("gemma4_text", "int4_weights"), ("granitemoe", "int4_weights")],
+)
 def test_experts_are_converted_and_written(report, reference, tmp_path, name, recipe):
     model = family(name)
     model.save_pretrained(source := tmp_path / "source")

@@ -130,3 +130,16 @@ def test_torchao(request, tmp_path):
     config = transformers.TorchAoConfig(ao.Float8WeightOnlyConfig())
     (model := LM.from_pretrained(source, quantization_config=config)).save_pretrained(tmp_path)
     assert_decoded_alike(tmp_path, lambda name: model.get_submodule(name).weight.dequantize())
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "ptpc_fp8", "int8", "int4_wo_64", "uint4_wo_64", "mxfp4"])
+def test_quark(request, tmp_path, scheme):
+    quark, source = tool(request, "quark.torch")
+    model = LM.from_pretrained(source, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXT[:200], return_tensors="pt").input_ids
+    quantizer = quark.ModelQuantizer(quark.LLMTemplate.get("llama").get_config(scheme))
+    model = quantizer.quantize_model(model, torch.utils.data.DataLoader(tokens))
+    layers = {name: each for name, each in model.named_modules() if name.endswith("_proj")}
+    weights = {name: each.get_quant_weight(each.weight).detach().clone() for name, each in layers.items()}
+    quark.export_safetensors(quantizer.freeze(model), str(tmp_path))
+    assert_decoded_alike(tmp_path, weights.__getitem__)

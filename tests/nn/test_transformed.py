@@ -34,6 +34,12 @@ def test_its_result_and_its_gradient(real_device):
         layer(x.repeat(1, 1, 2))
 
 
+@torch.no_grad()
+def test_it_compiles_whole(reference):
+    layer, x = scattered()[0], torch.randn(3, 128)
+    assert torch.equal(torch.compile(layer, backend="aot_eager", fullgraph=True)(x), layer(x))
+
+
 def test_its_weight_reads_in_the_inputs_order_and_cannot_be_written(reference):
     (layer, weight), x = scattered(), torch.randn(3, 128)
     assert torch.equal(layer.weight, weight) and torch.equal(layer.weight.T[3:, 1], weight.T[3:, 1])

@@ -22,7 +22,7 @@ _CAUSES = {
     r"rotation|hadamard|_transform\.": "rotates a layer's input as the model runs, which fewbits does not do",
     r"\.(svdquant_)?lora_[ab](\.weight)?$": "is a low-rank correction of a quantized layer, which is not read",
     r"\.\w*pre_(quant_)?scale$": "scales a layer's input as the model runs, which is not read",
-    r"\.(B|B_24|workspace)$": "has codes that are shuffled into Marlin's layout, which is not read",
+    r"\.(B|B_24)$": "has codes that are shuffled into Marlin's layout, which is not read",
 }
 
 
@@ -86,7 +86,8 @@ def contents_of(source: Source, shards: Shards, activations: bool, empty: Any = 
     groups = group_tensors(shards, convention.suffixes, own.__contains__, activations)
     keys = Keys(empty, dict.fromkeys(groups, ()))
     for key in (key for name in keys.foreign for key in groups[name].values() if key not in convention.spare):
-        if cause := next((text for pattern, text in _CAUSES.items() if re.search(pattern, key, re.IGNORECASE)), None):
+        cause = next((text for pattern, text in _CAUSES.items() if re.search(pattern, key, re.IGNORECASE)), None)
+        if cause and (_is_near(key, groups.keys() - keys.foreign) or key.endswith((".B", ".B_24"))):
             raise ValueError(f"{called(shards, key)} {cause}")
     with naming_keys(source):
         found = find_layers(keys, shards, groups, convention)
@@ -167,7 +168,7 @@ def _other_tensors(
     return plain, [key for key in kept if key not in used], cached
 
 
-def _is_near(name: str, taken: set[str]) -> bool:
-    """Whether a tensor lies within a quantized layer, where it could change the result."""
+def _is_near(name: str, weights: set[str]) -> bool:
+    """Whether a tensor lies within the layer of one of these weights, where it could change the result."""
     parts = name.split(".")
-    return any(".".join([*parts[:length], "weight"]) in taken for length in range(1, len(parts)))
+    return any(".".join([*parts[:length], "weight"]) in weights for length in range(1, len(parts)))

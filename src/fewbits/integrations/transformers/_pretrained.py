@@ -71,7 +71,10 @@ def _plan(cls: Any, name: Any, kwargs: dict[str, Any]) -> _Plan | None:
         return None
     hub = Hub(**{key: kwargs[key] for key in _OF_HUB if kwargs.get(key) is not None})
     is_folder = os.path.isdir(name)
-    source = locate(name if is_folder else str(name), None if is_folder else kwargs.get("revision"), False, hub)
+    try:
+        source = locate(name if is_folder else str(name), None if is_folder else kwargs.get("revision"), False, hub)
+    except ValueError:  # such as the path of one file, which transformers takes with a config
+        return None
     if (kwargs.get("adapter_kwargs") or {}).get("_adapter_model_path"):  # an Auto class has found it
         source = source._replace(adapter=None, adapter_id=None)
     if (described := quantization_settings(source)) is None:

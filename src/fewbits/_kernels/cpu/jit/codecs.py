@@ -154,8 +154,12 @@ class _NormalFloat4(Codec):
 
     def widen(self, codes: Value) -> Value:
         codes = codes if codes.element == I32 else codes.cast("zext", I32)
-        values = [codes.constant(each, F32, codes.lanes) for each in ELEMENTS["nf4"].table]
-        for bit in range(4):
+        table = ELEMENTS["nf4"].table
+        if host.PERMUTES and codes.lanes == 16:  # which takes the place of three bits
+            values, bits = [_permuted(half, codes) for half in (table[:8], table[8:])], [3]
+        else:
+            values, bits = [codes.constant(each, F32, codes.lanes) for each in table], [0, 1, 2, 3]
+        for bit in bits:
             is_clear = (codes & 1 << bit).equals(0)
             values = [is_clear.select(*pair) for pair in zip(values[::2], values[1::2], strict=True)]
         return values[0]
@@ -164,6 +168,13 @@ class _NormalFloat4(Codec):
         values = values.is_nan().select(0.0, values)
         first, *others = [(values > bound).cast("zext", I32) for bound in NF4_BOUNDS]
         return sum(others, first).cast("trunc", I8)
+
+
+def _permuted(table: tuple[float, ...], codes: Value) -> Value:
+    """For each of 16 codes, the entry that its three low bits name."""
+    entries = ir.VectorType(F32, 8)(list(table))
+    low, high = (codes.call("llvm.x86.avx2.permps", entries.type, entries, half.ir) for half in codes.split(8))
+    return low.shuffle(range(16), high)
 
 
 def _narrow(values: Value, width: int, mantissa_bits: int, bias: int, limit: float, nan_code: int) -> Value:

@@ -19,5 +19,7 @@ IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 # The float32 lanes of an accumulator. Arm has 32 registers of four lanes, and uses them in pairs.
 LANES = 16 if "+avx512f" in _FEATURES else 8
 
+PERMUTES = "+avx2" in _FEATURES  # whether a vector of eight floats can be a table
+
 # Without the instructions LLVM calls a float16 library, which the process may not have.
 CONVERTS_HALVES = {"+f16c", "+avx"} <= _FEATURES or IS_ARM
