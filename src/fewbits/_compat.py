@@ -6,6 +6,7 @@ from one release to the next is in `_kernels/gluon`, which no unknown release ge
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -37,6 +38,13 @@ foreach_copy_ = torch._foreach_copy_
 unsafe_view = torch.ops.aten._unsafe_view
 aten_cast, aten_softmax = torch.ops.aten._to_copy.default, torch.ops.aten._softmax.default
 without_dispatch_modes = torch._C._DisableTorchDispatch
+
+
+def abandon_capture(device: int, pool: Any) -> None:
+    """After a capture has failed, the allocator may still take it to be under way, and `empty_cache` would raise."""
+    with suppress(RuntimeError):  # where `capture_end` has seen to it
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
 
 
 def in_forward_ad() -> bool:

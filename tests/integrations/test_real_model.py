@@ -18,6 +18,7 @@ import torch.nn.functional as F
 import transformers
 from conftest import IS_HOPPER
 from gemm_check import assert_product
+from generation_check import check_rounding, explained
 from layer_cases import RECIPES, searched
 from simulation import ROUNDED
 
@@ -70,6 +71,17 @@ def test_real_layers_match_the_reference_on_their_real_inputs(layers, real_devic
             assert_product(layer(x), operand, w)
             if recipe == "fp8" and real_device.type == "cuda" and IS_HOPPER:
                 assert fb.explain(fb.gemm, fb.quantize(x, layer.activation), layer.weight).backend == "hopper"
+
+
+@pytest.mark.hub
+@torch.no_grad()
+def test_generate_matches_the_eager_path_within_rounding(real_device):
+    tokens = model_and_tokens()[1][:, :80].view(2, -1).to(real_device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16, num_hidden_layers=4)
+    model.generation_config.eos_token_id = None
+    inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    check_rounding(fb.convert(model.to(real_device), "fp8"), inputs, 12)
+    assert explained(model, inputs).kernel == "step"
 
 
 def simulated_experts(experts, weight, activation, x, index, weights):

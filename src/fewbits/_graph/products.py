@@ -116,11 +116,12 @@ def fuse_prologues(graph: Graph, is_steady: Callable[[Any], bool]) -> None:
 
 
 def pace_products(graph: Graph) -> None:
-    """Tells each fused GEMV how much the one before it reads, from which it knows when to fetch its own weights."""
+    """Tells each fused GEMV how to share the SMs with one that comes before it, and when to fetch its own weights."""
     for before, node in pairwise(filter(launches, graph.nodes)):
         if all(each.target is products and _is_gemv(each) for each in (before, node)):
             parts = [part for w in before.kwargs["weights"] for part in (w.all_input_nodes if format_of(w) else [w])]
-            update(node, follows=sum(shape_of(each).numel() * layout(each).dtype.itemsize for each in parts))
+            nbytes = sum(shape_of(each).numel() * layout(each).dtype.itemsize for each in parts)
+            update(node, follows=nbytes, is_alone=not before.kwargs.get("is_alone", True))
 
 
 def fuse_producers(graph: Graph) -> None:

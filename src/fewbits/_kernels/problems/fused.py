@@ -46,6 +46,7 @@ class FusedGemv(NamedTuple):
     input_format: Format | None
     routing: Routing | None
     steady: frozenset[int]
+    is_alone: bool  # whether no two of its CTAs may share an SM
     follows: int  # the bytes of weights that the kernel before reads, if that is one of these
 
 

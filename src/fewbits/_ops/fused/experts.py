@@ -72,7 +72,9 @@ def experts(
         first: Any = {"norm": norm, "input_format": formats[0], "epilogue": bound(activation), "steady": steady}
         hidden = gemv.fused_gemv(x, gate_up, x.dtype, routing=(*routing, False), **first).view(tokens * choices, -1)
         last = None if residual is None else bound(_added(), [residual.reshape(1, -1)])
-        y = gemv.fused_gemv(hidden, [down], to, routing=(*routing, True), input_format=formats[1], epilogue=last)
+        y = gemv.fused_gemv(
+            hidden, [down], to, routing=(*routing, True), input_format=formats[1], epilogue=last, is_alone=False
+        )
         return y.view(*shape, -1)
     if not isinstance(index, torch.Tensor):
         index, scores = top_k(scores, *index)

@@ -64,17 +64,16 @@ def is_available(device: torch.device, weights: Sequence[torch.Tensor | QTensor]
     """Whether it can run here, on weights that lie as these do."""
     if not has_planner(FusedGemv, device) or _settings(state.text).batch_invariant:
         return False
-    stored = [each.data if isinstance(each, QTensor) else each for each in weights]
-    return all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in stored)
+    return all(is_packed(each.data if isinstance(each, QTensor) else each) for each in weights)
+
+
+def is_packed(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous and aligned. One that is not is copied just before the kernel, and so is not steady."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
 
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous and aligned."""
-    return (
-        tensor
-        if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-        else tensor.clone(memory_format=torch.contiguous_format)
-    )
+    return tensor if is_packed(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 class RoutingSpec(NamedTuple):
@@ -108,6 +107,7 @@ class GemvCall(NamedTuple):
     epilogue: Computed | None
     is_pair: bool
     steady: bool
+    is_alone: bool
     follows: int
     result: Output
 
@@ -123,6 +123,7 @@ def fused_gemv(
     routing: tuple[Any, torch.Tensor, int, bool, bool] | None = None,
     epilogue: Fused | None = None,
     steady: bool = False,
+    is_alone: bool = True,
     follows: int = 0,
 ) -> torch.Tensor:
     """Takes a matrix and gives one, as `FusedGemv` describes. The caller has asked `suits` and `is_available`.
@@ -144,7 +145,8 @@ def fused_gemv(
         route,
         None if epilogue is None else arguments.fused("epilogue", epilogue),
         epilogue is not None and epilogue.accumulators == 2,
-        steady,
+        steady and (norm is None or is_packed(norm.weight)),
+        is_alone,
         follows,
         arguments.plain_output("out", to),
     )
@@ -182,7 +184,15 @@ def _plan(call: GemvCall, binding: Binding) -> Plan:
     biases, steady = tuple([each.slot for each in call.bias]), frozenset(s for each in held for s in each.slots)
     return binding.plan(
         FusedGemv(
-            gemm, call.is_pair, biases, call.norm and call.norm.bound(), call.input_format, route, steady, call.follows
+            gemm,
+            call.is_pair,
+            biases,
+            call.norm and call.norm.bound(),
+            call.input_format,
+            route,
+            steady,
+            call.is_alone,
+            call.follows,
         )
     )
 

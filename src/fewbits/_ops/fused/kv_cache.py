@@ -20,7 +20,7 @@ from fewbits._ops.core.binding import Binding, program_of
 from fewbits._ops.core.operands import Inputs, Stored
 from fewbits._ops.core.operation import Allocated, DirectOperation
 from fewbits._ops.core.outputs import Output
-from fewbits._ops.fused.gemv import NormSpec
+from fewbits._ops.fused.gemv import NormSpec, is_packed
 from fewbits._ops.fused.norms import Norm, normalize
 from fewbits._ops.fused.rotary import Rotation, rotate
 from fewbits._ops.gemm.lowering import BLOCKS_IN_KERNEL
@@ -100,7 +100,7 @@ def decode_attention(
             arguments.tensor("tickets", tickets),
             window or 0,
             softcap is not None,
-            steady and (mask is None or mask.is_contiguous()),
+            steady and (mask is None or mask.is_contiguous()) and all(is_packed(each.weight) for each in heads.norms),
             arguments.output("out", inner, shape, out),
         )
         _decode(call, arguments)

@@ -35,6 +35,7 @@ def products(
     epilogue: Traced | None = None,
     tensors: Sequence[torch.Tensor] = (),
     steady: bool = False,
+    is_alone: bool = True,
     follows: int = 0,
 ) -> Any:
     """One result, or without an epilogue a list for several weights. `shape` is that of a result's rows.
@@ -45,6 +46,7 @@ def products(
         biases: A tensor for each weight, or None for each.
         tensors: The epilogue's.
         steady: Whether the weights, the norm's too, may be read before the kernel before has ended.
+        is_alone: Whether a fused GEMV must keep two of its CTAs off one SM, which the one before may have done for it.
         follows: The bytes of weights that the kernel before reads, if that is a fused GEMV.
     """
     rows, heights = math.prod(shape), [each.shape[0] for each in weights]
@@ -56,6 +58,7 @@ def products(
                 "biases": [each for each in biases if each is not None],
                 "norm": norm,
                 "steady": steady,
+                "is_alone": is_alone,
                 "follows": follows,
             }
             function = epilogue and bound(epilogue, flat)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fewbits._compat import foreach_add_
+from fewbits._compat import abandon_capture, foreach_add_
 from fewbits._graph import Runner, Untraceable
 from fewbits._options import state
 from fewbits.integrations._generation.cache import POSITION, WINDOW_POSITION, Memory, is_lasting
@@ -99,8 +99,7 @@ class Steps:
             self._watch = Watch(snapshot)
         addresses = list(map(torch.Tensor.data_ptr, tensors))
         if has_moved := addresses != self._addresses:
-            for step in self._all():
-                step.graphs.clear()
+            self._forget_graphs()
         self._addresses = addresses
         return tensors, is_stale or has_moved or self._watch.refusal is not None
 
@@ -110,6 +109,10 @@ class Steps:
 
     def _all(self) -> list[Step]:
         return [step for step in self._steps.values() if isinstance(step, Step)]
+
+    def _forget_graphs(self) -> None:
+        for step in self._all():
+            step.graphs.clear()
 
     def get(self, model: Any, tensors: list[torch.Tensor], shape: StepShape, arguments: dict[str, Any]) -> Step:
         if not isinstance(self._steps.get(shape), Step):
@@ -148,6 +151,7 @@ class Steps:
     def _capture(self, function: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
         """All graphs share their scratch memory, since each one's result is read before the next runs."""
         others = [each[0] for step in self._all() for each in step.graphs.values() if each]
+        pool = others[0].pool() if others else torch.cuda.graph_pool_handle()
         graph, device = torch.cuda.CUDAGraph(), torch.cuda.current_device()
         generator = torch.cuda.default_generators[device]
         with GENERATOR, torch.cuda.stream(_capturing_stream(device)):
@@ -155,14 +159,21 @@ class Steps:
             own = generator.graphsafe_get_state()
             try:  # the capture gets a copy of its state, so that the user's threads can go on drawing
                 generator.graphsafe_set_state(generator.clone_state())
-                graph.capture_begin(others[0].pool() if others else None, capture_error_mode="relaxed")
+                graph.capture_begin(pool, capture_error_mode="relaxed")
+                generator.graphsafe_set_state(own)
+                return graph, function()
             finally:
                 generator.graphsafe_set_state(own)
-            try:
-                result = function()
-            finally:
-                graph.capture_end()
-        return graph, result
+                if torch.cuda.is_current_stream_capturing():
+                    self._end_capture(graph, device, pool)
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph, device: int, pool: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:  # its pool is of no more use, so the others are captured again in a new one
+            abandon_capture(device, pool)
+            self._forget_graphs()
+            raise
 
 
 @cache

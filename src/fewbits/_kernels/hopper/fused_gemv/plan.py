@@ -105,14 +105,6 @@ def _strides(gemm: Gemm, w: Operand) -> list[int]:
     return [data.strides[0] * data.layout.dtype.itemsize, *(4 * each for each in scale)]
 
 
-def _follows_a_small_grid(problem: FusedGemv) -> bool:
-    """Then two of its CTAs could land on an idle SM and none on a busy one, and every later kernel would mirror that.
-
-    So it takes just over half of the shared memory, and its neighbours just under. In a layer they are every other one.
-    """
-    return not problem.routing.combines if problem.routing else problem.norm is None
-
-
 def _delay(problem: FusedGemv, target: Target) -> int:
     """The nanoseconds until the kernel before has asked for its last weights. Too few only lose some of the gain.
 
@@ -132,7 +124,8 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
     strips, tiles = 2 if problem.is_pair else summed, gemm.shape[2] // STRIP.value
     num_ctas = min(target.num_sms, tiles)
 
-    # Two CTAs share an SM, where each also has a KiB of the driver's and one of Triton's.
+    # Two CTAs share an SM, where each also has a KiB of the driver's and one of Triton's. Two of one kernel
+    # would leave another SM with none. So every other kernel takes just over half, and the rest just under.
     half = (target.shared_memory + KIB) // 2 - 2 * KIB
     sums = (cdiv(tiles, num_ctas) * strips // summed + WARPS.value) * rows * STRIP.value * 4
     x_bytes, x_scale_bytes = 2 * x_rows * k, cdiv(4 * x_rows * k // BLOCK.value, 16) * 16
@@ -141,7 +134,7 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
     scales = WARPS.value * stages * STAGE.value
     first_x = scales + WARPS.value * stages * STAGE_SCALES.value
     smem = FusedGemvSmem(scales, first_x, first_x + x_bytes, first_x + x_bytes + x_scale_bytes)
-    own_memory = max(cdiv(smem.sums + sums, 128) * 128, half + (MARGIN if _follows_a_small_grid(problem) else -MARGIN))
+    own_memory = max(cdiv(smem.sums + sums, 128) * 128, half + (MARGIN if problem.is_alone else -MARGIN))
 
     dtype = torch.float16 if bits < 16 else x.dtype
     operand_type = gl.float16 if dtype == torch.float16 else gl.bfloat16

@@ -101,7 +101,8 @@ def plan_decode_attention(problem: DecodeAttention, target: Target) -> Plan:
     (batch, kv_heads, capacity, size), dtype = layouts[new.keys].shape, layouts[new.keys].dtype
     group, width, items = layouts[new.q].shape[1] // size // kv_heads, max(next_power_of_2(size), 16), batch * kv_heads
     stages = 3 if target.copies_asynchronously else 1
-    step = max(min(TILE_BYTES // (width * dtype.itemsize), 128) >> (stages == 1), 16)
+    is_crowded = stages == 1 or items > 2 * target.num_sms  # with half the tile, all CTAs may be resident at once
+    step = max(min(TILE_BYTES // (width * dtype.itemsize), 128) >> is_crowded, 16)
     window = min(problem.window or capacity, capacity)
     resident = 1 if batch <= GEMV_ROWS else 2  # CTAs on an SM. One leaves room for the GEMV that follows
     # The hand-over of parts is tested on NVIDIA's memory model.
