@@ -11,7 +11,7 @@ from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._checkpoints.conventions.words import AlongOutputs, check_bits
 
 _LAYOUTS: dict[str, Any] = {
-    "auto_round:auto_gptq": partial(gptq.AlongInputs, borrows=True),
+    "auto_round:auto_gptq": gptq.AlongInputs,
     "auto_round": partial(gptq.AlongInputs, less_one=False),
     "auto_round:gptqmodel": partial(gptq.AlongInputs, less_one=False),
     "auto_round:auto_awq": AlongOutputs,

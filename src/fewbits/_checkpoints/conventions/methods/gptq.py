@@ -49,7 +49,7 @@ def read(settings: dict[str, Any], activations: bool) -> Convention:
             raise ValueError("its tensors are quantized, but the config's dynamic leaves it out")
         return found
 
-    borrows = "gptqmodel" in str(meta.get("quantizer")).lower() or "autoround_version" in settings
+    borrows = "gptqmodel" in str(meta.get("quantizer")).lower()
     stored = partial(AlongInputs, less_one=layout == "gptq", borrows=borrows)
     return Convention(scheme, SUFFIXES, layout=lambda _: stored, has_conv1d=True)
 
