@@ -96,4 +96,5 @@ class _Int8(Stored):
         return super()._data()
 
     def _scale(self) -> torch.Tensor:
-        return super()._scale() / 127  # it holds each row's largest magnitude
+        largest = super()._scale()  # the magnitude of each row
+        return largest / torch.full_like(largest, 127)  # CUDA would multiply by the reciprocal of a number
