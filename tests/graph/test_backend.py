@@ -100,3 +100,46 @@ def test_gradients_and_changed_inputs_take_the_plain_graph(calls):
         before = x.clone()
         torch.compile(lambda x: layer(x.mul_(2)), backend=backend)(x)
     assert torch.equal(x, 2 * before) and not calls
+
+
+@torch.library.custom_op("fewbits_tests::in_memory_order", mutates_args=())
+def in_memory_order(x: torch.Tensor) -> torch.Tensor:
+    return x.as_strided((x.numel(),), (1,)).clone()
+
+
+in_memory_order.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+def _turned(x):
+    return x.transpose(-1, -2).contiguous()
+
+
+def _written_through_a_view(x):
+    y = _turned(x) * 2
+    y.view(-1)[:5] = 0
+    return y
+
+
+FUNCTIONS = {
+    "attention of a copy": lambda x: F.scaled_dot_product_attention(*[_turned(x)[None]] * 3),
+    "another's operator on a copy": lambda x: in_memory_order(_turned(x)),
+    "the bits of a copy": lambda x: _turned(x).view(torch.int16) + 1,
+    "a copy as complex numbers": lambda x: torch.view_as_complex(x.transpose(0, 2).contiguous()) * 2,
+    "a write through a view": _written_through_a_view,
+    "a comparison in place": lambda x: (x * 2).gt_(0),
+    "a power in place": lambda x: (x * 2).pow_(2),
+    "a transpose in place": lambda x: (x * 2).transpose_(0, 1) + 1,
+    "strides of a copy": lambda x: _turned(x).as_strided((4, 3), (5, 2), 7) * 2,
+    "strides of a slice": lambda x: (x * 2)[1].as_strided((4, 3), (5, 2)) * 2,
+    "a conjugate": lambda x: torch.complex(x, x).conj().imag * 2,
+    "the norm of a number": lambda x: (s := x.sum()) * torch.rsqrt((s * s).mean(-1, True) + 1e-6),
+    "selu": lambda x: F.selu(x * 2) + 1,
+    "options": lambda x: F.softplus(F.leaky_relu(x, 0.3), 2, 1).clamp(max=0.5).add(x, alpha=3),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@torch.no_grad()
+def test_passes_leave_the_meaning_of_other_code(calls, name):
+    x, function = torch.randn(2, 6, 16), FUNCTIONS[name]
+    torch.testing.assert_close(torch.compile(function, backend=backend)(x), function(x))

@@ -70,7 +70,8 @@ def _by_token(before: Node, node: Node, is_already: bool = False) -> Any:
 def _heads(node: Node, q: Node, k: Node, v: Node) -> Heads:
     q, k, rotation = _unrotated(q, k)
     (raw_q, q_by_token, q_norm), (raw_k, k_by_token, k_norm) = _unnormalized(q), _unnormalized(k)
-    if q_norm is None or k_norm is None or q_norm.offset != k_norm.offset:
+    kinds = {norm and (norm.offset, layout(norm.weight).dtype) for norm in (q_norm, k_norm)}
+    if None in kinds or len(kinds) > 1:
         return Heads(_by_token(node, q), _by_token(node, k), _by_token(node, v), (), rotation)
     projections = _by_token(node, raw_q, q_by_token), _by_token(node, raw_k, k_by_token), _by_token(node, v)
     return Heads(*projections, (q_norm, k_norm), rotation)

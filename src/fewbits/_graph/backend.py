@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule
 
-from fewbits._graph.nodes import Layout
+from fewbits._graph.nodes import Layout, laid_out
 from fewbits._graph.passes import fuse_graph
 from fewbits._graph.runner import Runner
 from fewbits._graph.tracer import Tracer, Untraceable
@@ -44,7 +44,8 @@ def backend(module: GraphModule, example_inputs: list[Any]) -> Callable[..., Any
         runner, layouts = found
         with torch.no_grad(), torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             results = runner([tensors[number] for number in runner.inputs])  # type: ignore[call-overload]
-            return tuple(map(_laid_out, results, layouts))
+            # The caller's next steps were traced with these strides.
+            return tuple([laid_out(each, own) if own else each for each, own in zip(results, layouts, strict=True)])
 
     return run
 
@@ -78,15 +79,6 @@ def _traced(function: Callable[[], Any], known: dict[int, int]) -> tuple[Runner,
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
     return Runner(graph), layouts
-
-
-def _laid_out(result: Any, layout: Layout | None) -> Any:
-    """The caller's next steps were traced with these strides."""
-    if layout is None or all(
-        a == b or size == 1 for a, b, size in zip(result.stride(), layout.strides, layout.shape, strict=True)
-    ):
-        return result
-    return result if 0 in layout.strides else layout.empty().copy_(result)
 
 
 def _attention(

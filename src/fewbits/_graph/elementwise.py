@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._checks import FLOATS
-from fewbits._compat import aten_cast
+from fewbits._compat import aten_cast, schema_of
 from fewbits._fusion.calls import RULES
 from fewbits._fusion.tracer import Kind, Traced, check_dtype, trace
 from fewbits._graph.lift import format_of
@@ -74,12 +74,20 @@ def kind_of(product: Node) -> tuple[Any, ...]:
     return named["x"], named["input_format"], named["shape"], named["to"], *weights
 
 
+def _step(node: Node, places: dict[Node, _Value]) -> tuple[Any, ...]:
+    """Options go by name, since the function may have others in their places: `F.elu` has no `scale`."""
+    args, named = map_arg((node.args, node.kwargs), places.get)
+    declared = schema_of(node.target).arguments
+    options = {each.name: value for each, value in zip(declared, args, strict=False) if each.has_default_value()}
+    return _function(node.target), args[: len(args) - len(options)], (*options.items(), *named.items())
+
+
 def _traced(run: list[Node], accumulators: list[Node], tensors: list[Node]) -> Traced | None:
     places = {node: _Value(i) for i, node in enumerate([*accumulators, *tensors, *run])}
     steps = tuple(
         (torch.Tensor.to, (places[node.all_input_nodes[0]], layout(node).dtype), ())
         if node.target is aten_cast
-        else (_function(node.target), map_arg(node.args, places.get), tuple(map_arg(node.kwargs, places.get).items()))
+        else _step(node, places)
         for node in run
     )
     return _trace(steps, repr(steps), tuple((layout(e).dtype, not shape_of(e)) for e in tensors), len(accumulators))

@@ -20,6 +20,7 @@ from fewbits._graph.nodes import (
     each_call,
     insert,
     item_of,
+    laid_out,
     layout,
     replace,
     shape_of,
@@ -93,7 +94,7 @@ def calibrated(format: Format, **parameters: Any) -> Calibrated:
 
 def launches(node: Node) -> bool:
     """Whether it is a call that computes anything."""
-    is_free = node.target in (operator.getitem, assemble, calibrated, unsafe_view.default)
+    is_free = node.target in (operator.getitem, assemble, calibrated, laid_out, unsafe_view.default)
     return node.op == "call_function" and not is_free and not getattr(node.target, "is_view", False)
 
 

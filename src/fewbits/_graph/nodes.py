@@ -51,6 +51,16 @@ class Layout(NamedTuple):
         return self._replace(shape=torch.Size(shape), strides=torch.empty(shape, device="meta").stride())
 
 
+def laid_out(tensor: torch.Tensor, wanted: Layout) -> torch.Tensor:
+    """Itself, or a copy with those strides. Rows that are to share their memory share the first one's."""
+    if all(a == b or size == 1 for a, b, size in zip(tensor.stride(), wanted.strides, wanted.shape, strict=True)):
+        return tensor
+    first = tuple([slice(None if stride else 1) for stride in wanted.strides])
+    result = wanted.empty()
+    result[first] = tensor[first]
+    return result
+
+
 def layout(node: Node) -> Any:
     return node.meta["layout"]
 
@@ -103,7 +113,8 @@ def after_casts(node: Node) -> Node:
 
 def is_last_axis(node: Node, axis: Any) -> bool:
     """`axis` may be a list of one."""
-    return axis in (-1, [-1], len(shape_of(node)) - 1, [len(shape_of(node)) - 1])
+    last = len(shape_of(node)) - 1
+    return last >= 0 and axis in (-1, [-1], last, [last])
 
 
 def keeps_rows(node: Any) -> bool:

@@ -70,7 +70,7 @@ def _norm(x: Node, end: Node, norm: Norm) -> None:
 
 def _columns(node: Any) -> tuple[Any, range | None]:
     """The node of which this one is a slice along the last axis, and the columns that it takes."""
-    if calls(node, aten.slice.Tensor) and is_last_axis(node, node.args[1]):
+    if calls(node, aten.slice.Tensor) and is_last_axis(node, (*node.args, 0)[1]):
         return node.args[0], range(shape_of(node.args[0])[-1])[slice(*node.args[2:], *[None] * (5 - len(node.args)))]
     split, which = item_of(node, aten.split.Tensor, aten.split_with_sizes.default)
     if split is not None and len(split.args) == 3 and is_last_axis(node, split.args[2]):

@@ -1,13 +1,27 @@
 """The first pass, after which patterns need not know of copies, of in-place arithmetic or of repeated work."""
 
-import operator
 from collections import defaultdict
 from typing import Any
 
 import torch
 
-from fewbits._compat import aten_cast, unsafe_view
-from fewbits._graph.nodes import RESHAPE, Graph, Node, aten, base_of, calls, layout, remove_unused, shape_of
+from fewbits._compat import aten_cast, aten_softmax, unsafe_view
+from fewbits._graph.nodes import (
+    RESHAPE,
+    Graph,
+    Layout,
+    Node,
+    aten,
+    base_of,
+    calls,
+    insert,
+    is_volatile,
+    laid_out,
+    layout,
+    map_arg,
+    remove_unused,
+    shape_of,
+)
 from fewbits._graph.tracer import Untraceable, functional
 
 _VIEWS = (aten.view.default, unsafe_view.default)
@@ -30,6 +44,7 @@ def simplify(graph: Graph) -> None:
     for node in reversed(list(graph.nodes)):
         remove_unused(node)
     _mark_volatile(graph)
+    _keep_strides(graph)
     returned = {base_of(node) for node in graph.output_node().all_input_nodes}  # each needs memory of its own
     seen: dict[Any, Node] = {}
     for node in list(graph.nodes):
@@ -51,6 +66,31 @@ def simplify(graph: Graph) -> None:
             remove_unused(node)
 
 
+def _keep_strides(graph: Graph) -> None:
+    """A dropped copy or a fused call may leave other strides. What depends on them gets those of the trace."""
+    for node in list(graph.nodes):
+        if _needs_strides(node):
+            for each in node.all_input_nodes:
+                if each.op != "placeholder" and not is_volatile(each):
+                    node.replace_input_with(each, insert(node, laid_out, layout(each), each, layout(each)))
+        is_base = is_volatile(node) and node.op != "placeholder" and "base" not in node.meta
+        if is_base and isinstance(node.meta.get("layout"), Layout) and len(shape_of(node)) > 1:
+            kept = insert(node.next, laid_out, layout(node), node, layout(node))
+            node.replace_all_uses_with(kept, lambda user: user is not kept)  # noqa: B023
+            kept.meta.update(base=node, volatile=True)
+
+
+def _needs_strides(node: Node) -> bool:
+    """PyTorch's private operators trust their callers to have checked, and so may another library's."""
+    target = node.target
+    if target is aten.view.dtype:
+        return layout(node).dtype.itemsize != layout(node.args[0]).dtype.itemsize
+    if (namespace := getattr(target, "namespace", "fewbits")) != "aten":
+        return namespace != "fewbits"
+    is_private = target.__name__.startswith("_") and target not in (aten_cast, aten_softmax, unsafe_view.default)
+    return is_private or target is aten.view_as_complex.default
+
+
 def _unchanged(node: Node) -> Any:
     """An earlier node with the same values, if it only copies one."""
     source: Any = node.args[0] if node.args else None
@@ -69,7 +109,7 @@ def _mark_volatile(graph: Graph) -> None:
     order, aliases = {node: i for i, node in enumerate(graph.nodes)}, defaultdict(list)
     for node in graph.nodes:
         aliases[base_of(node)].append(node)
-    changed: set[Node] = set()
+    changed = {base_of(e) for e in graph.nodes if e.target is aten.as_strided.default}  # no pass may lay it out anew
     for node in graph.nodes:
         bases = [base_of(each) for each in node.meta.get("writes", ())]
         if bases and _can_copy(node, bases[0], changed):
@@ -91,5 +131,8 @@ def _can_copy(node: Node, base: Node, changed: set[Node]) -> bool:
     twin = functional(node.target)
     if twin is None or torch.Tag.pointwise not in twin.tags or base.op == "placeholder" or base in changed:
         return False
-    own = layout(node).dtype  # which the twin must not promote
-    return node.target is not operator.getitem and all(layout(each).dtype == own for each in node.all_input_nodes)
+    args, kwargs = map_arg((node.args, node.kwargs), lambda each: layout(each).empty("meta"))
+    try:
+        return twin(*args, **kwargs).dtype == layout(node).dtype  # which a comparison's is not
+    except RuntimeError:  # its overload of that name takes other arguments, as that of `pow` does
+        return False

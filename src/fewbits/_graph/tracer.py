@@ -23,7 +23,7 @@ from fewbits._graph.nodes import Graph, Layout, Node, aten, base_of
 
 # Each lets code see or change a tensor where no operator shows it, as a kernel that is launched by hand does.
 _UNSEEN = {"data_ptr", "tolist", "numpy", "untyped_storage", "__array__", "__dlpack__", "__cuda_array_interface__"}
-_REFUSED = {aten.as_strided, aten.as_strided_, aten.set_, aten.resize_}  # they depend on how memory is laid out
+_REFUSED = {aten.as_strided_, aten.set_, aten.resize_}  # they depend on how memory is laid out
 
 
 class Untraceable(Exception):
@@ -49,8 +49,13 @@ class Tracer(TorchDispatchMode):
 
     def trace(self, function: Callable[[], Any]) -> Graph:
         """The function returns tensors, nested in any way. It takes its inputs from `input`, or they are `known`."""
-        with torch.inference_mode(False), torch.no_grad(), _Guard(), self:
-            result = function()
+        try:
+            with torch.inference_mode(False), torch.no_grad(), _Guard(), self:
+                result = function()
+        except Untraceable:
+            raise
+        except Exception as error:  # another's code, on tensors without values. It will run as it is
+            raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
         self.graph.output(map_aggregate(result, self._node))
         self.graph.erase_node(self._first)
         return self.graph
@@ -96,7 +101,7 @@ class Tracer(TorchDispatchMode):
         if (entry := self._seen.get(id(tensor))) is None:
             if id(tensor) not in self._known:
                 raise Untraceable("it reads a tensor that is neither an input nor held by one of its modules")
-            fake = self.input(self._known[id(tensor)], Layout.of(tensor))
+            fake = self.input(self._known[id(tensor)], _layout_of(tensor))
             entry = self._seen[id(tensor)] = self._seen[id(fake)][0], fake, tensor
         return entry
 
@@ -119,7 +124,7 @@ class Tracer(TorchDispatchMode):
                 result = op(*args, **kwargs)
         except RuntimeError as error:
             raise Untraceable(f"the result of {op} cannot be told without values: {error}") from error
-        return map_aggregate(result, lambda each: Layout.of(each) if isinstance(each, torch.Tensor) else each)
+        return map_aggregate(result, lambda each: _layout_of(each) if isinstance(each, torch.Tensor) else each)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is torch.ops.prim.device.default:
@@ -133,12 +138,14 @@ class Tracer(TorchDispatchMode):
         if (layout := self._results.get(key)) is None:
             if torch.Tag.data_dependent_output in op.tags:
                 raise Untraceable("its Python reads the value of a tensor")
-            if op.overloadpacket in _REFUSED:
+            if op.overloadpacket in _REFUSED or "c10d" in op.namespace:  # a collective's schema hides its writes
                 raise Untraceable(f"it calls {op}")
             layout = self._infer(op, args, kwargs)
             if torch.Tag.inplace_view not in op.tags:  # which changes the fake itself
                 self._results[key] = layout
         nodes, named = map_aggregate((args, kwargs), self._node)
+        if op is aten.as_strided.default and not _is_whole(nodes[0]):
+            raise Untraceable(f"it calls {op} on a tensor whose place in memory is not known")
         if not schema.is_mutable:
             is_view = op.is_view or op is unsafe_view.default
             return self._result(self._record(op, nodes, named), layout, base_of(nodes[0]) if is_view else None)
@@ -155,7 +162,7 @@ class Tracer(TorchDispatchMode):
         changed = [by_name.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write]
         changed = [t for each in changed for t in (each if isinstance(each, list | tuple) else [each]) if t is not None]
         returns_it = len(changed) == len(schema.returns) == 1 and schema.returns[0].alias_info is not None
-        if any(each.alias_info for each in schema.returns) and not returns_it:
+        if (any(each.alias_info for each in schema.returns) and not returns_it) or (is_view and not functional(op)):
             raise Untraceable(f"it calls {op}")
         node = self._record(functional(op) if is_view else op, nodes, named)
         if not is_view:
@@ -163,11 +170,24 @@ class Tracer(TorchDispatchMode):
         if not returns_it:
             return self._result(node, layout)
         before, fake, tensor = self._entry(changed[0])
-        if layout.shape != before.meta["layout"].shape and (not is_view or tensor is not fake):
+        if layout != before.meta["layout"] and (not is_view or tensor is not fake):
             raise Untraceable(f"it calls {op}")
         node.meta.update(layout=layout, base=base_of(before))
         self._seen[id(tensor)] = node, fake, tensor
         return tensor
+
+
+def _layout_of(tensor: torch.Tensor) -> Layout:
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        raise Untraceable("it has a sparse tensor, or the view of a conjugate")
+    return Layout.of(tensor)
+
+
+def _is_whole(node: Node) -> bool:
+    """Whether it is all the memory of a new tensor, so that it starts where that does."""
+    own, base = node.meta["layout"], base_of(node)
+    is_dense = own.empty("meta").is_contiguous()
+    return base.op != "placeholder" and is_dense and own.shape.numel() == base.meta["layout"].shape.numel()
 
 
 def functional(op: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import FLOATS
-from fewbits._compat import pytree, return_and_correct_aliasing, schema_of
+from fewbits._compat import pytree, return_and_correct_aliasing, schema_of, without_dispatch_modes
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.pairing import check_pairing
@@ -63,8 +63,10 @@ def _view(operator: Any, weight: Wrapper, *args: Any, **kwargs: Any) -> Any:
             raise NotImplementedError(f"a quantized weight has no bits of {weight.dtype}; its codes are qtensor.data")
         return weight._alias(view.shape, view.stride(), view.storage_offset())
 
-    shadow = torch.empty(weight._arrangement.shape(weight._pieces), dtype=weight.dtype, device="meta")
-    return pytree.tree_map(like, operator(shadow.as_strided(*weight._view), *args, **kwargs))
+    with without_dispatch_modes():  # a tracer is not to see this
+        shadow = torch.empty(weight._arrangement.shape(weight._pieces), dtype=weight.dtype, device="meta")
+        views = operator(shadow.as_strided(*weight._view), *args, **kwargs)
+    return pytree.tree_map(like, views)
 
 
 def _write(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: list[Wrapper]) -> Any:
