@@ -4,26 +4,33 @@ import copy
 import gc
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from architectures import inputs_of
 from generation_check import check_rounding, check_steps, errors, explained, language_model, logits_of, prompts
+from transformers.models.qwen3 import modeling_qwen3
 
 import fewbits as fb
-from fewbits.integrations._generation import decoder
+from fewbits.integrations._generation import decoder, steps
 
 FUSED = [
     *("llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2", "gpt_neox", "opt", "gpt2"),
     *("cohere", "glm4", "mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "gpt_oss", "deepseek_v3", "gemma3"),
 ]
-WITH_THEIR_OWN_PROMPT = ["qwen3_5_text", "qwen3_next", "lfm2", "llama4_text"]
+WITH_THEIR_OWN_PROMPT = ["qwen3_5_text", "qwen3_next", "lfm2", "llama4_text", "mamba"]
 GREEDY = {"max_new_tokens": 10, "do_sample": False}
 
 
 def converted(name="qwen3", device="cpu", **changes):
     return fb.convert(language_model(name, device=device, **changes), "int8_weights")
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setitem(decoder.HEAD_START, "cpu", 0)
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +68,13 @@ def test_every_step_of_a_padded_batch_matches(name):
     check_steps(model, inputs, 6)
 
 
-@pytest.mark.parametrize(("name", "reason"), [("mamba", "as_strided|cache"), ("qwen4_text", "its cache has a")])
+@pytest.mark.parametrize(("name", "reason"), [("bloom", "reads its cache"), ("qwen4_text", "its cache has a")])
 def test_what_cannot_be_traced_runs_as_it_is(name, reason):
     if name not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a newer transformers")
     model, inputs = converted(name), prompts(2, 5)
     explanation = explained(model, inputs)
-    assert explanation.kernel == "eager" and any(each in explanation.reason for each in reason.split("|"))
+    assert explanation.kernel == "eager" and reason in explanation.reason
     assert torch.equal(*both(model, inputs))
 
 
@@ -106,6 +113,17 @@ def test_a_layer_is_five_calls(name, sizes):
 @pytest.mark.parametrize(("name", "padded"), [("qwen3", True), ("gemma2", False), ("gemma2", True), ("lfm2", False)])
 def test_the_cache_grows_and_windows_move_on(real_device, small_caches, name, padded):
     check_steps(converted(name, real_device), prompts(3, 37, padded, real_device), 40)
+
+
+@pytest.mark.parametrize(("name", "changes"), [("gemma2", {}), ("llama4_text", {"attention_chunk_size": 24})])
+def test_on_a_cpu_a_short_text_is_not_traced(small_caches, monkeypatch, name, changes):
+    model, inputs, shapes, trace = converted(name, **changes), prompts(2, 5, padded=True), [], steps.trace_step
+    monkeypatch.setitem(decoder.HEAD_START, "cpu", 4)
+    monkeypatch.setattr(steps, "trace_step", lambda *args: shapes.append(args[2].tokens) or trace(*args))
+    check_steps(model, inputs, 4)
+    assert not shapes
+    check_steps(model, inputs, 26)
+    assert set(shapes) == {1} and explained(model, inputs).kernel == "step"
 
 
 def test_the_model_takes_over_where_a_longer_text_cannot_be_traced(small_caches):
@@ -181,8 +199,8 @@ class Recorder(transformers.StoppingCriteria):
 def test_callers_own_objects_see_no_step_too_many(model, real_device):
     inputs, own = prompts(2, 5, device=real_device), Recorder(9)
     text = model.generate(**inputs, **GREEDY, streamer=own, stopping_criteria=[own], logits_processor=[own.process])
-    steps = [each for n in range(5, 9) for each in (text[:, :n].tolist(), text[:, n].tolist())]
-    assert own.calls == [inputs["input_ids"].tolist(), *steps, "end"]
+    calls = [each for n in range(5, 9) for each in (text[:, :n].tolist(), text[:, n].tolist())]
+    assert own.calls == [inputs["input_ids"].tolist(), *calls, "end"]
     assert torch.equal(text, both(model, inputs, logits_processor=[own.process])[1][:, :9])
 
 
@@ -234,13 +252,115 @@ def test_a_change_to_the_model_is_noticed(model, real_device, change):
 
 
 def test_patched_code_and_a_new_dtype_are_noticed(monkeypatch):
-    model, inputs, source = converted(), prompts(1, 6), transformers.models.qwen3.modeling_qwen3
+    model, inputs, source = converted(), prompts(1, 6), modeling_qwen3
     check_steps(model, inputs, 3)
     monkeypatch.setattr(source, "rotate_half", lambda x: x.flip(-1))
     check_steps(model, inputs, 3)
     monkeypatch.setattr(source.Qwen3MLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
     check_steps(model, inputs, 3)
     check_rounding(model.bfloat16(), inputs, 8)
+
+
+def test_attention_that_is_not_causal_sees_no_unused_slot():
+    check_steps(converted("llama", is_causal=False), prompts(2, 5, padded=True), 3)
+
+
+def test_longrope_turns_a_whole_prompt_alike(small_caches):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24, "factor": 4.0}
+    model = converted("llama", rope_parameters=rope | {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32})
+    assert explained(model, prompts(1, 30)).kernel == "step"
+    for length in (30, 22):
+        check_steps(model, prompts(1, length), 4)
+
+
+def with_activation(forward, **attributes):
+    model = converted()
+    model.model.layers[0].mlp.act_fn = type("Activation", (torch.nn.Module,), {"forward": forward} | attributes)()
+    return model
+
+
+GAIN, GAINS = 1.0, {"gain": 1.0}
+
+
+def test_the_variables_of_a_users_code_are_watched(monkeypatch):
+    def forward(self, x):
+        return x * GAIN * GAINS["gain"] * enclosed * self.gains[0] * float(self.array[0]) * self.function()
+
+    enclosed, inputs = 1.0, prompts(1, 6)
+    model = with_activation(forward, gains=[1.0], array=[1.0])
+    own = model.model.layers[0].mlp.act_fn
+    own.function = partial(float, 1)
+
+    def enclose():
+        nonlocal enclosed
+        enclosed = 2.0
+
+    def replace_twice():
+        del own.function  # so that the next one is likely to get its id
+        own.function = partial(float, 2)
+
+    changes = [partial(monkeypatch.setitem, globals(), "GAIN", 2.0), partial(monkeypatch.setitem, GAINS, "gain", 2.0)]
+    changes += [enclose, replace_twice, partial(own.gains.insert, 0, 0.5)]
+    changes += [partial(setattr, own, "array", torch.ones(1).numpy())]
+    assert explained(model, inputs).kernel == "step"
+    for change in (*changes, lambda: own.array.fill(0.5)):
+        change()
+        check_steps(model, inputs, 2)
+
+
+def test_a_users_code_is_given_no_padding():
+    def forward(self, x):
+        return torch.cat([x[:, :-1], x[:, -1:] + x.mean((0, 1))], 1)
+
+    model, inputs = with_activation(forward), prompts(5, 7)
+    assert explained(model, inputs).kernel == "step"
+    check_steps(model, inputs, 3)
+
+
+def test_what_a_users_code_records_is_real():
+    records = []
+    with_activation(lambda self, x: records.append(("x", x)) or x).generate(**prompts(1, 4), **GREEDY)
+    assert [x.isfinite().all().item() for _, x in records] == [True] * GREEDY["max_new_tokens"]
+
+
+def test_what_the_prompt_sets_is_seen():
+    def forward(self, x):
+        if x.shape[1] > 1:
+            self.length, self.first = x.shape[1], x[:, :1]
+        return x * self.length + self.first
+
+    model = with_activation(forward, length=0, first=0)
+    for length in (4, 6, 6):
+        assert explained(model, prompts(1, 5)).kernel == "step"
+        check_steps(model, prompts(1, length), 3)
+
+
+def test_a_processor_may_change_the_model(model, real_device):
+    attention, inputs = model.model.layers[0].self_attn, prompts(2, 5, True, real_device)
+
+    def sharpen(text, scores):
+        attention.scaling = 0.1 if text.shape[1] < 7 or text.shape[1] == 14 else 1.0
+        return scores
+
+    attention.scaling, named = 0.1, {"return_dict_in_generate": True, "output_logits": True}
+    fast, eager = (torch.stack(each.logits) for each in both(model, inputs, logits_processor=[sharpen], **named))
+    assert errors(fast, eager).max() < 3e-5
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "attention"),
+    [
+        (torch.nn.functional, "scaled_dot_product_attention", "sdpa"),
+        (modeling_qwen3, "eager_attention_forward", "eager"),
+        (transformers.GenerationMixin, "_sample", "sdpa"),
+    ],
+)
+def test_a_patch_of_what_we_replace_is_left_to_run(monkeypatch, owner, name, attention):
+    model, own = converted(), getattr(owner, name)
+    model.set_attn_implementation(attention)
+    assert explained(model, prompts(1, 4)).kernel == "step"
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: own(*args, **kwargs))
+    assert explained(model, prompts(1, 4)).kernel == "eager"
 
 
 STRAY = torch.ones(1)
@@ -258,13 +378,12 @@ def _counting(self, x):
         (lambda self, x: x if x.sum() > 0 else -x, "reads the value of a tensor"),
         (lambda self, x: torch.from_numpy(x.numpy().clip(0)), "numpy"),
         (lambda self, x: x + torch.rand_like(x), "random"),
-        (lambda self, x: x * STRAY, "neither an input nor held"),
+        (lambda self, x: x * globals()["STRAY"], "neither an input nor held"),
+        (lambda self, x: x * STRAY.add_(1), "changes one of its tensors"),
     ],
 )
 def test_python_that_a_graph_would_miss_is_left_to_run(forward, reason):
-    model = converted()
-    model.model.layers[0].mlp.act_fn = type("Activation", (torch.nn.Module,), {"forward": forward})()
-    explanation = explained(model, prompts(1, 4))
+    explanation = explained(with_activation(forward), prompts(1, 4))
     assert explanation.kernel == "eager" and reason in explanation.reason
 
 

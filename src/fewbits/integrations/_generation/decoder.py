@@ -8,8 +8,10 @@ from transformers.cache_utils import DynamicLayer
 
 from fewbits._graph import Untraceable
 from fewbits.integrations._generation.cache import CacheShape, Memory, fill_rows, windows_of
+from fewbits.integrations._generation.snapshot import Snapshot, Watch
 from fewbits.integrations._generation.steps import Step, Steps
 from fewbits.integrations._generation.tracing import (
+    CHANGES_ITSELF,
     LAST,
     POSITION_IDS,
     TOKENS,
@@ -23,6 +25,8 @@ from fewbits.integrations._generation.tracing import (
 Tensor = torch.Tensor
 LEAST_CHUNK, LEAST_CAPACITY = 16, 256  # tokens
 CHUNK_ROWS = {"cuda": 4096, "cpu": 128}  # of all the sequences. On a CPU the padding costs more than a further chunk
+# The new tokens of a call that the model takes itself. On a CPU a trace costs what it gains in about as many steps.
+HEAD_START = {"cuda": 0, "cpu": 128}
 RESERVE = 1024  # the tokens, of all the sequences, that a new cache has room for beyond the prompt's
 
 
@@ -55,7 +59,13 @@ class Decoder:
         self.cache, self.reasons = arguments.get(cache_name(arguments)), dict[str, str]()
         self._windows = windows_of(self.cache) or (0,) * model.config.get_text_config(decoder=True).num_hidden_layers
         mask = arguments.get("attention_mask")
-        self._is_masked, self._batch = mask is not None and not bool(mask.all()), bucket(self._rows)
+        if mask is not None and mask.ndim != 2:
+            raise Untraceable("its attention mask is not a matrix")
+        self._is_masked = mask is not None and not bool(mask.all())
+        # A user's code may look across the rows or the tokens, so it is given no padding and no chunks.
+        self._batch = self._rows if steps.has_user_code else bucket(self._rows)
+        self._watch: Watch | None = None
+        self._is_watched, self._head_start = False, HEAD_START[self._device.type]
         self._longest = max(1 << (CHUNK_ROWS[self._device.type] // self._batch or 1).bit_length() - 1, LEAST_CHUNK)
         self._memory: Any = None
         self._counted = 0  # the tokens after the prompt that the arguments have columns for
@@ -67,16 +77,22 @@ class Decoder:
             return
         length = prompt.shape[1]
         sizes = [_chunk(min(length - start, self._longest)) for start in range(0, length, self._longest)]
-        self.step = self._get(self._cache_shape(length, sum(sizes)), 1)
         try:
+            self.step = self._get(self._cache_shape(length, sum(sizes)), 1)
             self.chunks = [self._get(self.step.shape.cache, size) for size in sizes]
         except Untraceable as refusal:
+            if self.step is None and str(refusal) != CHANGES_ITSELF:  # which it may do only once
+                raise
             self.reasons["prompt"] = str(refusal)
 
     def _why_not_chunks(self) -> str | None:
         arguments, length = self._arguments, self._prompt.shape[1]
+        if self._head_start:
+            return f"on a CPU the graph pays only after {self._head_start} new tokens"
         if others := unusual(arguments):
             return f"it comes with {', '.join(others)}"
+        if self._steps.has_user_code:
+            return "some of its code is a user's own"
         if None in self._windows:
             return "the model has recurrent layers"
         if self.cache.get_seq_length() or self._config.prefill_chunk_size:
@@ -127,12 +143,13 @@ class Decoder:
                 if count < own.shape[-1]:
                     own[..., count:] = own[..., count - 1 : count]
 
-    def prefill(self) -> Tensor:
+    def prefill(self, is_explained: bool = False) -> Tensor:
         """The logits of the first new token."""
         if not self.chunks:
             self._steps.verify()
             logits = self._took(self._model._prefill(self._prompt, self._config, self._arguments, True))
-            self._take_over()
+            if is_explained or not self._head_start:
+                self._take_over()
             return logits
         assert self.step is not None
         self._allocate(self.step)
@@ -150,8 +167,10 @@ class Decoder:
 
     def _take_over(self) -> None:
         """From the model, which has filled its own cache."""
-        self.cache, self.step = self._arguments.get(cache_name(self._arguments)), None
+        self.step, self._new_tokens, self._head_start = None, self._new_tokens + 1 - self._counted, 0
+        self._counted = 1
         try:
+            self._tensors = self._steps.renew(self._model)  # which the prompt may have changed
             self._windows = windows_of(self.cache)
             layers = [
                 layer for layer, window in zip(self.cache.layers, self._windows, strict=True) if window is not None
@@ -181,10 +200,23 @@ class Decoder:
         if self.step is None or not self.tokens.is_cuda or self._memory.length == self._memory.shape.capacity:
             return False
         last_position = getattr(self._model.config, "max_position_embeddings", None)
-        return self._memory.length != last_position and not (None in self._windows and self.is_cache_seen)
+        is_inside = last_position is None or self._memory.length < last_position
+        return is_inside and not (None in self._windows and self.is_cache_seen)
+
+    def watch(self) -> None:
+        """From here on a change to the model hands the decoding back to it."""
+        self._is_watched = True
+        if self.step is not None:
+            self._watch = Watch(Snapshot(self._model))
 
     def decode(self, text: Tensor, length: int) -> Tensor:
         """The logits that follow `tokens`, which are the last of the text's first `length` columns."""
+        if self._counted == self._head_start > 0:
+            self._take_over()
+            if self._is_watched:
+                self.watch()
+        if self.step is not None and self._watch is not None and self._watch.tensors() is None:
+            self._hand_back("it was changed during the call")
         if self.step is not None and self._memory.length == self._memory.shape.capacity:
             self._grow(self.step)
         if self.step is None:
@@ -202,6 +234,7 @@ class Decoder:
             self._model._update_model_kwargs_for_generation(outputs, self._arguments),
             self._counted + 1,
         )
+        self.cache = self._arguments.get(cache_name(self._arguments))
         return outputs.logits[:, -1]
 
     def _grow(self, before: Step) -> None:
@@ -209,14 +242,17 @@ class Decoder:
         try:
             step = self._get(self._cache_shape(smaller.length), 1)
         except Untraceable as refusal:
-            self.reasons["decoding"] = str(refusal)
-            for _ in range(self._decoded() + 1 - self._counted):
-                self._arguments = self._model._update_model_kwargs_for_generation({}, self._arguments)
-            self.store_cache()
+            self._hand_back(str(refusal))
             return
         self._allocate(step)
         self._memory.take(smaller)
         self._fill(step, {name: before.own[name] for name in by_token(self._arguments) if name in before.own})
+
+    def _hand_back(self, reason: str) -> None:
+        self.reasons["decoding"] = reason
+        for _ in range(self._decoded() + 1 - self._counted):
+            self._arguments = self._model._update_model_kwargs_for_generation({}, self._arguments)
+        self.store_cache()
 
     def store_cache(self, unneeded: int = 0) -> None:
         """Hands the cache back to the model, less the steps that ran ahead."""

@@ -6,8 +6,10 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from transformers import GenerationMixin, MaxLengthCriteria
 from transformers.generation.utils import GENERATION_MODES_MAPPING
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from fewbits._compat import count_dispatch_modes
 from fewbits._graph import Untraceable
@@ -16,7 +18,9 @@ from fewbits._ops.core.explain import Explained, Explanation, recorder
 from fewbits._options import Settings, state
 from fewbits.integrations._generation.decoder import CHUNK_ROWS, Decoder
 from fewbits.integrations._generation.loop import Chooser, decode
+from fewbits.integrations._generation.snapshot import SERVED
 from fewbits.integrations._generation.steps import Changed, steps_of
+from fewbits.integrations._generation.user_code import is_users
 
 NO_LIMIT = 1 << 62
 _INHERITED = ("_sample", "_prefill", "_update_model_kwargs_for_generation")
@@ -53,8 +57,14 @@ def _eager(reason: str) -> Explanation:
     return Explanation("none", "eager", {}, f"the model runs as it is, since {reason}", 0)
 
 
+def _is_inherited(model: Any, name: str) -> bool:
+    function = getattr(GenerationMixin, name)
+    return getattr(getattr(model, name), "__func__", None) is function and not is_users(function)
+
+
 def _check(model: Any, device: torch.device, config: Any, synced_gpus: bool) -> None:
     settings = Settings.parse(state.text)
+    attentions = F.scaled_dot_product_attention, *map(ALL_ATTENTION_FUNCTIONS.get, SERVED)
     reasons = {
         "disable_compile is True": config.disable_compile,
         "it is an assistant": config.is_assistant,
@@ -62,9 +72,8 @@ def _check(model: Any, device: torch.device, config: Any, synced_gpus: bool) -> 
         "synced_gpus is True": synced_gpus,
         "attentions or hidden states are asked for": config.output_attentions or config.output_hidden_states,
         "it has an encoder": model.config.is_encoder_decoder,
-        "its class has a loop of its own": any(
-            getattr(type(model), n) is not getattr(GenerationMixin, n) for n in _INHERITED
-        ),
+        "it has a loop of its own": not all(_is_inherited(model, name) for name in _INHERITED),
+        "the function for its attention is replaced": any(map(is_users, attentions)),
         f"it is on {device}": device.type not in CHUNK_ROWS,
         "batch_invariant is True": settings.batch_invariant,
         "autocast is on": device.type in CHUNK_ROWS and torch.is_autocast_enabled(device.type),
@@ -110,7 +119,7 @@ def sample(
 def _explanation(decoder: Decoder, chooser: Chooser) -> Explanation:
     """Where the model takes the prompt itself, that has to run before a step can be traced."""
     if not decoder.chunks:
-        decoder.prefill()
+        decoder.prefill(is_explained=True)
     if (step := decoder.step) is None:
         return _eager(decoder.reasons["decoding"])
     device, sizes = decoder.tokens.device, sorted({each.shape.tokens for each in decoder.chunks})

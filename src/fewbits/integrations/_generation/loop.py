@@ -14,6 +14,7 @@ from fewbits.integrations._generation.decoder import Decoder
 from fewbits.integrations._generation.sampler import fused_sampler
 from fewbits.integrations._generation.steps import GENERATOR
 from fewbits.integrations._generation.tracing import CACHE_NAMES
+from fewbits.integrations._generation.user_code import is_users
 
 Tensor = torch.Tensor
 SPARE_COLUMNS = 1024
@@ -28,6 +29,7 @@ class Chooser:
 
     def __init__(self, processors: Any, criteria: Any, config: Any, prompt: Tensor, device: torch.device) -> None:
         self._processors, self._draws = processors, config.do_sample
+        self.calls_user_code = any(map(is_users, (*processors, *criteria)))
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.unfinished = torch.ones(len(prompt), dtype=torch.bool, device=prompt.device)
@@ -66,6 +68,8 @@ def decode(
 ) -> Any:
     """`limit` is the most columns of the result."""
     text, length, logits = prompt.long(), prompt.shape[1], decoder.prefill()
+    if chooser.calls_user_code:
+        decoder.watch()
     while True:
         if length == text.shape[1]:
             text = torch.cat([text, text.new_empty(len(text), max(min(limit - length, length + SPARE_COLUMNS), 1))], 1)

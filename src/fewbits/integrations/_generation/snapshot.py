@@ -6,8 +6,11 @@ A trace and its CUDA graph copy no weight and keep none alive. They know a tenso
 import copy
 import sys
 import weakref
+from collections import deque
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import chain
+from logging import Logger
 from operator import attrgetter, call, itemgetter
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,17 +22,23 @@ from fewbits._compat import forward_hooks, has_global_forward_hooks
 from fewbits._formats import Format
 from fewbits._qtensor import Wrapper
 from fewbits.integrations._attention import NAME, WITHOUT_SOFTCAP
+from fewbits.integrations._generation.user_code import Variables, is_users
 
 _SIMPLE = frozenset([type(None), bool, int, float, str, torch.dtype, torch.device, Format])
-_CONTAINERS = (list, tuple, set, frozenset)
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+_PARTS: dict[Any, Callable[[Any], tuple[Any, ...]]] = {
+    partial: lambda each: (each.func, *each.args, each.keywords),
+    MethodType: lambda each: (each.__func__, each.__self__),
+    property: lambda each: (each.fget,),
+    (staticmethod, classmethod): lambda each: (each.__func__,),
+}
 # Every module's own, and those of a model that its forward pass does not read.
 _UNREAD = {*vars(torch.nn.Module()), "generation_config", "hf_quantizer", "_fewbits_origin", "_fewbits_folders"}
 _REPLACED_CALLS = ("forward", "_compiled_call_impl")
 _DEEPEST = 6
 _TABLES = itemgetter("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _LAYOUT = attrgetter("shape", "dtype", "is_cuda")
-_WATCHED = (torch.Tensor, FunctionType, partial, PreTrainedConfig)
-_SERVED = (
+SERVED = (
     None,
     NAME,
     WITHOUT_SOFTCAP,
@@ -45,6 +54,7 @@ class Snapshot:
     description: What the model's Python may branch on. It holds no module and no tensor.
     tensors: The plain tensors of all the modules, each once.
     refusal: Why no trace could stand for the model, if that shows already.
+    has_user_code: Whether any of its code is not a known library's.
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -55,17 +65,18 @@ class Snapshot:
         self.wrappers: list[Wrapper] = []
         self.containers: list[Any] = []  # the dicts, lists and namespaces that it read besides
         self._numbers: dict[int, int] = {}  # of all that has been described, by id
-        classes: dict[type, None] = {}
-        self._module(model, classes)
-        self._code(classes)
+        self.has_user_code, self.is_watchable = False, True
+        self._classes: dict[type, None] = {}
+        self._attentions: set[str | None] = set()
+        self._module(model)
+        self._code()
 
-    def _module(self, module: Any, classes: dict[type, None]) -> None:
+    def _module(self, module: Any) -> None:
         own, add, kind = vars(module), self.description.append, type(module)
         if self._has_met(module):
             return
-        classes[kind] = None
         self.modules.append(module)
-        add(kind)
+        self._class(kind)
         if own["training"] or own["_forward_hooks"] or own["_forward_pre_hooks"]:
             self._check_calls(module)
         for name in own.keys() - _UNREAD:
@@ -82,7 +93,7 @@ class Snapshot:
                 self._tensor(tensor) if tensor is not None else add(None)
         add(tuple(own["_modules"]))
         for child in own["_modules"].values():
-            self._module(child, classes) if child is not None else add(None)
+            self._module(child) if child is not None else add(None)
 
     def _check_calls(self, module: torch.nn.Module) -> None:
         """transformers' own hooks do nothing unless hidden states or attentions are asked for."""
@@ -120,32 +131,67 @@ class Snapshot:
             add(value)
         elif isinstance(value, torch.Tensor):
             self._tensor(value)
-        elif isinstance(value, MethodType):  # a new object at every lookup
-            add((id(value.__func__), id(value.__self__)))
-        elif isinstance(value, FunctionType | type):
-            add(weakref.ref(value))
-        elif depth == _DEEPEST or isinstance(value, torch.nn.Module | ModuleType | partial):
+        elif isinstance(value, torch.nn.Module):
+            self._module(value)
+        elif isinstance(value, FunctionType):
+            self._function(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif depth == _DEEPEST or isinstance(value, ModuleType | Logger):
             add(id(value))
+        elif parts := next((parts(value) for kind, parts in _PARTS.items() if isinstance(value, kind)), None):
+            for each in parts:  # a module is the one that holds it, or a wrapper around the model
+                add(id(each)) if isinstance(each, torch.nn.Module) else self._value(each, depth + 1)
         elif isinstance(value, (dict, *_CONTAINERS)):
-            self.containers.append(value.values() if isinstance(value, dict) else value)
+            self.containers.append(value)
             add(tuple(map(str, value)) if isinstance(value, dict) else len(value))
             for each in value.values() if isinstance(value, dict) else value:
                 add(each) if type(each) in _SIMPLE else self._value(each, depth + 1)
+        elif hasattr(value, "tobytes"):  # an array, which can change in place
+            add((type(value), getattr(value, "shape", None), value.tobytes()))
+            self.is_watchable = False
         elif not hasattr(value, "__dict__"):
-            add(id(value))
+            add((id(value), value))  # so that no other object gets its id
         elif not self._has_met(value):
-            add(type(value))
+            self._class(type(value))
             self._value(vars(value), depth + 1)
-            if isinstance(value, PreTrainedConfig) and (name := value._attn_implementation) not in _SERVED:
-                self.refusal = f"its attention is {name!r}"
+            if isinstance(value, PreTrainedConfig):
+                self._attentions.add(value._attn_implementation)
 
-    def _code(self, classes: dict[type, None]) -> None:
-        """A method or a global that is patched changes the model too."""
-        bases = {base: None for kind in classes for base in kind.__mro__ if not base.__module__.startswith("fewbits")}
-        files = {base.__module__: None for base in bases if "forward" in vars(base)}
-        for space in (*bases, *filter(None, map(sys.modules.get, files))):
+    def _function(self, function: FunctionType) -> None:
+        self.description.append(weakref.ref(function))
+        if is_users(function) and not self._has_met(function):
+            self.has_user_code = True
+            self.containers.append(variables := Variables(function))
+            for each in variables:
+                self._value(each, 0)
+        elif isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
+            self._function(inner)
+
+    def _class(self, kind: type) -> None:
+        self.description.append(weakref.ref(kind))
+        if kind not in self._classes:
+            self._classes[kind] = None
+            for base in filter(is_users, kind.__mro__):
+                self.containers.append(vars(base).values())
+                for name, each in list(vars(base).items()):
+                    if isinstance(each, FunctionType) or not name.startswith("__"):
+                        self._value(each, 0)
+
+    def _code(self) -> None:
+        """A library's method or global that is patched changes the model too."""
+        kinds = dict.fromkeys(map(type, self.modules))
+        bases = {base: None for kind in kinds for base in kind.__mro__ if not base.__module__.startswith("fewbits")}
+        names = {base.__module__: None for base in bases if "forward" in vars(base)}
+        files = list(filter(None, map(sys.modules.get, names)))
+        for space in (each for each in (*bases, *files) if not is_users(each)):
             self.containers.append(values := vars(space).values())
-            self.description.append([v if type(v) in _SIMPLE else weakref.ref(v) for v in values if type(v) in _CODE])
+            for each in [each for each in values if type(each) in _CODE]:
+                self._value(each, 0)
+        if unserved := self._attentions.difference(SERVED):
+            self.refusal = f"its attention is {unserved.pop()!r}"
+        if "eager" in self._attentions and any(is_users(vars(each).get("eager_attention_forward")) for each in files):
+            self.refusal = "its eager attention is not transformers' own"
 
 
 _CODE = _SIMPLE | {FunctionType}
@@ -154,12 +200,14 @@ _CODE = _SIMPLE | {FunctionType}
 class Watch:
     """Tells whether a snapshot still holds, in a tenth of the time that a new one takes.
 
-    It compares the `id` of all that the snapshot read. An `id` stands for one object while that lives, so numbers and
-    strings are kept alive, and the end of anything else counts as a change.
+    It compares the `id` of all that the snapshot read. An `id` stands for one object while that lives, so the end of
+    one counts as a change. Those that cannot tell of their end, such as numbers, are kept alive.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.refusal, self._containers, self._ended = snapshot.refusal, snapshot.containers, list[Any]()
+        self.refusal, self.has_user_code = snapshot.refusal, snapshot.has_user_code
+        self._ended: list[Any] = [] if snapshot.is_watchable else [None]
+        self._containers = snapshot.containers + [e.values() for e in snapshot.containers if isinstance(e, dict)]
         parts = {id(part) for each in snapshot.wrappers for q in each._pieces for part in vars(q).values()}
         loose = [each for each in snapshot.tensors if id(each) not in parts]  # whose layouts can change in place
         objects = snapshot.modules, snapshot.wrappers, loose, snapshot.tensors
@@ -167,8 +215,9 @@ class Watch:
         self._addresses = list(map(torch.Tensor.data_ptr, loose))
         self._getters = [_getter(*sorted(vars(each).keys() - _UNREAD)) for each in snapshot.modules]
         values, self._layouts = self._read(*objects[:3])
-        self._ids, self._kept = list(map(id, values)), [each for each in values if type(each) in _SIMPLE]
-        self._kept += [weakref.ref(each, self._ended.append) for each in values if isinstance(each, _WATCHED)]
+        self._ids, pieces = list(map(id, values)), {id(each._pieces) for each in snapshot.wrappers}
+        distinct = {id(each): each for each in values if id(each) not in pieces}.values()  # whose tensors are watched
+        self._kept = [weakref.ref(e, self._ended.append) if type(e).__weakrefoffset__ else e for e in distinct]
 
     def _read(self, modules: list[Any], wrappers: list[Any], loose: list[Any]) -> tuple[list[Any], list[Any]]:
         """What is compared by `id`, and what by value. It is all done by built-in functions, for their speed."""

@@ -77,11 +77,19 @@ class Steps:
             self._idle.wait()
         tensors = self._watch.alive() if self._watch and not self._watch.refusal else None
         self._unverified = model
-        if tensors is None or self._options != state.text:
-            tensors, _ = self._look()
+        return self.renew(model) if tensors is None or self._options != state.text else tensors
+
+    def renew(self, model: Any) -> list[torch.Tensor]:
+        """`begin` and `verify`, for a call that has gone too far to start again."""
+        self._unverified = model
+        tensors, _ = self._look()
         if self._watch and self._watch.refusal:
             raise Untraceable(self._watch.refusal)
         return tensors
+
+    @property
+    def has_user_code(self) -> bool:
+        return self._watch is not None and self._watch.has_user_code
 
     def verify(self) -> None:
         """Call this before anything comes of a step."""

@@ -8,14 +8,16 @@ import torch
 from fewbits._compat import aten_cast
 from fewbits._graph import Runner, Tracer, Untraceable, fuse_graph
 from fewbits._graph.lift import ATTENTION, Recorded
-from fewbits._graph.nodes import Graph, Layout, Node, aten
+from fewbits._graph.nodes import Graph, Layout, Node, aten, base_of, layout, shape_of
 from fewbits._kernels.problems.attention import SLOTS
 from fewbits.integrations._generation.cache import KV, MASK, CacheShape, TracedCache
 from fewbits.integrations._generation.snapshot import Snapshot, twin_of
+from fewbits.integrations._generation.user_code import undoing
 
 # The keys of a step's own inputs. The model's tensors have their numbers, and other arguments their names.
 TOKENS, POSITION_IDS, LAST = "input_ids", "position_ids", "logits_to_keep"
 CACHE_NAMES = ("cache", "past_key_values")
+CHANGES_ITSELF = "its forward pass changes its attributes"
 _USUAL = {*CACHE_NAMES, "attention_mask", "use_cache", POSITION_IDS, LAST}
 
 
@@ -49,15 +51,22 @@ def by_token(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
 
 def described(arguments: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     """A step must not read the other tensors, so only their names count."""
-    kinds = {n: each if isinstance(each, int | float | str) else type(each) for n, each in unusual(arguments).items()}
+    kinds = {name: _plain(each) for name, each in unusual(arguments).items()}
     columns = {name: (each.shape[:-2], each.dtype) for name, each in by_token(arguments).items()}
     return tuple((kinds | columns | {LAST: LAST in arguments}).items())
+
+
+def _plain(value: Any) -> Any:
+    """Python's own values, with the class in the place of anything else."""
+    if isinstance(value, list | tuple | dict):
+        return tuple(map(_plain, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | float | str) else type(value)
 
 
 def trace_step(model: Any, tensors: list[torch.Tensor], shape: StepShape, arguments: dict[str, Any]) -> Runner:
     """It gives the logits of each sequence's last token, which in a chunk is the one that `LAST` names."""
     twin, device = twin_of(model), model.device
-    before, (batch, capacity, *_) = Snapshot(twin).description, shape.cache
+    before, (batch, capacity, *_) = Snapshot(twin), shape.cache
     tracer = Tracer({id(tensor): number for number, tensor in enumerate(tensors)})
 
     def given(key: str, *size: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
@@ -80,14 +89,13 @@ def trace_step(model: Any, tensors: list[torch.Tensor], shape: StepShape, argume
             raise Untraceable(f"its logits have shape {tuple(logits.shape)}")
         return logits[:, 0]
 
+    undo = undoing(before.containers)
     try:
         graph = tracer.trace(step)
-    except Untraceable:
-        raise
-    except Exception as error:  # the model's code, on tensors without values. It will run as it is
-        raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
-    if Snapshot(twin).description != before:
-        raise Untraceable("its forward pass changes its attributes")
+        if Snapshot(twin).description != before.description:
+            raise Untraceable(CHANGES_ITSELF)
+    finally:
+        undo()
     fuse_graph(graph, has_steady_inputs=True, check=partial(_check, shape, device))
     runner = Runner(graph)
     if runner.is_random:
@@ -97,6 +105,9 @@ def trace_step(model: Any, tensors: list[torch.Tensor], shape: StepShape, argume
 
 def _check(shape: StepShape, device: torch.device, graph: Graph) -> None:
     """The cache and its mask are longer than the text, so only attention that knows of that may read them."""
+    _check_writes(graph)
+    if shape.tokens > 1:
+        _check_positions(graph, shape.tokens)
     sources: dict[Node, set[Any]] = {}
     for node in graph.nodes:
         key = node.meta.get("key")
@@ -115,11 +126,31 @@ def _check(shape: StepShape, device: torch.device, graph: Graph) -> None:
         raise Untraceable(f"it reads {what} other than through transformers' interface for attention")
 
 
+def _check_writes(graph: Graph) -> None:
+    """A buffer that counts would count padding too. One that is filled before it is read carries nothing over."""
+    for node in graph.nodes:
+        for target in node.meta.get("writes", ()):
+            is_refilled = node.target is aten.copy_.default and all(user >= node for user in target.users)
+            if isinstance(base_of(target).meta.get("key"), int) and not (is_refilled and target.op == "placeholder"):
+                raise Untraceable("its forward pass changes one of its tensors")
+
+
+def _check_positions(graph: Graph, tokens: int) -> None:
+    """LongRoPE rotates every token by what the largest position says, which a chunk does not know."""
+    keys: dict[Node, set[Any]] = {}
+    for node in graph.nodes:
+        keys[node] = ({node.meta.get("key")} & {TOKENS, POSITION_IDS}).union(
+            *map(keys.__getitem__, node.all_input_nodes)
+        )
+        if keys[node] == {POSITION_IDS} and isinstance(layout(node), Layout) and shape_of(node).numel() % tokens:
+            raise Untraceable("it reads the positions of all the prompt together")
+
+
 def _check_attention(shape: StepShape, attention: Recorded, sources: dict[Node, set[Any]]) -> None:
     call, inputs = attention.call, attention.inputs
     layers = [key[1] for key in sources[inputs[SLOTS.k]] | sources[inputs[SLOTS.v]] if key != MASK]
-    if sources[inputs[SLOTS.q]] or (layers and inputs[SLOTS.lengths] is None and inputs[SLOTS.mask] is None):
-        raise Untraceable("its attention does not take its mask from transformers")
+    if sources[inputs[SLOTS.q]] or (layers and inputs[SLOTS.lengths] is None):  # a mask may show the unused slots
+        raise Untraceable("its attention does not take a causal mask from transformers as it is")
     if shape.tokens > 1 and not call.causal:  # a chunk ends with padding, and the next is not there yet
         raise Untraceable("its attention over the prompt is not plainly causal")
     for window in (shape.cache.windows[layer] for layer in layers):
@@ -131,10 +162,10 @@ def _check_devices(node: Node, device: torch.device) -> None:
     """Arithmetic takes a number from the host as it is. Anything else would be a copy, which a graph cannot hold."""
     is_copy = node.target in (aten_cast, aten.copy_.default, aten.index.Tensor)
     for each in node.all_input_nodes:
-        layout = each.meta["layout"]
+        own = layout(each)
         if (
-            isinstance(layout, Layout)
-            and layout.device != device
-            and (layout.shape or is_copy or ("key" in each.meta and each.meta["key"] is not None))
+            isinstance(own, Layout)
+            and own.device != device
+            and (own.shape or is_copy or ("key" in each.meta and each.meta["key"] is not None))
         ):
-            raise Untraceable(f"it has tensors on {layout.device} and on {device}")
+            raise Untraceable(f"it has tensors on {own.device} and on {device}")
