@@ -403,17 +403,17 @@ def test_adapters_stay_on_the_fast_path(model, real_device):
         assert errors(logits_of(adapted, inputs, 4, text)[1], plain).max() < 3e-5
 
 
-class Inverse(torch.nn.Module):
+class Waiting(torch.nn.Module):
     """Its operator waits for the device to see whether it has failed."""
 
     def forward(self, x):
-        return x * torch.linalg.inv(x.new_full((1, 1), 2.0) + 0 * x.flatten()[0])[0]
+        return x * torch.linalg.eigvalsh(x.new_ones(2, 2) + 0 * x.flatten()[0])[1]
 
 
 @pytest.mark.gpu
 def test_a_step_that_cannot_be_captured_spoils_nothing_else():
     model = converted(device="cuda")
-    model.model.layers[0].mlp.act_fn = Inverse()
+    model.model.layers[0].mlp.act_fn = Waiting()
     for rows in (1, 2, 1):
         check_steps(model, prompts(rows, 7, device="cuda"), 6)
         torch.cuda.empty_cache()
