@@ -1,5 +1,7 @@
 """The kernels of a traced step that every GPU gets, compiled without one."""
 
+from itertools import product
+
 import pytest
 import torch
 from fused_cases import BF16, CACHES
@@ -28,7 +30,7 @@ def built(name, case):
 
 @pytest.mark.parametrize(
     ("name", "case"),
-    [*(("sm90", case) for case in CACHES), *zip(["sm120", "gfx1201", "sm80", "gfx942"], CACHES, strict=True)],
+    [*product(["sm90", "gfx1201"], CACHES), *zip(["sm120", "gfx942", "sm80", "gfx942"], CACHES, strict=True)],
     ids=str,
 )
 def test_they_fit_their_target(compiler, name, case):

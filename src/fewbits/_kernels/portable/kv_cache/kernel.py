@@ -35,12 +35,19 @@ def load_pairs(ptrs, live, H: tl.constexpr):
 
 
 @triton.jit
+def load_either(q_ptrs, k_ptrs, is_query, is_key, H: tl.constexpr):
+    """Triton 3.6 cannot choose between two pointers on AMD."""
+    q, k = load_pairs(q_ptrs, is_query, H), load_pairs(k_ptrs, is_key, H)
+    return Pairs(tl.where(is_key, k.own, q.own), tl.where(is_key, k.partner, q.partner))
+
+
+@triton.jit
 def load_gains(gains, is_key, H: tl.constexpr):
     """`is_key` is a column, which says whose norm each row has."""
     if len(gains) == 0:
         return Pairs(1.0, 1.0)
     else:
-        pairs = load_pairs(tl.where(is_key, gains[K], gains[Q]), is_key | ~is_key, H)
+        pairs = load_either(gains[Q], gains[K], ~is_key, is_key, H)
         return Pairs(pairs.own + H.norm_offset, pairs.partner + H.norm_offset)
 
 
@@ -207,7 +214,7 @@ def decode_attention_kernel(
         q_ptrs = head_ptrs(projections, row_strides, Q, batch, kv_head * C.group + rows, H)
         k_ptrs = head_ptrs(projections, row_strides, K, batch, kv_head + rows * 0, H)
         v_ptrs = head_ptrs(projections, row_strides, V, batch, kv_head + rows * 0, H)
-        x = load_pairs(tl.where(is_key, k_ptrs, q_ptrs), rows <= C.group, H)
+        x = load_either(q_ptrs, k_ptrs, rows < C.group, is_key, H)
         v = tl.load(v_ptrs + columns, is_key & (columns < H.size), 0.0)
         q = prepared(x, factors, load_angles(tables, table_strides, batch, 0, C.rows, H), eps, is_key, H)
         zeros = tl.zeros((C.rows,), tl.float32)
