@@ -71,6 +71,15 @@ def test_delayed_scales_come_from_earlier_steps(real_device):
     assert torch.equal(layer.state_dict()["amax_history"][0], torch.stack(seen[-3:], 1))
 
 
+@pytest.mark.parametrize("factor", [0.25, 100])
+def test_delayed_scales_do_not_saturate_in_evaluation(real_device, factor):
+    layer, (x, gradient) = trainable(DELAYED, real_device), batch(real_device)
+    passes(layer, x, gradient)
+    maxima = [each.detach().abs().max() for each in (x * max(factor, 1), layer.weight, gradient)]
+    scales = [amax * (2 / top) for amax, top in zip(maxima, (448, 448, 57344), strict=True)]
+    assert_passes(layer.eval(), x * factor, gradient, FORMATS["fp8_tensor"], scales)
+
+
 @pytest.mark.parametrize("before", ["evaluation", "forward", "zero", "infinity", "empty", "meta"])
 def test_what_records_no_magnitude_leaves_a_step_its_own_scales(before):
     layer, (x, gradient) = trainable("fp8_delayed", "meta" if before == "meta" else "cpu"), batch()

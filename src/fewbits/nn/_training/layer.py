@@ -36,12 +36,18 @@ class Quantizer:
     """
 
     def __init__(
-        self, recipe: Recipe | None, history: torch.Tensor | None, generator: torch.Generator | None, filled: bool
+        self,
+        recipe: Recipe | None,
+        history: torch.Tensor | None,
+        generator: torch.Generator | None,
+        filled: bool,
+        training: bool = True,
     ) -> None:
         """Without a recipe it quantizes nothing."""
         self.recipe: Any = recipe
         self.history, self.generator = history, generator
         self.filled = filled  # whether the history is known to hold a magnitude for every role
+        self.training = training
 
     def known(self) -> torch.Tensor | None:
         """The largest magnitude in the history for each role, or 0."""
@@ -69,7 +75,11 @@ class Quantizer:
             return Operands(plain, plain.mT, reduce(x, "sum", 0, to=torch.float32) if sums else None, None)
         measures = known is not None and scale is None
         if known is not None and scale is None:
-            amax = known[role] if self.filled else torch.where(known[role] > 0, known[role], finite_amax(x))
+            amax = known[role]
+            if not self.training:  # no later step would make up for what saturates
+                amax = torch.maximum(amax, finite_amax(x))
+            elif not self.filled:
+                amax = torch.where(amax > 0, amax, finite_amax(x))
             scale = (amax * (2.0**self.recipe.margin / ELEMENTS[format.element].max)).clamp(MIN_SCALE, 2.0**127)
         to = format if scale is None else Calibrated(format, scale=scale)
         # Under a delayed scale infinity would saturate, and so hide an overflow from the optimiser.
@@ -164,7 +174,7 @@ class TrainableLayer(torch.nn.Module):
                 device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             ):
                 self._filled = _is_filled(self._history)
-        return Quantizer(self.recipe, self._history[product], self.generator, self._filled)
+        return Quantizer(self.recipe, self._history[product], self.generator, self._filled, self.training)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
