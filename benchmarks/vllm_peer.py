@@ -38,7 +38,8 @@ def engine(name: str, recipe: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         options = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-        return LLM(folder, **options, **limits, gpu_memory_utilization=0.1)
+        graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 512]}  # the last is for the short prompt
+        return LLM(folder, **options, **limits, gpu_memory_utilization=0.1, compilation_config=graphs)
 
 
 def times(llm: Any) -> dict[str, float]:
