@@ -139,6 +139,24 @@ def test_a_prompt_with_an_image(name):
     check_steps(model, inputs, 5)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"input_ids": torch.full((2, 5), 3.5)},
+        {"input_ids": torch.ones(0, 5).long(), "attention_mask": None},
+        {"attention_mask": torch.tensor([[0, 1, 1, 1, 1]])},
+        {"position_ids": torch.arange(5)},
+    ],
+)
+def test_bad_input_gets_the_models_own_error(shared, change):
+    messages = []
+    for is_eager in (False, True):
+        with pytest.raises((RuntimeError, IndexError)) as caught:
+            shared.generate(**prompts(2, 5) | change, **GREEDY, disable_compile=is_eager)
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+
+
 def test_embeddings_and_masks_with_holes(shared):
     inputs = prompts(2, 9)
     inputs["attention_mask"][0, 3:5] = inputs["attention_mask"][1, -2:] = 0

@@ -26,7 +26,7 @@ Tensor = torch.Tensor
 LEAST_CHUNK, LEAST_CAPACITY = 16, 256  # tokens
 CHUNK_ROWS = {"cuda": 4096, "cpu": 128}  # of all the sequences. On a CPU the padding costs more than a further chunk
 # The new tokens of a call that the model takes itself. On a CPU a trace costs what it gains in about as many steps.
-HEAD_START = {"cuda": 0, "cpu": 128}
+HEAD_START = {"cuda": 0, "cpu": 256}
 RESERVE = 1024  # the tokens, of all the sequences, that a new cache has room for beyond the prompt's
 
 
@@ -38,6 +38,14 @@ def bucket(size: int, per_octave: int = 2) -> int:
 
 def _chunk(tokens: int) -> int:
     return bucket(max(tokens, LEAST_CHUNK), 1 if tokens <= 256 else 2 if tokens <= 512 else 4)
+
+
+def _check_inputs(prompt: Tensor, mask: Tensor | None, positions: Tensor | None) -> None:
+    """Copying them into a step would cast or broadcast what the model refuses."""
+    is_text = prompt.ndim == 2 and len(prompt) > 0 and prompt.dtype in (torch.int64, torch.int32)
+    has_rows = positions is None or positions.shape[-2:-1] in ((1,), prompt.shape[:1])
+    if not (is_text and has_rows and (mask is None or mask.shape[:-1] == prompt.shape[:1])):
+        raise Untraceable("its tokens, mask or positions have an unusual shape or dtype")
 
 
 class Decoder:
@@ -59,8 +67,7 @@ class Decoder:
         self.cache, self.reasons = arguments.get(cache_name(arguments)), dict[str, str]()
         self._windows = windows_of(self.cache) or (0,) * model.config.get_text_config(decoder=True).num_hidden_layers
         mask = arguments.get("attention_mask")
-        if mask is not None and mask.ndim != 2:
-            raise Untraceable("its attention mask is not a matrix")
+        _check_inputs(prompt, mask, arguments.get(POSITION_IDS))
         self._is_masked = mask is not None and not bool(mask.all())
         # A user's code may look across the rows or the tokens, so it is given no padding and no chunks.
         self._batch = self._rows if steps.has_user_code else bucket(self._rows)
