@@ -421,22 +421,29 @@ def test_adapters_stay_on_the_fast_path(model, real_device):
         assert errors(logits_of(adapted, inputs, 4, text)[1], plain).max() < 3e-5
 
 
-class Waiting(torch.nn.Module):
-    """Its operator waits for the device to see whether it has failed."""
-
-    def forward(self, x):
-        return x * torch.linalg.eigvalsh(x.new_ones(2, 2) + 0 * x.flatten()[0])[1]
+@torch.library.custom_op("tests::waiting", mutates_args=())
+def waiting(x: torch.Tensor) -> torch.Tensor:
+    return x * (x.abs().sum().item() > 0)
 
 
-@pytest.mark.gpu
-def test_a_step_that_cannot_be_captured_spoils_nothing_else():
-    model = converted(device="cuda")
-    model.model.layers[0].mlp.act_fn = Waiting()
-    for rows in (1, 2, 1):
-        check_steps(model, prompts(rows, 7, device="cuda"), 6)
+waiting.register_fake(lambda x: torch.empty_like(x))
+
+
+def _solving(self, x):
+    return x * torch.linalg.eigvalsh(x.new_ones(2, 2) + 0 * x.flatten()[0])[1]
+
+
+@pytest.mark.parametrize("forward", [_solving, lambda self, x: waiting(x)], ids=["solver", "unknown"])
+def test_a_step_that_cannot_be_captured_spoils_nothing_else(model, real_device, forward):
+    model.model.layers[0].mlp.act_fn = type("Activation", (torch.nn.Module,), {"forward": forward})()
+    for rows in (2, 1):
+        check_steps(model, prompts(rows, 7, device=real_device), 6)
         torch.cuda.empty_cache()
-    assert "one CUDA graph" not in explained(model, prompts(1, 7, device="cuda")).reason
-    assert "one CUDA graph" in explained(converted(device="cuda"), prompts(1, 7, device="cuda")).reason
+    inputs, is_gpu = prompts(1, 7, device=real_device), real_device.type == "cuda"
+    assert ("could not be captured" in explained(model, inputs).reason) == (is_gpu or forward is _solving)
+    other = converted(device=real_device)
+    check_steps(other, inputs, 6)
+    assert ("one CUDA graph" in explained(other, inputs).reason) == is_gpu
 
 
 def test_threads_generate_at_once(model, real_device):

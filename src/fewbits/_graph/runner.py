@@ -78,6 +78,14 @@ class Runner:
     def is_random(self) -> bool:
         return any(is_random(node) for node, _ in self._calls)
 
+    @property
+    def why_not_captured(self) -> str | None:
+        """Other operators that wait are found by trying. After that the solvers' own next call fails too."""
+        names = [_name(node) for node, _ in self._calls if _is_pytorchs(node)]
+        return next(
+            (f"{name} may wait for the device" for name in names if "linalg_" in name and "norm" not in name), None
+        )
+
     def count_calls(self) -> Counter[str]:
         """Of those that compute anything, each under a name that says what it has taken in."""
         return Counter(_name(node) for node, _ in self._calls if launches(node))

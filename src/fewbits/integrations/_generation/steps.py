@@ -37,7 +37,7 @@ class Step:
         with torch.inference_mode(False):  # the next call may be outside it
             self.own: dict[Any, torch.Tensor] = {key: each.empty().zero_() for key, each in own.items()}
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor] | None] = {}  # None until the second run
-        self.failure: str | None = None  # why it could not be captured
+        self.failure = runner.why_not_captured
 
     def bound(self, tensors: list[torch.Tensor], memory: Memory) -> Callable[[], torch.Tensor]:
         keys: Any = self.runner.inputs
