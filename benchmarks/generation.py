@@ -129,7 +129,7 @@ def measure() -> Iterator[dict[str, Any]]:
         rows = {
             f"batch {n}": {"fewbits": step_ms(model, n), "limit": limit_ms(model, n)} for n in (1, 16)[: 1 + is_served]
         }
-        if (name, recipe) == BESIDE_VLLM[0]:
+        if is_served:
             rows |= {f"prefill of {n}": {"fewbits": prefill_ms(model, n)} for n in (PROMPT, LONG_PROMPT)}
         for case, times in rows.items():
             beside = {"vLLM" if is_served else "bfloat16": peer[case]} if case in peer else {}
