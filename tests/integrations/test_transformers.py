@@ -444,7 +444,7 @@ def test_a_real_model(real_device):
 @pytest.mark.hub
 def test_the_manuals_example():
     page, names = (Path(__file__).parents[2] / "docs/attention.md").read_text(), {}
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    exec(next(each for each in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "generate" in each), names)
     assert "Paris" in transformers.AutoTokenizer.from_pretrained(MODEL).decode(names["tokens"][0])
 
 

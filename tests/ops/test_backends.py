@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 from fewbits import _options
 from fewbits._kernels.problems.cast_transpose import CastTranspose
+from fewbits._kernels.problems.fused import CacheWrite, DecodeAttention, FusedGemv, TopK
 from fewbits._ops.core.backends import BACKENDS, PLANNERS, module_of, planner_for
 
 
@@ -22,7 +24,8 @@ def test_every_row_names_a_planner():
 def test_every_backend_that_can_be_asked_for_plans_every_problem():
     assert set(BACKENDS) == set(_options.BACKENDS)
     missing = {(kind, name) for kind, _ in PLANNERS for name in BACKENDS if planner_for(kind, name) is None}
-    assert missing == {(CastTranspose, "cpu"), (CastTranspose, "reference")}
+    made_of_others = product((CastTranspose, FusedGemv, CacheWrite, DecodeAttention, TopK), ("cpu", "reference"))
+    assert missing == {*made_of_others, (FusedGemv, "portable")}
 
 
 def test_no_backend_is_imported_with_the_package():
