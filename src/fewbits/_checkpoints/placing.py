@@ -18,7 +18,7 @@ class Places(NamedTuple):
 
     def of(self, module: str) -> torch.device:
         """Where its weights are read to."""
-        holders = [each for each in self.device_map if f"{module}.".startswith(f"{each}.".lstrip("."))]
+        holders = [each for each in self.device_map if _holds(each, module)]
         place = self.device_map[max(holders, key=len)] if holders else "cpu"
         return torch.device("cuda", place) if isinstance(place, int) else torch.device("cpu")
 
@@ -47,7 +47,7 @@ class Request(NamedTuple):
             wanted = {"": wanted}
         found = {name: as_place("device_map", each) for name, each in wanted.items()}
         for name, _ in contents.empty.named_parameters():
-            if not any(f"{name}.".startswith(f"{each}.".lstrip(".")) for each in found):
+            if not any(_holds(each, name) for each in found):
                 raise ValueError(f"device_map gives no device to {name}")
         if "disk" in found.values() and self.offload_folder is None:
             cause = "device_map names the disk" if wanted is self.device_map else "the model fits no device's memory"
@@ -70,6 +70,10 @@ class Request(NamedTuple):
         if self.device_map != "sequential":
             options["max_memory"] = get_balanced_memory(twin, low_zero=self.device_map == "balanced_low_0", **options)
         return dict(infer_auto_device_map(twin, **options))
+
+
+def _holds(outer: str, name: str) -> bool:
+    return f"{name}.".startswith(f"{outer}.".lstrip("."))
 
 
 def as_place(argument: str, device: Any) -> int | str:

@@ -12,7 +12,7 @@ from fewbits._cli.arguments import MIN_TOKENS, Failure, Setup, Text
 from fewbits._cli.measures import converted_twin, seconds, size
 from fewbits._qtensor import format_of
 from fewbits.nn import Experts, Linear
-from fewbits.nn._calibration.batches import keyword_batches
+from fewbits.nn._calibration.batches import context_of, keyword_batches
 from fewbits.nn._convert.convert import formats_held
 from fewbits.nn._convert.survey import row_lengths, survey
 from fewbits.nn._recipes import describe, fit_groups
@@ -51,7 +51,7 @@ class Totals:
 @torch.no_grad()
 def compare(name: str, text: Text, setup: Setup, against: str | None = None, calibration: Any = None) -> dict[str, Any]:
     config, tokenizer = pretrained.load_config_and_tokenizer(name)
-    context = min(pretrained.context_of(config) or _WINDOW, _WINDOW)
+    context = min(context_of(config) or _WINDOW, _WINDOW)
     if is_encoder := pretrained.is_encoder(config):
         context = min(context - 2, encoder.WINDOW)  # RoBERTa's first two positions are not for tokens
     windows = [window.to(setup.device) for window in windows_of(text, tokenizer, context, is_encoder)]

@@ -58,12 +58,6 @@ def is_encoder(config: Any) -> bool:
     )
 
 
-def context_of(config: Any) -> int | None:
-    """In tokens. Some models have no limit, and may say -1."""
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    return positions if positions > 0 else None
-
-
 def load_model(name: str, config: Any, setup: Setup) -> Any:
     return _greedy(load_weights(name, config, setup))
 

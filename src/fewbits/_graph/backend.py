@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule
 
-from fewbits._graph.nodes import Layout, laid_out
+from fewbits._graph.nodes import Layout, base_of, laid_out
 from fewbits._graph.passes import fuse_graph
 from fewbits._graph.runner import Runner
 from fewbits._graph.tracer import Tracer, Untraceable
@@ -64,11 +64,7 @@ def _traced(function: Callable[[], Any], known: dict[int, int]) -> tuple[Runner,
     try:
         graph = Tracer(known).trace(function)
         # Inputs may share memory, so a pass could move a read of one past a write of another.
-        if any(
-            each.meta.get("base", each).op == "placeholder"
-            for node in graph.nodes
-            for each in node.meta.get("writes", ())
-        ):
+        if any(base_of(each).op == "placeholder" for node in graph.nodes for each in node.meta.get("writes", ())):
             return None
         layouts = [
             each.meta["layout"] if isinstance(each, torch.fx.Node) else None for each in graph.output_node().args[0]

@@ -22,6 +22,7 @@ from fewbits._graph.nodes import (
     calls,
     each_call,
     insert,
+    is_volatile,
     keeps_rows,
     layout,
     remove_unused,
@@ -60,7 +61,7 @@ def _hoist(node: Any, before: Node) -> None:
 
 def _is_held(node: Any) -> bool:
     if node is None or node.op == "placeholder":
-        return node is None or "volatile" not in node.meta
+        return node is None or not is_volatile(node)
     return calls(node, assemble, calibrated, aten.view.dtype) and all(map(_is_held, node.all_input_nodes))
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from fewbits._cli import pretrained
 from fewbits._cli.arguments import Failure, Setup
 from fewbits._cli.chat import loading
 from fewbits._cli.chat.conversation import GREETING, Conversation
@@ -14,6 +13,7 @@ from fewbits._cli.chat.replies import Reply, Sampling, describe_sampling
 from fewbits._cli.chat.terminal import FENCE, Terminal
 from fewbits._cli.language_model import describe_formats
 from fewbits._cli.measures import recorded_warnings
+from fewbits.nn._calibration.batches import context_of
 
 _WARM_UP = 4  # tokens, which take a prefill and some steps of decoding
 _KEYS = f"/clear forgets the history, {FENCE} encloses several lines, Ctrl-C stops a reply, and Ctrl-D or /exit ends."
@@ -61,7 +61,7 @@ def _start(
         config, tokenizer, is_quantized = loading.read_small_files(name)
     if is_quantized and has_recipe:
         raise Failure(f"{name} is already quantized, so it takes no --recipe, --group-size, --zero-point or --head")
-    conversation = Conversation(tokenizer, system, pretrained.context_of(config))
+    conversation = Conversation(tokenizer, system, context_of(config))
     loading.download(name)
     with terminal.waiting("loading" if is_quantized else f"loading and quantizing to {setup.recipe_name}"):
         with recorded_warnings() as warnings:

@@ -16,6 +16,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, Dynam
 from fewbits._compat import pytree
 from fewbits._graph import Tracer, Untraceable
 from fewbits._graph.nodes import Layout
+from fewbits._kernels.problems import cdiv
 from fewbits._ops.fused.kv_cache import append
 
 Tensor = torch.Tensor
@@ -147,7 +148,7 @@ class Memory:
         size = 0
         for key, layout in layouts.items():
             self._places[key] = size, layout
-            size += -(-math.prod(layout.shape) * layout.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            size += cdiv(math.prod(layout.shape) * layout.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
         self._bytes = torch.zeros(size, dtype=torch.uint8, device=device)
         self.address = self._bytes.data_ptr()
 

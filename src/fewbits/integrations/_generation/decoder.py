@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from fewbits._graph import Untraceable
+from fewbits._kernels.problems import cdiv, next_power_of_2
 from fewbits.integrations._generation.cache import CacheShape, Memory, fill_rows, windows_of
 from fewbits.integrations._generation.snapshot import Snapshot, Watch
 from fewbits.integrations._generation.steps import Step, Steps
@@ -32,8 +33,8 @@ RESERVE = 1024  # the tokens, of all the sequences, that a new cache has room fo
 
 def bucket(size: int, per_octave: int = 2) -> int:
     """The next of few sizes, so that many share a step."""
-    unit = max((1 << (size - 1).bit_length()) // (2 * per_octave), 1)
-    return -(-size // unit) * unit
+    unit = max(next_power_of_2(size) // (2 * per_octave), 1)
+    return cdiv(size, unit) * unit
 
 
 def _chunk(tokens: int) -> int:

@@ -118,8 +118,8 @@ def _check(shape: StepShape, device: torch.device, graph: Graph) -> None:
             _check_attention(shape, Recorded(node), sources)
             sources[node] = set()
         elif node.meta.get("writes") and sources[node]:
-            for base in {each.meta.get("base", each) for each in node.meta["writes"]}:
-                for alias in [each for each in sources if each.meta.get("base", each) is base]:
+            for base in set(map(base_of, node.meta["writes"])):
+                for alias in [each for each in sources if base_of(each) is base]:
                     sources[alias] |= sources[node]
     if found := sources[graph.output_node()]:
         what = "its attention mask" if found == {MASK} else "its cache"

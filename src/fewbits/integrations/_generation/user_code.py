@@ -11,9 +11,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import torch
-
-from fewbits._compat import pytree
+from fewbits._compat import is_traced_tensor, pytree
 
 _KNOWN = sys.stdlib_module_names | {
     *("accelerate", "fewbits", "huggingface_hub", "kernels", "numpy", "packaging", "peft", "safetensors"),
@@ -75,7 +73,8 @@ def undoing(containers: Iterable[Any]) -> Callable[[], None]:
         for container, before in saved:
             old, new = (each.values() if isinstance(each, dict) else each for each in (before, container))
             known = set(map(id, old))
-            if not any(map(_is_fake, pytree.tree_leaves([each for each in new if id(each) not in known]))):
+            added = pytree.tree_leaves([each for each in new if id(each) not in known])
+            if not any(is_traced_tensor(type(each)) for each in added):
                 continue
             if isinstance(container, Variables):
                 container.restore(list(before))
@@ -84,7 +83,3 @@ def undoing(containers: Iterable[Any]) -> Callable[[], None]:
                 container.extend(before) if isinstance(container, list | deque) else container.update(before)
 
     return undo
-
-
-def _is_fake(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and hasattr(value, "fake_device")

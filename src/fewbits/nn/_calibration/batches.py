@@ -36,9 +36,14 @@ def as_batches(model: torch.nn.Module, calibration: Any) -> list[Batch]:
     return batches
 
 
-def window_of(config: Any) -> int:
+def context_of(config: Any) -> int | None:
+    """In tokens. Some models have no limit, and may say -1."""
     positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    return min(positions, WINDOW) if positions > 0 else WINDOW  # some models have no limit, and say -1
+    return positions if positions > 0 else None
+
+
+def window_of(config: Any) -> int:
+    return min(context_of(config) or WINDOW, WINDOW)
 
 
 def keyword_batches(windows: torch.Tensor, device: torch.device) -> list[dict[str, torch.Tensor]]:
