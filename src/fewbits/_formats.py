@@ -109,7 +109,10 @@ SCALES = {
     "pow2": torch.float32,
     "e8m0": torch.float8_e8m0fnu,
     "e4m3": torch.float8_e4m3fn,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
 }
+HALF_SCALES = ("f16", "bf16")
 _EXECUTORCH: dict[str, tuple[str, ...]] = {"integer": ("f32", "f64")}
 # For each arithmetic, the kinds of element that it has and the scales that each may take.
 ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -117,7 +120,7 @@ ARITHMETICS: dict[str, dict[str, tuple[str, ...]]] = {
         "FP8": ("f32", "pow2", "e8m0"),
         "FP4": ("f32", "pow2", "e8m0", "e4m3"),
         "NF4": ("f32",),
-        "integer": ("f32",),
+        "integer": ("f32", *HALF_SCALES),
     },
     "transformer_engine": {"FP8": ("f32", "pow2", "e8m0"), "FP4": ("e4m3",)},
     "executorch": _EXECUTORCH,
@@ -137,8 +140,8 @@ class Format:
             "uint16", "bits16" or "int32".
         block: How many elements share a scale along each of the last axes. -1 is a whole axis, and axes
             that it does not reach have blocks of 1. None is one scale for the whole tensor.
-        scale: The type of the scales: "f32", "f64", "pow2" (held in f32), "e8m0" (MX), or "e4m3" (NVFP4),
-            which comes with a global scale.
+        scale: The type of the scales: "f32", "f64", "f16" or "bf16" (for integers), "pow2" (held in f32), "e8m0" (MX),
+            or "e4m3" (NVFP4), which comes with a global scale.
         zero_point: Whether each block of integers has a zero point. With "midpoint" it has one, which is
             chosen as the middle of the type (128 for uint8), beside a symmetric scale.
         range: The least and the greatest integer to use, if narrower than the element's.
@@ -268,8 +271,8 @@ def _check_combination(format: Format) -> None:
             "one level of symmetric scales, and arithmetic 'fewbits' or 'transformer_engine'",
         ),
         "min_scale": (
-            (ours or arithmetic == "executorch") and scale in ("f32", "f64"),
-            "scale 'f32' or 'f64', and arithmetic 'fewbits' or 'executorch'",
+            (ours or arithmetic == "executorch") and scale in ("f32", "f64", *HALF_SCALES),
+            "scale 'f32', 'f64', 'f16' or 'bf16', and arithmetic 'fewbits' or 'executorch'",
         ),
         "divide_global": (ours and scale == "e4m3", "scale 'e4m3' and arithmetic 'fewbits'"),
     }
@@ -373,6 +376,11 @@ def has_global_scale(format: Format) -> bool:
 def integer_range(format: Format) -> tuple[int, int]:
     element = ELEMENTS[format.element]
     return format.range or (int(element.min), int(element.max))
+
+
+def zero_point_dtype(format: Format) -> torch.dtype:
+    """In which zero points are made. A QTensor that is given ones which do not fit a byte holds them as int32."""
+    return torch.int8 if ELEMENTS[format.element].packed else torch.int32
 
 
 def symmetric_zero(format: Format) -> int:

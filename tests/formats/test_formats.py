@@ -38,6 +38,8 @@ COVERING = [
     (F("int16", None, zero_point=True, arithmetic="cadence"), True),
     (F("int8", None, zero_point=True, arithmetic="hifi"), True),
     (F("nf4", (1, 64)), False),
+    (F("uint4", (1, 32), scale="f16", zero_point=True), False),
+    (F("int4", (1, 32), scale="bf16", zero_point=True), True),
 ]
 
 
@@ -69,7 +71,7 @@ def tensors_for(format, shape, dtype=torch.float32):
 
 
 def numbers_for(format):
-    given = {"scale": 0.5 if format.scale in ("pow2", "e8m0", "e4m3") else random.Random(str(format)).uniform(0.01, 1)}
+    given = {"scale": 0.5 if format.scale not in ("f32", "f64") else random.Random(str(format)).uniform(0.01, 1)}
     if format.zero_point is True:
         given["zero_point"] = integer_range(format)[0] + 3
     if format.scale == "e4m3":
@@ -96,6 +98,37 @@ def test_backends_match_the_reference(device, format, given):
     x = awkward(75)
     dtype = torch.float64 if format.scale == "f64" else torch.float32
     check(x, format, device, **(tensors_for(format, x.shape, dtype) if given else {}))
+
+
+@pytest.mark.parametrize("scale", ["f16", "bf16"])
+def test_a_16_bit_scale_is_the_least_that_clips_nothing(rules, scale):
+    x = torch.randn(60, 32) * 2.0 ** torch.arange(-40, 20)[:, None]
+    q, wide = check(x, F("int4", (1, 32), scale=scale)), fb.quantize(x, "int4[1,32]").scale
+    below, held = q.scale.nextafter(torch.zeros_like(q.scale)), wide[:, 0] <= torch.finfo(q.scale.dtype).max
+    assert (below < wide).all() and (wide <= q.scale).all() and held.all() == (scale == "bf16")
+    values = fb.dequantize(q)
+    assert values[~held].isnan().all()
+    # Half a step, and the roundings of the reciprocal and of its product with at most 7 steps.
+    assert ((values - x).abs() <= q.scale.float() * (0.5 + 7 * 2.0**-23))[held].all()
+
+
+def test_a_given_16_bit_scale_never_becomes_zero_or_clips_unseen(rules):
+    format, x = F("int8", (1, -1), scale="f16"), torch.tensor([[2.0**-24], [-1.0], [1e6]]).repeat(1, 2)
+    q = check(x, format, scale=torch.tensor([1e-12, -0.1, 65505]))
+    assert q.scale.flatten().tolist() == [2.0**-24, -0.10003662109375, torch.inf]
+    assert fb.dequantize(q)[0, 0] == 2.0**-24 and fb.dequantize(q)[2].isnan().all()
+    for number in (0.1, 2.0**-25, 3 * 2.0**-25, 65536.0, 0.0):
+        with pytest.raises(ValueError, match="f16 holds exactly"):
+            fb.Calibrated(format, scale=number)
+    assert [fb.quantize(x, format, scale=each).scale[0].item() for each in (2.0**-24, 65504)] == [2.0**-24, 65504]
+
+
+@pytest.mark.parametrize("scale", [0.5, torch.tensor(0.5)], ids=["number", "tensor"])
+def test_a_given_zero_point_that_a_byte_cannot_hold_does_not_wrap(rules, scale):
+    zero = torch.tensor([3, 16, -128, 128, 259, 2**32 + 3])
+    q = check(torch.zeros(6, 2), F("uint4", (1, 2), zero_point=True), scale=scale, zero_point=zero)
+    assert q.zero_point.dtype == torch.int8
+    assert fb.dequantize(q)[:3, 0].tolist() == [0, -0.5, 64] and fb.dequantize(q)[3:].isnan().all()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -22,6 +22,7 @@ FORMATS = [
     *PRESETS,
     "uint4[128,1]:zero_point=True",
     "int4[tensor]",
+    "int4[1,32]:scale=bf16:zero_point=True",
     "bits16[1,-1]:zero_point=True",
     "uint16[-1,1]:scale=f64:zero_point=True:arithmetic=executorch",
     "int32[tensor]:zero_point=True",
@@ -199,3 +200,18 @@ def test_round_trips(format, tmp_path):
         fb.QTensor.from_state_dict(state, "t.").mT,
     ):
         assert_identical(twin, q)
+
+
+@pytest.mark.parametrize(("last", "dtype"), [(-128, torch.int8), (200, torch.int32), (-129, torch.int32)])
+def test_zero_points_of_4_bit_elements_take_a_byte_if_they_fit(reference, last, dtype):
+    """0.1.0 saved any int32."""
+    format, zero = "uint4[1,16]:zero_point=True", torch.tensor([[5], [last]], dtype=torch.int32)
+    layer = fb.nn.Linear(usual := fb.quantize(torch.randn(2, 16), format))
+    q = fb.QTensor(torch.zeros(2, 8, dtype=torch.uint8), torch.ones(2, 1), format, zero_point=zero)
+    expected, own = -zero.float().expand(2, 16), fb.dequantize(usual)
+    assert (usual.zero_point.dtype, q.zero_point.dtype) == (torch.int8, dtype)
+    assert torch.equal(fb.dequantize(fb.QTensor.cat([usual, q])), torch.cat([own, expected]))
+    first = {key: part.clone() for key, part in layer.state_dict().items()}
+    for state, values in ((q.state_dict("weight.") | {"weight.zero_point": zero}, expected), (first, own)):
+        layer.load_state_dict(state)
+        assert torch.equal(layer.weight.clone(), values) and torch.equal(layer(torch.eye(16)).T, values)

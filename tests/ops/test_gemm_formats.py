@@ -44,6 +44,8 @@ OTHERS = [
     (F16, "mxfp4"),
     (F16, "e5m2[1,-1]"),
     (F16, "int4[1,16]:zero_point=True"),
+    (F16, "int4[1,128]:scale=f16:zero_point=True"),
+    (BF16, "int4[1,32]:scale=bf16"),
     (F32, "nvfp4"),
     (F32, "int4[1,-1]"),
 ]

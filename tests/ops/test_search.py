@@ -5,11 +5,11 @@ import torch
 from tensors import assert_same_bits
 
 import fewbits as fb
-from fewbits._formats import as_format, block_sizes
+from fewbits._formats import SCALES, as_format, block_sizes
 from fewbits._ops.cast.search import is_searched, quantize_searching, trials
 
 AFFINE = "uint4[1,64]:zero_point=True"
-FORMATS = ["int4_1x128", "int4[1,48]", AFFINE, "nvfp4", "mxfp4"]
+FORMATS = ["int4_1x128", "int4[1,48]", AFFINE, "nvfp4", "mxfp4", "uint4[1,64]:scale=f16:zero_point=True"]
 
 
 def weights(dtype=torch.float32, rows=9):
@@ -54,6 +54,21 @@ def test_int4_uses_all_codes_with_scales_that_the_models_dtype_holds(reference, 
     q = quantize_searching(torch.randn(64, 256).to(dtype), as_format("int4_1x128"))
     assert len((q.data & 15).unique()) == 16 and (q.scale < 0).any() and (q.scale > 0).any()
     assert torch.equal(q.scale.to(dtype).float(), q.scale)
+
+
+@pytest.mark.parametrize("scale", ["f16", "bf16"])
+def test_16_bit_scales_lose_nothing_in_a_model_of_their_dtype(reference, scale):
+    w = torch.randn(16, 256).to(SCALES[scale])
+    narrow, wide = (quantize_searching(w, fb.Format("int4", (1, 128), scale=each)) for each in (scale, "f32"))
+    assert torch.equal(narrow.data, wide.data) and torch.equal(narrow.scale.float(), wide.scale)
+
+
+def test_a_layer_too_large_for_f16_scales_is_refused_and_kept(reference):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 2))
+    model[0].weight.data[0, 0] = 1e6
+    with pytest.raises(ValueError, match="scales end at 65504"):
+        fb.convert(model, fb.Recipe("int4[1,32]:scale=f16"))
+    assert model[0].weight[0, 0] == 1e6
 
 
 @pytest.mark.parametrize("rows", [1, 20, 200])

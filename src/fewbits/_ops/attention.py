@@ -106,8 +106,8 @@ def _parts(name: str, operand: Any) -> tuple[Tensor, Tensor | None, Format | Non
         data, scale, format = operand, None, None
     elif isinstance(operand, QTensor):
         data, scale, format = operand.data, operand.scale, operand.format
-        if format.element not in _ELEMENTS or format.zero_point or format.scale == "f64":
-            raise ValueError(f"{name} is {format}; it must be FP8 or int8, with no zero point or f64 scale")
+        if format.element not in _ELEMENTS or format.zero_point or format.scale in ("f64", "f16", "bf16"):
+            raise ValueError(f"{name} is {format}; it must be FP8 or int8, with f32 or e8m0 scales and no zero point")
     else:
         raise TypeError(f"{name} is a {type(operand).__name__}; it must be a tensor or a QTensor")
     if data.ndim != 4:

@@ -9,6 +9,7 @@ import torch
 
 from fewbits._checks import check_tensor
 from fewbits._formats import (
+    HALF_SCALES,
     MAX_FLOAT,
     MIN_SCALE,
     SCALES,
@@ -136,6 +137,14 @@ def _check_number(name: str, value: Any, format: Format) -> None:
     elif name == "scale" and format.scale == "e4m3":
         if not 0 < value <= 448 or value * 512 % 1 or math.frexp(value)[0] * 16 % 1:
             raise ValueError(f"scale is {value}; for {format} it must be a positive number that e4m3 holds exactly")
+    elif name == "scale" and format.scale in HALF_SCALES:
+        limits = torch.finfo(SCALES[format.scale])
+        is_held = MIN_SCALE <= value <= limits.max and not value / limits.tiny / limits.eps % 1
+        if not is_held or math.frexp(value)[0] * 2 / limits.eps % 1:
+            raise ValueError(
+                f"scale is {value}; for {format} it must be a positive number that {format.scale} holds exactly. "
+                "A tensor is rounded"
+            )
     elif not MIN_SCALE <= value <= MAX_FLOAT:
         raise ValueError(f"{name} is {value}; it must be positive and a normal float32")
 

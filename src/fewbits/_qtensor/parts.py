@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_tensor
-from fewbits._formats import ELEMENTS, Format, axis_blocks, has_global_scale, raw, scale_shape
+from fewbits._compat import is_traced_tensor
+from fewbits._formats import ELEMENTS, SCALES, Format, axis_blocks, has_global_scale, raw, scale_shape, zero_point_dtype
 from fewbits._qtensor.calibrated import fit_parameter
 
 
@@ -55,9 +56,29 @@ def fit_grid(name: str, tensor: Any, format: Format, shape: Sequence[int]) -> to
     return fitted.view(grid)
 
 
+def held_zero_points(given: torch.Tensor, format: Format) -> torch.Tensor:
+    """In the format's dtype if they are known to fit it, and otherwise as int32."""
+    dtype = zero_point_dtype(format)
+    if given.dtype == dtype or dtype == torch.int32:
+        return given.to(dtype)
+    wide = given.to(torch.int32)
+    if torch.compiler.is_compiling() or is_traced_tensor(type(given)):
+        return wide
+    if given.is_cuda and torch.cuda.is_current_stream_capturing():
+        return wide
+    narrow = wide.to(dtype)
+    return narrow if given.is_meta or torch.equal(narrow.to(torch.int32), wide) else wide
+
+
+def from_zero_point_bits(bits: torch.Tensor) -> torch.Tensor:
+    """The inverse of `as_bits`."""
+    return bits.view(torch.int8) if bits.dtype == torch.uint8 else bits
+
+
 def empty_grid(format: Format, shape: Sequence[int], dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """For the scales or the zero points, which lie alike."""
     grid = scale_shape(format, shape)
-    if len(grid) < 2 or axis_blocks(format, len(grid))[-2] != 1 or dtype.itemsize == 1:
+    if len(grid) < 2 or axis_blocks(format, len(grid))[-2] != 1 or SCALES[format.scale].itemsize == 1:
         # Byte scales stay in the order of their blocks: a tile's share of a column would not fill a sector.
         return torch.empty(grid, dtype=dtype, device=device)
     # A GEMM step reads the scales of one K block for many rows, so those lie side by side.

@@ -22,6 +22,7 @@ from fewbits._formats import (
     raw,
     unpack,
     with_blocks,
+    zero_point_dtype,
 )
 from fewbits._qtensor.calibrated import check_given, fit_parameter
 from fewbits._qtensor.indexing import cuts_blocks, index_elements, index_grid, index_items, index_packed
@@ -30,6 +31,7 @@ from fewbits._qtensor.parts import (
     check_dtype,
     empty_grid,
     fit_grid,
+    held_zero_points,
     is_odd,
     logical_shape,
     part_names,
@@ -53,7 +55,8 @@ class QTensor:
         scale: The scales, in the shape of the block grid, with any strides. Where at most one axis has
             several blocks they may be 1-D.
         format: A `Format` or a preset's name.
-        zero_point: Integers in the shape of `scale`, if the format has them. They are held as int32.
+        zero_point: Integers in the shape of `scale`, if the format has them. They are held as int32, or for 4-bit
+            elements as int8 if they all fit.
         global_scale: float32 that broadcasts against the block grid, if the format has one.
         shape: The logical shape. It is needed only for 4-bit rows of odd length.
     """
@@ -87,7 +90,7 @@ class QTensor:
         check_given(format, scale, zero_point, global_scale)
         scale = fit_grid("scale", scale, format, shape)
         if format.zero_point:
-            zero_point = fit_grid("zero_point", zero_point, format, shape).to(torch.int32)
+            zero_point = held_zero_points(fit_grid("zero_point", zero_point, format, shape), format)
         if global_scale is not None:
             check_dtype("global_scale", global_scale, torch.float32, format)
             global_scale = fit_parameter("global_scale", global_scale, format, shape)
@@ -195,7 +198,7 @@ class QTensor:
             torch.empty(data_shape(format, shape), dtype=ELEMENTS[format.element].dtype, device=device),
             empty_grid(format, shape, SCALES[format.scale], device),
             format,
-            empty_grid(format, shape, torch.int32, device) if format.zero_point else None,
+            empty_grid(format, shape, zero_point_dtype(format), device) if format.zero_point else None,
             torch.empty((), dtype=torch.float32, device=device) if has_global_scale(format) else None,
             is_odd(format, shape),
         )
@@ -322,7 +325,7 @@ def _checked_join(pieces: list[QTensor], dim: int) -> int:
 
 
 def _joined(parts: list[torch.Tensor], dim: int) -> torch.Tensor:
-    if any(part.requires_grad for part in parts):
+    if any(part.requires_grad or part.dtype != parts[0].dtype for part in parts):  # zero points may be wider in one
         return torch.cat(parts, dim)
     return viewed(torch.cat([raw(part) for part in parts], dim), parts[0].dtype)
 

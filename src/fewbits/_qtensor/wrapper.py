@@ -10,7 +10,7 @@ import torch
 
 from fewbits._compat import NO_TORCH_FUNCTION, make_wrapper_subclass
 from fewbits._formats import ELEMENTS, SCALES, as_bits
-from fewbits._qtensor.parts import part_names
+from fewbits._qtensor.parts import from_zero_point_bits, part_names
 from fewbits._qtensor.qtensor import QTensor, assemble, description, read_description
 
 
@@ -180,7 +180,7 @@ def _assembled(bits: Callable[[str], Any], text: str, number: int) -> QTensor:
         bits(f"_data{number}").view(ELEMENTS[format.element].dtype),
         bits(f"_scale{number}").view(SCALES[format.scale]),
         format,
-        bits(f"_zero_point{number}") if "zero_point" in names else None,
+        from_zero_point_bits(bits(f"_zero_point{number}")) if "zero_point" in names else None,
         bits(f"_global_scale{number}").view(torch.float32) if "global_scale" in names else None,
         odd,
     )

@@ -9,13 +9,14 @@ from fewbits._ir import Node
 from fewbits._qtensor import check_given
 from fewbits._quant import floats, integers, stochastic, two_levels
 from fewbits._quant.floats import block_factor, fp8_quotient
-from fewbits._quant.integers import steps
+from fewbits._quant.integers import rounded_up, steps
 from fewbits._quant.parts import Given, Parts
 from fewbits._quant.stochastic import uniform
 from fewbits._quant.two_levels import global_factor
 
 __all__ = [
-    "Given", "Parts", "block_factor", "dequantized", "fp8_quotient", "global_factor", "quantized", "steps", "uniform",
+    "Given", "Parts", "block_factor", "dequantized", "fp8_quotient", "global_factor", "quantized", "rounded_up",
+    "steps", "uniform",
 ]  # fmt: skip
 
 

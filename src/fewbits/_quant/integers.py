@@ -2,7 +2,9 @@
 
 import math
 
-from fewbits._formats import ELEMENTS, MIN_SCALE, Format, integer_range, symmetric_zero
+import torch
+
+from fewbits._formats import ELEMENTS, HALF_SCALES, MIN_SCALE, SCALES, Format, integer_range, symmetric_zero
 from fewbits._ir import Node, apply, constant, where
 from fewbits._quant.parts import Given, Parts, at_least, block_max, is_number, nan_unless, reciprocal, settled
 from fewbits._quant.stochastic import to_integer
@@ -20,9 +22,12 @@ def quantized(x: Node, format: Format, given: Given, noise: Node | None) -> Part
     zero = constant(symmetric_zero(format), "i32")
     if given.scale is None:
         scale, zero = _affine(x, format) if format.zero_point is True else (_symmetric(x, format), zero)
-        source = scale = scale.to(format.scale)
+        source = scale
     else:
-        source, scale = given.scale, settled(given.scale, format.scale)
+        given = _as_held(given, format)
+        assert given.scale is not None
+        source = given.scale
+        scale = source if format.scale in HALF_SCALES else settled(source, format.scale)
         zero = zero if given.zero_point is None else given.zero_point.to("i32")
     if format.arithmetic == "executorch_portable":
         product = x * (1.0 / source.to("f32"))
@@ -30,8 +35,9 @@ def quantized(x: Node, format: Format, given: Given, noise: Node | None) -> Part
         type = source.type if given.reciprocal is None else format.scale
         type = type if _promotes(format) else "f32"
         product = x.to(type) * reciprocal(given, source).to(type)
-    # A computed scale is NaN wherever a product is, so one test serves the whole block.
-    product = where(is_number(scale if given.scale is None else product), product, 0.0)
+    # A computed scale is not finite wherever a product is NaN, so one test serves the whole block.
+    usable = scale < math.inf if format.scale in HALF_SCALES else is_number(scale)
+    product = where(usable if given.scale is None else is_number(product), product, 0.0)
     product = product if noise is None else to_integer(product, noise)
     if product.type == "f64" or ELEMENTS[format.element].bits > 16:
         data = _wide_codes(product, zero, format)
@@ -40,6 +46,35 @@ def quantized(x: Node, format: Format, given: Given, noise: Node | None) -> Part
         fits = given.scale is None and format.arithmetic == "fewbits" and not format.zero_point and low <= -high
         data = _narrow_codes(product, zero, format, fits and noise is None)  # the amax may round up
     return Parts(data, scale, zero if format.zero_point else None)
+
+
+def _as_held(given: Given, format: Format) -> Given:
+    """A zero point that its byte cannot hold makes the block NaN, and a scale is rounded to its 16 bits before use."""
+    scale, inverse, zero, _ = given
+    assert scale is not None
+    if zero is not None and zero.type != "f64" and ELEMENTS[format.element].packed:  # a number has been checked
+        fits = (zero >= -128) & (zero <= 127)
+        scale, zero = nan_unless(fits, scale), where(fits, zero, 0)
+        inverse = None if inverse is None else nan_unless(fits, inverse)
+    if format.scale not in HALF_SCALES:
+        return Given(scale, inverse, zero)
+    size = rounded_up(abs(scale := scale.to("f32")), format)
+    return Given(where(scale < 0.0, -size, size), None, zero)
+
+
+def rounded_up(size: Node, format: Format) -> Node:
+    """The least scale of the format at or above an f32 that is not negative.
+
+    Where 16 bits have none it is infinite, since a NaN that is narrowed has other bits on each backend.
+    """
+    if format.scale not in HALF_SCALES:
+        return size
+    limits = torch.finfo(SCALES[format.scale])
+    dropped = int(limits.eps * 2**23) - 1
+    above = ((size.bitcast() + dropped) & ~dropped).bitcast()
+    if format.scale == "f16":  # its subnormals are multiples of 2^-24
+        above = where(size < limits.tiny, abs(apply("floor", size * -(2.0**24))) * 2.0**-24, above)
+    return where(size <= limits.max, above, math.inf)
 
 
 def dequantized(parts: Parts, format: Format) -> Node:
@@ -111,6 +146,8 @@ def _symmetric(x: Node, format: Format) -> Node:
     else:
         steps = high - symmetric_zero(format) if format.arithmetic == "fewbits" else (high - low) / 2
         scale = at_least(amax / steps, _min_scale(format))
+    if format.scale in HALF_SCALES:
+        return rounded_up(scale, format)
     return nan_unless(scale < math.inf, scale.to(format.scale))
 
 
@@ -124,15 +161,17 @@ def _affine(x: Node, format: Format) -> tuple[Node, Node]:
         span = above + below
         halved = (above * 0.5 + below * 0.5) / ((high - low) / 2)
         scale = at_least(where(span < math.inf, span / (high - low), halved), _min_scale(format))
+        scale = rounded_up(scale, format)
         under, over = below / scale, above / scale
         if format.arithmetic == "executorch_token":
             zero = where((low - under) + (high + over) > 0.0, low + under, high - over)
         else:
             zero = apply("rint", under).to("f64" if ELEMENTS[format.element].bits > 16 else "f32") + low
-    scale = scale.to(format.scale)
+    scale = scale.to("f64" if format.scale == "f64" else "f32")
     finite = scale < math.inf
     zero = where(finite, zero, 0.0).to("f64" if ELEMENTS[format.element].bits > 16 else zero.type)
-    return nan_unless(finite, scale), apply("rint", zero.clamp(low, high)).to("i32")
+    scale = scale if format.scale in HALF_SCALES else nan_unless(finite, scale)
+    return scale, apply("rint", zero.clamp(low, high)).to("i32")
 
 
 def _affine_as_cpp(below: Node, above: Node, low: int, high: int) -> tuple[Node, Node]:

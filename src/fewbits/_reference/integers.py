@@ -2,7 +2,7 @@
 
 import torch
 
-from fewbits._formats import MIN_SCALE, SCALES, Format, integer_range, symmetric_zero
+from fewbits._formats import HALF_SCALES, MIN_SCALE, SCALES, Format, integer_range, symmetric_zero
 from fewbits._reference.parts import block_amax, divide
 
 Tensor = torch.Tensor
@@ -19,19 +19,31 @@ def choose(x: Tensor, format: Format) -> tuple[Tensor, Tensor]:
             scale = divide(amax.clamp(min=1e-5), high - middle)
         else:
             scale = divide(amax, high - middle if arithmetic == "fewbits" else (high - low) / 2).clamp(min=least)
-        return scale.where(scale.isfinite(), torch.nan).to(SCALES[format.scale]), torch.full_like(amax.int(), middle)
+        return rounded(scale.where(scale.isfinite(), torch.nan), format), torch.full_like(amax.int(), middle)
     if arithmetic in ("executorch_portable", "cadence", "hifi"):
         scale, zero = _choose_as_cpp(lo, hi, low, high)
     else:
         overflowing = divide(hi / 2 - lo / 2, (high - low) / 2)
         scale = divide(hi - lo, high - low).where((hi - lo).isfinite(), overflowing).clamp(min=least)
+        scale = rounded(scale, format) if format.scale in HALF_SCALES else scale
         if arithmetic == "executorch_token":
             zero = torch.where((low + lo / scale) + (high + hi / scale) > 0, low - lo / scale, high - hi / scale)
         else:
             zero = low - (lo / scale).round().double()
-    scale = scale.to(SCALES[format.scale])
+    scale = rounded(scale, format)
     finite = scale.isfinite()
-    return scale.where(finite, torch.nan), zero.double().where(finite, 0).clamp(low, high).round().int()
+    zero = zero.double().where(finite, 0).clamp(low, high).round().int()
+    return rounded(scale.where(finite, torch.nan), format), zero
+
+
+def rounded(scale: Tensor, format: Format) -> Tensor:
+    """To what the format holds. 16 bits round away from zero and have infinity for NaN, and come back as float32."""
+    if format.scale not in HALF_SCALES:
+        return scale.to(SCALES[format.scale])
+    size = scale.float().abs().masked_fill(scale.isnan(), torch.inf)
+    near = size.to(SCALES[format.scale])
+    above = near.where(near.float() >= size, near.nextafter(torch.full_like(near, torch.inf))).float()
+    return (-above).where(scale.float() < 0, above)
 
 
 def _choose_as_cpp(lo: Tensor, hi: Tensor, low: int, high: int) -> tuple[Tensor, Tensor]:

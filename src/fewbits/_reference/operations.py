@@ -6,7 +6,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fewbits._formats import ELEMENTS, SCALES, Format, as_format, has_global_scale, raw, scale_shape, symmetric_zero
+from fewbits._formats import (
+    ELEMENTS,
+    HALF_SCALES,
+    SCALES,
+    Format,
+    as_format,
+    has_global_scale,
+    raw,
+    scale_shape,
+    symmetric_zero,
+    zero_point_dtype,
+)
 from fewbits._qtensor import Calibrated, QTensor, fit_parameter
 from fewbits._reference import floats, integers
 from fewbits._reference.parts import from_codes, spread, to_codes
@@ -36,11 +47,15 @@ def quantize(
     if element.is_integer:
         if scales is None:
             scales, zero = integers.choose(x, format)
+        elif element.packed and zero is not None:
+            fits = (zero.long() >= -128) & (zero.long() <= 127)
+            scales, zero = scales.where(fits, torch.nan), zero.long().where(fits, 0)
+        scales = integers.rounded(scales, format) if format.scale in HALF_SCALES else scales
         zero = (torch.tensor(symmetric_zero(format), device=x.device) if zero is None else zero).int()
         dtype = scales.dtype if isinstance(scale, Tensor) else SCALES[format.scale]
         dtype = dtype if integers.promotes(format) else torch.float32
         data = integers.codes(x, format, spread(scales, format, x.shape), spread(zero, format, x.shape), dtype)
-        zero = zero.expand(grid).contiguous() if format.zero_point else None
+        zero = zero.expand(grid).contiguous().to(zero_point_dtype(format)) if format.zero_point else None
     elif has_global_scale(format):
         data, scales, outer = floats.two_levels(x, format, scales, outer)
         outer = outer.masked_fill(outer.isnan(), torch.nan)
@@ -51,8 +66,8 @@ def quantize(
 
 
 def _stored_scale(scale: Tensor, format: Format) -> Tensor:
-    if format.scale == "e4m3":
-        return to_codes(scale, "e4m3")
+    if format.scale in ("e4m3", *HALF_SCALES):
+        return to_codes(scale, format.scale)
     scale = scale.to(torch.float64 if format.scale == "f64" else torch.float32).masked_fill(scale.isnan(), torch.nan)
     return (scale.view(torch.int32) >> 23).to(torch.uint8).view(SCALES["e8m0"]) if format.scale == "e8m0" else scale
 

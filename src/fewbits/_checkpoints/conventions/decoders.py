@@ -16,7 +16,7 @@ from fewbits._checkpoints.folder.shards import Shards, called, check_fit
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, SCALES, Format, block_sizes, data_shape, has_global_scale, scale_shape
 from fewbits._ops.cast.dequantize import dequantize
-from fewbits._qtensor import QTensor, assemble, is_odd
+from fewbits._qtensor import QTensor, assemble, held_zero_points, is_odd
 from fewbits.nn._convert.joined import by_expert
 
 Shape = tuple[int, ...]
@@ -81,7 +81,7 @@ class Stored:
         """With its columns in their `order`. Scales that should be powers of two are not yet known to be."""
         format = self._format
         grid = scale_shape(format, self.shape)
-        zero_point = self._zero_point().reshape(grid) if format.zero_point else None
+        zero_point = held_zero_points(self._zero_point().reshape(grid), format) if format.zero_point else None
         if zero_point is None:
             self._no_zero_point("zero_point")
         outer = self._for_each(self._positive("global_scale")) if has_global_scale(format) else None

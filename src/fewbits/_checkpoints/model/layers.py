@@ -303,8 +303,8 @@ def placed(q: QTensor, copy: bool = False) -> QTensor:
     like, parts = _empty(tuple(q.shape), q.format, torch.device("meta")), {}
     for name, wanted, part in zip(part_names(q.format), _parts(like), _parts(q), strict=True):
         if copy or part.stride() != wanted.stride():
-            part = torch.empty_like(wanted, device=q.device).copy_(part)
-        parts[name] = part.view(getattr(like, name).dtype)
+            part = torch.empty_like(wanted, dtype=part.dtype, device=q.device).copy_(part)
+        parts[name] = part.view(getattr(q, name).dtype)
     return assemble(format=like.format, odd=is_odd(q.format, q.shape), **parts)
 
 
@@ -314,6 +314,8 @@ def _stacked(experts: list[Stored], device: torch.device, rows: torch.Tensor | N
         q = replace(stored, device=device).weight()
         q = q if rows is None else q[rows[number].to(device)]
         stack = _empty((len(experts), *q.shape), q.format, device) if stack is None else stack
+        if q.zero_point is not None and q.zero_point.itemsize > stack.zero_point.itemsize:  # type: ignore[union-attr]
+            stack = assemble(stack.data, stack.scale, stack.format, stack.zero_point.int(), odd=stack._odd)  # type: ignore[union-attr]
         for target, part in zip(_parts(stack), _parts(q), strict=True):
             target[number].copy_(part)
     assert stack is not None

@@ -47,7 +47,7 @@ def is_searched(format: Format, columns: int) -> bool:
     if format.element not in ("int4", "uint4", "e2m1") or format.block is None or set(format.block[:-1]) - {1}:
         return False
     plain = Format(format.element, format.block, scale=format.scale, zero_point=bool(format.zero_point))
-    has_trials = format.scale != "f32" or format.element == "int4" or format.zero_point is True
+    has_trials = format.scale in ("pow2", "e8m0", "e4m3") or format.element == "int4" or format.zero_point is True
     return format == plain and has_trials and 1 < block_sizes(format, (1, columns))[-1] <= _LONGEST
 
 
@@ -134,10 +134,10 @@ def _results(call: SearchCall, dtypes: Dtypes) -> tuple[Node, Node, Node]:
         below, above = block_max(apply("min", x, 0.0)), block_max(apply("max", x, 0.0))
         amax, (low, high) = apply("max", below, above), integer_range(format)
         if format.zero_point:
-            scale = _exact_in((above * (1 / 15) + below * (1 / 15)) * trial, call.kept_in)
+            scale = _exact_in((above * (1 / 15) + below * (1 / 15)) * trial, call.kept_in, format)
             zero = apply("rint", (below * 0.5 - above * 0.5) / scale + (low + high) / 2).clamp(low, high)
         else:  # the sign puts the largest magnitude at -8, so that all 16 codes are of use
-            size = _exact_in(amax * 0.125 * trial, call.kept_in)
+            size = _exact_in(amax * 0.125 * trial, call.kept_in, format)
             scale = where(above > below, -size, size)
         step = scale
         nearest = apply("rint", (x * (1.0 / scale)).clamp(low - zero, high - zero))
@@ -153,11 +153,12 @@ def _nearest_e2m1(x: Node) -> Node:
     return x + large - large
 
 
-def _exact_in(size: Node, dtype: torch.dtype) -> Node:
+def _exact_in(size: Node, dtype: torch.dtype, format: Format) -> Node:
+    """In the dtype, where that is wide enough, and in the format's scales."""
     size = at_least(size, MIN_SCALE)
-    if dtype == torch.float32:
-        return size
-    return where(size < torch.finfo(dtype).tiny, size, size.round_to(STORAGES[dtype]))
+    if dtype != torch.float32:
+        size = where(size < torch.finfo(dtype).tiny, size, size.round_to(STORAGES[dtype]))
+    return _quant.rounded_up(size, format)
 
 
 def _allocate(call: SearchCall, inputs: Inputs) -> Allocated:

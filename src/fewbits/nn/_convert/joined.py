@@ -89,9 +89,12 @@ def quantize_weight(weight: torch.Tensor, to: Format | Calibrated, searching: bo
     format, is_open = (to.format, to.scale is None) if isinstance(to, Calibrated) else (to, True)
     searching = searching and is_open and not weight.is_meta and weight.ndim > 1 and weight.numel() > 0
     with options(batch_invariant=False):  # the rows of a weight are no batch, so a scale may span them
-        return (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(
+        q = (quantize_searching if searching and is_searched(format, weight.shape[-1]) else quantize)(
             weight.detach(), to
         )
+    if format.scale == "f16" and not weight.is_meta and q.scale.isinf().any():
+        raise ValueError(f"a weight is too large for {format}, whose scales end at 65504; they must be bf16 or f32")
+    return q
 
 
 def rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

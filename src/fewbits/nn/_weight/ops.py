@@ -14,7 +14,7 @@ from fewbits._compat import pytree, return_and_correct_aliasing, schema_of, with
 from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.gemm.api import gemm
 from fewbits._ops.gemm.pairing import check_pairing
-from fewbits._qtensor import Wrapper
+from fewbits._qtensor import Wrapper, from_zero_point_bits
 from fewbits.nn._convert.joined import check_quantizable, quantize_experts, quantize_group
 from fewbits.nn._interop.callers import called_from
 
@@ -106,12 +106,15 @@ def _store(weight: Wrapper, values: torch.Tensor) -> None:
 def copy_codes(target: Wrapper, source: Wrapper) -> None:
     """Both are of one kind and shape."""
     for name, bits in source._bits().items():
-        held = getattr(target, name)
+        held, part = getattr(target, name), getattr(target._pieces[int(name[-1])], name[1:-1])
+        if bits.dtype != held.dtype:  # the zero points of one do not fit a byte
+            held.data = torch.empty_like(held, dtype=bits.dtype)
+            part.data = from_zero_point_bits(held)
         if bits.shape == held.shape or not bits.ndim:
             held.copy_(bits)
         else:  # the format leaves open how many global scales there are
             held.resize_(bits.shape).copy_(bits)
-            getattr(target._pieces[int(name[-1])], name[1:-1]).set_(held.view(torch.float32))
+            part.set_(held.view(torch.float32))
     torch.autograd.graph.increment_version([q.data for q in target._pieces])  # which a backward pass may have saved
 
 
