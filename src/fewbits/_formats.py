@@ -3,7 +3,7 @@
 import operator
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -367,6 +367,13 @@ def with_blocks(format: Format, blocks: tuple[int, ...]) -> Format:
     # Through the text, since Dynamo may make the numbers in the fields symbolic.
     text = f"{format.element}[{_spelled_block(blocks)}]{canonical(format).split(']')[1]}"
     return format if text == canonical(format) else as_format(text)
+
+
+def with_scale(format: Format, scale: str) -> Format:
+    """With scales of another width, if it is integers that can have those."""
+    kinds = ARITHMETICS["fewbits"]["integer"]
+    has_choice = ELEMENTS[format.element].is_integer and format.arithmetic == "fewbits"
+    return replace(format, scale=scale) if has_choice and scale in kinds else format
 
 
 def has_global_scale(format: Format) -> bool:

@@ -88,6 +88,7 @@ def assert_read_alike(source, out, result):
         ("qwen3_moe", "int8", "compressed-tensors", 5),
         ("qwen3_moe", "int4_weights", "compressed-tensors", 5),
         ("qwen3_moe", "mxfp4", "compressed-tensors", 5),
+        ("qwen3_moe", "int4_fp8", "compressed-tensors", 5),
         ("mixtral", "fp8_row", "compressed-tensors", 5),
         ("gpt_oss", "mxfp4_weights", "mxfp4", 1),
     ],

@@ -17,6 +17,7 @@ from written_cases import (
     our_weights,
     small_model,
     their_weights,
+    widened,
 )
 
 import fewbits as fb
@@ -42,7 +43,7 @@ def assert_round_trip(model, folder, **options):
     assert first.keys() == second.keys()
     # transformers widens some routers' buffers as it loads them.
     assert all(torch.equal(first.read(key).double(), second.read(key).double()) for key in first)
-    assert described(folder.with_name("again")) == described(folder)
+    assert widened(str(described(folder.with_name("again")))) == widened(str(described(folder)))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +61,10 @@ def assert_round_trip(model, folder, **options):
         ("qwen3_moe", "fp8_tensor"),
         ("qwen3_moe", but("int4_weights", "experts")),
         ("mixtral", "mxfp4"),
+        ("qwen3_moe", "int4_fp8"),
+        ("mixtral", "mxfp4_fp8"),
+        ("ragged", fb.Recipe("int4[1,128]:scale=bf16")),
+        ("llama", fb.Recipe("int4[1,64]:scale=f16:zero_point=True")),
         ("gpt_oss", but("mxfp4_weights", "self_attn")),
         ("granitemoe", but("fp8", "experts")),
     ],
@@ -69,9 +74,10 @@ def test_load_reads_the_same_bits_and_transformers_the_same_weights(tmp_path, ki
     model = fb.convert(small_model(kind), recipe)
     model.save_pretrained(tmp_path / "saved")
     assert_round_trip(model, tmp_path / "saved")
-    # compressed-tensors rounds float32 scales to the model's dtype.
+    # compressed-tensors rounds scales to the model's dtype.
     wide = any(
-        key.endswith("weight_scale") and each.dtype == torch.float32 for key, each in Shards(tmp_path / "saved").items()
+        key.endswith("weight_scale") and each.dtype in (torch.float32, torch.float16)
+        for key, each in Shards(tmp_path / "saved").items()
     )
     assert_same_weights(their_weights(tmp_path / "saved"), our_weights(model), roundings=wide)
 
@@ -266,3 +272,31 @@ def test_converting_any_other_model_does_not_import_transformers(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     fb.convert(torch.nn.Linear(8, 8, device="meta"))
     assert "transformers" not in sys.modules
+
+
+def test_16_bit_scales_are_loaded_so_and_take_the_states_of_wide_ones(tmp_path):
+    """0.1.0 widened them, so its states of a loaded model have the converted model's format."""
+    model = fb.convert(small_model("qwen3_moe"), "int4_weights")
+    model.save_pretrained(tmp_path)
+    loaded = fb.load(tmp_path, device="cpu")
+    weights = [each for each in loaded.parameters() if isinstance(each, fb.nn.Weight)]
+    assert {(q.scale.dtype, q.scale.stride(-2)) for each in weights for q in each._pieces} == {(torch.bfloat16, 1)}
+    other = fb.convert(small_model("qwen3_moe", initializer_range=0.1), "int4_weights")
+    for target, source in ((loaded, other), (model, loaded)):
+        target.load_state_dict(source.state_dict())
+        assert_same_layers(target, other)
+    state, key = other.state_dict(), "model.layers.0.self_attn.q_proj.weight.scale"
+    state[key] = state[key] * (1 + 2.0**-12)
+    with pytest.raises(RuntimeError, match="bf16 cannot hold; with assign=True"):
+        loaded.load_state_dict(state)
+    loaded.load_state_dict(state, assign=True)
+    assert torch.equal(loaded.state_dict()[key], state[key])
+
+
+def test_scales_of_several_dtypes_are_all_widened(tmp_path):
+    model = fb.convert(small_model("llama"), "int4_weights")
+    model.model.layers[0].self_attn.q_proj.weight.scale.mul_(1 + 2.0**-12)
+    model.save_pretrained(tmp_path)
+    loaded = fb.load(tmp_path, device="cpu")
+    assert {str(each.format) for each in loaded.parameters() if isinstance(each, fb.nn.Weight)} == {"int4_1x128"}
+    assert_same_layers(model, loaded)

@@ -166,11 +166,22 @@ def assert_same_weights(theirs, ours, roundings=0):
             assert torch.equal(weight, ours[name].to(weight.dtype)), name
 
 
+def widened(text):
+    """With one name for formats that differ in the width of their scales. A file's 16-bit ones are loaded as those."""
+    return re.sub(r":scale=b?f16", "", text).replace("int4_1x128", "int4[1,128]")
+
+
 def assert_same_layers(first, second):
     """Their descriptions have the formats of weights and inputs, and their states every bit of each."""
-    layers = [[str(each) for each in model.modules() if isinstance(each, QuantizedLayer)] for model in (first, second)]
+    layers = [
+        [widened(str(each)) for each in model.modules() if isinstance(each, QuantizedLayer)]
+        for model in (first, second)
+    ]
     assert layers[0] == layers[1]
     ours, theirs = first.state_dict(), second.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
-        assert torch.equal(tensor.double(), theirs[name].double()), name
+        if name.endswith(".format"):
+            assert widened(bytes(tensor.tolist()).decode()) == widened(bytes(theirs[name].tolist()).decode()), name
+        else:
+            assert torch.equal(tensor.double(), theirs[name].double()), name

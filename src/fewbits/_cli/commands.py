@@ -45,7 +45,7 @@ GroupSize = Annotated[
     int | None,
     typer.Option(metavar="N", help="Of int4. By default the largest of 128, 64, 32 and 16 that divides the rows."),
 ]
-ZeroPoint = Annotated[bool, typer.Option("--zero-point", help="Give each group of int4_weights a zero point.")]
+ZeroPoint = Annotated[bool, typer.Option("--zero-point", help="Give each group of int4 weights a zero point.")]
 Head = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="Also quantize the output head and the embedding: int8_row or int4_1x128."),

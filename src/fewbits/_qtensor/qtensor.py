@@ -22,6 +22,7 @@ from fewbits._formats import (
     raw,
     unpack,
     with_blocks,
+    with_scale,
     zero_point_dtype,
 )
 from fewbits._qtensor.calibrated import check_given, fit_parameter
@@ -212,19 +213,14 @@ class QTensor:
     @staticmethod
     def from_state_dict(state: Mapping[str, torch.Tensor], prefix: str = "") -> "QTensor":
         """The inverse of `state_dict`."""
-
-        def entries(*names: str) -> dict[str, torch.Tensor]:
-            keys = [prefix + name for name in names]
-            if missing := [key for key in keys if key not in state]:
-                raise ValueError(f"state has no {' or '.join(map(repr, missing))}; a QTensor needs {keys}")
-            return {name: state[prefix + name] for name in names}
-
-        text = entries("data", "scale", "format")["format"]
-        if text.dtype != torch.uint8 or text.ndim != 1:
-            raise TypeError(f"state[{prefix + 'format'!r}] must be the 1-D uint8 tensor that state_dict wrote")
-        format, odd = read_description(bytes(text.tolist()).decode(errors="replace"))
-        q = object.__new__(QTensor)
-        _restore(q, entries(*part_names(format)), format, odd, lambda part, dtype: part.dtype == _SAVED_AS.get(dtype))
+        (format, odd), q = saved_format(state, prefix), object.__new__(QTensor)
+        _restore(
+            q,
+            _entries(state, prefix, part_names(format)),
+            format,
+            odd,
+            lambda part, dtype: part.dtype == _SAVED_AS.get(dtype),
+        )
         return q
 
     def __getstate__(self) -> dict[str, Any]:
@@ -250,6 +246,16 @@ def assemble(
     q = object.__new__(QTensor)
     _fill(q, data, scale, format, zero_point, global_scale, odd)
     return q
+
+
+def rescaled(q: QTensor, scale: str) -> QTensor:
+    """The same values `with_scale`, or a ValueError."""
+    if (format := with_scale(q.format, scale)) == q.format:
+        return q
+    scales = q.scale.to(SCALES[scale])
+    if not scales.is_meta and not ((scales.float() == q.scale.float()) | q.scale.isnan()).all():
+        raise ValueError(f"the scales of {q.format} have values that {scale} cannot hold")
+    return assemble(q.data, scales, format, q.zero_point, None, q._odd)
 
 
 def check_parts(
@@ -348,6 +354,21 @@ def description(q: QTensor) -> str:
 
 def read_description(text: str) -> tuple[Format, bool]:
     return as_format(text.removesuffix(ODD)), text.endswith(ODD)
+
+
+def _entries(state: Mapping[str, torch.Tensor], prefix: str, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    keys = [prefix + name for name in names]
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"state has no {' or '.join(map(repr, missing))}; a QTensor needs {keys}")
+    return {name: state[prefix + name] for name in names}
+
+
+def saved_format(state: Mapping[str, torch.Tensor], prefix: str) -> tuple[Format, bool]:
+    """As `read_description`."""
+    text = _entries(state, prefix, ("data", "scale", "format"))["format"]
+    if text.dtype != torch.uint8 or text.ndim != 1:
+        raise TypeError(f"state[{prefix + 'format'!r}] must be the 1-D uint8 tensor that state_dict wrote")
+    return read_description(bytes(text.tolist()).decode(errors="replace"))
 
 
 def _restore(

@@ -67,7 +67,9 @@ class Choice(NamedTuple):
         """
         # compressed-tensors decodes these formats to bfloat16, so transformers runs them in no other dtype.
         narrows = isinstance(self.encoder, CompressedTensors) and self.harm < Harm.SERVERS_ONLY
-        narrows &= dtype != torch.bfloat16 and any(each.weight.scale != "f32" for each in self.written.values())
+        narrows &= dtype != torch.bfloat16 and any(
+            each.weight.scale in ("e8m0", "e4m3") for each in self.written.values()
+        )
         dtypes = dict.fromkeys(
             {"dtype", "torch_dtype"} & settings.keys() or ["dtype"], FLOATS[torch.bfloat16 if narrows else dtype]
         )

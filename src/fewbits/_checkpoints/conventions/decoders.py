@@ -130,6 +130,11 @@ class Stored:
         return (*rows, columns * (2 if ELEMENTS[self.scheme.weight.element].packed else 1))
 
     @property
+    def scale_dtype(self) -> torch.dtype:
+        """In the file."""
+        return self.shards[self._key("scale")].dtype
+
+    @property
     def _format(self) -> Format:
         return by_expert(self.scheme.weight) if len(self.shape) == 3 else self.scheme.weight
 
@@ -213,6 +218,8 @@ class Stored:
             raise ValueError(f"{self._called('scale')} holds NaN or infinity")
         if scale.dtype != wanted == torch.float8_e8m0fnu and not are_powers(scale):
             raise ValueError(f"{self._called('scale')} must hold powers of two, as {self.scheme.weight} needs")
+        if scale.dtype != wanted and wanted.itemsize == 2 and not torch.equal(scale.to(wanted).float(), scale):
+            raise ValueError(f"{self._called('scale')} has values that {self.scheme.weight} cannot hold")
         return scale.to(wanted)
 
     def _positive(self, part: str) -> torch.Tensor:

@@ -14,6 +14,7 @@ from fewbits._checkpoints.model.sites import Site, matrices
 from fewbits._checkpoints.output.writing import Bundles
 from fewbits._formats import (
     ELEMENTS,
+    HALF_SCALES,
     PRESETS,
     WHOLE,
     Format,
@@ -279,6 +280,11 @@ class CompressedTensors(Encoder):
             )
         if site.table and (self._layout(scheme) != "pack-quantized" or scheme.weight.zero_point or rows != 1):
             yield Obstacle(Harm.UNSERVED, "vLLM takes an embedding only as packed integers with no zero point")
+        if scheme.activation and (scheme.weight.element[-4:], scheme.activation.element) == ("int4", "e4m3"):
+            if columns != 128 or scheme.weight.zero_point:
+                yield Obstacle(Harm.UNSERVED, "vLLM takes int4 by FP8 only in groups of 128 with no zero point")
+            elif site.experts and any(part.shape[1] % 256 for part in site.parts):
+                yield Obstacle(Harm.UNSERVED, "vLLM takes experts in int4 by FP8 only with sizes that 256 divides")
         if site.tiny:
             yield Obstacle(Harm.SERVERS_ONLY, "transformers rounds scales to the model's dtype, which these are below")
         if scheme.activation and not stacked:
@@ -433,7 +439,7 @@ def _arguments(format: Format, input: bool, static: bool = False) -> dict[str, A
     if _is_mx(format, "e2m1") or _is_mx(format, "e4m3"):
         return found | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
     known = ("e4m3", "int4", "int8", *(["uint4"] if format.zero_point and format.block and not input else []))
-    if format.element not in known or format.scale != "f32":
+    if format.element not in known or format.scale not in ("f32", *(HALF_SCALES if element.packed else ())):
         return None
     if format.block is None:
         return found | {"strategy": "tensor"}

@@ -8,8 +8,18 @@ from typing import NamedTuple
 
 import torch
 
-from fewbits._formats import PRESETS, WHOLE, Format, axis_blocks, has_global_scale, raw, scale_shape, with_blocks
-from fewbits._qtensor import QTensor, assemble, is_odd
+from fewbits._formats import (
+    HALF_SCALES,
+    PRESETS,
+    WHOLE,
+    Format,
+    axis_blocks,
+    has_global_scale,
+    raw,
+    scale_shape,
+    with_blocks,
+)
+from fewbits._qtensor import QTensor, assemble, is_odd, rescaled
 
 DIVIDING_NVFP4 = replace(PRESETS["nvfp4"], divide_global=True)  # as compressed-tensors has it
 WEIGHTS_ONLY = 0  # as a block size, for rows that divide into no groups
@@ -58,6 +68,7 @@ def divides_otherwise(first: Format | None, second: Format | None) -> bool:
 
 def in_format(q: QTensor, format: Format) -> QTensor:
     """A ValueError if that cannot hold the same values. The codes are shared."""
+    q = rescaled(q, format.scale)
     if replace(with_blocks(q.format, axis_blocks(format, 2)), divide_global=format.divide_global) != format:
         raise ValueError(f"{q.format} cannot stand for {format}")
     outer = q.global_scale
@@ -97,7 +108,7 @@ def _dividing(format: Format) -> Format:
 
 
 def _smaller(format: Format, block: int) -> Format:
-    if format.scale not in ("f32", "pow2"):
+    if format.scale not in ("f32", "pow2", *HALF_SCALES):
         return format
     return with_blocks(format, tuple(size if size % block else block for size in axis_blocks(format, 2)))
 

@@ -12,7 +12,7 @@ from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention,
 from fewbits._checkpoints.conventions.restating import are_powers
 from fewbits._checkpoints.folder.shards import Misfit, Shards, called, check_fit, read_plain
 from fewbits._checkpoints.model.sites import Keys
-from fewbits._formats import axis_blocks, has_global_scale, raw
+from fewbits._formats import HALF_SCALES, SCALES, axis_blocks, has_global_scale, raw, with_scale
 from fewbits._ops.gemm.pairing import check_pairing
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 from fewbits.nn._convert.joined import by_expert
@@ -147,7 +147,23 @@ def find_layers(keys: Keys, shards: Shards, groups: Groups, convention: Conventi
                 result.expanded.update({target: reader.matrix(target, key) for target, key in quantized[name].items()})
         except ValueError as error:
             raise failure(name, error) from None
+    _keep_narrow_scales([each for layer in result.layers.values() for p in layer.values() for each in p.pieces])
     return result
+
+
+def _keep_narrow_scales(lists: list[list[Stored]]) -> None:
+    """In place, those of 4-bit integers. All must have one dtype, or their layers could not be joined."""
+    places = [
+        (each, i)
+        for each in lists
+        for i, stored in enumerate(each)
+        if stored.scheme.weight.element in ("int4", "uint4")
+    ]
+    dtypes = {each[i].scale_dtype for each, i in places}
+    for scale in [each for each in HALF_SCALES if dtypes == {SCALES[each]}]:
+        for each, i in places:
+            scheme, meant = (s._replace(weight=with_scale(s.weight, scale)) for s in (each[i].scheme, each[i].meant))
+            each[i] = replace(each[i], scheme=scheme, meant=meant)
 
 
 def failure(layer: str, error: Exception) -> ValueError:

@@ -12,7 +12,7 @@ from fewbits._checkpoints.folder.configs import build, forget_storage
 from fewbits._checkpoints.folder.shards import one_line
 from fewbits._checkpoints.model.sites import Keys, Part, Site, matrices
 from fewbits._checkpoints.ties import untied
-from fewbits._checks import check_shape
+from fewbits._checks import FLOATS, check_shape
 from fewbits._formats import WHOLE, Format, axis_blocks, has_global_scale, with_blocks
 from fewbits._qtensor import Calibrated, QTensor, format_of
 from fewbits.nn import Embedding, Linear
@@ -169,7 +169,7 @@ def _is_inexact(operands: Operands) -> bool:
 
 def _is_tiny(operands: Operands, dtype: torch.dtype) -> bool:
     """Whether rounding the scales to the model's dtype would move a weight by more than bfloat16 would the largest."""
-    scales = [q.scale for q in operands.weights if q.scale.dtype == torch.float32 and q.scale.numel()]
+    scales = [q.scale.float() for q in operands.weights if q.scale.dtype in FLOATS and q.scale.numel()]
     return any(bool((each.to(dtype).float() - each).abs().max() > 2.0**-8 * each.abs().max()) for each in scales)
 
 

@@ -7,8 +7,8 @@ import torch
 
 from fewbits._checks import FLOATS, check_shape
 from fewbits._compat import local_part
-from fewbits._formats import SCALES, Format
-from fewbits._qtensor import QTensor, part_names
+from fewbits._formats import SCALES, Format, with_scale
+from fewbits._qtensor import QTensor, part_names, rescaled, saved_format
 from fewbits.nn._weight.fsdp import Shard
 from fewbits.nn._weight.ops import copy_codes
 from fewbits.nn._weight.tensor import Weight
@@ -50,9 +50,14 @@ def load_weight(parameter: Any, state: Mapping[str, Any], stems: Sequence[str], 
     own = {key: gathered(value) for key, value in state.items() if key.rpartition(".")[0] in stems}
     pieces: Any = [read_weight(own, f"{stem}.", held.format) for stem in stems]
     for q in pieces:
-        if q.format != held.format:
+        if with_scale(q.format, held.format.scale) != held.format:
             raise ValueError(f"the saved weight is {q.format}; it must be {held.format}, as the layer's is")
         check_shape("the saved weight", q.shape, held._pieces[0].shape)
+    try:
+        pieces = [rescaled(q, held.format.scale) for q in pieces]
+    except ValueError as error:
+        if not assign:
+            raise ValueError(f"{error}; with assign=True the layer takes the saved format") from None
     saved = Weight(pieces if pieces[1:] else pieces[0], False, held.dtype, *held._arrangement)
     if assign and parameter is held:
         return saved
@@ -77,6 +82,7 @@ def gathered(part: Any) -> Any:
 
 def read_weight(state: Mapping[str, Any], prefix: str, format: Format) -> QTensor:
     state = {prefix + name: state[prefix + name] for name in (*part_names(format), "format")}
+    format = with_scale(format, saved_format(state, prefix)[0].scale)
     for name, dtype in (("scale", SCALES[format.scale]), ("global_scale", torch.float32)):
         part = state.get(prefix + name)
         if isinstance(part, torch.Tensor) and part.dtype in _EXACT_IN_F32 and part.dtype != dtype:
