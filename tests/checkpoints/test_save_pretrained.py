@@ -291,6 +291,7 @@ def test_16_bit_scales_are_loaded_so_and_take_the_states_of_wide_ones(tmp_path):
         loaded.load_state_dict(state)
     loaded.load_state_dict(state, assign=True)
     assert torch.equal(loaded.state_dict()[key], state[key])
+    assert loaded.model.layers[0].self_attn.k_proj.weight.scale.stride(-2) == 1
 
 
 def test_scales_of_several_dtypes_are_all_widened(tmp_path):

@@ -87,6 +87,8 @@ def test_what_cannot_be_traced_runs_as_it_is(name, reason):
         ("qwen3_moe", "fp8", 2),
         ("qwen3_moe", "fp8_row", 5),
         ("gpt_oss", "mxfp4_weights", 2),
+        ("gpt_oss", "mxfp4_fp8", 1),
+        ("llama", fb.Recipe("uint4[1,64]:scale=f16:zero_point=True", "fp8_row"), 1),
         ("gemma3_text", "int8", 4),
         ("deepseek_v3", "fp8", 2),
         ("qwen3_5_text", "nvfp4", 2),

@@ -44,7 +44,7 @@ class Gemv(NamedTuple):
         return {
             "x": make((self.rows * (CHOICES if self.combines else 1), self.k), self.dtype),
             "weights": [make((*each, height, self.k), self.kinds[0]) for height in self.heights],
-            "biases": [make((height,), self.dtype) for height in self.heights if self.bias],
+            "biases": [make((*each, height), self.dtype) for height in self.heights if self.bias],
             "gain": make((self.k,), self.dtype),
             "residual": make(result, self.dtype),
             "index": make((self.rows, CHOICES), torch.int64),
@@ -85,6 +85,14 @@ GEMVS = [
     Gemv(INT4, 3, (264, 264), 512, epilogue="swiglu", routing="index"),
     Gemv(INT4, 3, (520,), 256, routing="index", combines=True),
     Gemv(("fp8_row", "fp8_row"), 4, (1096,), 384, routing="softmax", combines=True, dtype=F16),
+    Gemv(("int4[1,128]:scale=f16:zero_point=True", None), 1, (528, 144, 144), 2432, norm=True, dtype=F16),
+    Gemv(("uint4[1,32]:zero_point=True", None), 3, (272, 272), 1056, epilogue="swiglu"),
+    Gemv(("int4[1,64]:scale=bf16", "fp8_row"), 1, (1160,), 576, bias=True),
+    Gemv(("uint4[1,32]:scale=bf16:zero_point=True", None), 2, (272,), 768, routing="index", combines=True),
+    Gemv(("mxfp4", None), 1, (264, 264), 2880, norm=True, epilogue="swiglu", bias=True, routing="normalized"),
+    Gemv(("mxfp4", "fp8_row"), 1, (520,), 2880, epilogue="residual", bias=True, routing="normalized", combines=True),
+    Gemv(("mxfp4", None), 4, (520, 136), 1248),
+    Gemv((BF16, None), 2, (32,), 2880, norm=True, bias=True),
 ]
 
 

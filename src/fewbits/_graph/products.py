@@ -95,7 +95,7 @@ def _is_gemv(node: Any) -> bool:
         return gemv.suits(rows, dtype, [*map(_matrix, named["weights"])], named["input_format"])
     choices = shape_of(named["index"])[-1] if isinstance(named["index"], Node) else named["index"].choices
     weights = [*map(_matrix, named["gate_up"])], _matrix(named["down"])
-    return not any(named["biases"]) and suits_gemv(rows, choices, dtype, *weights, named["formats"])
+    return suits_gemv(rows, choices, dtype, *weights, named["formats"])
 
 
 def fuse_prologues(graph: Graph, is_steady: Callable[[Any], bool]) -> None:

@@ -27,5 +27,6 @@ def built(case):
 def test_two_ctas_share_an_sm_and_read_only_weights_early(compiler, case):
     shared, spills, early = compiler(built, case)
     assert shared + 1024 <= (SM90.shared_memory + 1024) // 2 + 256 and not spills
-    expected = {"ld"} if case.norm else set()
-    assert early == (expected | (set() if case.routing else {"cp"}) if case.steady else set())
+    routes_early = case.combines and case.routing != "index"
+    expected = {"ld": case.norm or routes_early, "cp": routes_early or not case.routing}
+    assert early == {name for name, is_early in expected.items() if is_early and case.steady}

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from fused_cases import CHOICES, EXPERTS, F32, FP8, GEMVS, Gemv, swiglu
+from gemm_check import assert_product
 from tensors import assert_same_bits, operand
 
 import fewbits as fb
+from fewbits._formats import raw
+from fewbits._ops.fused.gemv import is_available
 
 pytestmark = [pytest.mark.triton, pytest.mark.hopper]
 
@@ -48,6 +51,7 @@ def expected(case, x, weights, biases, gain, residual, index, scores, eps=0.0):
                 continue
             chosen, factors = routed(case, index, scores)
             y = torch.einsum("tck,tcnk->tcn", each(x).view(case.rows, -1, case.k), each(w[chosen % EXPERTS]))
+            y = y + each(biases[i].double()[chosen % EXPERTS]) if biases else y
             y = (y * each(factors * (chosen >= 0) * (chosen < EXPERTS))[..., None]).sum(1) if case.combines else y
             found.append(y.reshape(1, -1))
     if case.epilogue == "swiglu":  # the slope of SiLU is at most 1.1
@@ -109,3 +113,36 @@ def test_few_processors_take_it_all(processors):
     case = Gemv(FP8, 2, (520,), 128, steady=False)
     with fb.options(processors=processors):
         check(case, case.tensors(drawn))
+
+
+@pytest.mark.parametrize("case", [GEMVS[18], GEMVS[22]], ids=str)
+def test_a_scale_that_is_not_finite_stays_in_its_row_of_w(case):
+    """These rows end within a step, and those of MXFP4 share words of scales."""
+    given = case.tensors(drawn)
+    before, scale = case(**given), given["weights"][0].scale
+    raw(scale)[1::3] = 255 if scale.itemsize == 1 else torch.nan
+    spoilt = torch.zeros_like(before, dtype=torch.bool)
+    spoilt[:, 1 : len(scale) : 3] = True
+    after = case(**given)
+    assert torch.equal(after.isnan(), spoilt) and torch.equal(after[~spoilt], before[~spoilt])
+
+
+def test_any_byte_may_be_a_zero_point():
+    given = GEMVS[16].tensors(drawn)
+    for each in given["weights"]:
+        each.zero_point.random_(-128, 128)
+    check(GEMVS[16], given)
+
+
+@pytest.mark.parametrize("layout", ["usual", "contiguous", "wide"])
+def test_a_layer_takes_it_only_if_its_zero_points_lie_as_it_copies_them(layout):
+    q, x = drawn((256, 512), "uint4[1,128]:scale=bf16:zero_point=True"), drawn((1, 512), torch.bfloat16)
+    layer = fb.nn.Linear(fb.QTensor.from_state_dict(q.state_dict()) if layout == "contiguous" else q)
+    layer(x)
+    state = {key: part.clone() for key, part in layer.state_dict().items()}
+    if layout == "wide":
+        state["weight.zero_point"] = state["weight.zero_point"].int()
+        state["weight.zero_point"][3, 1] = 128
+    layer.load_state_dict(state, assign=layout == "usual")
+    assert is_available(x.device, [layer.weight.qtensor]) == (layout == "usual")
+    assert_product(layer(x), x, layer.weight.qtensor)

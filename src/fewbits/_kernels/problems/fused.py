@@ -1,19 +1,25 @@
 """What a backend is asked by the fused steps of a traced graph. Every integer that names a tensor is its slot.
 
-A tensor in `steady` is not written by any kernel that can still be running, so it may be read before the wait of a
+A *steady* tensor is not written by any kernel that can still be running, so it may be read before the wait of a
 dependent launch.
 """
 
 from typing import NamedTuple
 
 from fewbits._formats import Format
-from fewbits._kernels.problems import Gemm, Strided
+from fewbits._kernels.problems import Gemm, Strided, cdiv
 
 GEMV_ROWS = 4  # the most that a fused GEMV takes
 GEMV_CHOICES = 32  # of all of its tokens together
 GEMV_EXPERTS = 512  # among which it can choose
 GEMV_X = 24576  # the elements of x, which every CTA holds
 GEMV_COLUMNS = 1 << 20  # of all of its rows together
+
+
+def padded_row(k: int, bits: int) -> int:
+    """The elements that a row of x counts for, beside weights of so many bits."""
+    unit = 256 if bits == 4 else 128
+    return cdiv(k, unit) * unit
 
 
 class RmsNorm(NamedTuple):
@@ -41,11 +47,11 @@ class FusedGemv(NamedTuple):
 
     gemm: Gemm
     is_pair: bool
-    biases: tuple[int, ...]  # for every weight, or for none
+    biases: tuple[int, ...]  # for every weight, or for none. Those of experts are [E, N], with dense rows
     norm: RmsNorm | None
     input_format: Format | None
     routing: Routing | None
-    steady: frozenset[int]
+    steady: bool  # whether the weights are, with the norm's, and the logits of experts that are combined
     is_alone: bool  # whether no two of its CTAs may share an SM
     follows: int  # the bytes of weights that the kernel before reads, if that is one of these
 

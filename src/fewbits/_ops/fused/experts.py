@@ -63,18 +63,20 @@ def experts(
     x, scores = x.reshape(tokens, -1), scores.reshape(tokens, -1)
     choices, normalized = (index.shape[-1], False) if isinstance(index, torch.Tensor) else index
     if (
-        all(each is None for each in biases)
-        and (is_given or scores.itemsize == 2)
+        (is_given or scores.itemsize == 2)
         and suits_gemv(tokens, choices, x.dtype, [*map(gemv.Matrix.of, gate_up)], gemv.Matrix.of(down), formats)
         and gemv.is_available(x.device, [*gate_up, down])
     ):
-        routing = index if is_given else None, scores, choices, normalized
+        routing = index if is_given else None, scores.contiguous(), choices, normalized
         first: Any = {"norm": norm, "input_format": formats[0], "epilogue": bound(activation), "steady": steady}
+        first["biases"] = [each for each in biases[:-1] if each is not None]
         hidden = gemv.fused_gemv(x, gate_up, x.dtype, routing=(*routing, False), **first).view(tokens * choices, -1)
         last = None if residual is None else bound(_added(), [residual.reshape(1, -1)])
-        y = gemv.fused_gemv(
-            hidden, [down], to, routing=(*routing, True), input_format=formats[1], epilogue=last, is_alone=False
-        )
+        second: Any = {"input_format": formats[1], "epilogue": last, "is_alone": False}
+        # The second starts only once the first has waited, so the logits and the weights are final.
+        second |= {"steady": True, "follows": sum(each.nbytes for each in gate_up) // len(down) * tokens * choices}
+        second["biases"] = [] if biases[-1] is None else biases[-1:]
+        y = gemv.fused_gemv(hidden, [down], to, routing=(*routing, True), **second)
         return y.view(*shape, -1)
     if not isinstance(index, torch.Tensor):
         index, scores = top_k(scores, *index)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks
+from fewbits._formats import ELEMENTS, HALF_SCALES, WHOLE, Format, axis_blocks
 from fewbits._fusion import Fused
 from fewbits._ir import accumulator, kept
 from fewbits._kernels.problems import Gemm, Plan
-from fewbits._kernels.problems.fused import GEMV_COLUMNS, GEMV_ROWS, GEMV_X, FusedGemv, RmsNorm, Routing
+from fewbits._kernels.problems.fused import GEMV_COLUMNS, GEMV_ROWS, GEMV_X, FusedGemv, RmsNorm, Routing, padded_row
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import has_planner
 from fewbits._ops.core.binding import Binding, program_of
@@ -22,6 +22,8 @@ from fewbits._options import Settings, state
 from fewbits._qtensor import QTensor
 
 _HALVES = (torch.bfloat16, torch.float16)
+_PLAIN = ("e4m3", "int8", "int4")
+_K_UNITS = {4: 32, 8: 128, 16: 64}  # by the bits of w. Only 4-bit rows may end within 128 bytes
 _ACCUMULATORS = accumulator(0), accumulator(1)
 _settings = kept(Settings.parse)
 
@@ -44,27 +46,55 @@ def _has_plain_scales(format: Any, elements: tuple[str, ...]) -> bool:
     )
 
 
+def _has_groups(format: Format) -> bool:
+    """Whether it is MXFP4, or 4-bit integers in groups of a row that the kernel takes."""
+    if format.block is None or len(format.block) > 2:
+        return False
+    if format.element == "e2m1":
+        return format.scale == "e8m0" and axis_blocks(format, 2) == (1, 32)
+    is_integer = format.element in ("int4", "uint4") and format.scale in ("f32", *HALF_SCALES)
+    return is_integer and axis_blocks(format, 2) in ((1, 32), (1, 64), (1, 128), (1, WHOLE))
+
+
 def suits(rows: int, dtype: torch.dtype, weights: Sequence[Matrix], input_format: Any, x_rows: int = 0) -> bool:
     """Whether the kernel takes these sizes and formats. x has `x_rows`, where those are not the result's."""
     (*_, k), kind = weights[0]
-    if not 0 < rows <= GEMV_ROWS or dtype not in _HALVES or not 0 < (x_rows or rows) * k <= GEMV_X:
+    bits = ELEMENTS[kind.element].bits if isinstance(kind, Format) else 16
+    if not 0 < rows <= GEMV_ROWS or dtype not in _HALVES or not 0 < (x_rows or rows) * padded_row(k, bits) <= GEMV_X:
         return False
-    if kind != dtype if isinstance(kind, torch.dtype) else not _has_plain_scales(kind, ("e4m3", "int8", "int4")):
+    if kind != dtype if isinstance(kind, torch.dtype) else not (_has_plain_scales(kind, _PLAIN) or _has_groups(kind)):
         return False
     if input_format is not None:
         by_row = _has_plain_scales(input_format, ("e4m3", "int8")) and axis_blocks(input_format, 2)[0] == 1
         if not by_row or input_format.arithmetic != "fewbits":
             return False
-    step = 256 if isinstance(kind, Format) and ELEMENTS[kind.element].packed else 128
-    heights = [shape[-2] for shape, _ in weights]
-    return k % step == 0 and not any(each % 8 for each in heights) and rows * sum(heights) <= GEMV_COLUMNS
+    heights, unit = [shape[-2] for shape, _ in weights], 16 if getattr(kind, "zero_point", False) else 8
+    return k % _K_UNITS[bits] == 0 and not any(each % unit for each in heights) and rows * sum(heights) <= GEMV_COLUMNS
 
 
 def is_available(device: torch.device, weights: Sequence[torch.Tensor | QTensor]) -> bool:
     """Whether it can run here, on weights that lie as these do."""
     if not has_planner(FusedGemv, device) or _settings(state.text).batch_invariant:
         return False
-    return all(is_packed(each.data if isinstance(each, QTensor) else each) for each in weights)
+    return all(is_packed(w.data) and _has_usual_grids(w) if isinstance(w, QTensor) else is_packed(w) for w in weights)
+
+
+def _has_usual_grids(w: QTensor) -> bool:
+    """Plain scales may lie anyhow. The kernel copies several of any others at once, as `quantize` lays them out."""
+    if _has_plain_scales(w.format, _PLAIN):
+        return True
+    if w.format.scale == "e8m0":
+        return w.scale.is_contiguous() and w.scale.data_ptr() % 4 == 0
+    if w.zero_point is None:
+        return _lies_down_rows(w.scale)
+    return w.zero_point.dtype == torch.int8 and _lies_down_rows(w.scale) and _lies_down_rows(w.zero_point)
+
+
+def _lies_down_rows(grid: torch.Tensor) -> bool:
+    """In whole runs of 16 bytes."""
+    others = [grid.stride(axis) for axis in range(grid.ndim) if axis != grid.ndim - 2 and grid.shape[axis] > 1]
+    lengths = [each * grid.itemsize for each in (grid.shape[-2], *others)]
+    return grid.stride(-2) == 1 and not any(each % 16 for each in (grid.data_ptr(), *lengths))
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
@@ -129,7 +159,7 @@ def fused_gemv(
     """Takes a matrix and gives one, as `FusedGemv` describes. The caller has asked `suits` and `is_available`.
 
     `routing` has the fields of `Routing`, with the index and the scores first. `steady` speaks of the weights, the
-    norm's too.
+    norm's too, and of contiguous logits by which it combines.
     """
     arguments, route = Arguments(), None
     rows, w = arguments.tensor("x", packed(x)), tuple([arguments.operand("w", each) for each in weights])
@@ -139,7 +169,7 @@ def fused_gemv(
     call = GemvCall(
         rows,
         w,
-        tuple([arguments.tensor("bias", each.contiguous()) for each in biases]),
+        tuple([arguments.tensor("bias", each if each.stride(-1) == 1 else each.contiguous()) for each in biases]),
         norm and NormSpec.of(arguments, norm),
         input_format,
         route,
@@ -180,17 +210,15 @@ def _plan(call: GemvCall, binding: Binding) -> Plan:
     route = routing and Routing(
         routing.choices, routing.chosen and routing.chosen.slot, routing.scores.slot, *routing[3:]
     )
-    held = (*call.w, *([call.norm.weight] if call.norm else [])) if call.steady else ()
-    biases, steady = tuple([each.slot for each in call.bias]), frozenset(s for each in held for s in each.slots)
     return binding.plan(
         FusedGemv(
             gemm,
             call.is_pair,
-            biases,
+            tuple([each.slot for each in call.bias]),
             call.norm and call.norm.bound(),
             call.input_format,
             route,
-            steady,
+            call.steady,
             call.is_alone,
             call.follows,
         )

@@ -35,7 +35,7 @@ def linear(x: Any, weight: QTensor, bias: Any, format: Format | Calibrated | Non
     if format is None and x.dtype != dtype:
         x = x.to(dtype)
     if not is_compiling() and x.is_cuda and x.numel() <= GEMV_X and type(format) is not Calibrated:
-        data = weight.data
+        data, zero = weight.data, weight.zero_point
         if not needs_dispatcher((x, data, bias)) and x.is_contiguous() and x.data_ptr() & 15 == 0:
             added = bias if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() & 15)
             key = id(weight), x.shape, x.dtype, x.get_device(), added, id(format), to, state.text
@@ -43,9 +43,9 @@ def linear(x: Any, weight: QTensor, bias: Any, format: Format | Calibrated | Non
                 if len(_plans) >= MOST_PLANS:
                     _plans.clear()
                 found = _plans[key] = _planned(x, weight, bias, format, to)
-            if found.run is not None:
+            if found.run is not None and (zero is None or zero.itemsize == 1):  # loading a state may widen them
                 result = x.new_empty(found.shape, dtype=to)
-                found.run(x, data, weight.scale, None, None, *((result,) if bias is None else (bias, result)))
+                found.run(x, data, weight.scale, zero, None, *((result,) if bias is None else (bias, result)))
                 return result
     return gemm(x if format is None else quantize(x, format), weight, bias=bias, to=to)
 

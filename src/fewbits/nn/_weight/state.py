@@ -8,7 +8,8 @@ import torch
 from fewbits._checks import FLOATS, check_shape
 from fewbits._compat import local_part
 from fewbits._formats import SCALES, Format, with_scale
-from fewbits._qtensor import QTensor, part_names, rescaled, saved_format
+from fewbits._qtensor import QTensor, assemble, part_names, rescaled, saved_format
+from fewbits._qtensor.parts import empty_grid
 from fewbits.nn._weight.fsdp import Shard
 from fewbits.nn._weight.ops import copy_codes
 from fewbits.nn._weight.tensor import Weight
@@ -58,6 +59,7 @@ def load_weight(parameter: Any, state: Mapping[str, Any], stems: Sequence[str], 
     except ValueError as error:
         if not assign:
             raise ValueError(f"{error}; with assign=True the layer takes the saved format") from None
+    pieces = [_with_usual_grids(q) if assign else q for q in pieces]
     saved = Weight(pieces if pieces[1:] else pieces[0], False, held.dtype, *held._arrangement)
     if assign and parameter is held:
         return saved
@@ -69,6 +71,18 @@ def load_weight(parameter: Any, state: Mapping[str, Any], stems: Sequence[str], 
     else:
         local_part(parameter).load(saved)
     return parameter
+
+
+def _with_usual_grids(q: QTensor) -> QTensor:
+    """A state's are contiguous, which for 4-bit integers is slower."""
+    if q.format.element not in ("int4", "uint4"):
+        return q
+    scale, zero = (
+        each if each is None else empty_grid(q.format, q.shape, each.dtype, q.device).copy_(each)
+        for each in (q.scale, q.zero_point)
+    )
+    assert scale is not None
+    return assemble(q.data, scale, q.format, zero, None, q._odd)
 
 
 def gathered(part: Any) -> Any:

@@ -6,6 +6,10 @@ the warps in equal runs. A warp has its own stages, and meets the others only be
 
 The two halves of a step are the upper and the lower rows of mma's first operand, and the second has a column for each
 half of each row of x. So a thread's first and last results are one row of w times one row of x, half by half.
+
+Where a half has several blocks, it is *split*: ldmatrix gives each thread one word of every 32 elements, so that no mma
+spans two blocks. A single row of x is then *spread*: each word of w meets it in another pair of columns, and zeros in
+the rest. So each thread has the sums of one word, and needs two scales and not all.
 """
 
 from collections import namedtuple
@@ -18,23 +22,29 @@ from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, run
 from fewbits._kernels.gluon import barrier, gl, jit, mbarrier
 from fewbits._kernels.gluon.inline_ptx import SMEM_END, run_assembly
 from fewbits._kernels.hopper.fused_gemv import ptx
-from fewbits._kernels.hopper.gemm.dequant import XOR, from_bytes, masked, minus, twice
-from fewbits._kernels.hopper.gemm.gemv.ptx import lane_number, load, mma, warp_number
+from fewbits._kernels.hopper.fused_gemv.elements import E2M1_GAIN, as_pairs
+from fewbits._kernels.hopper.fused_gemv.parameters import (
+    STRIP,
+    Grid,
+    copy_pieces,
+    locate_piece,
+    read_scale,
+    read_zero_points,
+)
+from fewbits._kernels.hopper.gemm.gemv.ptx import end_copies, lane_number, load, mma, warp_number
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 WARPS = gl.constexpr(16)
-STRIP = gl.constexpr(8)  # rows of w
 LINE = gl.constexpr(128)  # the bytes of a row in one step
-BLOCK = gl.constexpr(128)  # the elements that share a scale, in x and at least in w
-STAGE, STAGE_SCALES = gl.constexpr(8 * 128), gl.constexpr(8 * 2 * 4)  # the bytes of a step, and of its scales
+BLOCK = gl.constexpr(128)  # the elements of x that share a scale
+STAGE = gl.constexpr(8 * 128)  # the bytes of a step
 
-Weights = namedtuple("Weights", "data scales strides first_rows")  # a tuple of each, and `Strides` in the third
-Strides = namedtuple("Strides", "expert scale_expert scale_row scale_block")  # in bytes
+Weights = namedtuple("Weights", "data scales zeros biases strides first_rows")  # a tuple of each
+# In bytes, but for the last. `Weights` has all those of the first weight, and then those of the next.
+Strides = namedtuple("Strides", "expert scale_expert scale_row scale_block zero_expert zero_block bias_expert")
 Share = namedtuple("Share", "first_tile tiles_across first steps")  # of the CTA's steps, which a warp takes
 Choice = namedtuple("Choice", "expert weight")  # lane i has the i-th of all the tokens' choices
-Cursor = namedtuple(
-    "Cursor", "strip left data scales stride"
-)  # of the next copy, and the steps that its strip has left
+Cursor = namedtuple("Cursor", "strip left data piece stride")  # of the next copy, with its strip's steps
 
 
 # Routing, which every warp does for itself.
@@ -60,9 +70,9 @@ def top_k(logits, lane, C: gl.constexpr):
     for token in gl.static_range(C.tokens):
         keys = ()
         for first in gl.static_range(0, C.experts, 32):
-            bits = gl.load(
-                logits.to(gl.pointer_type(gl.uint16)) + token * C.experts + first + lane, first + lane < C.experts, 0
-            )
+            at = logits.to(gl.pointer_type(gl.uint16)) + token * C.experts + first + lane
+            # Before the wait, L1 might still hold what this memory was before.
+            bits = gl.load(at, first + lane < C.experts, 0, cache_modifier=".cg" if C.fills_first else "")
             keys += (gl.where(first + lane < C.experts, as_key(bits.to(gl.uint32), first + lane), none),)
         is_own, left = lane // C.choices == token, keys
         for choice in gl.static_range(C.choices):
@@ -104,7 +114,7 @@ def choice_of(strip, share, C: gl.constexpr):
     return group * C.choices + strip % C.strips if C.combines else group
 
 
-# Filling the stages. Eight lanes copy a row, and odd rows have their halves swapped, to be read from other banks.
+# Filling the stages. Eight lanes copy a row, whose runs of 16 bytes are swizzled, to be read from other banks.
 
 
 @jit
@@ -116,47 +126,75 @@ def picked(values, which):
 
 
 @jit
-def locate(weights, choice, share, strip, step, lane, C: gl.constexpr):
+def swizzle(row, C: gl.constexpr):
+    """What the address of a row's 16 bytes is XORed with."""
+    return row % 2 * 64 + row // 2 * 16 if C.splits else row % 2 * 64
+
+
+@jit
+def origin(weights, share, strip, C: gl.constexpr):
+    """Which weight a strip is of, that one's strides, and the strip's first row."""
     row, which = (share.first_tile + strip // C.strips) % share.tiles_across * STRIP, strip % C.strips
     if not C.is_pair:
         which = gl.to_tensor(0)
         for i in gl.static_range(1, len(weights.data)):
             which += (row >= weights.first_rows[i]).to(gl.int32)
         row -= picked(weights.first_rows, which).to(gl.int32)
+    each = ()
+    for i in gl.static_range(7):
+        each += (picked(weights.strides[i::7], which),)
     strides = Strides(
-        picked(weights.strides[0::4], which), picked(weights.strides[1::4], which),
-        picked(weights.strides[2::4], which).to(gl.int32), picked(weights.strides[3::4], which).to(gl.int32),
-    )  # fmt: skip
-    data, scales = picked(weights.data, which).to(gl.int64), picked(weights.scales, which).to(gl.int64)
-    if C.choices > 0:
-        expert = ptx.from_lane(choice.expert, choice_of(strip, share, C))
-        data, scales = data + expert * strides.expert, scales + expert * strides.scale_expert
-    data += (row + lane // 8).to(gl.int64) * (C.steps * LINE) + (step * LINE + lane % 8 * 16)
-    scales += (row + lane % 8) // C.scale_rows * strides.scale_row + (
-        step * C.blocks + lane // 8 % 2
-    ) * strides.scale_block
-    return Cursor(strip, C.steps - step, data, scales, (C.blocks * strides.scale_block).to(gl.uint32))
+        each[0], each[1], each[2].to(gl.int32), each[3].to(gl.int32), each[4], each[5].to(gl.int32), each[6]
+    )
+    return which, strides, row
 
 
 @jit
-def fill(cursor, stage, wanted, weights, choice, share, smem, lane, C: gl.constexpr):
+def locate(weights, choice, share, strip, step, lane, C: gl.constexpr):
+    which, strides, row = origin(weights, share, strip, C)
+    data, scales = picked(weights.data, which).to(gl.int64), picked(weights.scales, which).to(gl.int64)
+    zeros = picked(weights.zeros, which).to(gl.int64) if len(weights.zeros) > 0 else scales
+    if C.choices > 0:
+        expert = ptx.from_lane(choice.expert, choice_of(strip, share, C))
+        data, scales = data + expert * strides.expert, scales + expert * strides.scale_expert
+        zeros += expert * strides.zero_expert
+    data += (row + lane // 8).to(gl.int64) * C.row_bytes + (step * LINE + lane % 8 * 16)
+    scales, zeros = Grid(scales, strides.scale_row, strides.scale_block), Grid(zeros, 1, strides.zero_block)
+    piece, stride = locate_piece(scales, zeros, row, step, lane, C.parameters)
+    return Cursor(strip, C.steps - step, data, piece, stride)
+
+
+@jit
+def in_a_strip(cursor, weights, choice, share, lane, C: gl.constexpr):
+    """At the start of the next, if its own has ended."""
+    if cursor.left == 0:
+        cursor = locate(weights, choice, share, cursor.strip + 1, gl.to_tensor(0), lane, C)
+    return cursor
+
+
+@jit
+def fill(cursor, stage, wanted, smem, lane, C: gl.constexpr):
     """Starts the copies of the cursor's step, and moves it on. `stage` counts through all the warps.
 
     ptxas 12.8 miscompiles a copy with a cache policy whose address ends with adding the stage, so the swizzle is last.
+    Past the end of a row the stage keeps old bytes, which as 4-bit elements are finite, and meet zeros of x.
     """
-    if cursor.left == 0:
-        cursor = locate(weights, choice, share, cursor.strip + 1, gl.to_tensor(0), lane, C)
-    scale_at = smem + C.smem.scales + stage * STAGE_SCALES + lane % 8 * 8 + lane // 8 * 4
-    addresses = smem + stage * STAGE + lane * 16 ^ lane // 8 % 2 * 64, scale_at
-    ptx.copy_step(addresses, (cursor.data, cursor.scales), wanted, wanted & (lane < 8 * C.blocks), C.copy)
-    return Cursor(cursor.strip, cursor.left - 1, cursor.data + LINE, cursor.scales + cursor.stride, cursor.stride)
+    at, is_last, inside = smem + stage * STAGE + lane * 16, cursor.left == 1, wanted
+    if C.row_bytes % LINE > 0:
+        inside &= ~is_last | (lane % 8 * 16 < C.row_bytes % LINE)
+    ptx.copy_rows((at ^ swizzle(lane // 8, C), at ^ swizzle(lane // 8 + 4, C)), cursor.data, inside, C.copy)
+    at = smem + C.smem.parameters + stage * C.parameters.nbytes
+    copy_pieces(at, cursor.piece, wanted, is_last, lane, C.parameters)
+    end_copies()
+    return Cursor(cursor.strip, cursor.left - 1, cursor.data + LINE, cursor.piece + cursor.stride, cursor.stride)
 
 
 @jit
 def fill_all(weights, choice, share, smem, warp, lane, C: gl.constexpr):
     cursor = locate(weights, choice, share, share.first // C.steps, share.first % C.steps, lane, C)
     for i in range(C.stages):
-        cursor = fill(cursor, warp * C.stages + i, i < share.steps, weights, choice, share, smem, lane, C)
+        cursor = fill(cursor, warp * C.stages + i, i < share.steps, smem, lane, C)
+        cursor = in_a_strip(cursor, weights, choice, share, lane, C)
     return cursor
 
 
@@ -216,34 +254,17 @@ def prepare_x(tiles, gains, eps, arguments, smem, C: gl.constexpr):
         coords = TileCoords(0, rows, k, 0, C.x_rows, C.k)
         codes, scale = run(given, arguments, coords, C.x_codes), run(given, arguments, coords, C.x_scale)
         eights = k // 8
-        at = eights // (8 * PIECES) * (128 * PIECES) + eights % PIECES * 128 + eights // PIECES % 8 * 16
-        at, scale_at = smem + C.smem.x + rows * (2 * C.k) + at, smem + C.smem.x_scales + (rows * C.k + k) // BLOCK * 4
-        inside = ((rows < C.x_rows) & (k < C.k)).to(gl.int32)
+        if C.splits:
+            piece, place = eights // 4 % 4, eights // 16 % 2 * 4 + eights % 4
+        else:
+            piece, place = eights % PIECES, eights // PIECES % 8
+        at = smem + C.smem.x + rows * (2 * C.padded_k) + (eights // (8 * PIECES) * PIECES + piece) * 128 + place * 16
+        scale_at = smem + C.smem.x_scales + (rows * C.padded_k + k) // BLOCK * 4
+        inside = ((rows < C.x_rows) & (k < C.padded_k)).to(gl.int32)
         run_assembly(C.store_x, (narrow(codes, C.dtype), at, scale_at, scale.to(gl.int32, bitcast=True), inside))
 
 
 # The mainloop.
-
-
-@jit
-def f16_of_int4(word):
-    """The nibbles of its first and third bytes. Each stays where it is, below an exponent that makes its last bit 1."""
-    low, high = twice(1032.0, gl.float16), twice(72.0, gl.float16)
-    first, second = masked(word, 0x000F000F, low, XOR), masked(word, 0x00F000F0, high, XOR)
-    return minus(first, low, gl.float16), minus(second, high, gl.float16)
-
-
-@jit
-def as_pairs(words, C: gl.constexpr):
-    pairs = ()
-    for i in gl.static_range(4):
-        if C.bits == 4:
-            pairs += f16_of_int4(words[i]) + f16_of_int4(words[i] >> 8)
-        elif C.bits == 8:
-            pairs += from_bytes(words[i], 0, C.dequant)
-        else:
-            pairs += (words[i],)
-    return pairs
 
 
 @jit
@@ -263,42 +284,102 @@ def sum_address(smem, number, warp, row, column, C: gl.constexpr):
 
 
 @jit
+def read_halves(stage, lane, C: gl.constexpr):
+    """A thread's four words of each."""
+    if C.splits:
+        at = stage + lane % 8 * LINE + (lane // 8 * 16 ^ swizzle(lane % 8, C))
+        return ptx.load_across(at), ptx.load_across(at ^ 64)
+    else:
+        at = stage + lane // 4 * LINE + (lane % 4 * 16 ^ swizzle(lane // 4, C))
+        return load(at, 4, gl.uint32), load(at ^ 64, 4, gl.uint32)
+
+
+@jit
+def read_scales(stage, lane, C: gl.constexpr):
+    """Those of a thread's sums, the upper half's first."""
+    P: gl.constexpr = C.parameters
+    scales = ()
+    if C.spreads:
+        for i in gl.static_range(2):
+            scales += (read_scale(stage, lane // 4, (lane % 4 * P.blocks // 8) + i * P.blocks // 2, P),)
+    elif C.bits < 16:
+        for i in gl.static_range(P.blocks):
+            scales += (read_scale(stage, lane // 4, i, P),)
+    return scales
+
+
+@jit
 def multiply(upper, lower, x, C: gl.constexpr):
-    """The sums of each half."""
-    upper, lower, sums = as_pairs(upper, C), as_pairs(lower, C), (gl.to_tensor(0.0),) * 4
+    """The sums of the pairs of each half."""
+    sums = (gl.to_tensor(0.0),) * 4
     for i in gl.static_range(0, len(upper), 2):
         sums = mma((upper[i], lower[i], upper[i + 1], lower[i + 1]), x[i : i + 2], sums, C.mma)
     return sums[0], sums[3]
 
 
 @jit
+def add_step(total, words, zeros, scales, x, x_scales, C: gl.constexpr):
+    upper, lower = as_pairs(words[0], zeros[: len(zeros) // 2], C), as_pairs(words[1], zeros[len(zeros) // 2 :], C)
+    if C.bits > 4:
+        first, second = multiply(upper, lower, x, C)
+        return gl.fma((first + second) * (scales[0] if C.bits == 8 else 1.0), x_scales[0], total)
+    else:
+        SUMS: gl.constexpr = len(scales) // 2
+        EACH: gl.constexpr = len(upper) // SUMS
+        first, second = multiply(upper[:EACH], lower[:EACH], x[:EACH], C)
+        first, second = first * scales[0], second * scales[SUMS]
+        for i in gl.static_range(EACH, len(upper), EACH):
+            more = multiply(upper[i : i + EACH], lower[i : i + EACH], x[i : i + EACH], C)
+            first, second = gl.fma(more[0], scales[i // EACH], first), gl.fma(more[1], scales[SUMS + i // EACH], second)
+        return gl.fma(first, x_scales[0], gl.fma(second, x_scales[1], total))
+
+
+@jit
+def expert_bias(weights, choice, share, strip, step, lane, C: gl.constexpr):
+    """It goes to the warp with the strip's first step, and arrives while that multiplies."""
+    which, strides, row = origin(weights, share, strip, C)
+    expert = ptx.from_lane(choice.expert, choice_of(strip, share, C))
+    return gl.load(picked(weights.biases, which) + expert * strides.bias_expert + row + lane // 4, step == 0, 0.0)
+
+
+@jit
 def mainloop(cursor, weights, choice, share, smem, warp, lane, C: gl.constexpr):
     """`left` counts the warp's steps down, and the outer loop takes those of one strip."""
     X_STEP: gl.constexpr = 128 * 16 // C.bits
-    place = gl.to_tensor(0)
+    IS_BIASED: gl.constexpr = C.choices > 0 and len(weights.biases) > 0
+    place, kept = gl.to_tensor(0), (gl.to_tensor(0),) * (16 if C.spreads else 0)
     strip, step, left, total = share.first // C.steps, share.first % C.steps, share.steps, gl.to_tensor(0.0)
     while left > 0:
         x_row, weight = x_row_of(strip, choice, share, C)
-        x_at = smem + C.smem.x + (x_row + lane // 8) * (2 * C.k) + lane % 8 * 16
-        x_scales_at = smem + C.smem.x_scales + (x_row + gl.minimum(lane % 4, C.rows - 1)) * (C.k // BLOCK * 4)
+        x_at = smem + C.smem.x + (x_row + (0 if C.spreads else lane // 8)) * (2 * C.padded_k) + lane % 8 * 16
+        x_scales_at = smem + C.smem.x_scales + (x_row + gl.minimum(lane % 4, C.rows - 1)) * (C.padded_k // BLOCK * 4)
+        bias = expert_bias(weights, choice, share, strip, step, lane, C) if IS_BIASED else 0.0
+        zero_row = (share.first_tile + strip // C.strips) % 2 * STRIP + lane // 4
         own, end = gl.to_tensor(0.0), gl.minimum(step + left, C.steps)
         for at in range(step, end):
             stage, left = warp * C.stages + place, left - 1
-            x = ptx.load_x(x_at + at * X_STEP, lane // 8 < C.rows, C.load_x)
-            x_scales = load(x_scales_at + at * X_STEP // (2 * BLOCK) * 4, C.blocks, gl.float32)
-            run_assembly(C.await_stage, ())
-            w_at = smem + stage * STAGE + lane // 4 * LINE + (lane % 4 + lane // 4 % 2 * 4) * 16
-            upper, lower = load(w_at, 4, gl.uint32), load(w_at ^ 64, 4, gl.uint32)
-            scale_at = smem + C.smem.scales + stage * STAGE_SCALES + lane // 4 * 8
-            scales = load(scale_at, C.blocks, gl.float32) if C.bits < 16 else (1.0,)
-            ptx.warp_sync()
-            cursor = fill(cursor, stage, left >= C.stages, weights, choice, share, smem, lane, C)
-            first_half, second_half = multiply(upper, lower, x, C)
-            if C.blocks == 2:
-                own = gl.fma(first_half * scales[0], x_scales[0], gl.fma(second_half * scales[1], x_scales[1], own))
+            if C.splits:  # these have no registers to spare further on
+                cursor = in_a_strip(cursor, weights, choice, share, lane, C)
+            if C.spreads:
+                kept = ptx.load_x(kept, x_at + at * X_STEP, lane // 8, C.load_x)
+                x = kept
             else:
-                own = gl.fma((first_half + second_half) * scales[0], x_scales[0], own)
+                x = ptx.load_x((), x_at + at * X_STEP, lane // 8 < C.rows, C.load_x)
+            x_scales = load(x_scales_at + at * X_STEP // (2 * BLOCK) * 4, 2 if C.bits == 4 else 1, gl.float32)
+            run_assembly(C.await_stage, ())
+            words = read_halves(smem + stage * STAGE, lane, C)
+            parameters = smem + C.smem.parameters + stage * C.parameters.nbytes
+            zeros, scales = read_zero_points(parameters, zero_row, C.parameters), read_scales(parameters, lane, C)
+            ptx.warp_sync()
+            if not C.splits:
+                cursor = in_a_strip(cursor, weights, choice, share, lane, C)
+            cursor = fill(cursor, stage, left >= C.stages, smem, lane, C)
+            own = add_step(own, words, zeros, scales, x, x_scales, C)
             place = gl.where(place == C.stages - 1, 0, place + 1)
+        for i in gl.static_range(2 if C.spreads else 0):
+            own += ptx.from_lane(own, lane ^ 1 << i)
+        own = own * E2M1_GAIN if C.element == "e2m1" else own
+        own = own + widen(bias) if IS_BIASED else own
         total = gl.fma(own, weight, gl.where(strip % C.summed == 0, 0.0, total)) if C.combines else own
         ptx.store_if(sum_address(smem, strip // C.summed, warp, lane % 4, lane // 4, C), lane % 4 < C.rows, total)
         strip, step = strip + 1, gl.to_tensor(0)
@@ -330,7 +411,7 @@ def finish(arguments, biases, first_rows, first_tile, tiles, each, smem, C: gl.c
             for warp in gl.static_range(WARPS):
                 has_part = (warp * each < (number + 1) * LENGTH) & ((warp + 1) * each > number * LENGTH)
                 total += ptx.load_or_zero(sum_address(smem, number, warp, rows, own % STRIP, C), inside & has_part)
-            if len(biases) > 0:
+            if len(biases) > 0 and C.choices == 0:
                 total += bias_of(biases, first_rows, start + own, own < tiles * STRIP, i, C)
             results += (total,)
         coords = TileCoords(
@@ -341,7 +422,7 @@ def finish(arguments, biases, first_rows, first_tile, tiles, each, smem, C: gl.c
 
 @jit(do_not_specialize=["tiles", "tiles_across", "own_memory", "delay"])
 def fused_gemv_kernel(
-    pointers, strides, numbers, x, gain, eps, index, scores, data, scales, w_strides, first_rows, biases,
+    pointers, strides, numbers, x, gain, eps, index, scores, data, scales, zeros, w_strides, first_rows, biases,
     tiles, tiles_across, own_memory, delay, C: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """A tile is eight columns of the result, and `tiles_across` are those of one matrix, or of all that are joined."""
@@ -355,18 +436,18 @@ def fused_gemv_kernel(
     steps = own_tiles * (C.strips * C.steps)
     each = gl.cdiv(steps, WARPS)
     share = Share(first_tile, tiles_across, warp * each, gl.minimum(each, steps - warp * each))
-    weights = Weights(data, scales, w_strides, first_rows)
+    weights = Weights(data, scales, zeros, biases, w_strides, first_rows)
     if not C.reads_early:
         pdl_wait(PDL)
     gains = load_tiles(gain, False, C)
-    if C.choices == 0:
+    if C.fills_first:
         ptx.pause(delay)
         choice = route(index, scores, lane, C)
         cursor = fill_all(weights, choice, share, smem, warp, lane, C)
     if C.reads_early:
         pdl_wait(PDL)
     inputs = load_tiles(x, True, C)
-    if C.choices > 0:
+    if not C.fills_first:
         choice = route(index, scores, lane, C)
         cursor = fill_all(weights, choice, share, smem, warp, lane, C)
     prepare_x(inputs, gains, eps, arguments, smem, C)

@@ -1,6 +1,7 @@
 """From a problem to a launch of the fused GEMV."""
 
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.gluon import gl
 from fewbits._kernels.gluon.inline_ptx import Assembly
 from fewbits._kernels.hopper.fused_gemv import ptx
-from fewbits._kernels.hopper.fused_gemv.kernel import BLOCK, LINE, STAGE, STAGE_SCALES, STRIP, WARPS, fused_gemv_kernel
+from fewbits._kernels.hopper.fused_gemv.kernel import BLOCK, LINE, STAGE, WARPS, fused_gemv_kernel
+from fewbits._kernels.hopper.fused_gemv.parameters import STRIP, StepParameters, step_parameters
 from fewbits._kernels.hopper.gemm.dequant import DequantConfig
 from fewbits._kernels.hopper.gemm.gemv.plan import unaligned
 from fewbits._kernels.hopper.gemm.gemv.ptx import multiplying
 from fewbits._kernels.hopper.gemm.operands import element_bits
 from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv, next_power_of_2
-from fewbits._kernels.problems.fused import FusedGemv
+from fewbits._kernels.problems.fused import FusedGemv, padded_row
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -35,7 +37,7 @@ MARGIN = 256  # bytes
 class FusedGemvSmem:
     """Offsets in bytes. The warps' stages come first."""
 
-    scales: int
+    parameters: int
     x: int
     x_scales: int
     sums: int
@@ -44,9 +46,13 @@ class FusedGemvSmem:
 @dataclass(frozen=True)
 class FusedGemvConfig(ConstexprStruct):
     k: int
+    padded_k: int  # of x in shared memory
+    row_bytes: int  # of w
     bits: int  # of an element of w
-    blocks: int  # the scales of a row in one step
-    scale_rows: int  # of w, that share a scale
+    element: str | None
+    parameters: StepParameters
+    splits: bool
+    spreads: bool
     dequant: DequantConfig | None
     dtype: Any  # of mma's operands
     steps: int  # of a strip
@@ -67,6 +73,7 @@ class FusedGemvConfig(ConstexprStruct):
     normalized: bool
     combines: bool
     reads_early: bool
+    fills_first: bool  # whether its stages are filled before x is read
     stages: int
     smem: FusedGemvSmem
     copy: Assembly
@@ -98,11 +105,21 @@ def _x_programs(format: Format | None, needs_range: bool) -> tuple[TileProgram, 
     return program(codes), program(scale)
 
 
-def _strides(gemm: Gemm, w: Operand) -> list[int]:
+def _strides(gemm: Gemm, w: Operand, bias: int | None) -> list[int]:
     """The kernel's `Strides`."""
-    data = gemm.access(w.data)
-    scale = (0, 0, 0) if w.scale is None else gemm.access(w.scale).strides
-    return [data.strides[0] * data.layout.dtype.itemsize, *(4 * each for each in scale)]
+
+    def in_bytes(slot: int | None) -> list[int]:
+        access = None if slot is None else gemm.access(slot)
+        return [0, 0, 0] if access is None else [each * access.layout.dtype.itemsize for each in access.strides]
+
+    by_expert = 0 if bias is None else gemm.access(bias).strides[0]
+    return [in_bytes(w.data)[0], *in_bytes(w.scale), *in_bytes(w.zero_point)[::2], by_expert]
+
+
+def _parameters(gemm: Gemm, w: Operand, step: int) -> StepParameters:
+    _, rows, block = axis_blocks(w.format, 3) if w.format else (1, 1, WHOLE)
+    scale, block = None if w.scale is None else gemm.access(w.scale), BLOCK.value if block == WHOLE else block
+    return step_parameters(scale, max(rows, 1), w.zero_point is not None, gemm.k, block, step)
 
 
 def _delay(problem: FusedGemv, target: Target) -> int:
@@ -122,18 +139,20 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
     choices = routing.choices if routing else 0
     rows, summed = 1 if routing else x_rows, choices if combines else 1
     strips, tiles = 2 if problem.is_pair else summed, gemm.shape[2] // STRIP.value
-    num_ctas = min(target.num_sms, tiles)
+    num_ctas, padded_k = min(target.num_sms, tiles), padded_row(k, bits)
+    parameters = _parameters(gemm, w, 8 * LINE.value // bits)
+    splits, parameter_bytes = int(parameters.blocks) > 2, int(parameters.nbytes)
 
     # Two CTAs share an SM, where each also has a KiB of the driver's and one of Triton's. Two of one kernel
     # would leave another SM with none. So every other kernel takes just over half, and the rest just under.
     half = (target.shared_memory + KIB) // 2 - 2 * KIB
     sums = (cdiv(tiles, num_ctas) * strips // summed + WARPS.value) * rows * STRIP.value * 4
-    x_bytes, x_scale_bytes = 2 * x_rows * k, cdiv(4 * x_rows * k // BLOCK.value, 16) * 16
+    x_bytes, x_scale_bytes = 2 * x_rows * padded_k, cdiv(4 * x_rows * padded_k // BLOCK.value, 16) * 16
     room = half - MARGIN - x_bytes - x_scale_bytes - sums
-    stages = min(max(room // (WARPS.value * (STAGE.value + STAGE_SCALES.value)), LEAST_STAGES), MOST_STAGES)
-    scales = WARPS.value * stages * STAGE.value
-    first_x = scales + WARPS.value * stages * STAGE_SCALES.value
-    smem = FusedGemvSmem(scales, first_x, first_x + x_bytes, first_x + x_bytes + x_scale_bytes)
+    stages = min(max(room // (WARPS.value * (STAGE.value + parameter_bytes)), LEAST_STAGES), MOST_STAGES)
+    weight_bytes = WARPS.value * stages * STAGE.value
+    first_x = weight_bytes + WARPS.value * stages * parameter_bytes
+    smem = FusedGemvSmem(weight_bytes, first_x, first_x + x_bytes, first_x + x_bytes + x_scale_bytes)
     own_memory = max(cdiv(smem.sums + sums, 128) * 128, half + (MARGIN if problem.is_alone else -MARGIN))
 
     dtype = torch.float16 if bits < 16 else x.dtype
@@ -144,24 +163,30 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
     x_codes, x_scale = _x_programs(format, dtype != x.dtype)
     tall = next_power_of_2(x_rows)
     wide = 2 * WARPS.value // min(tall, WARPS.value)
-    early = {norm.weight} if norm else set()
-    early |= set() if routing else {slot for each in gemm.w for slot in (each.data, each.scale) if slot is not None}
+    fills_first = routing is None or (problem.steady and routing.combines and routing.chosen is None)
+    fetched = [slot for each in gemm.w for slot in (each.data, each.scale, each.zero_point)]
+    early = [norm and norm.weight, *([*fetched, routing and routing.scores] if fills_first else ())]
+    steady = frozenset([slot for slot in early if slot is not None and problem.steady])
     arguments = GemmArguments(gemm, target)
     config = FusedGemvConfig(
         k=k,
+        padded_k=padded_k,
+        row_bytes=k * bits // 8,
         bits=bits,
-        blocks=2 if bits == 4 else 1,
-        scale_rows=max(axis_blocks(w.format, 3)[1], 1) if w.format else 1,
+        element=w.format.element if w.format else None,
+        parameters=parameters,
+        splits=splits,
+        spreads=splits and rows == 1,
         dequant=dequant,
         dtype=operand_type,
-        steps=k * bits // 8 // LINE.value,
+        steps=cdiv(k * bits // 8, LINE.value),
         strips=strips,
         summed=summed,
         is_pair=problem.is_pair,
         rows=rows,
         x_rows=x_rows,
         x_tile=(tall, wide),
-        x_tiles=cdiv(k // BLOCK.value, wide),
+        x_tiles=cdiv(padded_k // BLOCK.value, wide),
         norm_offset=float(norm.offset) if norm else 0.0,
         scales_rows=format is not None and axis_blocks(format, 2)[1] == WHOLE,
         x_codes=x_codes,
@@ -171,12 +196,13 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
         experts=gemm.access(w.data).layout.shape[0] if routing else 0,
         normalized=bool(routing and routing.normalized),
         combines=combines,
-        reads_early=early <= problem.steady,
+        reads_early=bool(steady),
+        fills_first=fills_first,
         stages=stages,
         smem=smem,
-        copy=ptx.copying(k * bits // 8, bits < 16),
+        copy=ptx.copying_rows(k * bits // 8),
         store_x=ptx.storing_x(bits),
-        load_x=ptx.loading_x(16 // bits),
+        load_x=ptx.loading_x(16 // bits, splits and rows == 1),
         await_stage=ptx.awaiting(stages),
         mma=multiplying(dtype),
         epilogue=arguments.tile_program(gemm.epilogue, gemm.shape),
@@ -194,7 +220,8 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
         "scores": pointer(routing and routing.scores),
         "data": tuple(pointer(each.data) for each in gemm.w),
         "scales": tuple(pointer(each.data if each.scale is None else each.scale) for each in gemm.w),
-        "w_strides": Opaque(stride for each in gemm.w for stride in _strides(gemm, each)),
+        "zeros": tuple(pointer(each.zero_point) for each in gemm.w if each.zero_point is not None),
+        "w_strides": Opaque(stride for each in zip_longest(gemm.w, problem.biases) for stride in _strides(gemm, *each)),
         "first_rows": Opaque(sum(heights[:i]) * is_joined for i in range(len(heights))),
         "biases": tuple(map(pointer, problem.biases)),
         "tiles": tiles,
@@ -205,6 +232,6 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
     }
     options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": target.registers // (64 * WARPS.value)}
     launch = Launch(fused_gemv_kernel, num_ctas, values, pdl_mode(target), 1, own_memory, **options)
-    launch = launch.reading_early(problem.steady)
+    launch = launch.reading_early(steady)
     reason = f"{x_rows} rows are prepared by each of {num_ctas} CTAs, while its weights arrive"
     return Plan("hopper", "fused_gemv", {"stages": stages, "ctas": num_ctas}, reason, launch, launches=(launch,))

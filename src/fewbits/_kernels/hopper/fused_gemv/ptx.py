@@ -7,6 +7,7 @@ from functools import cache
 
 from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.hopper.gemm.gemv.ptx import results_of
 
 _IF = ".reg .pred p; setp.ne.b32 p, wanted, 0;"
 _WARP_SYNC = gl.constexpr(assembly("", ["bar.warp.sync -1;"]))
@@ -17,6 +18,10 @@ _PAUSING = [
 ]
 _PAUSE = gl.constexpr(assembly("nanoseconds", _PAUSING))
 _LOAD_IF = gl.constexpr(assembly("at wanted", [_IF, "mov.b32 $0, 0; @p ld.volatile.shared.b32 $0, [at];"]))
+_LOAD_SIGNED_BYTE = gl.constexpr(assembly("at", ["ld.volatile.shared.s8 $0, [at];"]))
+_LOAD_ACROSS = gl.constexpr(
+    assembly("at", ["ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [at];"], results=4)
+)
 _STORE_IF = gl.constexpr(assembly("at wanted a", [_IF, "@p st.volatile.shared.b32 [at], a;"]))
 
 
@@ -37,30 +42,61 @@ def storing_x(bits: int) -> Assembly:
 
 
 @cache
-def copying(row_bytes: int, has_scales: bool) -> Assembly:
-    """Starts to copy 16 bytes of two rows, and a scale. A weight is read once, so L2 is to drop it first.
+def copying_rows(row_bytes: int) -> Assembly:
+    """Starts to copy 16 bytes of two rows. A weight is read once, so L2 is to drop it first.
 
     Asking L2 to fetch 256 bytes at once costs 5%.
     """
-    lines = [".reg .pred p, q; setp.ne.b32 p, $5, 0; setp.ne.b32 q, $6, 0;"]
-    lines.append(".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;")
+    lines = [".reg .pred p; setp.ne.b32 p, $4, 0;", ".reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"]
     copy = "@p cp.async.cg.shared.global.L2::cache_hint"
-    lines += [f"{copy} [$1+{128 * row}], [$3+{row_bytes * row}], 16, once;" for row in (0, 4)]
-    lines += ["@q cp.async.ca.shared.global [$2], [$4], 4;"] * has_scales + ["cp.async.commit_group;"]
-    return assembly("", lines)
+    return assembly("", lines + [f"{copy} [${1 + i}+{512 * i}], [$3+{4 * row_bytes * i}], 16, once;" for i in range(2)])
 
 
 @cache
-def loading_x(pieces: int) -> Assembly:
-    """Where they are not wanted the words are undefined, and shared memory does no work."""
+def copying_piece(size: int, pads: bool) -> Assembly:
+    """One that `pads` reads only as many bytes as it is told, and writes zeros for the rest."""
+    copy = f"@p cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$1], [$2], {size}{', $4' * pads};"
+    return assembly("", [".reg .pred p; setp.ne.b32 p, $3, 0;", copy])
+
+
+@cache
+def loading_unsigned(size: int) -> Assembly:
+    return assembly("at", [f"ld.volatile.shared.u{8 * size} $0, [at];"])
+
+
+@cache
+def loading_x(pieces: int, spreads: bool) -> Assembly:
+    """Where they are not wanted the words are undefined, and shared memory does no work.
+
+    If it `spreads`, a lane loads the one piece whose number is `wanted`, and the others stay as they are given.
+    """
     loads = [f"@p ld.shared.v4.b32 {vector(operands(4 * i, 4))}, [at+{128 * i}];" for i in range(pieces)]
-    return assembly("at wanted", [_IF, *loads], results=4 * pieces)
+    if not spreads:
+        return assembly("at wanted", [_IF, *loads], results=4 * pieces)
+    lines = [".reg .pred p;", *(f"mov.b32 ${i}, ${4 * pieces + i};" for i in range(4 * pieces))]
+    lines += [f"setp.eq.b32 p, wanted, {i}; {load}" for i, load in enumerate(loads)]
+    return assembly("at wanted", lines, results=4 * pieces, tensors=4 * pieces)
 
 
 @jit
-def copy_step(addresses, sources, wanted, has_scale, A: gl.constexpr):
-    given = addresses + sources + (wanted.to(gl.int32), has_scale.to(gl.int32))
-    gl.inline_asm_elementwise(A.text, "=r,r,r,l,l,r,r", given, gl.int32, False, 1)
+def copy_rows(addresses, source, wanted, A: gl.constexpr):
+    gl.inline_asm_elementwise(A.text, "=r,r,r,l,r", addresses + (source, wanted.to(gl.int32)), gl.int32, False, 1)  # noqa: RUF005
+
+
+@jit
+def copy_piece(address, source, wanted, size, A: gl.constexpr):
+    gl.inline_asm_elementwise(A.text, "=r,r,l,r,r", (address, source, wanted.to(gl.int32), size), gl.int32, False, 1)
+
+
+@jit
+def load_signed_byte(address):
+    return run_assembly(_LOAD_SIGNED_BYTE, (address,))[0]
+
+
+@jit
+def load_across(address):
+    """ldmatrix: of four runs of 16 bytes in each of eight rows, a thread has one word."""
+    return results_of(_LOAD_ACROSS, (address,), gl.uint32)
 
 
 @jit
@@ -74,8 +110,8 @@ def warp_sync():
 
 
 @jit
-def load_x(address, wanted, A: gl.constexpr):
-    return run_assembly(A, (address, wanted.to(gl.int32)))
+def load_x(kept, address, wanted, A: gl.constexpr):
+    return run_assembly(A, kept + (address, wanted.to(gl.int32)))  # noqa: RUF005
 
 
 @jit

@@ -1,0 +1,46 @@
+"""Words of w as mma's operands, exactly. A word of 4-bit elements gives elements 0 and 4, then 1 and 5 and so on."""
+
+from fewbits._kernels.gluon import gl, jit
+from fewbits._kernels.hopper.gemm.dequant import XOR, from_bytes, masked, minus, twice
+
+E2M1_GAIN = gl.constexpr(2.0**14)  # by which `f16_of_e2m1` falls short
+_WITH_SIGNS = gl.constexpr("lop3.b32 $0, $1, $2, 0x80808080, 0xD8;")  # the second word where the mask is set
+
+
+@jit
+def f16_of_int4(word, zero, SIGNED: gl.constexpr):
+    """Each nibble stays where it is, below an exponent that makes its last bit 1. Any int8 may be the zero point."""
+    low, high = twice(1536.0 + 8 * SIGNED, gl.float16), twice(64.0 + 8 * SIGNED, gl.float16)
+    low_zero, high_zero = low, high
+    if zero is not None:
+        low_zero = low + zero.to(gl.uint32) * 0x10001
+        high_zero = minus(low_zero, twice(1536.0 - 64.0, gl.float16), gl.float16)
+    pairs = ()
+    for i in gl.static_range(2):
+        first, second = masked(word >> 8 * i, 0x000F000F, low, XOR), masked(word >> 8 * i, 0x00F000F0, high, XOR)
+        pairs += (minus(first, low_zero, gl.float16), minus(second, high_zero, gl.float16))
+    return pairs
+
+
+@jit
+def f16_of_e2m1(word):
+    """In each byte the sign goes to the top, and the code to where the exponent meets the mantissa."""
+    low = gl.inline_asm_elementwise(_WITH_SIGNS, "=r,r,r", [word << 1, word << 4], gl.uint32, True, 1)
+    high = gl.inline_asm_elementwise(_WITH_SIGNS, "=r,r,r", [word >> 3, word], gl.uint32, True, 1)
+    return low << 8 & 0x8E008E00, high << 8 & 0x8E008E00, low & 0x8E008E00, high & 0x8E008E00
+
+
+@jit
+def as_pairs(words, zeros, C: gl.constexpr):
+    """`zeros` are those of the blocks of the four words, or none."""
+    pairs = ()
+    for i in gl.static_range(4):
+        if C.bits == 16:
+            pairs += (words[i],)
+        elif C.bits == 8:
+            pairs += from_bytes(words[i], 0, C.dequant)
+        elif C.element == "e2m1":
+            pairs += f16_of_e2m1(words[i])
+        else:
+            pairs += f16_of_int4(words[i], zeros[i * len(zeros) // 4] if len(zeros) > 0 else None, C.element == "int4")
+    return pairs
