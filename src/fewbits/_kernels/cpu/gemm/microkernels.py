@@ -6,22 +6,21 @@ Each adds its results to float32 sums. The order of a sum does not depend on the
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
+from fewbits._kernels.cpu.gemm.scales import LINE, locate
 from fewbits._kernels.cpu.jit.codecs import FLOAT4, NF4, STORED
 from fewbits._kernels.cpu.jit.host import LANES
 from fewbits._kernels.cpu.jit.memory import WIDTH, Step, packed
-from fewbits._kernels.cpu.jit.simd import F32, F64, I8, I16, I32, Value, Variable, loop, provided, read
+from fewbits._kernels.cpu.jit.simd import F32, I16, I32, Value, Variable, joined, loop, provided, read
 
 ELEMENTS = ("e4m3", "e5m2", "e2m1", "nf4", "int8", "uint8", "int4", "uint4")  # each is (code - zero point) * scale
 COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
 _NIBBLES = 4  # in a 16-bit word
 NIBBLE_STEP = _NIBBLES * WIDTH
-_CELLS = WIDTH // 2  # the most results of a tile, and the lanes of an integer accumulator
+AHEAD = 512  # the bytes by which a row of w is prefetched
 
 
 class Dot(NamedTuple):
-    """Each matrix is an address and the bytes between its rows. Sums need room for whole tiles of columns."""
+    """Each matrix is an address and the bytes between its rows. Sums need room for whole tiles."""
 
     rows: Any
     columns: Any
@@ -32,44 +31,73 @@ class Dot(NamedTuple):
     w_pitch: Any
     sums: Any
     sums_pitch: Any
-    piece: Any  # the elements along K for each column of the scales: whole steps
-    scales: Any = 0
+    piece: Any  # the elements along K for each scale
+    scales: Any = 0  # as `scales.gather` leaves them
     scales_pitch: Any = 0
-    zero_points: Any = 0  # in float32, laid out like the scales
-    # Of `dot_4bit` alone, cache lines to fetch for the next call: the first of each kind, their stride and the last.
-    next_scales: Any = 0
-    next_zero_points: Any = 0
-    next_stride: Any = 0
-    next_last: Any = 0
-    # Of `dot_int8` alone:
-    x_scales: Any = 0
-    x_scales_pitch: Any = 0
-    carried: Any = 0  # the sums so far of a block that spans several calls, in twice the room of `sums`
-    closes: Any = 0  # whether the block ends in this call
+    zero_points: Any = 0  # the bytes from a scale to its zero point
+
+
+class Tile(NamedTuple):
+    rows: list[Value]
+    columns: list[Value]  # where their sums go, which may be past the last
+    inputs: list[Value]  # the address of each row of x
+    weights: list[Value]  # and of w
+    scales: list[Value]  # and of its first scale
+
+    def accumulators(self, element: Any, lanes: int) -> list[list[Variable]]:
+        return [[Variable(row.constant(0, element, lanes)) for row in self.rows] for _ in self.columns]
+
+    def add_to_sums(self, dot: Any, totals: list[list[Variable]]) -> None:
+        for column, sums in zip(self.columns, totals, strict=True):
+            for row, lanes in zip(self.rows, sums, strict=True):
+                total = lanes.value.reduce(Value.__add__)
+                at = dot.sums + row * dot.sums_pitch + column * (4 if total.element == F32 else 8)
+                at.store(at.load(total.element) + total)
+
+
+def tiles(dot: Any) -> Iterator[Tile]:
+    """Emits the body of the `for` that it drives once for each height of tile, as a loop over the tiles.
+
+    A tile's columns are far apart, so that each reads on through memory from one tile to the next. Four such streams
+    get half as much again from memory as four neighbouring rows do.
+    """
+    tallest = max(COLUMNS)
+    with loop(0, dot.rows, tallest) as top:
+        for height, width in COLUMNS.items():
+            apart, rows = (dot.columns - 1) // width + 1, [top + i for i in range(height)]
+            with provided((dot.rows - top).min(tallest).equals(height)), loop(0, apart) as left:
+                columns = [left + apart * i for i in range(width)]
+                real = [column.min(dot.columns - 1) for column in columns]
+                inputs, weights = [dot.x + i * dot.x_pitch for i in rows], [dot.w + i * dot.w_pitch for i in real]
+                yield Tile(rows, columns, inputs, weights, [locate(dot.scales, dot.scales_pitch, i) for i in real])
+
+
+def spread(scale: Value, element: Any, pieces: int, lanes: int) -> Value:
+    """A scale or a zero point and those of the next pieces, each in its share of the lanes."""
+    return joined([(scale + piece * LINE).load(element).broadcast(lanes // pieces) for piece in range(pieces)])
 
 
 def dot_float(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
     """Of float32 x. It scales each piece's sum, not each weight, and so may overflow where the product would not."""
     dot, codec = read(Dot, address), STORED[storage]
-    for _, _, rows, columns in _tiles(dot):
-        inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
-        totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
+    for tile in tiles(dot):
+        totals, offset = tile.accumulators(F32, LANES), Variable(address.like(0))
         with loop(0, dot.k, dot.piece) as first:
-            places = [column * dot.scales_pitch + offset.value for column in columns]
-            partials = _accumulators(rows, columns, F32, LANES) if scaled else totals
+            scales = [each + offset.value for each in tile.scales]
+            partials = tile.accumulators(F32, LANES) if scaled else totals
             with loop(first, dot.k.min(first + dot.piece), WIDTH) as k:
-                _prefetch(dot, starts, k, WIDTH, 8 * codec.size)
-                for start, place, sums in zip(starts, places, partials, strict=True):
+                for start, scale, sums in zip(tile.weights, scales, partials, strict=True):
+                    (start + k * codec.size + AHEAD).prefetch()
                     weights = codec.widen(packed(start, codec).codes(Step(k)))
                     weights = weights if weights.floating else weights.cast("sitofp", F32)
-                    weights = weights - (dot.zero_points + place).load(F32) if shifted else weights
-                    for total, row in zip(sums, inputs, strict=True):
+                    weights = weights - (scale + dot.zero_points).load(F32) if shifted else weights
+                    for total, row in zip(sums, tile.inputs, strict=True):
                         _add_products(total, packed(row).load(Step(k)), weights)
-            for place, sums, parts in zip(places, totals, partials, strict=True) if scaled else ():
+            for scale, sums, parts in zip(scales, totals, partials, strict=True) if scaled else ():
                 for total, part in zip(sums, parts, strict=True):
-                    total.value = total.value.plus_product(part.value, (dot.scales + place).load(F32))
-            offset.value += 4
-        _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
+                    total.value = total.value.plus_product(part.value, scale.load(F32))
+            offset.value += LINE
+        tile.add_to_sums(dot, totals)
 
 
 def dot_4bit(storage: str, span: int, shifted: bool, address: Value) -> None:
@@ -78,37 +106,27 @@ def dot_4bit(storage: str, span: int, shifted: bool, address: Value) -> None:
     `span` is the piece if that is less than NIBBLE_STEP, and otherwise NIBBLE_STEP, which must divide the piece.
     """
     dot, pieces = read(Dot, address), NIBBLE_STEP // span
-    fetched = Variable(address.like(0))
-
-    def parameter(at: Value) -> Value:
-        return at.load(F32, pieces).shuffle([lane * _NIBBLES // span for lane in range(WIDTH)])
-
-    for _, _, rows, columns in _tiles(dot):
-        inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
-        totals, offset = _accumulators(rows, columns, F32, LANES), Variable(address.like(0))
-        left = Variable(dot.piece)
+    for tile in tiles(dot):
+        totals, offset, left = tile.accumulators(F32, LANES), Variable(address.like(0)), Variable(dot.piece)
         with loop(0, dot.k, NIBBLE_STEP) as k:
-            _prefetch(dot, starts, k, NIBBLE_STEP, 4)
-            for line in (dot.next_scales, dot.next_zero_points)[: 1 + shifted]:
-                (line + fetched.value).prefetch()
-            fetched.value = dot.next_last.min(fetched.value + dot.next_stride)
-            for start, column, sums in zip(starts, columns, totals, strict=True):
-                place = column * dot.scales_pitch + offset.value
-                zero_points = parameter(dot.zero_points + place) if shifted else None
+            for start, first, sums in zip(tile.weights, tile.scales, totals, strict=True):
+                (start + (k >> 1) + AHEAD).prefetch()
+                scale = first + offset.value
+                zero_points = spread(scale + dot.zero_points, F32, pieces, WIDTH) if shifted else None
                 weights = _widen_words(storage, (start + (k >> 1)).load(I16, WIDTH), zero_points)
-                for total, row in zip(sums, inputs, strict=True):
+                for total, row in zip(sums, tile.inputs, strict=True):
                     x = [packed(row).load(Step(k + i * WIDTH)) for i in range(_NIBBLES)]
                     part = x[0] * weights[0]
                     for i in range(1, _NIBBLES):
                         part = part.plus_product(x[i], weights[i])
-                    _add_products(total, part, parameter(dot.scales + place))
+                    _add_products(total, part, spread(scale, F32, pieces, WIDTH))
             if pieces > 1:
-                offset.value += 4 * pieces
+                offset.value += LINE * pieces
             else:
                 ends = left.value.equals(NIBBLE_STEP)
-                offset.value += ends.select(4, k.like(0))
+                offset.value += ends.select(LINE, k.like(0))
                 left.value = ends.select(dot.piece, left.value - NIBBLE_STEP)
-        _add(dot, rows, columns[0], [total.value.reduce(Value.__add__) for sums in totals for total in sums])
+        tile.add_to_sums(dot, totals)
 
 
 def interleaved(values: Value) -> Value:
@@ -134,85 +152,6 @@ def _widen_words(storage: str, words: Value, zero_points: Value | None) -> list[
     return weights
 
 
-def dot_int8(address: Value) -> None:
-    """Of int16 x and int8 w, both in the range of int8. A piece must be shorter than 2^17, or it could overflow."""
-    dot = read(Dot, address)
-    for top, left, rows, columns in _tiles(dot):
-        inputs, starts = [dot.x + row * dot.x_pitch for row in rows], [dot.w + each * dot.w_pitch for each in columns]
-        slot = dot.carried + top * dot.sums_pitch * 2 + left * 32
-        carried, offset = Variable(slot.load(F64, _CELLS)), Variable(address.like(0))
-        totals = Variable(address.constant(0, F64, _CELLS))
-        with loop(0, dot.k, dot.piece) as first:
-            partials = _accumulators(rows, columns, I32, _CELLS)
-            with loop(first, dot.k.min(first + dot.piece), WIDTH) as k:
-                _prefetch(dot, starts, k, WIDTH, 8)
-                for start, sums in zip(starts, partials, strict=True):
-                    weights = (start + k).load(I8, WIDTH).cast("sext", I32)
-                    for total, row in zip(sums, inputs, strict=True):
-                        products = (row + k * 2).load(I16, WIDTH).cast("sext", I32) * weights
-                        total.value += products.shuffle(range(0, WIDTH, 2)) + products.shuffle(range(1, WIDTH, 2))
-            exact = carried.value + _sum_each([total.value for sums in partials for total in sums]).cast("sitofp", F64)
-            down = _gather([dot.x_scales + row * dot.x_scales_pitch + offset.value for row in rows])
-            across = _gather([dot.scales + column * dot.scales_pitch + offset.value for column in columns])
-            down = down.shuffle([cell % len(rows) for cell in range(_CELLS)])
-            across = across.shuffle([cell // len(rows) % len(columns) for cell in range(_CELLS)])
-            totals.value += exact * (down.cast("fpext", F64) * across.cast("fpext", F64))
-            carried.value = (dot.closes > 0).select(0.0, exact)
-            offset.value += 4
-        slot.store(carried.value)
-        with provided(dot.closes > 0):
-            results = totals.value.cast("fptrunc", F32)
-            _add(dot, rows, left, [results.lane(cell) for cell in range(len(rows) * len(columns))])
-
-
-def _tiles(dot: Any) -> Iterator[tuple[Value, Value, list[Value], list[Value]]]:
-    """Emits the body of the `for` that it drives once for each height of tile, as a loop over the tiles.
-
-    It gives the first row and column, and then all of each. Columns past the last repeat it.
-    """
-    tallest = max(COLUMNS)
-    with loop(0, dot.rows, tallest) as top:
-        for height, width in COLUMNS.items():
-            with provided((dot.rows - top).min(tallest).equals(height)), loop(0, dot.columns, width) as left:
-                columns = [left, *[(left + i).min(dot.columns - 1) for i in range(1, width)]]
-                yield top, left, [top + i for i in range(height)], columns
-
-
-def _accumulators(rows: list[Value], columns: list[Value], element: ir.Type, lanes: int) -> list[list[Variable]]:
-    return [[Variable(row.constant(0, element, lanes)) for row in rows] for _ in columns]
-
-
 def _add_products(total: Variable, left: Value, right: Value) -> None:
     for pair in zip(left.split(LANES), right.split(LANES), strict=True):
         total.value = total.value.plus_product(*pair)
-
-
-def _prefetch(dot: Any, starts: list[Value], k: Value, step: int, bits: int) -> None:
-    """One sweep over the next tile's rows: a prefetch for each row would crowd one set of the cache."""
-    size = len(starts) * bits // 8
-    for line in range(0, step * size, 64):
-        (starts[-1] + dot.w_pitch + k * size + line).prefetch()
-
-
-def _add(dot: Any, rows: list[Value], left: Value, results: list[Value]) -> None:
-    """The results are in order of their columns."""
-    for cell, result in enumerate(results):
-        at = dot.sums + rows[cell % len(rows)] * dot.sums_pitch + (left + cell // len(rows)) * 4
-        at.store(at.load(F32) + result)
-
-
-def _gather(addresses: list[Value]) -> Value:
-    values = addresses[0].constant(0, F32, len(addresses))
-    for lane, address in enumerate(addresses):
-        values = values.emit("insert_element", address.load(F32).ir, I32(lane))
-    return values
-
-
-def _sum_each(vectors: list[Value]) -> Value:
-    """A vector whose lane i is the sum of the lanes of vector i."""
-    for bit in (1, 2, 4):
-        vectors = vectors + vectors[-1:] * (len(vectors) % 2)
-        kept = [lane + _CELLS if lane & bit else lane for lane in range(_CELLS)]
-        moved = [(lane ^ bit) + (_CELLS if lane & bit else 0) for lane in range(_CELLS)]
-        vectors = [a.shuffle(kept, b) + a.shuffle(moved, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    return vectors[0]

@@ -48,7 +48,7 @@ def kernel(problem: Gemm, epilogue: Routine) -> Kernel:
     (_, rows, columns), weights = problem.shape, len(problem.w)
     groups = problem.groups if problem.groups and problem.groups.along_k else None
     unit = K_GROUP_UNIT if groups else SLICE
-    x, *w = (dequant_routine(problem, [as_node(operand.value)], "f32", unit) for operand in (problem.x, *problem.w))
+    x, *w = (dequant_routine(problem, as_node(operand.value), "f32", unit) for operand in (problem.x, *problem.w))
     panels, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
     panel_size, sums_size = (min(problem.k, SLICE) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
     params = PanelParams(problem.k, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width)

@@ -1,7 +1,10 @@
 """Which kernels multiply, in what tiles and on how many threads."""
 
 from fewbits._kernels.cpu.gemm import gemv, microkernels, panel, tasks
+from fewbits._kernels.cpu.gemm.integer import kernel as integer
+from fewbits._kernels.cpu.gemm.scales import CHUNK
 from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, epilogue_routine, rest_kernel
+from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.codecs import require
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import Launch
@@ -14,28 +17,33 @@ WORKER_PRODUCTS = 1 << 19  # the least that repays a thread; dequantizing a weig
 def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
     for format in filter(None, (operand.format for operand in (problem.x, *problem.w))):
         require(format.element, microkernels.ELEMENTS, "GEMMs")
-    rows = problem.shape[1]
-    if problem.groups and problem.groups.along_k:
+    rows, along_k = problem.shape[1], problem.groups is not None and problem.groups.along_k
+    in_integers = not along_k and integer.suits(problem)
+    most = integer.GEMV_ROWS if in_integers else GEMV_ROWS
+    if along_k:
         gemv_rows, reason = 0, "only the panel GEMM takes groups along K"
-    elif gemv.is_exact(problem):
-        gemv_rows, reason = rows, "int8 products are summed exactly, as integers"
     elif batch_invariant:
         gemv_rows, reason = rows, "the GEMV takes any number of rows, so that each is summed in the same order"
-    elif rows <= GEMV_ROWS:
-        gemv_rows, reason = rows, f"with {GEMV_ROWS} rows or fewer, a GEMV reads each weight once"
+    elif rows <= most:
+        gemv_rows, reason = rows, f"with {most} rows or fewer, a GEMV reads each weight once"
     elif problem.groups:
-        gemv_rows, reason = GEMV_ROWS, f"a group of {GEMV_ROWS} rows or fewer takes the GEMV"
+        gemv_rows, reason = most, f"a group of {most} rows or fewer takes the GEMV"
     else:
-        gemv_rows, reason = 0, f"more than {GEMV_ROWS} rows repay dequantizing the weights into panels"
+        gemv_rows, reason = 0, f"more than {most} rows repay unpacking the weights into panels"
 
     epilogue, kernels = epilogue_routine(problem, problem.epilogue), {}
     if gemv_rows:
-        kernels["gemv"] = gemv.kernel(problem, epilogue, gemv_rows)
+        kernels["gemv"] = (integer if in_integers else gemv).kernel(problem, epilogue, gemv_rows)
         height = min(gemv_rows, max(microkernels.COLUMNS))
         tiles = {"rows": height, "columns": microkernels.COLUMNS[height]}
-    if gemv_rows < rows:
+    if gemv_rows < rows and in_integers:
+        kernels["gemm_panel"] = integer.kernel(problem, epilogue)
+        tiles = {"rows": kernels["gemm_panel"].row_unit, "columns": CHUNK}
+    elif gemv_rows < rows:
         kernels["gemm_panel"] = panel.kernel(problem, epilogue)
         tiles = {"rows": panel.ROWS, "columns": panel.COLUMNS, "depth": panel.SLICE}
+    if in_integers:
+        reason = f"blocks are summed exactly, in integers ({host.INTEGER_DOT[0]}); {reason}"
     launch = _launch(problem, list(kernels.values()), gemv_rows)
     return Plan("cpu", " or ".join(kernels), tiles, reason, launch, launch.workspace)
 

@@ -8,7 +8,7 @@ and buffers in scratch memory. The mainloops call it through a pointer, and so a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Instruction, Node, Program, flatten, tensors_of
@@ -96,6 +96,27 @@ class Patch(NamedTuple):
     gap: Any  # and from one buffer to the next
 
 
+class Buffer(NamedTuple):
+    start: Any  # as an offset in scratch memory, or as an address
+    pitch: Any
+    size: Any
+
+
+def lay_out(shapes: Iterable[tuple[int, int]]) -> tuple[tuple[int, ...], int]:
+    """From each buffer's rows and pitch, the fields of each `Buffer`, and the bytes of them all."""
+    fields, scratch = [], 0
+    for rows, pitch in shapes:
+        fields += [scratch, pitch, rows * pitch]
+        scratch += rows * pitch + -rows * pitch % 64
+    return tuple(fields), scratch
+
+
+def read_buffers(record: Any, fields: Value, scratch: Value) -> Any:
+    """The named tuple of `Buffer`s that `lay_out` described."""
+    offsets = [read(Buffer, fields + i * size_of(Buffer)) for i in range(len(record._fields))]
+    return record(*[each._replace(start=scratch + each.start) for each in offsets])
+
+
 def schedule_tasks(address: Value) -> None:
     job, worker = read(Job, address), count("joined", address)
     params = read(GemmParams, job.layout)
@@ -181,17 +202,10 @@ def column_unit(problem: Gemm) -> int:
     return max(problem.block, WIDTH)
 
 
-def dequant_routine(problem: Gemm, values: Sequence[Node], storage: str, unit: int, piece: int = 1) -> Routine:
-    """Writes each of an operand's values to a buffer. Patches start at multiples of `unit` columns.
-
-    A column stands for `piece` elements along K, which must share their place in every tensor that is loaded.
-    """
-    program = flatten(Node("store", value.type, (value,), ~place) for place, value in enumerate(values))
-    tensors = list(problem.tensors)
-    for place in tensors_of(program, ["load"]):
-        groups, rows, block = problem.access(place).blocks
-        tensors[place] = problem.access(place)._replace(blocks=(groups, rows, -(-block // piece)))
-    return _routine(problem, tensors, program, [storage] * len(values), -(-problem.k // piece), unit)
+def dequant_routine(problem: Gemm, value: Node, storage: str, unit: int) -> Routine:
+    """Writes an operand's values to a buffer. Patches start at multiples of `unit` columns."""
+    program = flatten([Node("store", value.type, (value,), ~0)])
+    return _routine(problem, problem.tensors, program, [storage], problem.k, unit)
 
 
 def _routine(

@@ -21,5 +21,22 @@ LANES = 16 if "+avx512f" in _FEATURES else 8
 
 PERMUTES = "+avx2" in _FEATURES  # whether a vector of eight floats can be a table
 
+# The best instruction for sums of products of bytes, and the int32 lanes that it takes.
+_INTEGER_DOTS = (
+    ({"+avx512vnni", "+avx512vl"}, "vpdpbusd", 16),
+    ({"+avxvnni"}, "vpdpbusd", 8),
+    ({"+avx512bw"}, "vpmaddubsw", 16),
+    ({"+avx2"}, "vpmaddubsw", 8),
+    ({"+dotprod"}, "sdot", 4),
+)
+
+
+def integer_dot(features: set[str]) -> tuple[str, int]:
+    return next(((name, lanes) for needs, name, lanes in _INTEGER_DOTS if needs <= features), ("generic", 4))
+
+
+# LLVM lists no features on macOS, where every Arm processor has the dot products.
+INTEGER_DOT = integer_dot({"+dotprod"} if NAME.startswith("apple-m") else _FEATURES)
+
 # Without the instructions LLVM calls a float16 library, which the process may not have.
 CONVERTS_HALVES = {"+f16c", "+avx"} <= _FEATURES or IS_ARM

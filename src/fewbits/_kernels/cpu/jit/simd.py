@@ -101,6 +101,10 @@ class Value:
     def view(self, element: ir.Type) -> "Value":
         return self.cast("bitcast", element)
 
+    def regrouped(self, element: ir.IntType) -> "Value":
+        """The same bits of an integer vector, in lanes of another width."""
+        return self.emit("bitcast", vector(element, self.lanes * self.element.width // element.width))
+
     def select(self, chosen: "Value | float", otherwise: "Value") -> "Value":
         return self.emit("select", otherwise.like(chosen).ir, otherwise.ir)
 
@@ -148,6 +152,14 @@ class Value:
         signature = ir.FunctionType(result, [operand.type for operand in operands])
         function = self.builder.module.globals.get(name) or ir.Function(self.builder.module, signature, name)
         return Value(self.builder, self.builder.call(function, operands))
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """One vector of them all, whose count is a power of two."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.lanes), high)
 
 
 class Variable:

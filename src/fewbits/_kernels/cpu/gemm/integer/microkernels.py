@@ -1,0 +1,197 @@
+"""The integer microkernels: arranging x, dot products along K for a few rows, and a panel of w for many.
+
+Each piece of K is summed exactly, then scaled and added in floating point. With 8-bit weights that is float64, so that a
+block of several pieces is still rounded once.
+"""
+
+from typing import Any, NamedTuple
+
+from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum
+from fewbits._kernels.cpu.gemm.microkernels import AHEAD, Dot, spread, tiles
+from fewbits._kernels.cpu.gemm.scales import CHUNK, LINE, locate
+from fewbits._kernels.cpu.jit.launch import size_of
+from fewbits._kernels.cpu.jit.memory import clear
+from fewbits._kernels.cpu.jit.simd import F32, F64, I8, I16, I32, Value, Variable, joined, loop, read, stack, when
+
+LONGEST_PIECE = 512
+VECTOR = 4 * WORDS  # the bytes of a step of w, and of each part of x that goes with it
+_PANEL_BYTES = 1 << 14  # which stay in the L1 cache
+_HALF = WORDS // 2
+
+
+class Inputs(NamedTuple):
+    """What goes with x. It follows the `Dot`. The sums of x are negated, and without zero points times the offset."""
+
+    scales: Any  # as `scales.gather` leaves them
+    scales_pitch: Any
+    sums: Any  # the bytes from a scale to its piece's sum
+    lane_sums: Any  # a vector for each piece or step, whichever is longer
+    lane_sums_pitch: Any
+    k_size: Any  # less the padding
+
+
+def _read(address: Value) -> tuple[Any, Any]:
+    return read(Dot, address), read(Inputs, address + size_of(Dot))
+
+
+def sum_type(method: Method) -> Any:
+    return F64 if method.bits == 8 else F32
+
+
+def panel_rows(method: Method) -> int:
+    """Of a tile, which has CHUNK columns."""
+    return 8 if method.lanes == CHUNK else 4
+
+
+def arrange(method: Method, shifted: bool, address: Value) -> None:
+    """Pads the codes of x with zeros, orders each step's in place, and takes their sums."""
+    (dot, inputs), size = _read(address), method.x_size
+    span = dot.piece.max(method.step)
+    with loop(0, dot.rows) as row:
+        start, lanes = dot.x + row * dot.x_pitch, Variable(inputs.lane_sums + row * inputs.lane_sums_pitch)
+        line = Variable(locate(inputs.scales, inputs.scales_pitch, row) + inputs.sums)
+        clear(start + inputs.k_size * size, (dot.k - inputs.k_size) * size)
+        with loop(0, dot.k, span) as first:
+            total = Variable(address.constant(0, I32, WORDS))
+            with loop(start + first * size, start + dot.k.min(first + span) * size, method.step * size) as at:
+                partial = Sum(method, total.value)
+                for part, words in enumerate(method.arranged(at.load(I8 if size == 1 else I16, method.step))):
+                    (at + part * VECTOR).store(words)
+                    partial.add(method.ones(at), words)
+                total.value = partial.total()
+            sums = total.value * (-1 if shifted else -method.offset)
+            lanes.value.store(sums)
+            lanes.value += VECTOR
+            low, high = (half.reduce(Value.__add__) for half in sums.split(_HALF))
+            with when(dot.piece >= method.step) as (whole, halves):
+                with whole:
+                    line.value.store(low + high)
+                with halves:
+                    line.value.store(low)
+                    line.value += LINE
+                    line.value.store(high)
+            line.value += LINE
+
+
+def _scaled(total: Value, exact: Value, w_scale: Value, x_scale: Value) -> Value:
+    if total.element == F64:
+        w_scale, x_scale = w_scale.cast("fpext", F64), x_scale.cast("fpext", F64)
+    return total.plus_product(exact.cast("sitofp", total.element) * w_scale, x_scale)
+
+
+def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
+    """Lanes run along K. `unrolled` is the piece, where that is short and none is ragged, and otherwise 0."""
+    (dot, inputs), step = _read(address), method.step
+    pieces = 2 if 0 < unrolled < step else 1
+    span = max(unrolled, step) if unrolled else dot.piece
+
+    def scale_at(at: Value) -> Value:
+        return spread(at, F32, pieces, WORDS) if pieces > 1 else at.load(F32)
+
+    for tile in tiles(dot):
+        totals, number = tile.accumulators(sum_type(method), WORDS), Variable(address.like(0))
+        x_scales = [locate(inputs.scales, inputs.scales_pitch, row) for row in tile.rows]
+        lane_sums = [inputs.lane_sums + row * inputs.lane_sums_pitch for row in tile.rows]
+
+        def initial(scale: Value) -> list[Value]:
+            sums = [(each + number.value * VECTOR).load(I32, WORDS) for each in lane_sums]  # noqa: B023
+            if not shifted:
+                return sums
+            return [each * (spread(scale + dot.zero_points, I32, pieces, WORDS) + method.offset) for each in sums]
+
+        def added(weights: Value, k: Value, steps: int, before: list[Value]) -> list[Value]:
+            sums, at = [Sum(method, each) for each in before], weights + k // (8 // method.bits)
+            for i in range(steps):
+                if i % 2 == 0:
+                    (at + (i * VECTOR + AHEAD)).prefetch()
+                for part, words in enumerate(method.split((at + i * VECTOR).load(I32, WORDS))):
+                    for total, row in zip(sums, tile.inputs, strict=True):  # noqa: B023
+                        x = row + k * method.x_size + (i * method.parts + part) * VECTOR
+                        total.add(words, x.load(I32, WORDS))
+            return [total.total() for total in sums]
+
+        with loop(0, dot.k, span) as first:
+            line = number.value * (LINE * pieces)
+            if not unrolled:
+                partials = [[*map(Variable, initial(scale + line))] for scale in tile.scales]
+                with loop(first, dot.k.min(first + span), step) as k:
+                    for weights, column in zip(tile.weights, partials, strict=True):
+                        for each, value in zip(column, added(weights, k, 1, [e.value for e in column]), strict=True):
+                            each.value = value
+            for i, (weights, scale) in enumerate(zip(tile.weights, tile.scales, strict=True)):
+                if unrolled:
+                    exact = added(weights, first, span // step, initial(scale + line))
+                else:
+                    exact = [each.value for each in partials[i]]
+                for total, value, x_scale in zip(totals[i], exact, x_scales, strict=True):
+                    total.value = _scaled(total.value, value, scale_at(scale + line), scale_at(x_scale + line))
+            number.value += 1
+        tile.add_to_sums(dot, totals)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """From the address of four words in each row, a vector across the rows for each word."""
+    a, b, c, d = (joined([row.load(I32, _HALF) for row in rows[i::_HALF]]) for i in range(_HALF))
+
+    def merged(left: Value, right: Value, order: tuple[int, ...]) -> Value:
+        count = left.lanes
+        return left.shuffle([at + i % 4 + i // 4 * count for at in range(0, count, 4) for i in order], right)
+
+    pairs = [(merged(a, b, order), merged(c, d, order)) for order in ((0, 4, 1, 5), (2, 6, 3, 7))]
+    return [merged(*pair, order) for pair in pairs for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+
+def panel(method: Method, shifted: bool, address: Value) -> None:
+    """Of CHUNK columns or fewer, which are the lanes. Their parts go to a panel, and each tile of x passes over that.
+
+    x and the sums need room for whole tiles.
+    """
+    (dot, inputs), staged = _read(address), stack(address, _PANEL_BYTES)
+    half, lanes = method.step // 2, max(method.lanes, WORDS)
+    group = _HALF * method.parts * LINE  # the bytes in the panel of half a step
+    span = dot.piece.max(method.step)
+    depth = address.like(_PANEL_BYTES // group * half) // span * span
+    # The next call's weights are fetched a line or two at a time, while this one multiplies.
+    fetched, last = Variable(dot.w + dot.w_pitch * CHUNK), dot.w + dot.w_pitch * (2 * CHUNK)
+    with loop(0, dot.k, depth) as first:
+        stop = dot.k.min(first + depth)
+        for left in range(0, CHUNK, lanes):
+            rows = [dot.w + (dot.columns - 1).min(left + i) * dot.w_pitch for i in range(lanes)]
+            with loop(first, stop, half) as k:
+                to = staged + (k - first) * (group // half) + 4 * left
+                for word, words in enumerate(_transposed([row + k // (8 // method.bits) for row in rows])):
+                    for part, values in enumerate(method.split(words)):
+                        (to + (word * method.parts + part) * LINE).store(values)
+        with loop(0, dot.rows, panel_rows(method)) as top:
+            x_scales, line = locate(inputs.scales, inputs.scales_pitch, top), Variable(first // dot.piece * LINE)
+            with loop(first, stop, dot.piece) as start:
+                scale, own = dot.scales + line.value, [x_scales + line.value + 4 * i for i in range(panel_rows(method))]
+                sums = [(each + inputs.sums).load(I32).broadcast(CHUNK) for each in own]
+                if shifted:
+                    sums = [each * ((scale + dot.zero_points).load(I32, CHUNK) + method.offset) for each in sums]
+                exact = [*map(Variable, sums)]
+                with loop(start, stop.min(start + dot.piece), half) as k:
+                    for ahead in (0, 64):
+                        (fetched.value + ahead).prefetch()
+                    fetched.value = last.min(fetched.value + 128)
+                    x = dot.x + top * dot.x_pitch + (k & -method.step) * method.x_size + (k & half) * (4 * _HALF) // half
+                    _multiply(method, exact, staged + (k - first) * (group // half), x, dot.x_pitch)
+                for i, (value, x_scale) in enumerate(zip(exact, own, strict=True)):
+                    at = dot.sums + (top + i) * dot.sums_pitch
+                    total = at.load(sum_type(method), CHUNK)
+                    at.store(_scaled(total, value.value, scale.load(F32, CHUNK), x_scale.load(F32)))
+                line.value += LINE
+
+
+def _multiply(method: Method, exact: list[Variable], panel: Value, x: Value, pitch: Value) -> None:
+    """Half a step."""
+    sums, rows = [Sum(method, each.value) for each in exact], [x + pitch * i for i in range(len(exact))]
+    for row in rows:
+        (row + pitch * len(rows)).prefetch()
+    for word in range(_HALF):
+        for part in range(method.parts):
+            weights = (panel + (word * method.parts + part) * LINE).load(I32, CHUNK)
+            for total, row in zip(sums, rows, strict=True):
+                total.add(weights, (row + (part * VECTOR + 4 * word)).load(I32).broadcast(CHUNK))
+    for each, total in zip(exact, sums, strict=True):
+        each.value = total.total()
