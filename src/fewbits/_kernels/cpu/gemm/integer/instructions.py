@@ -7,7 +7,6 @@ Most of the instructions take one side as unsigned. So the parts hold `code + of
 offset times the sum of x, which also serves for zero points. Sums may wrap on the way.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -77,9 +76,11 @@ class Sum:
         method = self._method
         pairs = list(zip(w.split(self._lanes), x.split(self._lanes), strict=True))
         if method.x_size == 2:
-            multiply: Callable[[Value, Value], Value] = _pairs if method.instruction == "generic" else _vpmaddwd
-            terms = [multiply(left.regrouped(I16), right.regrouped(I16)) for left, right in pairs]
-            self._wide = _added(self._wide, terms)
+            halves = [(left.regrouped(I16), right.regrouped(I16)) for left, right in pairs]
+            if method.instruction == "generic":
+                self._wide = [total + _pairs(*pair) for total, pair in zip(self._wide, halves, strict=True)]
+            else:
+                self._wide = _added(self._wide, [_vpmaddwd(*pair) for pair in halves])
         elif method.instruction == "vpmaddubsw":
             terms = [_vpmaddubsw(*pair) for pair in pairs]
             self._narrow, self._terms = _added(self._narrow, terms) if self._terms else terms, self._terms + 1
@@ -99,7 +100,10 @@ class Sum:
 
 
 def _added(left: list[Value], right: list[Value]) -> list[Value]:
-    return [a + b for a, b in zip(left, right, strict=True)]
+    """Each sum passes through an empty `asm`, or LLVM would add the terms up in a tree, and run out of registers."""
+    sums = [(a + b).ir for a, b in zip(left, right, strict=True)]
+    builder, signature = left[0].builder, ir.FunctionType(sums[0].type, [sums[0].type])
+    return [Value(builder, builder.asm(signature, "", "=v,0", [each], side_effect=False)) for each in sums]
 
 
 def _call(name: str, result: ir.Type, *operands: Value) -> Value:
