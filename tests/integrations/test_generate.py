@@ -30,7 +30,7 @@ def converted(name="qwen3", device="cpu", **changes):
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setitem(decoder.HEAD_START, "cpu", 0)
+    monkeypatch.setitem(decoder.LEAST_PROMPT, "cpu", 0)
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +118,11 @@ def test_the_cache_grows_and_windows_move_on(real_device, small_caches, name, pa
 
 
 @pytest.mark.parametrize(("name", "changes"), [("gemma2", {}), ("llama4_text", {"attention_chunk_size": 24})])
-def test_on_a_cpu_a_short_text_is_not_traced(small_caches, monkeypatch, name, changes):
+def test_on_a_cpu_the_first_token_of_a_short_prompt_needs_no_trace(small_caches, monkeypatch, name, changes):
     model, inputs, shapes, trace = converted(name, **changes), prompts(2, 5, padded=True), [], steps.trace_step
-    monkeypatch.setitem(decoder.HEAD_START, "cpu", 4)
+    monkeypatch.setitem(decoder.LEAST_PROMPT, "cpu", 11)
     monkeypatch.setattr(steps, "trace_step", lambda *args: shapes.append(args[2].tokens) or trace(*args))
-    check_steps(model, inputs, 4)
+    check_steps(model, inputs, 1)
     assert not shapes
     check_steps(model, inputs, 26)
     assert set(shapes) == {1} and explained(model, inputs).kernel == "step"

@@ -24,8 +24,15 @@ from fewbits.integrations._generation.sampler import fused_sampler
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
-pytestmark = [pytest.mark.triton] + [pytest.mark.gpu] * GPU
+KERNELS = pytest.param(None, marks=[pytest.mark.triton] + [pytest.mark.gpu] * GPU, id="kernels")
 ROWS, VOCABULARY, STEPS = (16, 151_936, 8) if GPU else (2, 501, 1)
+
+
+@pytest.fixture(autouse=True, params=[KERNELS] + ["cpu"] * (not GPU))
+def backend(request):
+    """Without a GPU the kernels run in Triton's interpreter, unless the CPU's own sampler is asked for."""
+    with fb.options(backend=request.param):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)
@@ -175,12 +182,14 @@ def test_greedy_takes_nan_for_the_largest():
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_k": 5, "top_p": 0.5}], ids=str)
-def test_a_row_without_a_distribution_fails_the_assertion(monkeypatch, settings):
+def test_a_row_without_a_distribution_fails_the_assertion(monkeypatch, backend, settings):
     """The assertion itself would end a GPU's context."""
     verdicts, prompt = [], torch.zeros(1, 0, dtype=torch.int64, device=DEVICE)
-    if not GPU:
+    for logits in () if GPU else faulty_logits()[: 4 if backend == "cpu" else 1]:
         with pytest.raises(RuntimeError, match="cannot sample from a row"):
-            fused(listed(**settings), True, [faulty_logits()[:1]], prompt)
+            fused(listed(**settings), True, [logits[None]], prompt)
+    if backend == "cpu":
+        return
     monkeypatch.setattr(module, "assert_async", lambda valid, _: verdicts.append(bool(valid)))
     for logits in faulty_logits():
         assert 0 <= fused(listed(**settings), True, [logits[None]], prompt)[0].item() < VOCABULARY
@@ -218,11 +227,10 @@ def test_other_processors_are_left_to_transformers(processors):
     assert fused_sampler(LogitsProcessorList(processors), True, None, None, DEVICE) is None
 
 
-def test_so_are_devices_without_the_kernels(monkeypatch):
+def test_so_are_the_reference_and_devices_without_kernels():
     with fb.options(backend="reference"):
         assert fused_sampler(listed(), False, None, None, DEVICE) is None
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    assert fused_sampler(listed(), False, None, None, torch.device("cpu")) is None
+    assert fused_sampler(listed(), False, None, None, torch.device("meta")) is None
 
 
 @pytest.mark.gpu

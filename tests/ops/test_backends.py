@@ -24,8 +24,8 @@ def test_every_row_names_a_planner():
 def test_every_backend_that_can_be_asked_for_plans_every_problem():
     assert set(BACKENDS) == set(_options.BACKENDS)
     missing = {(kind, name) for kind, _ in PLANNERS for name in BACKENDS if planner_for(kind, name) is None}
-    made_of_others = product((CastTranspose, FusedGemv, CacheWrite, DecodeAttention, TopK), ("cpu", "reference"))
-    assert missing == {*made_of_others, (FusedGemv, "portable")}
+    made_of_others = product((CastTranspose, FusedGemv, DecodeAttention), ("cpu", "reference"))
+    assert missing == {*made_of_others, (FusedGemv, "portable"), (CacheWrite, "reference"), (TopK, "reference")}
 
 
 def test_no_backend_is_imported_with_the_package():

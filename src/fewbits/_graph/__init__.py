@@ -1,7 +1,8 @@
 """Tracing a model's own code into a graph of operators, and fusing that. See docs/internals/traced-graphs.md."""
 
 from fewbits._graph.passes import fuse_graph
+from fewbits._graph.replay import Replay
 from fewbits._graph.runner import Runner
 from fewbits._graph.tracer import Tracer, Untraceable
 
-__all__ = ["Runner", "Tracer", "Untraceable", "fuse_graph"]
+__all__ = ["Replay", "Runner", "Tracer", "Untraceable", "fuse_graph"]

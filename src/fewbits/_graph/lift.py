@@ -36,6 +36,7 @@ from fewbits._qtensor import Calibrated, assemble
 
 ours = torch.ops.fewbits
 ATTENTION = ours.attention.default
+MOST_FLOAT32_ROWS = 8  # beyond which the BLAS of some CPUs is the faster
 
 
 class Recorded:
@@ -133,7 +134,8 @@ def _linear(node: Node) -> None:
     """Where our kernels are the faster for a weight that is not quantized."""
     *bias, x, transposed = node.args
     _, _, dtype, device = layout(node)
-    if node.kwargs or not calls(transposed, aten.t.default) or dtype not in (torch.bfloat16, torch.float16):
+    is_gemv = device.type == "cpu" and dtype == torch.float32 and shape_of(x)[0] <= MOST_FLOAT32_ROWS
+    if node.kwargs or not calls(transposed, aten.t.default) or not (is_gemv or dtype in (torch.bfloat16, torch.float16)):
         return
     if device.type not in ("cpu", "cuda") or backend_for(device) == "portable" or not shape_of(x).numel():
         return

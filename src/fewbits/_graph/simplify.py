@@ -30,7 +30,7 @@ _COPIES = (
     *(aten.alias.default, aten.detach.default, aten.clone.default, aten.lift_fresh.default, aten_cast),
     *(aten.expand.default, aten.slice.Tensor, aten.view.dtype, RESHAPE),
 )
-_UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+UNWRITTEN = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 
 
 def is_random(node: Node) -> bool:
@@ -50,7 +50,7 @@ def simplify(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.op != "call_function" or "writes" in node.meta or not calls(node, node.target):
             continue
-        if getattr(node.target, "overloadpacket", None) in _UNWRITTEN and shape_of(node).numel():
+        if getattr(node.target, "overloadpacket", None) in UNWRITTEN and shape_of(node).numel():
             raise Untraceable("it reads memory that no operator has written")
         if node.target in _VIEWS:  # a fused kernel's result may have other strides
             source = node.args[0]

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._kernels.cpu.jit import launch
+from fewbits._kernels.cpu.jit import launch, threads
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.simd import I64, provided, read
 
@@ -36,9 +36,11 @@ def restored_threads():
 def many_processors(request, monkeypatch):
     """Each way of running threads, on a machine that seems to have eight processors."""
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    monkeypatch.setattr(launch, "_pool", launch._new_pool())
+    monkeypatch.setattr(threads, "_pool", threads._new_pool())
+    for name, value in (("_quota", 8), ("_avoided_until", 0), ("AVOIDED", 0)):
+        monkeypatch.setattr(threads, name, value)
     if request.param == "pool":
-        monkeypatch.setattr(launch, "_openmp", None)
+        monkeypatch.setattr(threads, "_openmp", None)
 
 
 def bits(tensor):
@@ -129,12 +131,12 @@ def test_set_num_threads_is_obeyed_at_each_call(many_processors):
         workers = torch.zeros(1, dtype=torch.int64)
         run(workers)
         # The pool drops a worker that has not started by the time that the work is done.
-        assert (wanted if launch._openmp else 1) <= workers.item() <= wanted
+        assert (wanted if threads._openmp else 1) <= workers.item() <= wanted
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not torch.backends.openmp.is_available(), reason="needs OpenMP")
 def test_pytorch_s_own_workers_are_found():
-    assert launch._openmp is not None
+    assert threads._openmp is not None
 
 
 def test_python_threads_may_call_at_once(many_processors):

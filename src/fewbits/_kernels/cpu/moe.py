@@ -1,20 +1,24 @@
-"""The steps of a `Dispatch` and a `Combine` that a `Map` cannot do.
+"""A router's top-k, and the steps of a `Dispatch` and a `Combine` that a `Map` cannot do.
 
 Each row that they move is also multiplied by a whole matrix, so they take a small share of a layer's time, on one
 thread. A pair's place is its row after sorting.
 """
+
+import math
 
 import torch
 from llvmlite import ir
 
 from fewbits._ir import STORAGES
 from fewbits._kernels.cpu.elementwise.kernel import plan_map
-from fewbits._kernels.cpu.jit.codecs import STORED
+from fewbits._kernels.cpu.jit import arithmetic
+from fewbits._kernels.cpu.jit.codecs import MAGNITUDE, STORED
 from fewbits._kernels.cpu.jit.compile import deferred
-from fewbits._kernels.cpu.jit.launch import JOB_SIZE, run_here
-from fewbits._kernels.cpu.jit.memory import Run, packed, steps
-from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, when
+from fewbits._kernels.cpu.jit.launch import JOB_SIZE, Job, Launch, run_here
+from fewbits._kernels.cpu.jit.memory import WIDTH, Run, Step, lane_numbers, packed, partial_steps, steps
+from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, read, when
 from fewbits._kernels.problems import Plan
+from fewbits._kernels.problems.fused import TopK
 from fewbits._kernels.problems.routing import Combine, Dispatch, combine_in_steps, dispatch_in_steps
 
 
@@ -28,6 +32,55 @@ def plan_combine(problem: Combine, batch_invariant: bool) -> Plan:
 
 def _arguments(job: Value, count: int) -> list[Value]:
     return [(job + JOB_SIZE + 8 * i).load(I64) for i in range(count)]
+
+
+def plan_top_k(problem: TopK, batch_invariant: bool) -> Plan:
+    tokens, experts = problem.logits.shape
+    kernel = deferred(_top_k, STORAGES[problem.logits.dtype], problem.normalized)
+    launch = Launch(kernel, [(tokens, experts, problem.choices)], 1, 4 * (experts + WIDTH))
+    return Plan("cpu", "top_k", {"tokens": tokens}, "one thread takes all the tokens", launch, launch.workspace)
+
+
+def _top_k(storage: str, normalized: bool, address: Value) -> None:
+    """Among equal logits the first expert comes first. A NaN makes the token's weights NaN."""
+    (logits, index, weights), job, codec = _arguments(address, 3), read(Job, address), STORED[storage]
+    tokens, experts, choices = ((job.layout + 8 * i).load(I64) for i in range(3))
+    keys, taken = packed(job.scratch, STORED["int32"]), -(1 << 31)
+
+    def flipped(bits: Value) -> Value:
+        """Between a float's bits and an integer in the same order."""
+        return bits ^ bits.signed_shift(31) & MAGNITUDE
+
+    def best() -> Value:
+        largest = Variable(address.constant(taken, I32, WIDTH))
+        with loop(0, experts, WIDTH) as first:
+            largest.value = largest.value.max(keys.load(Step(first)))
+        return largest.value.reduce(Value.max).broadcast(WIDTH)
+
+    with loop(0, tokens) as token:
+        row, total = packed(logits + token * experts * codec.size, codec), Variable(address.constant(0, F32, WIDTH))
+        for step in partial_steps(token.like(0), experts):
+            values = row.load(step)
+            keys.store(
+                Step(step.start), step.masked(values.is_nan().select(MAGNITUDE, flipped(values.view(I32))), taken)
+            )
+        top = flipped(best()).view(F32)
+        for step in () if normalized else partial_steps(token.like(0), experts):
+            total.value += arithmetic.exp(step.masked(row.load(step), -math.inf) - top)
+        divisor = Variable(total.value.reduce(Value.__add__))
+        with loop(token * choices, (token + 1) * choices) as pair:
+            key, found = best(), Variable(address.constant(MAGNITUDE, I32, WIDTH))
+            with loop(0, experts, WIDTH) as first:
+                numbers = lane_numbers(key) + first.cast("trunc", I32)
+                found.value = keys.load(Step(first)).equals(key).select(numbers.min(found.value), found.value)
+            expert, share = found.value.reduce(Value.min), arithmetic.exp(flipped(key).view(F32) - top).lane(0)
+            keys.at(Step(expert.cast("zext", I64))).store(expert.like(taken))
+            (index + pair * 4).store(expert)
+            (weights + pair * 4).store(share)
+            if normalized:
+                divisor.value += share
+        with loop(weights + token * choices * 4, weights + (token + 1) * choices * 4, 4) as at:
+            at.store(at.load(F32) / divisor.value)
 
 
 def _sort(job: Value) -> None:

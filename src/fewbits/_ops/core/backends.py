@@ -81,8 +81,10 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     # Elsewhere `_ops.fused` makes these of other operations.
     (FusedGemv, "hopper"): Planner("hopper.fused_gemv.plan", "plan_fused_gemv"),
     (CacheWrite, "portable"): Planner("portable.kv_cache.plan", "plan_cache_write"),
+    (CacheWrite, "cpu"): Planner("cpu", "plan_cache_write"),
     (DecodeAttention, "portable"): Planner("portable.kv_cache.plan", "plan_decode_attention"),
     (TopK, "portable"): Planner("portable.moe.top_k", "plan_top_k"),
+    (TopK, "cpu"): Planner("cpu", "plan_top_k"),
 }
 
 

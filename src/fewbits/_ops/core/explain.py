@@ -43,6 +43,7 @@ class Explained(Exception):
 class _Recorder(threading.local):
     plans: list[Plan] | None = None
     alone = False  # whether no later step takes the result, so that it needs no memory
+    modes = 0  # the dispatch modes that record launches, and so must not see our operators
     generation = False  # whether `generate` is to raise `Explained`
 
 

@@ -26,6 +26,7 @@ _RARE = {
 
 _INTO_OUT = " out"  # follows the inputs' kinds where the results are to be copied to `out`
 _kept_text = kept(to_text)
+KERNELS: dict[Any, Callable[..., Any]] = {}  # the function behind each operator
 
 # The backward pass of a call whose operands and outputs are plain tensors. It takes the call, the inputs, the numbers,
 # the outputs' gradients, and for each input its dtype, or None if it needs no gradient. It gives gradients by slot.
@@ -45,7 +46,8 @@ class Operator:
     ) -> None:
         self._name, self.derivative = name, derivative
         schema = f"{name}(Tensor[] inputs, str kinds, str call, str source, float[] numbers, str options) -> Tensor[]"
-        self._operator = _define(schema, _taking_text(run), _taking_text(fake))
+        self._operator = _define(schema, kernel := _taking_text(run), _taking_text(fake))
+        KERNELS[self._operator] = kernel
         torch.library.register_autograd(self._operator, self._backward, setup_context=self._remember, lib=_library)
 
     def __call__(self, call: Any, arguments: Arguments, options: str) -> list[torch.Tensor]:

@@ -239,7 +239,7 @@ def needs_dispatcher(tensors: Inputs) -> bool:
         raise NotImplementedError("fewbits operations have no forward-mode derivative")
     if in_jit_trace():
         raise NotImplementedError("torch.jit.trace cannot record our operations; use torch.compile or torch.export")
-    if count_dispatch_modes() or in_functorch_transform():
+    if ((modes := count_dispatch_modes()) and modes > recorder.modes) or in_functorch_transform():
         return True
     recording = is_grad_enabled()
     for tensor in tensors:

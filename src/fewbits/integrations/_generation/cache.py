@@ -6,6 +6,7 @@ may have less capacity, and then their last tokens are moved to the front whenev
 
 import copy
 import math
+import mmap
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -130,6 +131,13 @@ def is_lasting(key: Any) -> bool:
     return key in (POSITION, WINDOW_POSITION, MASK) or (isinstance(key, tuple) and key[0] in (KV, STATE))
 
 
+def _zeros(size: int, device: torch.device) -> Tensor:
+    """On a CPU a page takes no memory until a token is written to it."""
+    if device.type == "cpu":
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    return torch.zeros(size, dtype=torch.uint8, device=device)
+
+
 class Memory:
     """The tensors that outlive a step, in one allocation that is freed when `generate` returns.
 
@@ -149,7 +157,7 @@ class Memory:
         for key, layout in layouts.items():
             self._places[key] = size, layout
             size += cdiv(math.prod(layout.shape) * layout.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
-        self._bytes = torch.zeros(size, dtype=torch.uint8, device=device)
+        self._bytes = _zeros(size, device)
         self.address = self._bytes.data_ptr()
 
     def __getitem__(self, key: Hashable) -> Tensor:

@@ -26,8 +26,8 @@ from fewbits.integrations._generation.tracing import (
 Tensor = torch.Tensor
 LEAST_CHUNK, LEAST_CAPACITY = 16, 256  # tokens
 CHUNK_ROWS = {"cuda": 4096, "cpu": 128}  # of all the sequences. On a CPU the padding costs more than a further chunk
-# The new tokens of a call that the model takes itself. On a CPU a trace costs what it gains in about as many steps.
-HEAD_START = {"cuda": 0, "cpu": 256}
+# The model takes a prompt with fewer rows itself. On a CPU that is sooner done than traced, and needs no padding.
+LEAST_PROMPT = {"cuda": 0, "cpu": 128}
 RESERVE = 1024  # the tokens, of all the sequences, that a new cache has room for beyond the prompt's
 
 
@@ -39,6 +39,16 @@ def bucket(size: int, per_octave: int = 2) -> int:
 
 def _chunk(tokens: int) -> int:
     return bucket(max(tokens, LEAST_CHUNK), 1 if tokens <= 256 else 2 if tokens <= 512 else 4)
+
+
+def _chunks(length: int, longest: int, device: torch.device) -> list[int]:
+    """Their sizes. On a CPU padding costs as much as tokens do, so a chunk is halved where a quarter would be."""
+    sizes = []
+    while length > 0:
+        size = _chunk(min(length, longest))
+        sizes.append(size // 2 if device.type == "cpu" and size > 2 * LEAST_CHUNK and 4 * length <= 3 * size else size)
+        length -= sizes[-1]
+    return sizes
 
 
 def _check_inputs(prompt: Tensor, mask: Tensor | None, positions: Tensor | None) -> None:
@@ -73,7 +83,7 @@ class Decoder:
         # A user's code may look across the rows or the tokens, so it is given no padding and no chunks.
         self._batch = self._rows if steps.has_user_code else bucket(self._rows)
         self._watch: Watch | None = None
-        self._is_watched, self._head_start = False, HEAD_START[self._device.type]
+        self._is_watched = self._is_due = False
         self._longest = max(1 << (CHUNK_ROWS[self._device.type] // self._batch or 1).bit_length() - 1, LEAST_CHUNK)
         self._memory: Any = None
         self._counted = 0  # the tokens after the prompt that the arguments have columns for
@@ -84,7 +94,7 @@ class Decoder:
             self.reasons["prompt"] = reason
             return
         length = prompt.shape[1]
-        sizes = [_chunk(min(length - start, self._longest)) for start in range(0, length, self._longest)]
+        sizes = _chunks(length, self._longest, self._device)
         try:
             self.step = self._get(self._cache_shape(length, sum(sizes)), 1)
             self.chunks = [self._get(self.step.shape.cache, size) for size in sizes]
@@ -95,8 +105,8 @@ class Decoder:
 
     def _why_not_chunks(self) -> str | None:
         arguments, length = self._arguments, self._prompt.shape[1]
-        if self._head_start:
-            return f"on a CPU the graph pays only after {self._head_start} new tokens"
+        if self._prompt.numel() < (least := LEAST_PROMPT[self._device.type]):
+            return f"on a CPU a trace does not pay for fewer than {least} tokens"
         if others := unusual(arguments):
             return f"it comes with {', '.join(others)}"
         if self._steps.has_user_code:
@@ -156,14 +166,15 @@ class Decoder:
         if not self.chunks:
             self._steps.verify()
             logits = self._took(self._model._prefill(self._prompt, self._config, self._arguments, True))
-            if is_explained or not self._head_start:
+            self._is_due = self._device.type == "cpu" and not is_explained  # the first token need not wait for a trace
+            if not self._is_due:
                 self._take_over()
             return logits
         assert self.step is not None
         self._allocate(self.step)
-        positions, length = self._arguments[POSITION_IDS], self._prompt.shape[1]
-        for start, chunk in zip(range(0, length, self._longest), self.chunks, strict=True):
-            end = min(start + self._longest, length)
+        positions, length, end = self._arguments[POSITION_IDS], self._prompt.shape[1], 0
+        for chunk in self.chunks:
+            start, end = end, min(end + chunk.shape.tokens, length)
             self._fill(chunk, {TOKENS: self._prompt[:, start:end], POSITION_IDS: positions[..., start:end]})
             chunk.own[LAST].fill_(end - start - 1)
             logits = self._run(chunk)
@@ -175,8 +186,7 @@ class Decoder:
 
     def _take_over(self) -> None:
         """From the model, which has filled its own cache."""
-        self.step, self._new_tokens, self._head_start = None, self._new_tokens + 1 - self._counted, 0
-        self._counted = 1
+        self.step, self._is_due = None, False
         try:
             self._tensors = self._steps.renew(self._model)  # which the prompt may have changed
             self._windows = windows_of(self.cache)
@@ -219,7 +229,7 @@ class Decoder:
 
     def decode(self, text: Tensor, length: int) -> Tensor:
         """The logits that follow `tokens`, which are the last of the text's first `length` columns."""
-        if self._counted == self._head_start > 0:
+        if self._is_due:
             self._take_over()
             if self._is_watched:
                 self.watch()

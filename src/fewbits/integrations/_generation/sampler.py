@@ -1,7 +1,6 @@
-"""transformers' common logits processors and its choice of the next token, in two or three kernels."""
+"""transformers' common logits processors and its choice of the next token, in two or three kernels on a GPU."""
 
 import math
-from typing import Any
 
 import torch
 import transformers
@@ -12,6 +11,8 @@ from fewbits._compat import assert_async
 from fewbits._kernels.problems import Strided, strided
 from fewbits._ops.core.backends import BACKENDS, ExecContext, configured
 from fewbits._options import Settings, state
+from fewbits.integrations._generation.host_sampler import HostSampler
+from fewbits.integrations._generation.sampling_rules import FILTERS, NO_DISTRIBUTION, Rules
 
 # In the order in which `generate` lists them, and the kernels apply them.
 KNOWN = {
@@ -24,8 +25,6 @@ KNOWN = {
     transformers.TopPLogitsWarper: "top_p",
     transformers.MinPLogitsWarper: "min_p",
 }
-FILTERS = ("top_k", "top_p", "min_p")
-NO_DISTRIBUTION = "cannot sample from a row of logits that holds NaN or infinity, or in which every token is ruled out"
 
 
 def fused_sampler(
@@ -34,10 +33,11 @@ def fused_sampler(
     end_tokens: Tensor | None,
     pad_token: Tensor | None,
     device: torch.device,
-) -> "Sampler | None":
+) -> "Sampler | HostSampler | None":
     """None if the kernels do not compute just these processors in this order, or do not run on the device."""
     settings = Settings.parse(state.text)
-    if not BACKENDS["portable"].serves(device) or settings.backend in ("cpu", "reference"):
+    has_kernels = BACKENDS["portable"].serves(device) and settings.backend != "cpu"
+    if settings.backend == "reference" or not (has_kernels or device.type == "cpu"):
         return None
     kinds = [type(each) for each in processors]
     if kinds != [kind for kind in KNOWN if kind in kinds]:
@@ -48,7 +48,8 @@ def fused_sampler(
             return None
     if isinstance(getattr(named.get("penalty"), "prompt_ignore_length", None), Tensor):
         return None
-    return Sampler(named, do_sample, end_tokens, pad_token, settings)
+    rules = Rules.of(named, do_sample, end_tokens, pad_token)
+    return Sampler(rules, settings) if has_kernels else HostSampler(rules)
 
 
 class Sampler:
@@ -58,18 +59,9 @@ class Sampler:
     no distribution.
     """
 
-    def __init__(
-        self, named: dict[str, Any], draws: bool, end_tokens: Tensor | None, pad: Tensor | None, settings: Settings
-    ) -> None:
-        self._named, self._draws, self._end_tokens, self._pad, self._settings = named, draws, end_tokens, pad, settings
-        self._bans: list[tuple[Tensor, float]] = []  # tokens, and the length from which they are allowed
-        if each := named.get("min_length"):
-            self._bans.append((each.eos_token_id, each.min_length))
-        if each := named.get("min_new_tokens"):
-            self._bans.append((each.eos_token_id, each.prompt_length_to_skip + each.min_new_tokens))
-        if each := named.get("suppress_tokens"):
-            self._bans.append((each.suppress_tokens, math.inf))
-        self._first_penalized = (named["penalty"].prompt_ignore_length or 0) if "penalty" in named else math.inf
+    def __init__(self, rules: Rules, settings: Settings) -> None:
+        self._named, self._draws, self._end_tokens, self._pad, self._bans, self._first_penalized = rules
+        self._settings = settings
         self._layout: Strided | None = None
 
     def __call__(self, logits: Tensor, text: Tensor, length: int, unfinished: Tensor, tokens: Tensor) -> None:

@@ -4,13 +4,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from fewbits._compat import abandon_capture, foreach_add_
-from fewbits._graph import Runner, Untraceable
+from fewbits._graph import Replay, Runner, Untraceable
 from fewbits._options import state
 from fewbits.integrations._generation.cache import POSITION, WINDOW_POSITION, Memory, is_lasting
 from fewbits.integrations._generation.snapshot import Snapshot, Watch
@@ -38,6 +38,7 @@ class Step:
             self.own: dict[Any, torch.Tensor] = {key: each.empty().zero_() for key, each in own.items()}
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, torch.Tensor] | None] = {}  # None until the second run
         self.failure = runner.why_not_captured
+        self.replay = Replay(runner) if Replay.serves(runner) else None
 
     def bound(self, tensors: list[torch.Tensor], memory: Memory) -> Callable[[], torch.Tensor]:
         keys: Any = self.runner.inputs
@@ -48,8 +49,10 @@ class Step:
             *([self.own[POSITION_IDS]] if POSITION_IDS in keys else []),
         ]
 
+        forward = self.replay.bound(inputs) if self.replay else partial(self.runner, inputs)
+
         def run() -> torch.Tensor:
-            logits = self.runner(inputs)
+            logits = forward()
             if self.shape.tokens == 1:
                 foreach_add_(counts, 1)
             return logits

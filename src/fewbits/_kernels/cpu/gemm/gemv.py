@@ -1,4 +1,4 @@
-"""The GEMV in float32, for a few rows of x at a time: weights are read once, and dequantized in registers if they can be.
+"""The GEMV in float32, for a few rows of x: weights are read once, and dequantized in registers where they can be.
 
 A task dequantizes its rows of x into scratch memory, then takes their dot products with its rows of w. Weights that are
 fused or strided are first dequantized into the cache, CHUNK rows at a time. The order of each sum depends on w alone.
@@ -96,7 +96,9 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
         if operand.data is None or problem.access(operand.data).strides[2] != 1:
             w.append(Weight(stage, 0, direct=False))
         else:
-            w.append(in_place(problem, operand, stage, scales.gatherer(problem, operand, piece) if operand.format else 0))
+            w.append(
+                in_place(problem, operand, stage, scales.gatherer(problem, operand, piece) if operand.format else 0)
+            )
             microkernel = _direct_microkernel(problem, operand, piece)
 
     (rows, columns), padding = task_size(problem, rows, k_size, 4), step + WIDTH  # which keeps rows in other cache sets

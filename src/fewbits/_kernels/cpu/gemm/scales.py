@@ -72,7 +72,9 @@ def gatherer(problem: Gemm, operand: Operand, piece: int, zero_type: str = "f32"
         values.append(load(operand.zero_point, problem.access(operand.zero_point).storage).to(zero_type))
     program = flatten(Node("store", value.type, (value,), i) for i, value in enumerate(values))
     places = tensors_of(program, ["load"])
-    program = tuple(each._replace(constant=places.index(each.constant)) if each.op == "load" else each for each in program)
+    program = tuple(
+        each._replace(constant=places.index(each.constant)) if each.op == "load" else each for each in program
+    )
     fields: list[int] = []
     for place in places:
         groups, rows, (block, stride) = (axis_stride(problem.access(place), axis) for axis in range(3))

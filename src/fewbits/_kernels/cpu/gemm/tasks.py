@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from fewbits._ir import PACKED, Instruction, Node, Program, flatten, tensors_of
+from fewbits._ir import PACKED, Instruction, Node, Program, flatten
 from fewbits._kernels.cpu.elementwise.kernel import evaluate_once, evaluate_tile, find_buffers
 from fewbits._kernels.cpu.elementwise.memory import Along, Corner, Tile
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, Level, TensorKind, Variant, axis_stride, place_buffers

@@ -2,27 +2,24 @@
 
 A kernel takes the address of a `Job`. Each thread counts itself in, then claims tasks until they run out, so a
 thread that is late or descheduled holds up little. No result may depend on which thread ran a task.
-
-PyTorch's OpenMP workers spin for milliseconds after each of its operations, so threads of our own would
-compete with them for the cores. Kernels run on those workers wherever they can be reached.
 """
 
 import ctypes
-import multiprocessing
 import os
 import struct
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 
-from fewbits._compat import LIBRARY_FILE
-from fewbits._kernels.cpu.jit import host
+from fewbits._kernels.cpu.jit import host, threads
 from fewbits._kernels.cpu.jit.compile import Native, deferred
-from fewbits._kernels.cpu.jit.simd import I8, I32, I64, SIGNATURE, Value, Variable, loop, read, stack
+from fewbits._kernels.cpu.jit.simd import I8, I32, I64, SIGNATURE, Value, Variable, loop, provided, read, stack
 
 WORKSPACE_LIMIT = 48 << 20
 
@@ -32,6 +29,8 @@ class Job(NamedTuple):
 
     claimed: int
     joined: int
+    finished: int  # when the first thread did, in nanoseconds
+    clock: int  # the address of `clock_gettime`, or 0
     workers: int  # threads that join after this many must leave
     scratch: int  # the address of every worker's scratch memory, one after another
     layout: int  # the address of the plan's records
@@ -84,13 +83,59 @@ def _run_with_subnormals(job: Value) -> None:
         run()
 
 
-_entry = deferred(_run_with_subnormals)
+def _enter(job: Value) -> None:
+    _run_with_subnormals(job)
+    fields, now = read(Job, job), stack(job, 16)
+    with provided((fields.workers > 1) & (fields.clock > 0)):
+        clock = fields.clock.pointer(ir.FunctionType(I32, [I32, I64]))
+        job.builder.call(clock, [I32(time.CLOCK_MONOTONIC if _CLOCK else 0), now.ir])
+        nanoseconds = now.load(I64) * 10**9 + (now + 8).load(I64)
+        job.builder.cmpxchg((job + 8 * _FINISHED).pointer(I64), I64(0), nanoseconds.ir, "monotonic")
 
 
-def run_here(build: Callable[[], Native], tensors: Iterable[torch.Tensor], *sizes: int) -> None:
-    """Runs a kernel that has no plan, on this thread. The addresses and then the sizes follow its `Job`, as int64."""
-    fields = 0, 0, 1, 0, 0, build().address, *[tensor.data_ptr() for tensor in tensors], *sizes
-    _entry().ctypes(struct.pack(f"{len(fields)}q", *fields))
+_entry = deferred(_enter)
+_CLOCK = threads.c_function("clock_gettime") if sys.platform == "linux" else 0  # elsewhere Python has another clock
+_FINISHED = Job._fields.index("finished")
+
+
+class Call(NamedTuple):
+    """All of a launch but its tensors."""
+
+    owner: object  # of the records
+    most_workers: int
+    scratch: int  # bytes for each
+    addresses: Sequence[int]  # of the records and of the kernel
+    tail: bytes  # what follows the tensors
+
+    def job(self, workers: int, scratch: int, tensors: Sequence[int]) -> bytes:
+        fields = (0, 0, 0, _CLOCK, workers, scratch, *self.addresses, *tensors)
+        return struct.pack(f"{len(fields)}q", *fields) + self.tail
+
+
+class _Listener(threading.local):
+    hear: Callable[[Call, Sequence[Any]], bool] | None = None  # is told of each launch, and says whether to run it
+
+
+listener = _Listener()
+
+
+def submit(call: Call, tensors: Sequence[Any]) -> None:
+    if listener.hear is not None and not listener.hear(call, tensors):
+        return
+    workers = min(call.most_workers, threads.available())
+    scratch = torch.empty(workers * call.scratch, dtype=torch.uint8, device="cpu") if call.scratch else None
+    start, *addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scratch, *tensors)]
+    run_job(call.job(workers, start, addresses), workers, (call, scratch, tensors))
+
+
+def run_job(packed: bytes, workers: int, memory: object) -> None:
+    job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
+    threads.run_on(workers, _entry(), job, memory, lambda: job[_FINISHED])
+
+
+def run_here(build: Callable[[], Native], tensors: Sequence[torch.Tensor], *sizes: int) -> None:
+    """Runs a kernel that has no plan, on one thread. The addresses and then the sizes follow its `Job`, as int64."""
+    submit(Call(None, 1, 0, (0, build().address), struct.pack(f"{len(sizes)}q", *sizes)), tensors)
 
 
 def _in_memory(field: Any, owners: list[Any]) -> int:
@@ -126,59 +171,6 @@ class Launch:
         """Runs on tensors, any of which may be None, and then numbers."""
         if not self._addresses:
             self._addresses = [_in_memory(part, self._owners) for part in self._parts]
-        workers = min(self._most_workers, torch.get_num_threads())
-        scratch = torch.empty(workers * self._scratch, dtype=torch.uint8, device="cpu") if self._scratch else None
         tensors = len(arguments) - self._numbers
-        start, *addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (scratch, *arguments[:tensors])]
-        fields = (0, 0, workers, start, *self._addresses, *addresses)
-        packed = struct.pack(f"{len(fields)}q{self._numbers}d", *fields, *arguments[tensors:])
-        job = (ctypes.c_int64 * (len(packed) // 8)).from_buffer_copy(packed)
-        _run_on(workers, _entry(), job, (self, scratch, arguments))
-
-
-def _find_openmp() -> Callable[..., None] | None:
-    """The entry to a parallel region in PyTorch's runtime. GNU's, LLVM's and Intel's all have this one."""
-    if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) == "fork":
-        return None
-    try:
-        parallel = ctypes.CDLL(LIBRARY_FILE).GOMP_parallel  # the search covers the library's dependencies
-    except (AttributeError, OSError):
-        return None
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return parallel
-
-
-def _new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fewbits")  # starts threads only when used
-
-
-_openmp, _pool = _find_openmp(), _new_pool()
-
-
-def _after_fork() -> None:
-    """A child has none of its parent's threads, and OpenMP would wait for them for ever."""
-    global _openmp, _pool
-    _openmp, _pool = None, _new_pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def _run_on(workers: int, function: Any, argument: Any, memory: object) -> None:
-    """Calls a native function on several threads, without the GIL. Any one call must be able to do all the work.
-
-    More calls than `workers` may be made, or fewer. `memory` owns what the function touches, and outlives it
-    even if the caller is interrupted.
-    """
-    if workers == 1:
-        function.ctypes(argument)
-    elif _openmp is not None:
-        # A smaller team would end the spare workers, and PyTorch's next operation would start them again.
-        _openmp(function.address, argument, torch.get_num_threads(), 0)
-    else:
-        others = [_pool.submit(lambda _: function.ctypes(argument), memory) for _ in range(workers - 1)]
-        function.ctypes(argument)
-        for other in others:
-            if not other.cancel():
-                other.result()
+        tail = struct.pack(f"{self._numbers}d", *arguments[tensors:])
+        submit(Call(self, self._most_workers, self._scratch, self._addresses, tail), arguments[:tensors])

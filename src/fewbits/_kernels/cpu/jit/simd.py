@@ -139,9 +139,13 @@ class Value:
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type), align=1)
 
-    def atomic(self, operation: str, value: "Value") -> "Value":
+    def acquire(self) -> "Value":
+        """The int64 at this address, after which this thread sees what its writer had stored."""
+        return Value(self.builder, self.builder.load_atomic(self.pointer(I64), "acquire", 8))
+
+    def atomic(self, operation: str, value: "Value", ordering: str = "monotonic") -> "Value":
         """Updates the integer at this address, and gives what it was."""
-        before = self.builder.atomic_rmw(operation, self.pointer(value.ir.type), value.ir, "monotonic")
+        before = self.builder.atomic_rmw(operation, self.pointer(value.ir.type), value.ir, ordering)
         return Value(self.builder, before)
 
     def prefetch(self) -> None:

@@ -1,7 +1,7 @@
 """The integer microkernels: arranging x, dot products along K for a few rows, and a panel of w for many.
 
-Each piece of K is summed exactly, then scaled and added in floating point. With 8-bit weights that is float64, so that a
-block of several pieces is still rounded once.
+Each piece of K is summed exactly, then scaled and added in floating point. With 8-bit weights that is float64, so that
+a block of several pieces is still rounded once.
 """
 
 from typing import Any, NamedTuple
@@ -174,7 +174,12 @@ def panel(method: Method, shifted: bool, address: Value) -> None:
                     for ahead in (0, 64):
                         (fetched.value + ahead).prefetch()
                     fetched.value = last.min(fetched.value + 128)
-                    x = dot.x + top * dot.x_pitch + (k & -method.step) * method.x_size + (k & half) * (4 * _HALF) // half
+                    x = (
+                        dot.x
+                        + top * dot.x_pitch
+                        + (k & -method.step) * method.x_size
+                        + (k & half) * (4 * _HALF) // half
+                    )
                     _multiply(method, exact, staged + (k - first) * (group // half), x, dot.x_pitch)
                 for i, (value, x_scale) in enumerate(zip(exact, own, strict=True)):
                     at = dot.sums + (top + i) * dot.sums_pitch
