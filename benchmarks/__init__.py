@@ -3,4 +3,4 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # the checks import each other by their own names
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))  # the checks import each other by their own names

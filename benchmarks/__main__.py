@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import platform
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -24,6 +23,7 @@ from benchmarks import (
     reductions,
     training,
 )
+from benchmarks.timing import machine
 
 SUITES = {
     "cuda": {
@@ -49,13 +49,6 @@ SUITES = {
     "cpu": {"cpu": cpu.measure},
 }
 PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm", "transformers", "vllm")
-
-
-def machine(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:

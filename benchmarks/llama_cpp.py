@@ -6,7 +6,6 @@ must be on PATH, built with `-DGGML_NATIVE=ON`. Both sides' files are made once,
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
@@ -23,7 +22,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import fewbits as fb
-from benchmarks.__main__ import machine
+from benchmarks.timing import machine
 from fewbits._cli.arguments import read_text
 from fewbits._cli.language_model import Totals
 from fewbits._cli.measures import size
@@ -44,8 +43,9 @@ PROMPTS, STEPS = (128, 1024), 64
 WINDOW, WINDOWS = 512, 8  # llama-perplexity scores the second half of each
 
 
-def run(*command: Any, **environment: str) -> str:
-    done = subprocess.run([*map(str, command)], check=True, capture_output=True, text=True, env=os.environ | environment)
+def run(*command: Any) -> str:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr
     return done.stdout
 
 

@@ -1,6 +1,7 @@
 """How contenders are timed. All times are microseconds for one call."""
 
 import math
+import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,13 @@ def race_graphs(contenders: dict[str, Calls], rounds: int = 9, rest: float = 0.0
 def race_eagerly(contenders: dict[str, Calls], rounds: int = 9) -> dict[str, float]:
     """GPU time of a few long kernels. A device copy is slower inside a graph."""
     return _race(contenders, rounds, lambda name: _on_gpu(lambda: _call_all(contenders[name]), 0.01))
+
+
+def machine(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def race_on_host(contenders: dict[str, Calls], rounds: int = 15) -> dict[str, float]:

@@ -472,6 +472,8 @@ def test_an_interrupted_call_leaves_the_model_usable(model, real_device, monkeyp
     """On a GPU the calls are in the prompt, in the first step, and in its capture."""
     from fewbits._ops.fused import products
 
+    if call == 5 and real_device.type == "cpu":
+        pytest.skip("a CPU replays what its first step recorded")
     inputs, gemm, calls = prompts(2, 5, device=real_device), products.gemm, []
 
     def failing(x, w, **named):
