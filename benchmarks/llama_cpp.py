@@ -67,7 +67,9 @@ def write_seeded(path: Path) -> None:
         getattr(writer, f"add_{field}")(value)
     writer.add_tokenizer_model("no_vocab")
     for key, weight in original("Llama-3.2-1B").named_parameters():
-        writer.add_tensor(names.get_name(key, (".weight",)), (weight.half() if weight.ndim > 1 else weight.float()).numpy())
+        writer.add_tensor(
+            names.get_name(key, (".weight",)), (weight.half() if weight.ndim > 1 else weight.float()).numpy()
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -103,7 +105,10 @@ class Files:
 
 def bandwidth() -> float:
     """The bytes a second with which these threads read 512 MB, in the better of a sum and a GEMV."""
-    x, w = fb.quantize(torch.ones(1, 2048), "int8_row"), fb.quantize(torch.ones(1, 2048).expand(1 << 18, -1), "int8_row")
+    x, w = (
+        fb.quantize(torch.ones(1, 2048), "int8_row"),
+        fb.quantize(torch.ones(1, 2048).expand(1 << 18, -1), "int8_row"),
+    )
     words = w.data.view(torch.int64)
     return w.data.nbytes / min(least_seconds(words.sum, 3), least_seconds(lambda: fb.gemm(x, w), 3))
 
@@ -193,7 +198,10 @@ def main() -> None:
             suite, read = "llama_cpp", {"bandwidth": round(bandwidth())}
             rows = [row | read for row in speeds(files, kind)]
         elif MODELS[name]:
-            suite, sizes = "llama_cpp_kl", {"fewbits": size(files.ours(kind)), "llama.cpp": files.theirs(kind).stat().st_size}
+            suite, sizes = (
+                "llama_cpp_kl",
+                {"fewbits": size(files.ours(kind)), "llama.cpp": files.theirs(kind).stat().st_size},
+            )
             rows = [{"model": name, "kind": kind, "bytes": sizes, "kl": divergences(files, kind)}]
         else:
             continue

@@ -135,7 +135,11 @@ def _linear(node: Node) -> None:
     *bias, x, transposed = node.args
     _, _, dtype, device = layout(node)
     is_gemv = device.type == "cpu" and dtype == torch.float32 and shape_of(x)[0] <= MOST_FLOAT32_ROWS
-    if node.kwargs or not calls(transposed, aten.t.default) or not (is_gemv or dtype in (torch.bfloat16, torch.float16)):
+    if (
+        node.kwargs
+        or not calls(transposed, aten.t.default)
+        or not (is_gemv or dtype in (torch.bfloat16, torch.float16))
+    ):
         return
     if device.type not in ("cpu", "cuda") or backend_for(device) == "portable" or not shape_of(x).numel():
         return

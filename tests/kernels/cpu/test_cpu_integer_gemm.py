@@ -56,6 +56,18 @@ def test_an_earlier_nan_does_not_reach_a_piece_of_padding(rows):
     assert torch.equal(fb.gemm(x, w, to=F32), _reference.gemm(x, w, None, F32))
 
 
+@needs_mprotect
+@pytest.mark.parametrize("format", ["int4[1,32]:scale=f16", "uint4[1,32]:zero_point=True"])
+@pytest.mark.parametrize("depth", [576, 704, 33_408])
+def test_groups_of_32_give_the_same_bits_however_their_scales_lie(format, depth):
+    x, w = fb.quantize(torch.randn(3, depth), "int8[1,32]"), fb.quantize(torch.randn(2, 37, depth) + 1, format)
+    parts = [each if each is None else before_a_guard_page(each.contiguous()) for each in (w.scale, w.zero_point)]
+    by_rows, offs = fb.QTensor(w.data, parts[0], format, zero_point=parts[1]), torch.tensor([1, 3])
+    result = fb.grouped_gemm(x, by_rows, offs, to=F32)
+    assert_product(result[1:], x[1:], w[1])
+    assert_same_bits(result, fb.grouped_gemm(x, w, offs, to=F32))
+
+
 def test_groups_take_either_kernel_and_a_pair_shares_x():
     sizes = [0, 1, 4, 5, 0, 140, 2]
     x = fb.quantize(torch.randn(sum(sizes), 256), "int8[1,64]")

@@ -8,12 +8,12 @@ from dataclasses import replace
 import torch
 
 from fewbits._checks import FLOATS
-from fewbits._formats import ELEMENTS, WHOLE, Format, has_global_scale
+from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, has_global_scale
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.cast.search import is_searched, quantize_searching
 from fewbits._ops.core.backends import backend_for
 from fewbits._options import Settings, options, state
-from fewbits._qtensor import Calibrated, QTensor
+from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd
 
 
 def input_groups(model: torch.nn.Module, widths: dict[str, int]) -> list[list[str]]:
@@ -94,7 +94,15 @@ def quantize_weight(weight: torch.Tensor, to: Format | Calibrated, searching: bo
         )
     if format.scale == "f16" and not weight.is_meta and q.scale.isinf().any():
         raise ValueError(f"a weight is too large for {format}, whose scales end at 65504; they must be bf16 or f32")
-    return q
+    return _for_cpu(q) if weight.is_cpu else q
+
+
+def _for_cpu(q: QTensor) -> QTensor:
+    """Its GEMV reads the scales of 4-bit groups of 32 along their rows, as checkpoints hold them too."""
+    if q.format.element not in ("int4", "uint4") or axis_blocks(q.format, q.ndim)[-2:] != (1, 32):
+        return q
+    zero_point = None if q.zero_point is None else q.zero_point.contiguous()
+    return assemble(q.data, q.scale.contiguous(), q.format, zero_point, None, is_odd(q.format, q.shape))
 
 
 def rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -40,6 +40,7 @@ class Dot(NamedTuple):
 class Tile(NamedTuple):
     rows: list[Value]
     columns: list[Value]  # where their sums go, which may be past the last
+    real: list[Value]  # the rows of w that they read
     inputs: list[Value]  # the address of each row of x
     weights: list[Value]  # and of w
     scales: list[Value]  # and of its first scale
@@ -69,7 +70,9 @@ def tiles(dot: Any) -> Iterator[Tile]:
                 columns = [left + apart * i for i in range(width)]
                 real = [column.min(dot.columns - 1) for column in columns]
                 inputs, weights = [dot.x + i * dot.x_pitch for i in rows], [dot.w + i * dot.w_pitch for i in real]
-                yield Tile(rows, columns, inputs, weights, [locate(dot.scales, dot.scales_pitch, i) for i in real])
+                yield Tile(
+                    rows, columns, real, inputs, weights, [locate(dot.scales, dot.scales_pitch, i) for i in real]
+                )
 
 
 def spread(scale: Value, element: Any, pieces: int, lanes: int) -> Value:

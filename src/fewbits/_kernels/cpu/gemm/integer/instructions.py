@@ -99,6 +99,29 @@ class Sum:
         return joined(self._wide)
 
 
+def halves_summed(method: Method, steps: list[list[tuple[Value, Value]]], zero: Value) -> Value:
+    """From the parts of w and of x in up to four steps of 4-bit codes, the sum of each half of a step, in order."""
+    is_narrow = method.instruction == "vpmaddubsw"  # two terms, and then four times as many, still fit
+    sums = [zero] * 4
+    for i, pairs in enumerate(steps):
+        if is_narrow:
+            sums[i] = (_vpmaddubsw(*pairs[0]) + _vpmaddubsw(*pairs[1])).regrouped(I32)
+        else:
+            total = Sum(method, zero)
+            for pair in pairs:
+                total.add(*pair)
+            sums[i] = total.total()
+
+    def merged(a: Value, b: Value, first: tuple[int, ...], apart: int) -> Value:
+        sides = [a.shuffle([at + i + each for at in (0, 4) for i in first], b) for each in (0, apart)]
+        return (sides[0].regrouped(I16) + sides[1].regrouped(I16)).regrouped(I32) if is_narrow else sides[0] + sides[1]
+
+    result = merged(*[merged(*sums[i : i + 2], (0, 1, 8, 9), 2) for i in (0, 2)], (0, 2, 8, 10), 1)
+    if is_narrow:
+        result = _vpmaddwd(result.regrouped(I16), result.regrouped(I16).like(1))
+    return result.shuffle([half // 2 + half % 2 * 4 for half in range(WORDS)])
+
+
 def _added(left: list[Value], right: list[Value]) -> list[Value]:
     """Each sum passes through an empty `asm`, or LLVM would add the terms up in a tree, and run out of registers."""
     sums = [(a + b).ir for a, b in zip(left, right, strict=True)]

@@ -8,25 +8,28 @@ import math
 from typing import Any, NamedTuple
 
 from fewbits._ir import load
+from fewbits._kernels.cpu.elementwise.tiling import axis_stride
 from fewbits._kernels.cpu.gemm import gemv, scales, tasks
 from fewbits._kernels.cpu.gemm.gemv import Weight
 from fewbits._kernels.cpu.gemm.integer import microkernels
 from fewbits._kernels.cpu.gemm.integer.instructions import Method
-from fewbits._kernels.cpu.gemm.integer.microkernels import LONGEST_PIECE, VECTOR, Inputs
+from fewbits._kernels.cpu.gemm.integer.microkernels import LONGEST_PIECE, ROUND, VECTOR, Inputs
 from fewbits._kernels.cpu.gemm.microkernels import COLUMNS, Dot
 from fewbits._kernels.cpu.gemm.scales import CHUNK
 from fewbits._kernels.cpu.gemm.tasks import TILE_COLUMNS, Kernel, Routine, Task, dequant_routine, run
 from fewbits._kernels.cpu.jit import host
+from fewbits._kernels.cpu.jit.codecs import FLOAT32, STORED
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import size_of
-from fewbits._kernels.cpu.jit.memory import WIDTH, clear
-from fewbits._kernels.cpu.jit.simd import F32, F64, Value, invoke, loop, only_if, provided, read
+from fewbits._kernels.cpu.jit.memory import WIDTH, clear, transpose
+from fewbits._kernels.cpu.jit.simd import F32, F64, I64, Value, Variable, invoke, loop, only_if, provided, read
 from fewbits._kernels.problems import Gemm, Operand
 
 GEMV_ROWS = 4
 PANEL_ROWS, PANEL_COLUMNS = 128, 128  # of a task, at most
 PANEL_INPUT_BYTES = 1 << 20
 _MOST_UNROLLED = 4  # steps
+_IN_PLACE = ("f32", "f16", "bf16", "int8", "int32")
 _WEIGHTS = ("int8", "uint8", "int4", "uint4")
 
 
@@ -35,10 +38,12 @@ class IntegerParams(NamedTuple):
     slice: int  # the part of K for which x is held at once
     step: int
     piece: int
+    shifted: int  # whether w has zero points
     chunk: int  # the columns of a call of the microkernel
     x: Any
     x_scales: Any
     w: Any  # the fields of each `Weight`
+    grids: Any  # for `gemv_32`, those of each one's `Grid` of scales and of zero points. Otherwise 0
     weights: int
     epilogue: Any
     arrange: Any
@@ -46,12 +51,22 @@ class IntegerParams(NamedTuple):
     buffers: Any
 
 
+class Grid(NamedTuple):
+    """Scales or zero points that `gemv_32` reads where they are."""
+
+    place: int = -1  # among the call's arguments. Without one they are gathered, and then transposed
+    group_stride: int = 0  # in bytes
+    row_stride: int = 0
+    size: int = 0
+
+
 class Buffers(NamedTuple):
     x: Any
     x_scales: Any  # with the sums of x in the place of zero points
-    lane_sums: Any
+    by_row: Any
     w: Any
     scales: Any
+    transposed: Any
     sums: Any  # each w has as many rows as x
 
 
@@ -64,6 +79,21 @@ def suits(problem: Gemm) -> bool:
     if not (x.format and w.format and x.format.element == "int8" and x.zero_point is None):
         return False
     return w.format.element in _WEIGHTS and scales.period(problem, (x, *problem.w)) % (_method(problem).step // 2) == 0
+
+
+def _grids(problem: Gemm, w: Operand) -> list[Grid] | None:
+    """If each row has one for every 32 of K, side by side."""
+    grids = []
+    for place in (w.scale, w.zero_point)[: 1 + (w.zero_point is not None)]:
+        access = problem.access(place)
+        groups, rows, along = (axis_stride(access, axis) for axis in range(3))
+        size = STORED[access.storage].size
+        if place is None or access.storage not in _IN_PLACE or along != (32, size):
+            return None
+        if any(each.block > 1 and each.stride for each in (groups, rows)):
+            return None
+        grids.append(Grid(place, groups.stride, rows.stride, size))
+    return [*grids, grids[0]][:2]
 
 
 def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
@@ -88,10 +118,20 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
         w = [gemv.in_place(problem, each, 0, gatherer) for each, gatherer in zip(problem.w, gatherers, strict=True)]
     else:
         w = [Weight(*each, direct=False) for each in zip(stages, gatherers, strict=True)]
+    arrange, grids, transposes = deferred(microkernels.arrange, method, shifted), list[Grid](), False
     if gemv_rows:
         unit, (rows, columns) = max(COLUMNS), gemv.task_size(problem, gemv_rows, k_size, method.x_size)
         unrolled = piece if piece < step or (piece <= _MOST_UNROLLED * step and problem.k % piece == 0) else 0
         microkernel = deferred(microkernels.gemv, method, shifted, unrolled)
+        if method.bits == 4 and piece == 32:
+            found = [_grids(problem, each) for each in problem.w]
+            held = [[problem.access(each.place).storage for each in pair or ()] for pair in found]
+            transposes = not all(found) or held[0] != held[-1]
+            grids = [Grid()] * 2 * weights if transposes else [each for pair in found for each in pair or ()]
+            scale, zero_point = ("f32", "int32") if transposes else held[0]
+            rest = problem.k % ROUND // step
+            microkernel = deferred(microkernels.gemv_32, method, scale, zero_point if shifted else None, rest)
+            arrange = deferred(microkernels.arrange_32, method, shifted)
     else:
         unit, microkernel = microkernels.panel_rows(method), deferred(microkernels.panel, method, shifted)
         rows = min(problem.shape[1], PANEL_ROWS, max(PANEL_INPUT_BYTES // (k_size * method.x_size), CHUNK))
@@ -99,22 +139,24 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
     chunk = columns if gemv_rows and direct else CHUNK
 
     shapes = Buffers(
-        x=(rows, k_size * method.x_size + 64),  # the extra cache line keeps rows out of each other's cache sets
+        x=(rows, (k_size + -k_size % ROUND) * method.x_size + 64),  # which keeps rows in other cache sets
         x_scales=scales.shape(rows, k_size, piece, step),
-        lane_sums=(rows if gemv_rows else 1, VECTOR * -(-k_size // max(piece, step))),
+        by_row=(rows if gemv_rows else 1, VECTOR * (k_size // max(piece, step) + 2)),
         w=(0 if direct else CHUNK, k_size + 64),
-        scales=scales.shape(chunk, k_size, piece, step),
+        scales=scales.shape(0 if grids and not transposes else chunk, k_size + -k_size % ROUND, piece, step),
+        transposed=(2 * chunk * transposes, (k_size + -k_size % ROUND) // 8),
         sums=(weights * rows, sum_size * columns + 64),
     )
     buffers, scratch = tasks.lay_out(shapes)
     params = IntegerParams(
-        *(problem.k, slice, step, piece, chunk),
+        *(problem.k, slice, step, piece, shifted, chunk),
         x=x,
         x_scales=scales.gatherer(problem, problem.x, piece),
         w=tuple(field for each in w for field in each),
+        grids=tuple(field for each in grids for field in each) or 0,
         weights=weights,
         epilogue=epilogue,
-        arrange=deferred(microkernels.arrange, method, shifted),
+        arrange=arrange,
         microkernel=microkernel,
         buffers=buffers,
     )
@@ -125,14 +167,15 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
 def _task(sum_size: int, address: Value) -> None:
     task = read(Task, address)
     params, rows = read(IntegerParams, task.record), (task.row, task.rows)
-    x, x_scales, lane_sums, staged, gathered, sums = tasks.read_buffers(Buffers, params.buffers, task.scratch)
+    buffers = tasks.read_buffers(Buffers, params.buffers, task.scratch)
+    x, x_scales, by_row, staged, gathered, transposed, sums = buffers
     gap = sums.size // params.weights
     with loop(0, params.weights) as weight:
         clear(sums.start + weight * gap, task.rows * sums.pitch)
     with loop(0, params.k, params.slice) as k:
         k_size = (params.k - k).min(params.slice)
         whole = k_size + params.step - 1 & -params.step
-        lanes = lane_sums.start, (lane_sums.size > lane_sums.pitch).select(lane_sums.pitch, k.like(0))
+        lanes = by_row.start, (by_row.size > by_row.pitch).select(by_row.pitch, k.like(0))
         inputs = Inputs(x_scales.start, x_scales.pitch, x_scales.size >> 1, *lanes, k_size)
         dot = Dot(task.rows, 0, whole, x.start, x.pitch, 0, 0, 0, sums.pitch, params.piece)
         with provided((task.fresh > 0) | (params.slice < params.k)):
@@ -145,23 +188,47 @@ def _task(sum_size: int, address: Value) -> None:
             columns, direct = (task.column + column, (task.columns - column).min(params.chunk)), w.direct > 0
             with only_if(~direct):
                 run(w.stage, task, columns, (k, k_size), staged.start, staged.pitch)
-            scales.gather(w.scales, task, columns, (k, k_size), params.piece, gathered)
-            _pad(gathered, columns[1], k_size, whole, params.piece)
+            with provided(gathered.size > 0):
+                scales.gather(w.scales, task, columns, (k, k_size), params.piece, gathered)
+                _pad(gathered, columns[1], k_size, whole, params.piece)
+            found = [Variable(each) for each in (gathered.start, gathered.pitch, k, k)]
+            with provided(params.grids > 0):
+                grids = params.grids + weight * (2 * size_of(Grid))
+                for variable, value in zip(found, _by_rows(grids, task, buffers, columns, k, k_size), strict=True):
+                    variable.value = value
             dot = dot._replace(
                 columns=columns[1],
                 w=direct.select(gemv.address_of(w, task, columns[0], k), staged.start),
                 w_pitch=direct.select(w.row_stride, staged.pitch),
                 sums=sums.start + weight * gap + column * sum_size,
-                scales=gathered.start,
-                scales_pitch=gathered.pitch,
+                scales=found[0].value,
+                scales_pitch=found[1].value,
                 zero_points=gathered.size >> 1,
             )
-            invoke(params.microkernel, (*dot, *inputs))
+            invoke(params.microkernel, (*dot, *inputs[:-2], found[2].value, found[3].value))
     if sum_size == 8:
         with loop(0, params.weights) as weight, loop(0, task.rows) as row, loop(0, task.columns, WIDTH) as column:
             start = sums.start + weight * gap + row * sums.pitch
             (start + column * 4).store((start + column * 8).load(F64, WIDTH).cast("fptrunc", F32))
     run(params.epilogue, task, rows, (task.column, task.columns), sums.start, sums.pitch, gap)
+
+
+def _by_rows(grids: Value, task: Any, buffers: Buffers, columns: Any, k: Value, k_size: Value) -> list[Value]:
+    """The address and the pitch of the scales, and of the zero points, as `gemv_32` reads them."""
+    gathered, to, found = buffers.scales, buffers.transposed, []
+    halves = read(IntegerParams, task.record).shifted + 1
+    with loop(0, halves * (to.size >> 1), to.size >> 1) as half, loop(0, columns[1], CHUNK) as row:
+        source = scales.locate(gathered.start + (half > 0).select(gathered.size >> 1, half), gathered.pitch, row)
+        transpose(
+            FLOAT32, (source, scales.LINE), (to.start + half + row * to.pitch, to.pitch), k_size // 32, k.like(CHUNK)
+        )
+    for i in range(2):
+        grid = read(Grid, grids + i * size_of(Grid))
+        own = (task.arguments + grid.place.max(0) * 8).load(I64) + task.group * grid.group_stride
+        own += columns[0] * grid.row_stride + k // 32 * grid.size
+        is_held = grid.place >= 0
+        found += [is_held.select(own, to.start + (to.size >> 1) * i), is_held.select(grid.row_stride, to.pitch)]
+    return found
 
 
 def _pad(gathered: Any, rows: Value, k_size: Value, whole: Value, piece: Value) -> None:

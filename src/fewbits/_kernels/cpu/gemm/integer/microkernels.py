@@ -6,17 +6,33 @@ a block of several pieces is still rounded once.
 
 from typing import Any, NamedTuple
 
-from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum
+from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum, halves_summed
 from fewbits._kernels.cpu.gemm.microkernels import AHEAD, Dot, spread, tiles
 from fewbits._kernels.cpu.gemm.scales import CHUNK, LINE, locate
+from fewbits._kernels.cpu.jit.codecs import STORED
 from fewbits._kernels.cpu.jit.launch import size_of
 from fewbits._kernels.cpu.jit.memory import clear
-from fewbits._kernels.cpu.jit.simd import F32, F64, I8, I16, I32, Value, Variable, joined, loop, read, stack, when
+from fewbits._kernels.cpu.jit.simd import (
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    Value,
+    Variable,
+    joined,
+    loop,
+    provided,
+    read,
+    stack,
+    when,
+)
 
 LONGEST_PIECE = 512
 VECTOR = 4 * WORDS  # the bytes of a step of w, and of each part of x that goes with it
 _PANEL_BYTES = 1 << 14  # which stay in the L1 cache
 _HALF = WORDS // 2
+ROUND = 256
 
 
 class Inputs(NamedTuple):
@@ -25,9 +41,12 @@ class Inputs(NamedTuple):
     scales: Any  # as `scales.gather` leaves them
     scales_pitch: Any
     sums: Any  # the bytes from a scale to its piece's sum
-    lane_sums: Any  # a vector for each piece or step, whichever is longer
-    lane_sums_pitch: Any
+    by_row: Any  # a vector of sums for each piece or step, whichever is longer; or for `gemv_32` see there
+    by_row_pitch: Any
     k_size: Any  # less the padding
+    # For `gemv_32`, whose `Dot` has the scales of w row by row:
+    zero_points: Any = 0
+    zero_points_pitch: Any = 0
 
 
 def _read(address: Value) -> tuple[Any, Any]:
@@ -48,7 +67,7 @@ def arrange(method: Method, shifted: bool, address: Value) -> None:
     (dot, inputs), size = _read(address), method.x_size
     span = dot.piece.max(method.step)
     with loop(0, dot.rows) as row:
-        start, lanes = dot.x + row * dot.x_pitch, Variable(inputs.lane_sums + row * inputs.lane_sums_pitch)
+        start, lanes = dot.x + row * dot.x_pitch, Variable(inputs.by_row + row * inputs.by_row_pitch)
         line = Variable(locate(inputs.scales, inputs.scales_pitch, row) + inputs.sums)
         clear(start + inputs.k_size * size, (dot.k - inputs.k_size) * size)
         with loop(0, dot.k, span) as first:
@@ -73,6 +92,68 @@ def arrange(method: Method, shifted: bool, address: Value) -> None:
             line.value += LINE
 
 
+def arrange_32(method: Method, shifted: bool, address: Value) -> None:
+    """`arrange` for `gemv_32`. A row of `by_row` has a vector of sums and one of scales for each round."""
+    (dot, inputs), size = _read(address), method.x_size
+    with loop(0, dot.rows) as row:
+        start, to = dot.x + row * dot.x_pitch, inputs.by_row + row * inputs.by_row_pitch
+        scales = locate(inputs.scales, inputs.scales_pitch, row)
+        clear(start + dot.k * size, (-dot.k & ROUND - 1) * size)
+        with loop(0, (dot.k - 1) // ROUND + 1) as number:
+            steps, at = [], start + number * (ROUND * size)
+            for step in (at + i * method.step * size for i in range(4)):
+                parts = method.arranged(step.load(I8 if size == 1 else I16, method.step))
+                step.store(joined(parts))
+                steps.append([(method.ones(at), each) for each in parts])
+            sums = halves_summed(method, steps, at.constant(0, I32, WORDS)) * (-1 if shifted else -method.offset)
+            (to + number * 2 * VECTOR).store(joined([sums, sums.like(0)]))
+        with loop(0, dot.k // dot.piece) as piece:
+            (to + piece // WORDS * 2 * VECTOR + VECTOR + piece % WORDS * 4).store((scales + piece * LINE).load(F32))
+
+
+def gemv_32(method: Method, scale_storage: str, zero_storage: str | None, rest: int, address: Value) -> None:
+    """For 4-bit w in pieces of 32. A *round* is four steps, whose eight sums are scaled at once.
+
+    Scales and zero points are read along their rows, in these storages. The last round may have only `rest` steps.
+    """
+    dot, inputs = _read(address)
+
+    def parameters(storage: str, start: Value, number: Value, steps: int) -> Value:
+        codec = STORED[storage]
+        codes = (start + number * (WORDS * codec.size)).load(codec.storage, 2 * steps)
+        return codec.to_values(codes.shuffle([min(i, 2 * steps) for i in range(WORDS)], codes.like(0)))
+
+    for tile in tiles(dot):
+        totals = tile.accumulators(F32, WORDS)
+
+        def add_round(number: Value, steps: int, tile: Any = tile, totals: Any = totals) -> None:
+            for weights, column, sums in zip(tile.weights, tile.real, totals, strict=True):
+                at = weights + number * (4 * VECTOR)
+                for line in range(0, steps * VECTOR, 64):
+                    (at + (line + AHEAD)).prefetch()
+                parts = [method.split((at + i * VECTOR).load(I32, WORDS)) for i in range(steps)]
+                scales = parameters(scale_storage, dot.scales + column * dot.scales_pitch, number, steps)
+                for total, row, x in zip(sums, tile.rows, tile.inputs, strict=True):
+                    x, own = x + number * (ROUND * method.x_size), inputs.by_row + row * inputs.by_row_pitch
+                    pairs = [
+                        [(part, (x + (i * len(step) + j) * VECTOR).load(I32, WORDS)) for j, part in enumerate(step)]
+                        for i, step in enumerate(parts)
+                    ]
+                    initial, x_scales = (own + number * (2 * VECTOR)).load(I32, 2 * WORDS).split(WORDS)
+                    if zero_storage:
+                        zero_points = inputs.zero_points + column * inputs.zero_points_pitch
+                        initial *= parameters(zero_storage, zero_points, number, steps) + method.offset
+                    exact = halves_summed(method, pairs, initial.like(0)) + initial
+                    total.value = _scaled(total.value, exact, scales, x_scales.view(F32))
+
+        with loop(0, dot.k // ROUND) as number:
+            add_round(number, 4)
+        if rest:
+            with provided(dot.k % ROUND > 0):
+                add_round(dot.k // ROUND, rest)
+        tile.add_to_sums(dot, totals)
+
+
 def _scaled(total: Value, exact: Value, w_scale: Value, x_scale: Value) -> Value:
     if total.element == F64:
         w_scale, x_scale = w_scale.cast("fpext", F64), x_scale.cast("fpext", F64)
@@ -91,7 +172,7 @@ def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
     for tile in tiles(dot):
         totals, number = tile.accumulators(sum_type(method), WORDS), Variable(address.like(0))
         x_scales = [locate(inputs.scales, inputs.scales_pitch, row) for row in tile.rows]
-        lane_sums = [inputs.lane_sums + row * inputs.lane_sums_pitch for row in tile.rows]
+        lane_sums = [inputs.by_row + row * inputs.by_row_pitch for row in tile.rows]
 
         def initial(scale: Value) -> list[Value]:
             sums = [(each + number.value * VECTOR).load(I32, WORDS) for each in lane_sums]  # noqa: B023
