@@ -39,6 +39,13 @@ class Operated(NamedTuple):
     arguments: Any  # by position and by name
     results: list[Place | None]  # for those of its results that are new tensors
     places: list[Place]  # all of them
+    has_effects: bool  # besides those results
+
+
+def places_in(nested: Any) -> list[Place]:
+    leaves: list[Any] = []
+    map_aggregate(nested, leaves.append)
+    return [each for each in leaves if isinstance(each, Place)]
 
 
 class Recording(TorchDispatchMode):
@@ -65,6 +72,12 @@ class Recording(TorchDispatchMode):
         with self._listening():
             result = function()
         self.result = map_aggregate(result, self._place)
+        needed, kept = {each.buffer for each in places_in(self.result)}, []
+        for step in reversed(self.steps):  # planning makes tensors that nothing reads
+            if isinstance(step, Launched) or step.has_effects or any(e and e.buffer in needed for e in step.results):
+                needed.update(each.buffer for each in step.places if each)
+                kept.append(step)
+        self.steps = kept[::-1]
         return result
 
     @contextmanager
@@ -104,9 +117,15 @@ class Recording(TorchDispatchMode):
         finally:
             listener.hear = self._launch
         results = [self._allocated(each) for each in pytree.tree_leaves(result)]
-        is_changing = schema_of(op).is_mutable and torch.Tag.inplace_view not in op.tags
-        if (is_changing or any(results) or result is None) and op.overloadpacket not in UNWRITTEN:
-            self._add_operator(op, (args, kwargs, result), arguments, results)
+        has_effects = result is None or (schema_of(op).is_mutable and torch.Tag.inplace_view not in op.tags)
+        if op.overloadpacket in UNWRITTEN or not (has_effects or any(results)):  # it allocates, or gives a view
+            return result
+        if launch := as_launch(op, args, kwargs, result):
+            self._runs_launches = False  # PyTorch has just written the same bits
+            launch()
+            self._runs_launches = True
+        else:
+            self.steps.append(Operated(op, arguments, results, places_in((arguments, results)), has_effects))
         return result
 
     def _allocated(self, value: Any) -> Place | None:
@@ -114,16 +133,6 @@ class Recording(TorchDispatchMode):
             return None
         self.sizes[self._add(value, storage.data_ptr())] = storage.nbytes()
         return self._place(value)
-
-    def _add_operator(self, op: Any, real: Any, arguments: Any, results: list[Place | None]) -> None:
-        if launch := as_launch(op, *real):
-            self._runs_launches = False  # PyTorch has just written the same bits
-            launch()
-            self._runs_launches = True
-        else:
-            places: list[Any] = []
-            map_aggregate((arguments, results), places.append)
-            self.steps.append(Operated(op, arguments, results, [each for each in places if isinstance(each, Place)]))
 
 
 def _has_memory(value: Any) -> bool:

@@ -24,7 +24,7 @@ _ARITHMETIC = {aten.add.Tensor: "add", aten.mul.Tensor: "mul"}
 
 def as_launch(op: Any, args: Any, kwargs: Any, result: Any) -> Callable[[], None] | None:
     """What would write the result that an operator has given, if it is one of those."""
-    if not isinstance(result, torch.Tensor) or result.dtype not in (*FLOATS, *_INTEGERS):
+    if not isinstance(result, torch.Tensor) or not result.is_cpu or result.dtype not in (*FLOATS, *_INTEGERS):
         return None
     is_float, scalars = result.dtype in FLOATS, list[Any]()
     if op in _ZEROS:
