@@ -20,6 +20,7 @@ RECIPES = {
     "int8": ("int8_row", "int8_row"),
     "int4_fp8": ("int4_1x128", "fp8_row"),
     "mxfp4_fp8": ("mxfp4", "fp8_row"),
+    "int4_int8": ("int4[1,32]:scale=f16", "int8[1,32]"),
     "fp8_weights": ("fp8_128x128", None),
     "int8_weights": ("int8_row", None),
     "int4_weights": ("int4_1x128", None),

@@ -45,11 +45,12 @@ class Changes(NamedTuple):
     def applied_to(self, name: str) -> Recipe:
         recipe = as_recipe(name, head=None if self.head is None else as_format(self.head.lower(), "--head"))
         if self.zero_point and recipe.weight.element != "int4":
-            raise ValueError(f"--zero-point needs --recipe int4_weights or int4_fp8; {name} has none")
+            raise ValueError(f"--zero-point needs --recipe int4_weights, int4_fp8 or int4_int8; {name} has none")
         if self.group_size is not None:
             if "int4" not in (recipe.weight.element, recipe.head and recipe.head.element):
                 raise ValueError(
-                    f"--group-size needs --recipe int4_weights or int4_fp8, or --head int4_1x128; {name} has its own"
+                    "--group-size needs --recipe int4_weights, int4_fp8 or int4_int8, or --head int4_1x128; "
+                    f"{name} has its own"
                 )
             if self.group_size < 16 or self.group_size % 16:
                 raise ValueError(f"--group-size is {self.group_size}; it must be a multiple of 16, such as 64")

@@ -30,6 +30,7 @@ NAMED = {
     "int8": ("int8_row", "int8_row"),
     "int4_fp8": ("int4_1x128", "fp8_row"),
     "mxfp4_fp8": ("mxfp4", "fp8_row"),
+    "int4_int8": ("int4[1,32]:scale=f16", "int8[1,32]"),
     "fp8_weights": ("fp8_128x128", None),
     "int8_weights": ("int8_row", None),
     "int4_weights": ("int4_1x128", None),
@@ -142,7 +143,7 @@ def with_groups(recipe: Recipe, size: int | None, zero_point: bool) -> Recipe:
     if size is not None:
         weight, head = (with_blocks(each, (1, size)) if each and _group(each) else each for each in (weight, head))  # type: ignore[assignment]
     if zero_point:
-        weight = Format("uint4", weight.block, zero_point=True)
+        weight = Format("uint4", weight.block, scale=weight.scale, zero_point=True)
     return replace(recipe, weight=weight, head=head)
 
 

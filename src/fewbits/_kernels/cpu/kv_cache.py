@@ -43,14 +43,21 @@ def plan_cache_write(problem: CacheWrite, batch_invariant: bool) -> Plan:
     new, rope = problem.new, problem.new.rope
     layouts: Any = new.layouts
     (batch, kv_heads, capacity, size), (rows, columns) = layouts[new.keys].shape, layouts[new.q].shape
-    optional = *([each.weight for each in new.norms] or [None] * 2), *(rope[:2] if rope else [None] * 2)
-    places = Tensors(new.q, new.k, new.v, problem.result, new.keys, new.values, new.position, *optional)
+    norms, tables = [each.weight for each in new.norms] or (None, None), rope[:2] if rope else (None, None)
+    places = Tensors(new.q, new.k, new.v, problem.result, new.keys, new.values, new.position, *norms, *tables)
     storages = tuple(None if each is None else STORAGES[layouts[each].dtype] for each in places)
-    table = (rope.width // 2, layouts[rope.cos].shape[2] == rope.width, *layouts[rope.cos].strides[:2]) if rope else ()
     params = CacheWriteParams(
-        *(rows, rows // batch, columns // size, kv_heads, capacity, size),
-        tuple(layouts[each].strides[0] for each in places[:3]),
-        *(table or (0, 0, 0, 0)),
+        rows=rows,
+        tokens=rows // batch,
+        heads=columns // size,
+        kv_heads=kv_heads,
+        capacity=capacity,
+        size=size,
+        pitches=tuple(layouts[each].strides[0] for each in places[:3]),
+        pairs=rope.width // 2 if rope else 0,
+        is_wide=layouts[rope.cos].shape[2] == rope.width if rope else 0,
+        batch_stride=layouts[rope.cos].strides[0] if rope else 0,
+        token_stride=layouts[rope.cos].strides[1] if rope else 0,
         places=tuple(each or 0 for each in places),
         eps=tuple(len(layouts) + each.eps for each in new.norms),
         scratch=4 * (size + -size % WIDTH),

@@ -55,8 +55,8 @@ def convert(
     Args:
         model: A module, on a real device or on the meta device.
         recipe: A `Recipe`, or a name. "fp8", "fp8_row", "fp8_tensor", "mxfp8", "mxfp4", "nvfp4", "int8",
-            "int4_fp8" and "mxfp4_fp8" quantize weights and activations. "fp8_weights", "int8_weights", "int4_weights",
-            "mxfp4_weights" and "nvfp4_weights" quantize weights alone.
+            "int4_fp8", "mxfp4_fp8" and "int4_int8" quantize weights and activations. "fp8_weights", "int8_weights",
+            "int4_weights", "mxfp4_weights" and "nvfp4_weights" quantize weights alone.
         trainable: Whether the layers keep their parameters, and quantize them for each product. The names "fp8",
             "fp8_row", "fp8_tensor", "fp8_delayed", "mxfp8" and "nvfp4" then quantize gradients too.
         generator: For a recipe that rounds gradients at random. By default it is the device's own.

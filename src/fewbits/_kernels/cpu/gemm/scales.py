@@ -106,7 +106,7 @@ class _Source:
         group, (block, stride), along = (read(AxisStride, record + 8 + i * size_of(AxisStride)) for i in range(3))
         start = (request.arguments + record.load(I64) * 8).load(I64) + request.group // group.block * group.stride
         start += row // block * stride + request.piece // along.block * along.stride
-        self._codec, self._cursor = codec, Cursor(start, Along(*along, request.piece % along.block))
+        self._codec, self._cursor = codec, Cursor(start, Along(along.block, along.stride, request.piece % along.block))
         self._is_dense = block.equals(1) & stride.equals(codec.size) & count.equals(CHUNK)
         self._is_shared, self._offsets = row % block + count <= block, stack(row, 8 * CHUNK)
         with provided(~self._is_dense & ~self._is_shared):

@@ -62,7 +62,12 @@ def _machine() -> Any:
 
 def _compile(emit: Callable[..., None], *constants: Hashable) -> bytes:
     """An object file. It holds no address of this process: those reach a kernel in its records."""
-    source, machine = ir.Module(), _machine()
+    machine = _machine()
+    return machine.emit_object(_optimized(machine, emit, *constants))
+
+
+def _optimized(machine: Any, emit: Callable[..., None], *constants: Hashable) -> Any:
+    source = ir.Module()
     source.triple, source.data_layout = host.TRIPLE, str(machine.target_data)
     function = ir.Function(source, SIGNATURE, "kernel")
     function.attributes.add("nounwind")
@@ -79,7 +84,7 @@ def _compile(emit: Callable[..., None], *constants: Hashable) -> bytes:
     passes.add_loop_rotate_pass()
     options = binding.create_pipeline_tuning_options(speed_level=1)
     passes.run(module.get_function("kernel"), binding.create_pass_builder(machine, options))
-    return machine.emit_object(module)
+    return module
 
 
 def _link(code: bytes) -> Native:

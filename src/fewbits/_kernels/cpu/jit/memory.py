@@ -16,7 +16,7 @@ class Step(NamedTuple):
     start: Value
     length: Value | None = None
 
-    def masked(self, values: Value, filling: Value | int = 0) -> Value:
+    def masked(self, values: Value, filling: Value | float = 0) -> Value:
         """With `filling` in the lanes past the length."""
         if self.length is None:
             return values

@@ -40,7 +40,7 @@ class Value:
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.ir = builder, value
         is_vector = isinstance(value.type, ir.VectorType)
-        self.lanes = value.type.count if is_vector else None
+        self.lanes: Any = value.type.count if is_vector else None
         self.element = value.type.element if is_vector else value.type
         self.floating = not isinstance(self.element, ir.IntType)
 

@@ -116,7 +116,8 @@ def halves_summed(method: Method, steps: list[list[tuple[Value, Value]]], zero: 
         sides = [a.shuffle([at + i + each for at in (0, 4) for i in first], b) for each in (0, apart)]
         return (sides[0].regrouped(I16) + sides[1].regrouped(I16)).regrouped(I32) if is_narrow else sides[0] + sides[1]
 
-    result = merged(*[merged(*sums[i : i + 2], (0, 1, 8, 9), 2) for i in (0, 2)], (0, 2, 8, 10), 1)
+    low, high = (merged(sums[i], sums[i + 1], (0, 1, 8, 9), 2) for i in (0, 2))
+    result = merged(low, high, (0, 2, 8, 10), 1)
     if is_narrow:
         result = _vpmaddwd(result.regrouped(I16), result.regrouped(I16).like(1))
     return result.shuffle([half // 2 + half % 2 * 4 for half in range(WORDS)])

@@ -168,7 +168,7 @@ def _task(sum_size: int, address: Value) -> None:
     task = read(Task, address)
     params, rows = read(IntegerParams, task.record), (task.row, task.rows)
     buffers = tasks.read_buffers(Buffers, params.buffers, task.scratch)
-    x, x_scales, by_row, staged, gathered, transposed, sums = buffers
+    x, x_scales, by_row, staged, gathered, _, sums = buffers
     gap = sums.size // params.weights
     with loop(0, params.weights) as weight:
         clear(sums.start + weight * gap, task.rows * sums.pitch)

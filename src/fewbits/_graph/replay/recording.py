@@ -4,6 +4,7 @@ A tensor becomes a `Place` in a numbered buffer, so that a recording keeps no we
 """
 
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,11 +14,13 @@ from torch.fx.node import map_aggregate
 
 from fewbits._compat import TorchDispatchMode, pytree, schema_of
 from fewbits._graph.nodes import Layout
+from fewbits._graph.replay.small_operators import as_launch
 from fewbits._graph.simplify import UNWRITTEN
-from fewbits._graph.small_operators import as_launch
 from fewbits._kernels.cpu.jit.launch import Call, listener
 from fewbits._ops.core.explain import recorder
 from fewbits._ops.core.library import KERNELS
+
+_ALIGNMENT = 64
 
 
 class Place:
@@ -49,36 +52,63 @@ def places_in(nested: Any) -> list[Place]:
 
 
 class Recording(TorchDispatchMode):
-    """Attributes:
-    origins: For each input, the first input in the same storage, and how many bytes after that one it starts.
-        That first one's number is their buffer's, whose offsets count from it.
-    sizes: The bytes of each buffer that the run allocated.
-    constants: A tensor in each other buffer, from which its offsets count.
-    result: What the function gave, with places for tensors.
+    """Inputs that share a storage are one buffer, which has the number of the first and starts where that does.
+
+    Attributes:
+        offsets: Of each buffer that the run allocated, in memory of `size` bytes.
+        constants: A tensor in each other buffer, at its start.
+        result: What the function gave, with places for tensors.
     """
 
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.steps: list[Launched | Operated] = []
-        self.sizes: dict[int, int] = {}
+        self.offsets, self.size, self._sizes = dict[int, int](), 0, dict[int, int]()
         self.constants: dict[int, torch.Tensor] = {}
         self._buffers: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._count, self._runs_launches = len(inputs), True
         for number, each in enumerate(inputs):
             self._buffers.setdefault(each.untyped_storage(), (number, each.data_ptr()))
-        self.origins = [(place.buffer, place.offset) for place in map(self._place, inputs)]
+        self._inputs = [*map(self._place, inputs)]
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self._listening():
             result = function()
         self.result = map_aggregate(result, self._place)
+        self._drop_unread()
+        self._share_memory()
+        return result
+
+    def suits(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Whether those that shared a storage still do, as far apart."""
+        return all(
+            each.untyped_storage() is first.untyped_storage() and each.data_ptr() - first.data_ptr() == place.offset
+            for each, place in zip(inputs, self._inputs, strict=True)
+            if (first := inputs[place.buffer]) is not each and each.numel()
+        )
+
+    def _drop_unread(self) -> None:
+        """Planning makes tensors that nothing reads."""
         needed, kept = {each.buffer for each in places_in(self.result)}, []
-        for step in reversed(self.steps):  # planning makes tensors that nothing reads
+        for step in reversed(self.steps):
             if isinstance(step, Launched) or step.has_effects or any(e and e.buffer in needed for e in step.results):
                 needed.update(each.buffer for each in step.places if each)
                 kept.append(step)
         self.steps = kept[::-1]
-        return result
+
+    def _share_memory(self) -> None:
+        """A buffer that is done with serves the next of its size, which then finds it in the cache."""
+        places = [*(step.places for step in self.steps), places_in(self.result)]
+        uses = [{each.buffer: None for each in step if each and each.buffer in self._sizes} for step in places]
+        last = {buffer: number for number, buffers in enumerate(uses) for buffer in buffers}
+        free: dict[int, list[int]] = defaultdict(list)
+        for number, buffers in enumerate(uses):
+            for buffer in [each for each in buffers if each not in self.offsets]:
+                if not free[size := self._sizes[buffer]]:
+                    free[size], self.size = [self.size], self.size + size
+                self.offsets[buffer] = free[size].pop()
+            for buffer in [each for each in buffers if last[each] == number]:
+                free[self._sizes[buffer]].append(self.offsets[buffer])
 
     @contextmanager
     def _listening(self) -> Iterator[None]:
@@ -131,7 +161,7 @@ class Recording(TorchDispatchMode):
     def _allocated(self, value: Any) -> Place | None:
         if not _has_memory(value) or (storage := value.untyped_storage()) in self._buffers:
             return None
-        self.sizes[self._add(value, storage.data_ptr())] = storage.nbytes()
+        self._sizes[self._add(value, storage.data_ptr())] = storage.nbytes() + -storage.nbytes() % _ALIGNMENT
         return self._place(value)
 
 
