@@ -13,7 +13,8 @@ import torch
 
 from fewbits._checkpoints.calibrating import Checkpoint, Text, calibrate_checkpoint, matrix_of, stacked
 from fewbits._checkpoints.conventions.choosing import Choice, for_recipe, most, schemes_of
-from fewbits._checkpoints.conventions.encoders import CompressedTensors, Harm
+from fewbits._checkpoints.conventions.encoders import Harm
+from fewbits._checkpoints.conventions.methods.compressed_tensors import CompressedTensors
 from fewbits._checkpoints.conventions.parsing import quantization_settings
 from fewbits._checkpoints.conventions.restating import Matrix
 from fewbits._checkpoints.folder.adapters import check_adapter, merge_adapter

@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._checkpoints.conventions import notes
-from fewbits._checkpoints.conventions.encoders import (
-    ENCODERS,
-    CompressedTensors,
-    Encoder,
-    Harm,
-    Matrices,
-    Obstacle,
-    Verbatim,
-)
+from fewbits._checkpoints.conventions.encoders import Encoder, Harm, Matrices, Obstacle
+from fewbits._checkpoints.conventions.methods.compressed_tensors import CompressedTensors
+from fewbits._checkpoints.conventions.methods.fp8 import BlockFp8
+from fewbits._checkpoints.conventions.methods.gpt_oss import GptOss
+from fewbits._checkpoints.conventions.methods.modelopt import ModelOpt
+from fewbits._checkpoints.conventions.methods.verbatim import Verbatim
 from fewbits._checkpoints.conventions.readers import is_misnamed
 from fewbits._checkpoints.conventions.restating import WEIGHTS_ONLY, Matrix, Scheme, restated, stated
 from fewbits._checkpoints.model.sites import Keys, Shapes, Site
@@ -25,6 +22,7 @@ from fewbits._formats import ELEMENTS, Format, as_format
 from fewbits.nn._convert.survey import list_reasons
 from fewbits.nn._recipes import NAMED, NEARLY_ALL, Recipe, describe
 
+_ENCODERS = (BlockFp8(), CompressedTensors(), GptOss(), ModelOpt(), Verbatim())
 _ENOUGH = 0.75  # of the weights. A recipe that reaches less is refused if another one would do
 _BLOCKS = (None, 64, 32, 16, WEIGHTS_ONLY)
 
@@ -195,7 +193,7 @@ def _choices(sites: Sequence[Site], schemes: dict[str, Scheme], tolerances: Sequ
     # Beside another scheme, transformers takes an embedding only if it is not packed, and vLLM only if it is.
     tables = {schemes[site.name] for site in sites if site.table and not schemes[site.name].weight.zero_point}
     unpacked = [CompressedTensors(tables)] if tables and max(tolerances) < Harm.SERVERS_ONLY else []
-    for encoder in (*ENCODERS, *unpacked):
+    for encoder in (*_ENCODERS, *unpacked):
         dividing = isinstance(encoder, CompressedTensors)
         forms = [tuple(stated(scheme, block, dividing) for scheme in distinct) for block in _BLOCKS]
         for form in [tuple(distinct)] if isinstance(encoder, Verbatim) else dict.fromkeys(forms):

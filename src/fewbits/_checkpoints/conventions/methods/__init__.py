@@ -1,1 +1,1 @@
-"""A file for each `quant_method` that is read. Its `read` gives the `Convention` of a config."""
+"""A file for each `quant_method`. Its `read` gives the `Convention` of a config, and its `Encoder` writes one."""

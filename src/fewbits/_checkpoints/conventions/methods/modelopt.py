@@ -1,11 +1,26 @@
 """NVIDIA's ModelOpt. With `MIXED_PRECISION`, each layer names its own algorithm."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Stored, cache_of, one_of
+from fewbits._checkpoints.conventions.encoders import (
+    BIASED,
+    FUSED,
+    Encoder,
+    Harm,
+    Obstacle,
+    global_scale_of,
+    partial_groups,
+)
 from fewbits._checkpoints.conventions.methods import fp8
-from fewbits._checkpoints.conventions.restating import Scheme
-from fewbits._formats import PRESETS
+from fewbits._checkpoints.conventions.restating import Matrix, Scheme
+from fewbits._checkpoints.model.sites import Site
+from fewbits._formats import (
+    PRESETS,
+)
 
 _ALGORITHMS = {
     "NVFP4": Scheme(PRESETS["nvfp4"], PRESETS["nvfp4"], True),
@@ -76,3 +91,40 @@ class _Exported(Stored):
         if self.scheme.weight == PRESETS["fp8_128x128"] and len(self.shape) == 2:
             found["scale"] = dtypes, [*shapes, (shapes[0][0], 1, shapes[0][1], 1)]
         return found
+
+
+class ModelOpt(Encoder):
+    """The only public one that multiplies by the global scale, which it needs if that is no power of two."""
+
+    name = "ModelOpt NVFP4"
+
+    def holds(self, scheme: Scheme) -> bool:
+        return all(each == PRESETS["nvfp4"] for each in scheme[:2] if each is not None)
+
+    def _obstacles(self, site: Site, scheme: Scheme) -> Iterator[Obstacle]:
+        if site.biased:
+            yield BIASED
+        yield from partial_groups(site, 16)
+        yield Obstacle(Harm.SERVERS_ONLY, "transformers does not read ModelOpt's convention")
+        if not site.parts[0].stems:
+            yield FUSED
+
+    def config(self, schemes: dict[str, Scheme], plain: list[str]) -> dict[str, Any]:
+        _, activation, static = next(iter(schemes.values()))
+        elements = {"num_bits": 4, "type": "float", "group_size": 16}
+        group = {
+            "weights": elements | {"dynamic": False},
+            "input_activations": activation and elements | {"dynamic": not static},
+            "targets": ["Linear"],
+        }
+        return {
+            "quant_method": "modelopt",
+            "quant_algo": "NVFP4" if activation else "W4A16_NVFP4",
+            "config_groups": {"group_0": group},
+            "ignore": plain,
+        }
+
+    def matrix(self, matrix: Matrix, scheme: Scheme, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        q, input_scale, _ = matrix
+        found = {"weight": q.data, "weight_scale": q.scale, "weight_scale_2": global_scale_of(q).reshape(())}
+        return found if input_scale is None else found | {"input_scale": input_scale.reshape(())}
