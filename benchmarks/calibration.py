@@ -16,6 +16,7 @@ from fewbits.nn._convert.joined import quantize_weight
 from fewbits.nn._convert.survey import survey
 
 BLOCKS, TIMED = 36, 2
+SAMPLED = 32 * WINDOW  # tokens, as many as are sampled at once
 SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 DEVICE = torch.device("cuda")
 
@@ -61,11 +62,14 @@ def calibrate(model: Any) -> None:
     start = now()
     with Calibration(model, survey(model, recipe), recipe, DEVICE) as job:
         job.run(batches, 0, done)
+        peak, sampling = torch.cuda.max_memory_allocated(), now()
+        job.sample(SAMPLED, 0)
+        sampling = (now() - sampling) * windows.numel() / SAMPLED * BLOCKS / TIMED
     steps = len(done.times) // TIMED
     first, block = done.times[0] - start, done.times[-1] - done.times[-1 - steps]
     print(f"{windows.numel()} tokens: {first:.1f} s until the first layers are done, then {block:.1f} s a block")
     print(f"at most {(first / TIMED + block) * BLOCKS / 60:.1f} minutes, which counts the head {BLOCKS // TIMED} times")
-    print(f"peak: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB", flush=True)
+    print(f"peak: {peak / 1e9:.1f} GB. Sampling the text would add at most {sampling / 60:.1f} minutes", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from tensors import assert_same_bits
 
 import fewbits as fb
 from fewbits._formats import SCALES, as_format, block_sizes
-from fewbits._ops.cast.search import is_searched, quantize_searching, trials
+from fewbits._ops.cast.search import column_importance, is_searched, quantize_searching, trials
 
 AFFINE = "uint4[1,64]:zero_point=True"
 FORMATS = ["int4_1x128", "int4[1,48]", AFFINE, "nvfp4", "mxfp4", "uint4[1,64]:scale=f16:zero_point=True"]
@@ -21,7 +21,7 @@ def weights(dtype=torch.float32, rows=9):
 
 def squared_errors(q, w):
     size = block_sizes(q.format, w.shape)[1]
-    error = (fb.dequantize(q).double() - w.double()).square()
+    error = (fb.dequantize(q).double() - w.double()).square() * column_importance(w)
     return torch.nn.functional.pad(error, (0, -w.shape[1] % size)).unflatten(1, (-1, size)).sum(2)
 
 
@@ -50,9 +50,9 @@ def test_each_group_has_the_best_of_its_trials_and_beats_rounding_to_nearest(ref
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_int4_uses_all_codes_with_scales_that_the_models_dtype_holds(reference, dtype):
+def test_int4_uses_all_codes_with_positive_scales_that_the_models_dtype_holds(reference, dtype):
     q = quantize_searching(torch.randn(64, 256).to(dtype), as_format("int4_1x128"))
-    assert len((q.data & 15).unique()) == 16 and (q.scale < 0).any() and (q.scale > 0).any()
+    assert len((q.data & 15).unique()) == 16 and (q.scale > 0).all()
     assert torch.equal(q.scale.to(dtype).float(), q.scale)
 
 
@@ -69,6 +69,14 @@ def test_a_layer_too_large_for_f16_scales_is_refused_and_kept(reference):
     with pytest.raises(ValueError, match="scales end at 65504"):
         fb.convert(model, fb.Recipe("int4[1,32]:scale=f16"))
     assert model[0].weight[0, 0] == 1e6
+
+
+def test_columns_of_an_unusual_size_count_for_more_in_their_own_matrix(real_device):
+    w = torch.randn(2, 5000, 96).bfloat16()
+    w[0, :, 3], w[1, :, 5], w[1, :, 7], w[0, 9] = w[0, :, 3] / 2, w[1, :, 5] * 2, 0, 0
+    found = column_importance(w)
+    assert (found > 1.5).nonzero().tolist() == [[0, 3], [1, 5], [1, 7]] and found.min() >= 1 and found.max() == 64
+    assert torch.equal(torch.stack([column_importance(each.to(real_device)) for each in w]).cpu(), found)
 
 
 @pytest.mark.parametrize("rows", [1, 20, 200])

@@ -1,5 +1,7 @@
 """The scale of each group of a 4-bit weight, chosen among a few by the squared error that it leaves.
 
+Each column's errors count by its `column_importance`, which stands in for the size of its inputs.
+
 One program gives a trial's scale and its error, and runs over [trials, groups, elements]. Each square is rounded to an
 integer, so their sum is exact in any order, and every backend chooses alike.
 """
@@ -26,6 +28,8 @@ from fewbits._quant.parts import at_least, block_max
 
 _LONGEST = 1024  # group. A longer one would need trials that clip more
 _CHUNK = 2**22  # elements tried at once, which bounds the memory for their errors
+_SLOPE, _HEAVIEST = 8, 64  # of a column's importance
+_FEW_ROWS = 64  # the mean of so few says less about a column
 _EXPONENT = 0x7F800000
 
 
@@ -34,6 +38,7 @@ class SearchCall(NamedTuple):
     x: Stored
     trial: Stored
     global_scale: Stored | None
+    importance: Stored | None
     format: Format
     kept_in: torch.dtype
     gain: int  # the slot of what a square is multiplied by before it is rounded
@@ -60,10 +65,12 @@ def quantize_searching(weight: torch.Tensor, to: Format | Calibrated) -> QTensor
     size, rows = block_sizes(format, weight.shape)[-1], weight.flatten(0, -2)
     scale = torch.empty(len(rows), -(-rows.shape[1] // size), dtype=torch.float32, device=weight.device)
     zero = torch.empty_like(scale, dtype=torch.int32) if format.zero_point else None
+    importance = column_importance(weight).view(-1, rows.shape[1])
+    matrices = torch.arange(len(rows), device=weight.device) // weight.shape[-2]
     for start in range(0, len(rows), step := max(_CHUNK // rows.shape[1], 1)):
         part = rows[start : start + step]
-        groups = (F.pad(part, (0, -part.shape[1] % size)) if part.shape[1] % size else part).contiguous().view(-1, size)
-        scales, zeros, errors = trials(groups, format, weight.dtype, outer, errors=True)
+        groups, counts = (_grouped(each, size) for each in (part, importance[matrices[start : start + step]]))
+        scales, zeros, errors = trials(groups, format, weight.dtype, outer, counts)
         best = errors.min(0, keepdim=True).indices  # the first among equals
         for whole, each in ((scale, scales), (zero, zeros)):
             if whole is not None:
@@ -73,8 +80,33 @@ def quantize_searching(weight: torch.Tensor, to: Format | Calibrated) -> QTensor
     return quantize(weight, Calibrated(format, **given))
 
 
+def column_importance(weight: torch.Tensor) -> torch.Tensor:
+    """[..., K] in float32 for matrices [..., N, K]: 1 for a column of the usual size, and more for any other.
+
+    In trained models the large inputs meet columns whose weights are unusually small or large. A column's size is the
+    sum of its magnitudes, as shares of each row's largest. Those are integers, so every device finds the same.
+    """
+    rows, columns = weight.shape[-2:]
+    sizes = torch.ones(*weight.shape[:-2], columns, dtype=torch.int64, device=weight.device)
+    for part in weight.split(min(max(_CHUNK * rows // weight.numel(), 1), 2**12), -2):
+        shares = part.abs().float()
+        shares = shares.div_(shares.amax(-1, keepdim=True).clamp_(min=MIN_SCALE)).mul_(2**12).floor_()
+        sizes += shares.sum(-2).long()  # which is at most 2^24, and so exact
+    ratio = (sizes * columns).double() / sizes.sum(-1, keepdim=True).double()
+    distance = torch.maximum(ratio, ratio.reciprocal()) - 1
+    return (1 + distance * distance * (_SLOPE**2 * rows / (rows + _FEW_ROWS))).clamp(max=_HEAVIEST).float()
+
+
+def _grouped(rows: torch.Tensor, size: int) -> torch.Tensor:
+    return (F.pad(rows, (0, -rows.shape[1] % size)) if rows.shape[1] % size else rows).contiguous().view(-1, size)
+
+
 def trials(
-    groups: torch.Tensor, format: Format, kept_in: torch.dtype, outer: torch.Tensor | None, errors: bool = False
+    groups: torch.Tensor,
+    format: Format,
+    kept_in: torch.dtype,
+    outer: torch.Tensor | None,
+    importance: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
     """For [groups, elements], the scales, zero points and errors as [trials, groups]. What does not apply is None.
 
@@ -83,19 +115,20 @@ def trials(
         format: One that `is_searched`.
         kept_in: The model's dtype. compressed-tensors rounds float32 scales to it, so these are exact in it.
         outer: The global scale of all groups, or of each.
-        errors: Whether they are wanted.
+        importance: Of each element's squared error. Without it no errors are computed.
     """
     arguments, steps = Arguments(), _steps(format, groups.device)
     call = SearchCall(
         arguments.tensor("groups", groups.expand(len(steps), -1, -1)),
         arguments.tensor("the trials", steps),
         None if outer is None else arguments.tensor("global_scale", outer.view(-1, 1)),
+        None if importance is None else arguments.tensor("importance", importance),
         format,
         kept_in,
-        arguments.number(2.0**23 / groups.shape[1]),  # no square is much above 1
+        arguments.number(2.0**23 / groups.shape[1]),  # no square counts for more than 2
         arguments.plain_output("scale", torch.float32),
         arguments.plain_output("zero_point", torch.int32) if format.zero_point else None,
-        arguments.plain_output("error", torch.float32) if errors else None,
+        None if importance is None else arguments.plain_output("error", torch.float32),
     )
     outputs = _operation(call, arguments)
     return [each and outputs[each.slot][..., 0] for each in call[-3:]]  # type: ignore[misc]
@@ -110,7 +143,7 @@ def _listed(format: Format) -> list[float]:
         return [1, 0.5]
     if format.zero_point:
         return [1, *(0.985 - 0.015 * step for step in range(15))]
-    return [8 / 7, 1, *(1 + 0.02 * step for step in range(-10, 5) if step)]
+    return [0, 1, *(1 + step / 60 for step in range(-12, 3) if step)]
 
 
 def _steps(format: Format, device: torch.device) -> torch.Tensor:
@@ -136,13 +169,14 @@ def _results(call: SearchCall, dtypes: Dtypes) -> tuple[Node, Node, Node]:
         if format.zero_point:
             scale = _exact_in((above * (1 / 15) + below * (1 / 15)) * trial, call.kept_in, format)
             zero = apply("rint", (below * 0.5 - above * 0.5) / scale + (low + high) / 2).clamp(low, high)
-        else:  # the sign puts the largest magnitude at -8, so that all 16 codes are of use
-            size = _exact_in(amax * 0.125 * trial, call.kept_in, format)
-            scale = where(above > below, -size, size)
+        else:  # a negative scale would suit half of the groups better, but some of vLLM's kernels read it as unsigned
+            fitting = apply("max", above * (1 / 7), below * 0.125)
+            scale = _exact_in(where(trial > 0.0, fitting * trial, amax * (1 / 7)), call.kept_in, format)
         step = scale
         nearest = apply("rint", (x * (1.0 / scale)).clamp(low - zero, high - zero))
     relative = (nearest * step - x) * (1.0 / at_least(amax, MIN_SCALE))
-    square = apply("min", relative * relative, 2.0) * number(call.gain).to("f32")
+    importance = 1.0 if call.importance is None else values_of(call.importance, dtypes)[0]
+    square = apply("min", relative * relative * importance, 2.0) * number(call.gain).to("f32")
     return scale, zero.to("i32"), apply("row_sum", apply("rint", square))
 
 
@@ -168,7 +202,7 @@ def _allocate(call: SearchCall, inputs: Inputs) -> Allocated:
 
 def _plan(call: SearchCall, binding: Binding) -> Plan:
     binding.over(shape := call.x.shape(binding.layouts))
-    for operand in filter(None, (call.x, call.trial, call.global_scale)):
+    for operand in filter(None, (call.x, call.trial, call.global_scale, call.importance)):
         binding.read(operand)
     results = zip((call.scale, call.zero_point, call.error), _results(call, binding.dtypes), strict=True)
     stores = [each for output, value in results if output for each in binding.write(output, value)]

@@ -1,6 +1,7 @@
 """Rounding with error feedback, as in GPTQ: each column's error is made up for by the columns after it.
 
-Columns are taken a group at a time. The feedback runs for each of the group's trial scales, and the best is kept.
+Columns are taken a group at a time. The feedback runs for each of the group's trial scales, and the best is kept. A
+second sweep then moves each code to where it is best with all the others as they are.
 """
 
 import math
@@ -70,27 +71,32 @@ def round_with_feedback(
         error = torch.empty_like(weight)
         for number, start in enumerate(range(0, columns, size)):
             group = slice(start, start + size)
-            inverse = torch.linalg.solve_triangular(
-                feed[:, group, group], torch.eye(size, dtype=torch.float32, device=aim.device), upper=False
-            )
+            inverse = _inverse(feed[:, group, group])
             moved = torch.baddbmm(weight[:, group], inverse, feed[:, group, :start] @ error[:, :start])
             place = ranking[:, None, number, None].expand(-1, moved.shape[2], 1)
-            scale, zero, factor = (
-                None if each is None else each[:, part].gather(2, place).mT for each in (*grids, outer)
-            )
+            scale, zero, factor = _of_group((*grids, outer), part, place)
             if searched:
                 flat = moved.mT.reshape(-1, size).contiguous()
                 found = trials(flat, format, dtype, None if factor is None else factor.contiguous())[:2]
                 scale, zero = (
                     each if each is None else each.view(len(each), count, -1).transpose(0, 1) for each in found
                 )
-            assert scale is not None
             rounded, best = _round_group(moved, inverse, pivots[:, group], format, scale, zero, factor)
             error[:, group] = weight[:, group] - rounded
             weight[:, group] = rounded
             for grid, tried in zip(grids, (scale, zero), strict=True):
                 if grid is not None and tried is not None:
                     grid[:, part].scatter_(2, place, tried.gather(1, best).mT.to(grid.dtype))
+        for number, start in enumerate(range(0, columns, size)):
+            group = slice(start, start + size)
+            products = (feed[:, start:, group] * pivots[:, start:, None]).mT @ feed[:, start:]  # the Hessian's rows
+            products /= products[..., group].diagonal(dim1=1, dim2=2)[..., None].clone()
+            inverse = _inverse(products[..., group])
+            moved = torch.baddbmm(weight[:, group], inverse, products @ error)
+            given = _of_group((*grids, outer), part, ranking[:, None, number, None].expand(-1, moved.shape[2], 1))
+            rounded, _ = _round_group(moved, inverse, pivots[:, group], format, *given)
+            error[:, group] += weight[:, group] - rounded
+            weight[:, group] = rounded
         values[:, part].scatter_(2, order[:, None].expand(-1, weight.shape[2], -1), weight.mT)
     heights = [q.shape[-2] for q in like]
     pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids)]
@@ -111,6 +117,16 @@ def _feedback(hessian: torch.Tensor, order: torch.Tensor, damping: torch.Tensor)
     root = root.flip(1, 2).mT.contiguous()
     diagonal = root.diagonal(dim1=1, dim2=2).clone()
     return root.div_(diagonal[..., None]), (diagonal / diagonal.amax(1, keepdim=True)).square()
+
+
+def _inverse(block: torch.Tensor) -> torch.Tensor:
+    """Of its lower triangle."""
+    identity = torch.eye(block.shape[-1], dtype=torch.float32, device=block.device)
+    return torch.linalg.solve_triangular(block, identity, upper=False)
+
+
+def _of_group(grids: Sequence[torch.Tensor | None], rows: slice, place: torch.Tensor) -> list[Any]:
+    return [None if each is None else each[:, rows].gather(2, place).mT for each in grids]
 
 
 def _round_group(

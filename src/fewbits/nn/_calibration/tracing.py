@@ -21,7 +21,7 @@ from fewbits.nn._convert.survey import Survey
 from fewbits.nn._layer import layer_called
 
 _SAMPLED_ROWS = 64
-_LOGITS = 2**24  # at once
+_LOGITS = {"cpu": 2**17, "cuda": 2**24}  # at once. On a CPU they stay in its cache
 
 
 class Residual(NamedTuple):
@@ -192,7 +192,7 @@ class Trace:
         mask = batch[1].get("decoder_attention_mask", batch[1].get("attention_mask"))
         if isinstance(mask, torch.Tensor) and mask.ndim == 2 and mask.shape == result.shape[:-1]:
             down = down * (mask.flatten() != 0).to(rows.device)
-        direction, step = torch.empty_like(rows), max(_LOGITS // rows.shape[1], 1)
+        direction, step = torch.empty_like(rows), max(_LOGITS[rows.device.type] // rows.shape[1], 1)
         for logits, signs, part in zip(rows.split(step), down.split(step), direction.split(step), strict=True):
             noise = signs[:, None] * across
             if are_logits:
