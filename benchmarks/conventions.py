@@ -7,7 +7,6 @@ import copy
 import importlib.util
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,14 +27,10 @@ def loaded(name: str) -> Any:
         return fb.load(folder, device="cuda").get_submodule(LAYER)
 
 
-def contenders(rows: int) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
+def contenders() -> dict[str, torch.nn.Module]:
     plain = torch.nn.Linear(SIZE, SIZE, bias=False, device="cuda", dtype=torch.bfloat16)
-    found = {"int4_weights": fb.nn.Linear.from_float(plain, "int4_weights")}
+    found: dict[str, torch.nn.Module] = {"int4_weights": fb.nn.Linear.from_float(plain, "int4_weights")}
     found |= {name: loaded(name) for name in loading.CONVENTIONS if name != "fp8"}
-    for name, layer in found.items():
-        x = torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16)
-        exact = x.float() @ copy.deepcopy(layer).float().weight.clone().mT
-        assert (layer(x) - exact).norm() < 2**-7 * exact.norm(), name  # the result, and NF4's table, are in bfloat16
     if importlib.util.find_spec("bitsandbytes"):
         import bitsandbytes
 
@@ -43,16 +38,26 @@ def contenders(rows: int) -> dict[str, Callable[[torch.Tensor], torch.Tensor]]:
     return found | {"bfloat16": plain}
 
 
+def check(name: str, layer: Any, x: torch.Tensor) -> None:
+    exact = x.float() @ copy.deepcopy(layer).float().weight.clone().mT
+    assert (layer(x) - exact).norm() < 2**-7 * exact.norm(), name  # the result, and NF4's table, are in bfloat16
+
+
 @torch.no_grad()
 def main(counts: list[int]) -> None:
     transformers.logging.disable_progress_bar()
     count = timing.sets_for(SIZE * SIZE // 2)
-    layers = {name: [copy.deepcopy(layer) for _ in range(count)] for name, layer in contenders(counts[0]).items()}
+    layers = {name: [copy.deepcopy(layer) for _ in range(count)] for name, layer in contenders().items()}
     for rows in counts:
         x = torch.randn(rows, SIZE, device="cuda", dtype=torch.bfloat16)
+        for name, (layer, *_) in layers.items():
+            if isinstance(layer, fb.nn.Linear):
+                check(name, layer, x)
         calls = {name: [partial(layer, x) for layer in copies] for name, copies in layers.items()}
-        print(f"{rows} rows, microseconds:", timing.race_graphs(calls), flush=True)
+        times = timing.race_graphs(calls, rounds=5)
+        cells = (f"{name} {time:.1f} ({time / times['int4_weights']:.2f})" for name, time in times.items())
+        print(f"{rows} rows, microseconds (over int4's):", " | ".join(cells), flush=True)
 
 
 if __name__ == "__main__":
-    main([int(each) for each in sys.argv[1:]] or [1, 16, 256, 4096])
+    main([int(each) for each in sys.argv[1:]] or [1, 16, 64, 256, 1024, 4096])

@@ -9,6 +9,7 @@ import pytest
 from fewbits import _options
 from fewbits._kernels.problems.cast_transpose import CastTranspose
 from fewbits._kernels.problems.fused import CacheWrite, DecodeAttention, FusedGemv, TopK
+from fewbits._kernels.problems.gather import Gather
 from fewbits._ops.core.backends import BACKENDS, PLANNERS, module_of, planner_for
 
 
@@ -24,7 +25,7 @@ def test_every_row_names_a_planner():
 def test_every_backend_that_can_be_asked_for_plans_every_problem():
     assert set(BACKENDS) == set(_options.BACKENDS)
     missing = {(kind, name) for kind, _ in PLANNERS for name in BACKENDS if planner_for(kind, name) is None}
-    made_of_others = product((CastTranspose, FusedGemv, DecodeAttention), ("cpu", "reference"))
+    made_of_others = product((CastTranspose, FusedGemv, DecodeAttention, Gather), ("cpu", "reference"))
     assert missing == {*made_of_others, (FusedGemv, "portable"), (CacheWrite, "reference"), (TopK, "reference")}
 
 

@@ -11,6 +11,7 @@ import torch
 from fewbits._checks import check_floats, check_shape
 from fewbits._compat import NO_TORCH_FUNCTION, make_wrapper_subclass, pytree, return_and_correct_aliasing
 from fewbits._formats import Format
+from fewbits._ops.gather import gather_columns
 from fewbits._qtensor import Arrangement, QTensor, pieces_of
 from fewbits.nn._layer import Input, check_local, result_dtype
 from fewbits.nn._linear import Linear, adopt, frozen_product
@@ -47,7 +48,7 @@ class TransformedLinear(Linear):
         if self.divisors is not None:
             input = (input / self.divisors.view(torch.float32)).to(dtype)
         if self.order is not None:
-            input = input.index_select(-1, self.order)
+            input = gather_columns(input, self.order)
         return frozen_product(input, pieces_of(self.stored_weight)[0], self.bias, self.activation, dtype, dtype)
 
     def extra_repr(self) -> str:

@@ -14,6 +14,7 @@ from fewbits._kernels.problems import Gemm, Map, Plan
 from fewbits._kernels.problems.attention import Attention
 from fewbits._kernels.problems.cast_transpose import CastTranspose
 from fewbits._kernels.problems.fused import CacheWrite, DecodeAttention, FusedGemv, TopK
+from fewbits._kernels.problems.gather import Gather
 from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._kernels.problems.routing import Combine, Dispatch
 from fewbits._options import Settings, state
@@ -78,6 +79,7 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Combine, "cpu"): Planner("cpu", "plan_combine"),
     (Combine, "reference"): Planner("reference", "plan_combine"),
     (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_cast_transpose"),  # elsewhere, `Map`s
+    (Gather, "portable"): Planner("portable.gather", "plan_gather"),  # elsewhere, PyTorch's
     # Elsewhere `_ops.fused` makes these of other operations.
     (FusedGemv, "hopper"): Planner("hopper.fused_gemv.plan", "plan_fused_gemv"),
     (CacheWrite, "portable"): Planner("portable.kv_cache.plan", "plan_cache_write"),

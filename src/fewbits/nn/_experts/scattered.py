@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fewbits._checks import check_shape
+from fewbits._ops.gather import gather_columns
 from fewbits.nn._experts.layer import Experts, by_token
 
 _STORED = "stored_"
@@ -25,10 +26,9 @@ class ScatteredExperts(Experts):
     ) -> torch.Tensor:
         x, index, weights = by_token(hidden_states, top_k_index, top_k_weights)
         check_shape("hidden_states", x.shape, (len(index), self.hidden_size))
-        columns = self.order[index.clamp(0, self.num_experts - 1)]
-        rows = x[:, None].expand_as(columns).gather(2, columns).flatten(0, 1)
+        rows = gather_columns(x, self.order, index)
         results = super().forward(rows, index.reshape(-1, 1), weights.reshape(-1, 1))
-        return results.view(columns.shape).sum(1, dtype=results.dtype).view(hidden_states.shape)
+        return results.view(*index.shape, self.hidden_size).sum(1, dtype=results.dtype).view(hidden_states.shape)
 
     def _decoded(self, dtype: torch.dtype | None = None) -> dict[str, torch.nn.Parameter]:
         found = super()._decoded(dtype)
