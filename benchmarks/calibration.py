@@ -32,11 +32,12 @@ class Timed(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.times: list[float] = []
+        self.first_peak = 0  # in the first pass, or in rounding the first layers
 
     def update(self, layers: Any) -> None:  # type: ignore[override]
         super().update(layers)
         self.times.append(now())
-        print(f"  {', '.join(layers)}: {self.times[-1] - START:.1f} s after the start", flush=True)
+        self.first_peak = self.first_peak or torch.cuda.max_memory_allocated()
 
 
 def search(block: torch.nn.Module) -> None:
@@ -62,20 +63,32 @@ def calibrate(model: Any) -> None:
     start = now()
     with Calibration(model, survey(model, recipe), recipe, DEVICE) as job:
         job.run(batches, 0, done)
-        peak, sampling = torch.cuda.max_memory_allocated(), now()
-        job.sample(SAMPLED, 0)
-        sampling = (now() - sampling) * windows.numel() / SAMPLED * BLOCKS / TIMED
     steps = len(done.times) // TIMED
     first, block = done.times[0] - start, done.times[-1] - done.times[-1 - steps]
     print(f"{windows.numel()} tokens: {first:.1f} s until the first layers are done, then {block:.1f} s a block")
     print(f"at most {(first / TIMED + block) * BLOCKS / 60:.1f} minutes, which counts the head {BLOCKS // TIMED} times")
-    print(f"peak: {peak / 1e9:.1f} GB. Sampling the text would add at most {sampling / 60:.1f} minutes", flush=True)
+    others = (BLOCKS - TIMED) * sum(each.nbytes for each in model.model.layers[0].parameters())
+    print(f"peak: {torch.cuda.max_memory_allocated() / 1e9:.1f} GB", end=", ")
+    print(f"or {(done.first_peak + others) / 1e9:.1f} GB if the first pass keeps every block", flush=True)
+
+
+def sample(model: Any) -> None:
+    recipe = fb.Recipe("int4_1x128")
+    with Calibration(model, survey(model, recipe), recipe, DEVICE) as job:
+        start = now()
+        job.sample(SAMPLED, 0)
+        minutes = (now() - start) * TOKENS["cuda"] / SAMPLED * BLOCKS / TIMED / 60
+    print(f"sampling the text: at most {minutes:.1f} minutes, which counts the head as often", flush=True)
+
+
+def build() -> Any:
+    config = transformers.Qwen3Config(**SHAPE, num_hidden_layers=TIMED, head_dim=128, vocab_size=151936)
+    with DEVICE:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 if __name__ == "__main__":
-    START = now()
-    config = transformers.Qwen3Config(**SHAPE, num_hidden_layers=TIMED, head_dim=128, vocab_size=151936)
-    with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = build()
     search(model.model.layers[0])
     calibrate(model.cpu())
+    sample(model)

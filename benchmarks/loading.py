@@ -1,6 +1,6 @@
 """The time and memory of `fb.load` on Linux, beside reading its file: `python -m benchmarks.loading [DEVICE [NAME]]`.
 
-The checkpoints have the layers of Llama-3.2-1B, with random codes.
+The checkpoints have random codes, in the layers of Llama-3.2-1B or in eight of Qwen3-8B's.
 """
 
 import json
@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from fewbits._formats import ELEMENTS
 
 Tensors = dict[str, torch.Tensor]
 ROUNDS = 3
+SHAPES = {"1B": (2048, 8192, 16), "8B": (4096, 12288, 8)}  # the two widths, and the layers
 
 
 def words(*shape: int) -> torch.Tensor:
@@ -79,7 +81,10 @@ def write(folder: Path, name: str, **sizes: int) -> None:
     folder.mkdir(exist_ok=True)
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(
-        json.dumps(config.to_dict() | {"quantization_config": settings, "dtype": "bfloat16"})
+        json.dumps(
+            config.to_dict()
+            | {"architectures": [type(model).__name__], "quantization_config": settings, "dtype": "bfloat16"}
+        )
     )
 
 
@@ -121,13 +126,20 @@ def main(device: str = "cpu", what: str | None = None) -> None:
     print(
         "convention | file MB | peak MB | model and largest tensor MB | cold: load s | read s | cached: load s | read s"
     )
-    for name in CONVENTIONS if what is None else [what]:
+    for (shape, (hidden, inner, layers)), name in product(SHAPES.items(), CONVENTIONS if what is None else [what]):
         with tempfile.TemporaryDirectory() as scratch:
-            write(Path(scratch), name, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, vocab_size=32000)
+            write(
+                Path(scratch),
+                name,
+                hidden_size=hidden,
+                intermediate_size=inner,
+                num_hidden_layers=layers,
+                vocab_size=32000,
+            )
             write(
                 Path(scratch, "tiny"), name, hidden_size=256, intermediate_size=256, num_hidden_layers=1, vocab_size=8
             )
-            print(name, end=" | ", flush=True)
+            print(shape, name, end=" | ", flush=True)
             subprocess.run([sys.executable, "-m", "benchmarks.loading", device, scratch], check=True)
 
 

@@ -203,9 +203,7 @@ def test_a_convention_gives_its_weights_and_its_inputs(tmp_path, name, real_devi
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "gptq scattered", "nf4"])
-def test_sizes_that_fill_neither_words_nor_groups_nor_chunks(tmp_path, monkeypatch, name):
-    for module in ("decoders", "words"):
-        monkeypatch.setattr(f"fewbits._checkpoints.conventions.{module}.CHUNK", 1000)
+def test_sizes_that_fill_neither_words_nor_groups(tmp_path, name):
     model = small_model("llama", torch.float32, hidden_size=160, **({} if name == "nf4" else {"intermediate_size": 77}))
     assert_loads_as(tmp_path, publish(tmp_path, model, *CASES[name][:2]))
 

@@ -107,3 +107,10 @@ def test_device_maps(tmp_path, real_device, reference):
     ]:
         with pytest.raises(ValueError, match=message):
             fb.load(folder, **options)
+
+
+def test_a_config_in_a_file_of_its_own(tmp_path):
+    """transformers alone would find none of the weights, and fill the layers with random numbers."""
+    expected = publish(tmp_path, "llama", None, gptq())
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    assert_same_logits(LM.from_pretrained(tmp_path), expected)

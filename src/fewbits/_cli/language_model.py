@@ -55,7 +55,7 @@ def compare(name: str, text: Text, setup: Setup, against: str | None = None, cal
     if is_encoder := pretrained.is_encoder(config):
         context = min(context - 2, encoder.WINDOW)  # RoBERTa's first two positions are not for tokens
     windows = [window.to(setup.device) for window in windows_of(text, tokenizer, context, is_encoder)]
-    loaded = None if against is None else pretrained.load_quantized(against, name, config, setup)
+    loaded = None if against is None else pretrained.load_copy(against, name, config, setup)
     original = pretrained.load_model(name, config, setup)
     if max(int(window.max()) for window in windows) >= original.get_input_embeddings().weight.shape[0]:
         raise Failure(f"the tokenizer of {name} gives tokens that its model does not have")

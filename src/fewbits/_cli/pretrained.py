@@ -109,16 +109,23 @@ def _has_tokenizer(name: str) -> bool:
     return bool(import_transformers().models.auto.tokenization_auto.get_tokenizer_config(name))
 
 
-def load_quantized(name: str, original: str, config: Any, setup: Setup) -> tuple[Any, list[str]]:
-    """The model, and the warnings of `load`."""
-    with recorded_warnings() as said, failing_as(f"cannot load {name}: ", ValueError, TypeError):
+def load_quantized(name: str, config: Any, setup: Setup) -> Any:
+    """Unless `config` is an encoder's, the model must generate."""
+    with failing_as(f"cannot load {name}: ", ValueError, TypeError):
         model = fewbits.load(name, device=setup.device, dtype=setup.dtype)
+    if not (model.can_generate() or is_encoder(config)):
+        raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
+    return model.eval()
+
+
+def load_copy(name: str, original: str, config: Any, setup: Setup) -> tuple[Any, list[str]]:
+    """A quantized copy of the original, whose config this is, and the warnings of `load`."""
+    with recorded_warnings() as said:
+        model = load_quantized(name, config, setup)
     for field in _IDENTITY:
         ours, theirs = (getattr(each.get_text_config(), field, None) for each in (model.config, config))
         if ours != theirs:
             raise Failure(f"{name} is no copy of {original}: its {field} is {ours}, and must be {theirs}")
-    if not (model.can_generate() or is_encoder(config)):
-        raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
     return _greedy(model), said
 
 

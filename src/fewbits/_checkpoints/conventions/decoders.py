@@ -16,6 +16,7 @@ from fewbits._checkpoints.folder.shards import Shards, called, check_fit
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, SCALES, Format, block_sizes, data_shape, has_global_scale, scale_shape
 from fewbits._ops.cast.dequantize import dequantize
+from fewbits._ops.cast.repack import reordered
 from fewbits._qtensor import QTensor, assemble, held_zero_points, is_odd
 from fewbits.nn._convert.joined import by_expert
 
@@ -24,8 +25,6 @@ Expected = dict[str, tuple[tuple[torch.dtype, ...], list[Shape]]]  # the dtypes 
 Groups = dict[str, dict[str, str]]
 
 WEIGHTS_ALONE = "with activations=False, load takes the weights alone"
-# The bytes that a CPU repacks at once. They stay in its cache, and touching new memory costs more than repacking does.
-CHUNK = 1 << 19
 INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 
 _OF_WEIGHT = "scale_inv|scale_2|scales?|packed|blocks|zero_point|shape|g_idx|global_scale"
@@ -86,10 +85,7 @@ class Stored:
             self._no_zero_point("zero_point")
         outer = self._for_each(self._positive("global_scale")) if has_global_scale(format) else None
         scale = self._for_each(self._scale()) if self.scheme.weight.block is None else self._scale().reshape(grid)
-        data = self._data()
-        if (order := self.order()) is not None:
-            _reorder(data, order, format)
-        q = assemble(data, scale, format, zero_point, outer, is_odd(format, self.shape))
+        q = assemble(self._in_order(self.order()), scale, format, zero_point, outer, is_odd(format, self.shape))
         return q if self.meant.weight == self.scheme.weight else in_format(q, self.meant.weight)
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
@@ -194,6 +190,10 @@ class Stored:
     def _read(self, part: str) -> torch.Tensor:
         tensor = self.shards.read(self._key(part)).to(self.device)
         return tensor.mT if self.turned and tensor.ndim > 1 else tensor
+
+    def _in_order(self, order: torch.Tensor | None) -> torch.Tensor:
+        data, bits = self._data(), 4 if ELEMENTS[self.scheme.weight.element].packed else 8
+        return data if order is None else reordered(data.view(torch.uint8), bits, order).view(data.dtype)
 
     def _data(self) -> torch.Tensor:
         data, element = self._read("data"), ELEMENTS[self.scheme.weight.element]
@@ -332,20 +332,3 @@ def _swapped(shape: Shape) -> Shape:
 def _reaches_past(codes: torch.Tensor, max_code: int) -> bool:
     """Two maxima, one for each sign, need no mask as large as the tensor."""
     return bool(codes.view(torch.int8).max() > max_code or codes.view(torch.uint8).max() > max_code + 0x80)
-
-
-def in_chunks(data: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Runs of rows to change in place."""
-    return data.split(max(CHUNK // max(data.shape[-1], 1), 1), -2) if data.is_cpu else (data,)
-
-
-def _reorder(data: torch.Tensor, order: torch.Tensor, format: Format) -> None:
-    """In place."""
-    half, is_packed = data.shape[-1], ELEMENTS[format.element].packed
-    if is_packed:  # its places among all low nibbles and then all high ones, for the even columns and then the odd
-        order = torch.nn.functional.pad(order, (0, len(order) % 2), value=len(order))
-        order = (order // 2 + order % 2 * half).view(-1, 2).mT.flatten()
-    for rows in in_chunks(data.view(torch.uint8)):
-        codes = torch.cat([rows & 15, rows >> 4], -1) if is_packed else rows
-        codes = codes.gather(-1, order.expand_as(codes))
-        rows.copy_(codes[..., :half].bitwise_or_(codes[..., half:].bitwise_left_shift_(4)) if is_packed else codes)

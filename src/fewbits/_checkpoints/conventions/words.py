@@ -1,14 +1,15 @@
 """Integer codes that are packed into int32 words, the first in the least significant bits."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import CHUNK, Expected, Shape, Stored
+from fewbits._checkpoints.conventions.decoders import Expected, Shape, Stored
 from fewbits._formats import ELEMENTS, WHOLE, Format, scale_shape, unpack
+from fewbits._ops.cast.repack import as_bytes, turned
 
 IN_ORDER, INTERLEAVED = range(8), (0, 2, 4, 6, 1, 3, 5, 7)  # which of eight neighbours each nibble holds
 
@@ -30,13 +31,9 @@ def count_words(codes: int, bits: int) -> int:
     return math.ceil(codes * bits / 32)
 
 
-def as_bytes(words: torch.Tensor) -> torch.Tensor:
-    return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
-
-
-def as_signed(words: torch.Tensor, bits: int, columns: int, offset: bool = True) -> torch.Tensor:
+def as_signed(data: torch.Tensor, bits: int, columns: int, offset: bool = True) -> torch.Tensor:
     """A QTensor's data. Codes that are offset by half their range differ from signed ones in their top bits."""
-    codes = as_bytes(words)[..., : math.ceil(columns * bits / 8)]
+    codes = data[..., : math.ceil(columns * bits / 8)]
     codes = codes.bitwise_xor_(0x88 if bits == 4 else 0x80) if offset else codes
     if bits == 4 and columns % 2:
         codes[..., -1] &= 15
@@ -76,14 +73,6 @@ class ByGroup(Stored):
     def _scale(self) -> torch.Tensor:
         return super()._scale().mT
 
-    def _chunks(self, rows: int) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Runs of the words of each output, and the stored rows that hold them, of which each word takes `rows`."""
-        count = count_words(self.shape[1], self._bits)
-        step = max(CHUNK // (4 * self.shape[0]), 16) if torch.device(self.device).type == "cpu" else count
-        for start in range(0, count, step):
-            chunk = self.shards.read(self._key("data"), slice(rows * start, rows * (start + step)))
-            yield slice(start, start + step), chunk.to(self.device)
-
 
 @dataclass(frozen=True)
 class AlongOutputs(ByGroup):
@@ -95,28 +84,12 @@ class AlongOutputs(ByGroup):
     def _expected(self) -> Expected:
         return super()._expected() | {"data": ((torch.int32,), [(self.shape[1], count_words(self.shape[0], 4))])}
 
-    def _data(self) -> torch.Tensor:
-        rows, columns = self.shape
-        turned = torch.empty(count_words(rows, 4), 8, count_words(columns, 4), dtype=torch.int32, device=self.device)
-        for run, words in self._chunks(8):
-            words = torch.nn.functional.pad(words, (0, 0, 0, -len(words) % 8)) if len(words) % 8 else words
-            squares = _transpose_nibbles(words.view(-1, 8, words.shape[1]))
-            for place, row in enumerate(self.nibbles):
-                turned[:, row, run] = squares[:, place].mT
-        return as_signed(turned.flatten(0, 1)[:rows], 4, columns, self.offset)
+    def _in_order(self, order: torch.Tensor | None) -> torch.Tensor:
+        data = turned(self._read("data"), 4, self.shape, order, self.nibbles)
+        return as_signed(data, 4, self.shape[1], self.offset)
 
     def _zero_point(self) -> torch.Tensor:
         codes = as_integers(self._read("zero_point"), 4, self.shape[0], self.nibbles).mT
         if self.scheme.weight.element == "uint4":
             return codes
         return (codes if self.offset else codes ^ 8) - 8
-
-
-def _transpose_nibbles(squares: torch.Tensor) -> torch.Tensor:
-    """In place, of the eight words along the second axis: their off-diagonal blocks of 4, 2 and 1 change places."""
-    for size, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        upper, lower = squares.unflatten(1, (-1, 2, size)).unbind(2)
-        difference = (upper >> 4 * size).bitwise_xor_(lower).bitwise_and_(mask)
-        lower.bitwise_xor_(difference)
-        upper.bitwise_xor_(difference.bitwise_left_shift_(4 * size))
-    return squares

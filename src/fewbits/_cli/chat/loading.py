@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-import fewbits
 from fewbits._checkpoints.conventions.parsing import quantization_settings
 from fewbits._checkpoints.folder.configs import without_code
 from fewbits._checkpoints.folder.sources import locate
-from fewbits._cli.arguments import Failure, Setup, failing_as
+from fewbits._cli.arguments import Setup, failing_as
 from fewbits._cli.pretrained import import_transformers, load_config_and_tokenizer, load_weights
 from fewbits.nn._convert.survey import row_lengths, survey
 from fewbits.nn._recipes import fit_groups
@@ -36,14 +35,6 @@ def download(name: str) -> None:
     with failing_as(f"cannot load the weights of {name}: ", ValueError):
         locate(name)
     bars.disable_progress_bar()
-
-
-def load_checkpoint(name: str, setup: Setup) -> Any:
-    with failing_as(f"cannot load {name}: ", ValueError, TypeError):
-        model = fewbits.load(name, device=setup.device, dtype=setup.dtype)
-    if not model.can_generate():
-        raise Failure(f"{name} is a {type(model).__name__}; it must be a causal language model")
-    return model.eval()
 
 
 def load_converted(name: str, config: Any, setup: Setup) -> Any:

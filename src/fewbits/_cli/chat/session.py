@@ -13,6 +13,7 @@ from fewbits._cli.chat.replies import Reply, Sampling, describe_sampling
 from fewbits._cli.chat.terminal import FENCE, Terminal
 from fewbits._cli.language_model import describe_formats
 from fewbits._cli.measures import recorded_warnings
+from fewbits._cli.pretrained import load_quantized
 from fewbits.nn._calibration.batches import context_of
 
 _WARM_UP = 4  # tokens, which take a prefill and some steps of decoding
@@ -65,9 +66,7 @@ def _start(
     loading.download(name)
     with terminal.waiting("loading" if is_quantized else f"loading and quantizing to {setup.recipe_name}"):
         with recorded_warnings() as warnings:
-            model = (
-                loading.load_checkpoint(name, setup) if is_quantized else loading.load_converted(name, config, setup)
-            )
+            model = (load_quantized if is_quantized else loading.load_converted)(name, config, setup)
         sampling.configure(model.generation_config, tokenizer)
     with terminal.waiting("compiling"):
         greeting = conversation.prompt(GREETING, _WARM_UP)

@@ -14,7 +14,7 @@ from fewbits._kernels.cpu.elementwise.kernel import plan_map
 from fewbits._kernels.cpu.jit import arithmetic
 from fewbits._kernels.cpu.jit.codecs import MAGNITUDE, STORED
 from fewbits._kernels.cpu.jit.compile import deferred
-from fewbits._kernels.cpu.jit.launch import JOB_SIZE, Job, Launch, run_here
+from fewbits._kernels.cpu.jit.launch import Job, Launch, arguments_of, run_here
 from fewbits._kernels.cpu.jit.memory import WIDTH, Run, Step, lane_numbers, packed, partial_steps, steps
 from fewbits._kernels.cpu.jit.simd import F32, I1, I8, I32, I64, Value, Variable, loop, provided, read, when
 from fewbits._kernels.problems import Plan
@@ -30,10 +30,6 @@ def plan_combine(problem: Combine, batch_invariant: bool) -> Plan:
     return combine_in_steps(problem, plan_map(problem.result), combine_rows)
 
 
-def _arguments(job: Value, count: int) -> list[Value]:
-    return [(job + JOB_SIZE + 8 * i).load(I64) for i in range(count)]
-
-
 def plan_top_k(problem: TopK, batch_invariant: bool) -> Plan:
     tokens, experts = problem.logits.shape
     kernel = deferred(_top_k, STORAGES[problem.logits.dtype], problem.normalized)
@@ -43,7 +39,7 @@ def plan_top_k(problem: TopK, batch_invariant: bool) -> Plan:
 
 def _top_k(storage: str, normalized: bool, address: Value) -> None:
     """Among equal logits the first expert comes first. A NaN makes the token's weights NaN."""
-    (logits, index, weights), job, codec = _arguments(address, 3), read(Job, address), STORED[storage]
+    (logits, index, weights), job, codec = arguments_of(address, 3), read(Job, address), STORED[storage]
     tokens, experts, choices = ((job.layout + 8 * i).load(I64) for i in range(3))
     keys, taken = packed(job.scratch, STORED["int32"]), -(1 << 31)
 
@@ -85,7 +81,7 @@ def _top_k(storage: str, normalized: bool, address: Value) -> None:
 
 def _sort(job: Value) -> None:
     """A counting sort, which is stable."""
-    index, places, offs, pairs, experts = _arguments(job, 5)
+    index, places, offs, pairs, experts = arguments_of(job, 5)
 
     def count(pair: Value) -> Value:
         """Adds one to the entry of the pair's expert, and gives what it was."""
@@ -109,7 +105,7 @@ def _sort(job: Value) -> None:
 
 
 def _scatter(size: int, job: Value) -> None:
-    rows, places, target, tokens, choices, columns, pitch, stride = _arguments(job, 8)
+    rows, places, target, tokens, choices, columns, pitch, stride = arguments_of(job, 8)
     codec = STORED[f"int{8 * size}"]
     with loop(0, tokens) as token, loop(token * choices, (token + 1) * choices) as pair:
         place = (places + pair * 4).load(I32).cast("zext", I64)
@@ -123,7 +119,7 @@ def _scatter(size: int, job: Value) -> None:
 
 
 def _combine(storage: str, job: Value) -> None:
-    rows, places, weights, sums, tokens, choices, count, columns = _arguments(job, 8)
+    rows, places, weights, sums, tokens, choices, count, columns = arguments_of(job, 8)
     codec = STORED[storage]
     with loop(0, tokens) as token, loop(token * choices, (token + 1) * choices) as pair:
         place, weight = (places + pair * 4).load(I32).cast("zext", I64), (weights + pair * 4).load(F32)

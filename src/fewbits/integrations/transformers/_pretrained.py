@@ -23,7 +23,7 @@ from fewbits._checkpoints.folder.adapters import check_adapter
 from fewbits._checkpoints.folder.configs import build, forget_storage, generation_config, nested, without_code
 from fewbits._checkpoints.folder.hub import Hub
 from fewbits._checkpoints.folder.shards import CONFIG, read_json
-from fewbits._checkpoints.folder.sources import MODELOPT_CONFIG, Source, locate
+from fewbits._checkpoints.folder.sources import QUANTIZATION_FILES, Source, locate
 from fewbits._checkpoints.loading import as_read_from, finish
 from fewbits._checkpoints.placing import Places, Request
 from fewbits._checks import FLOATS
@@ -140,7 +140,7 @@ def _load(theirs: Any, plan: _Plan) -> Any:
 
 
 def _is_quantized(name: Any, kwargs: dict[str, Any]) -> bool:
-    """It costs an unquantized model no request but for ModelOpt's file. What is wrong, transformers will report."""
+    """It costs an unquantized model no request but for `QUANTIZATION_FILES`. transformers reports what is wrong."""
     try:
         if isinstance(config := kwargs.get("config"), transformers.PreTrainedConfig):
             parts = [vars(each) for each in nested(config)]
@@ -153,7 +153,7 @@ def _is_quantized(name: Any, kwargs: dict[str, Any]) -> bool:
             each[key] for each in parts for key in ("quantization_config", "compression_config") if each.get(key)
         ]:
             return isinstance(found[0], dict)  # an object is the caller's own
-        return _file(name, MODELOPT_CONFIG, kwargs) is not None
+        return any(_file(name, file, kwargs) for file in QUANTIZATION_FILES.values())
     except (OSError, ValueError):
         return False
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Shape, Stored, in_chunks, one_of
+from fewbits._checkpoints.conventions.decoders import Convention, Expected, Layer, Shape, Stored, one_of
 from fewbits._checkpoints.conventions.restating import Scheme
 from fewbits._checkpoints.folder.shards import Shards, called, check_fit, parse_json
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, PRESETS, Format
+from fewbits._ops.cast.repack import swap_nibbles
 
 _STATE = ".weight.quant_state.bitsandbytes__nf4"
 _NF4 = {"data": ("",), "scale": (".weight.absmax",), "state": (_STATE,)} | {
@@ -72,8 +73,7 @@ class _Nf4(Stored):
         if self._read("quant_map").tolist() != list(ELEMENTS["nf4"].table):
             raise ValueError(f"{self._called('quant_map')} is not the table of NF4")
         data = self._read("data").flatten().view(torch.uint8).view(*self.shape[:-1], -1)
-        for rows in in_chunks(data):
-            torch.bitwise_or(rows << 4, rows >> 4, out=rows)
+        swap_nibbles(data)
         return data
 
     def _scale(self) -> torch.Tensor:

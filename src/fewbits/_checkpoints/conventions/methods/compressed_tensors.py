@@ -49,6 +49,7 @@ from fewbits._formats import (
     scale_shape,
     unpack,
 )
+from fewbits._ops.cast.repack import as_bytes
 
 _LAYOUTS = (
     *("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision"),
@@ -198,7 +199,7 @@ class _Compressed(Stored):
         if self._has("shape") and (saved := self.own_shape()) != self.shape:
             raise ValueError(f"{self._called('shape')} holds {list(saved)}; the config needs {list(self.shape)}")
         if self._in_words:
-            return as_signed(self._read("data"), self._element.bits, self.shape[-1])
+            return as_signed(as_bytes(self._read("data")), self._element.bits, self.shape[-1])
         if self._element.name != "int4":
             return super()._data()
         data = self._read("data")

@@ -18,6 +18,7 @@ from fewbits._checkpoints.conventions.words import (
     count_words,
     grouped_integers,
 )
+from fewbits._ops.cast.repack import turned
 
 SUFFIXES = awq.SUFFIXES | {"g_idx": (".g_idx",)}
 
@@ -73,12 +74,8 @@ class AlongInputs(ByGroup):
             "data": ((torch.int32,), [(count_words(self.shape[1], self._bits), self.shape[0])])
         }
 
-    def _data(self) -> torch.Tensor:
-        rows, columns = self.shape
-        turned = torch.empty(rows, count_words(columns, self._bits), dtype=torch.int32, device=self.device)
-        for run, words in self._chunks(1):
-            turned[:, run] = words.mT
-        return as_signed(turned, self._bits, columns)
+    def _in_order(self, order: torch.Tensor | None) -> torch.Tensor:
+        return as_signed(turned(self._read("data"), self._bits, self.shape, order), self._bits, self.shape[1])
 
     def _zero_point(self) -> torch.Tensor:
         words, bits = self._read("zero_point"), self._bits

@@ -138,6 +138,11 @@ def run_here(build: Callable[[], Native], tensors: Sequence[torch.Tensor], *size
     submit(Call(None, 1, 0, (0, build().address), struct.pack(f"{len(sizes)}q", *sizes)), tensors)
 
 
+def arguments_of(job: Value, count: int) -> list[Value]:
+    """Those that `run_here` gave."""
+    return [(job + JOB_SIZE + 8 * i).load(I64) for i in range(count)]
+
+
 def _in_memory(field: Any, owners: list[Any]) -> int:
     """An integer as it is. A tuple of fields, or a `deferred` function, becomes its address."""
     if isinstance(field, int):
