@@ -64,22 +64,27 @@ FORMATS = ["int4[1,48]", "uint4[1,32]:zero_point=True", "nvfp4", "mxfp4", "int8_
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_feedback_is_that_of_gptq_under_the_scales_that_it_chose(format):
-    """In float64, by the inverse Hessian, a column at a time, and from the solver's own earlier choices."""
+def test_rounding_is_gptq_and_a_sweep_of_descent_under_the_scales_that_it_chose(format):
+    """In float64, a column at a time."""
     w, x, format = torch.randn(32, 80), correlated(512, 80) * torch.linspace(2, 1, 80), as_format(format)
     x = x / x.norm(dim=0) * torch.linspace(2, 1, 80)  # so that the columns are taken in their order
-    hessian, like = x.T @ x, quantize_weight(w, format)
-    (q,) = round_with_feedback(w[None], hessian[None], torch.tensor([0.02]), [like], torch.float32)
-    values, left = fb.dequantize(q).double(), w.double()
-    damped = hessian.double() + 0.02 * hessian.diag().mean() * torch.eye(80)
-    root, targets = torch.linalg.cholesky(damped.inverse(), upper=True), torch.empty(32, 80)
-    for column in range(80):
-        targets[:, column] = left[:, column]
-        left = left - ((left[:, column] - values[:, column]) / root[column, column])[:, None] * root[column]
+    hessian, damping, like = x.T @ x, torch.linspace(0.06, 0.03, 80), quantize_weight(w, format)
+    (q,) = round_with_feedback(w[None], hessian[None], damping[None], [like], torch.float32)
     given = fb.Calibrated(format, scale=q.scale, zero_point=q.zero_point, global_scale=q.global_scale)
-    nearest = fb.dequantize(fb.quantize(targets, given))
-    # A target within float32's rounding of a tie may go either way.
-    assert ((values - targets).abs() <= (nearest - targets).abs() + 2.0**-14).all()
+    values, left, damped = fb.dequantize(q).double(), w.double(), hessian.double() + damping.diag()
+    root = torch.linalg.cholesky(damped.inverse(), upper=True)
+
+    def nearest(column):
+        return fb.dequantize(fb.quantize(left.float(), given))[:, column].double()
+
+    for column in range(80):
+        left -= ((left[:, column] - (rounded := nearest(column))) / root[column, column])[:, None] * root[column]
+        left[:, column] = rounded
+    for column in range(80):
+        left[:, column] += (w - left) @ damped[column] / damped[column, column]
+        left[:, column] = nearest(column)
+    # A target within float32's rounding of a tie may go either way, and then the rest of its row differs.
+    assert (values == left).all(1).sum() >= 29
     assert (x @ (values.float() - w).T).norm() < 0.7 * (x @ (fb.dequantize(like) - w).T).norm()
 
 

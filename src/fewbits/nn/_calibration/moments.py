@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from fewbits._ops.cast.search import column_importance
 from fewbits._qtensor import QTensor
 from fewbits.nn._calibration.rounding import factored, round_with_feedback
 
-# Shares of the Hessian's mean diagonal: a constant, and a multiple of the columns for each token. With few tokens the
-# Hessian thus counts for little, and with none the weight is rounded as it is with no data.
-_ROUNDING, _CORRECTION = (0.015, 0.25), (0.04, 1.0)
+# How much is damped: a constant, and a multiple of the columns for each token. With few tokens the Hessian thus counts
+# for little, and with none the columns count as they do with no data.
+_ROUNDING, _CORRECTION = (0.015, 0.6), (0.04, 1.0)
+_NOISE = 2.0**-14  # a share of each diagonal element, well above what float32 sums lose
 _PANELS = 4
 
 
@@ -42,7 +44,9 @@ class Moments:
         """The weight to aim at, by ridge regression on the original's results; the Hessian; and its damping."""
         hessian = self._upper.triu_().add_(self._upper.triu(1).mT)
         tokens = (self._sums[0].square() / self._sums[1]).nan_to_num(0.0).clamp(min=1.0)
-        rounding, correction = (least + more * len(hessian) / tokens for least, more in (_ROUNDING, _CORRECTION))
+        shares = (least + more * len(hessian) / tokens for least, more in (_ROUNDING, _CORRECTION))
+        prior = column_importance(self.weight)
+        rounding, correction = (_damping(hessian.diagonal(), share, prior) for share in shares)
         aim = self.weight
         if self._drift:
             root = factored(hessian[None], correction[None])[0]
@@ -50,6 +54,14 @@ class Moments:
                 shift = torch.cholesky_solve(self._drift.pop(of_results).mT, root).mT
                 aim = aim + shift if of_results else torch.addmm(aim, self.weight, shift)
         return aim, hessian, rounding
+
+
+def _damping(diagonal: torch.Tensor, share: torch.Tensor, prior: torch.Tensor) -> torch.Tensor:
+    """What is added to the diagonal. It is clipped first, or a few huge inputs would swamp all the others."""
+    usual = diagonal.where(diagonal > torch.finfo(torch.float32).tiny, torch.nan).nanmedian()
+    mean = diagonal.clamp(max=16 * usual).mean().nan_to_num(1.0)
+    seen = (diagonal.clamp(max=4 * usual).nan_to_num(1.0) + mean) / 2
+    return share * seen.lerp(mean * prior / prior.mean(), share / (1 + share)) + _NOISE * diagonal
 
 
 def rounded(moments: Sequence[Moments], like: Sequence[QTensor], dtype: torch.dtype) -> list[QTensor]:

@@ -27,16 +27,14 @@ def takes_feedback(format: Format) -> bool:
 
 
 def factored(hessian: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
-    """The Cholesky factors of [B, K, K], with a share [B] of its mean added to each diagonal, or more if need be."""
-    mean = hessian.diagonal(dim1=1, dim2=2).mean(1)
-    added = (damping * mean).where(mean > torch.finfo(torch.float32).tiny, 1.0)
+    """The Cholesky factors of [B, K, K], with [B, K] added to the diagonals, or more if need be."""
     for _ in range(8):
         damped = hessian.clone()
-        damped.diagonal(dim1=1, dim2=2).add_(added[:, None])
+        damped.diagonal(dim1=1, dim2=2).add_(damping)
         root, failed = torch.linalg.cholesky_ex(damped)
         if not failed.any():
             return root
-        added = added.where(failed == 0, 10 * added)
+        damping = damping.where(failed[:, None] == 0, 10 * damping)
     raise ValueError("its inputs are too large for their squares to be summed in float32")
 
 
@@ -48,7 +46,7 @@ def round_with_feedback(
     Args:
         aim: [B, N, K] in float32: a matrix for each expert, or one.
         hessian: [B, K, K], the products of the inputs.
-        damping: [B], as in `factored`.
+        damping: [B, K], as in `factored`.
         like: The pieces of those N rows as they are quantized with no data. They give the scales that are not searched.
         dtype: The model's.
     """
@@ -57,7 +55,7 @@ def round_with_feedback(
     size = block_sizes(format, aim.shape)[2] if searched else math.gcd(0 if block == WHOLE else block, 128)
     spare = -columns % size
     order, ranking = _order(F.pad(hessian.diagonal(dim1=1, dim2=2), (0, spare)), size)
-    damping = damping * (1 + spare / columns)  # the padding lowers the diagonal's mean
+    damping = torch.cat([damping, damping[:, :1].expand(-1, spare)], 1)
     feed, pivots = _feedback(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping)
     if format.scale == "f32" and not searched:
         like = [_with_scale(q, rounded_up(q.scale, dtype)) for q in like]
@@ -113,6 +111,7 @@ def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tenso
 def _feedback(hessian: torch.Tensor, order: torch.Tensor, damping: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """A unit lower triangle, and pivots, such that an error `e` costs `pivots @ (feed @ e) ** 2`."""
     backwards = order.flip(1)
+    damping = damping.take_along_dim(backwards, 1)
     root = factored(hessian.take_along_dim(backwards[..., None], 1).take_along_dim(backwards[:, None], 2), damping)
     root = root.flip(1, 2).mT.contiguous()
     diagonal = root.diagonal(dim1=1, dim2=2).clone()

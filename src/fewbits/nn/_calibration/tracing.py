@@ -21,6 +21,7 @@ from fewbits.nn._convert.survey import Survey
 from fewbits.nn._layer import layer_called
 
 _SAMPLED_ROWS = 64
+_POWER = 1.5  # of a gradient's norm. The error counts by its square, but that would leave too few tokens
 _LOGITS = {"cpu": 2**17, "cuda": 2**24}  # at once. On a CPU they stay in its cache
 
 
@@ -240,9 +241,9 @@ def _note_size(importance: torch.Tensor, gradient: torch.Tensor | None) -> None:
 def _normalise(parts: list[torch.Tensor]) -> None:
     """Where no gradient arrives, as in a layer that only another result depends on, all count alike."""
     if parts:
-        mean = torch.cat(parts).mean()
+        mean = torch.cat(parts).double().pow(_POWER).mean()
         for each in parts:
-            each.copy_((each / mean).where(mean > 0, 1.0))
+            each.copy_((each.double().pow(_POWER) / mean).where(mean > 0, 1.0))
 
 
 def _first_line(error: Exception) -> str:
