@@ -79,7 +79,7 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Combine, "cpu"): Planner("cpu", "plan_combine"),
     (Combine, "reference"): Planner("reference", "plan_combine"),
     (CastTranspose, "portable"): Planner("portable.cast_transpose.plan", "plan_cast_transpose"),  # elsewhere, `Map`s
-    (Gather, "portable"): Planner("portable.gather", "plan_gather"),  # elsewhere, PyTorch's
+    (Gather, "portable"): Planner("portable.gather.plan", "plan_gather"),  # elsewhere, PyTorch's
     # Elsewhere `_ops.fused` makes these of other operations.
     (FusedGemv, "hopper"): Planner("hopper.fused_gemv.plan", "plan_fused_gemv"),
     (CacheWrite, "portable"): Planner("portable.kv_cache.plan", "plan_cache_write"),

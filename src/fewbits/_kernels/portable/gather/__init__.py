@@ -1,0 +1,1 @@
+"""The input of a layer whose groups are scattered."""
