@@ -16,7 +16,7 @@ from fewbits.nn._convert.joined import quantize_weight
 from fewbits.nn._convert.survey import survey
 
 BLOCKS, TIMED = 36, 2
-SAMPLED = 32 * WINDOW  # tokens, as many as are sampled at once
+SAMPLED = 32, 64  # windows, as many as are sampled at once, and their length
 SHAPE = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 DEVICE = torch.device("cuda")
 
@@ -73,22 +73,22 @@ def calibrate(model: Any) -> None:
 
 
 def sample(model: Any) -> None:
-    recipe = fb.Recipe("int4_1x128")
+    """Of the whole model, in short windows. A step's time is the host's, so it does not grow with them."""
+    recipe, tokens = fb.Recipe("int4_1x128"), SAMPLED[0] * SAMPLED[1]
     with Calibration(model, survey(model, recipe), recipe, DEVICE) as job:
         start = now()
-        job.sample(SAMPLED, 0)
-        minutes = (now() - start) * TOKENS["cuda"] / SAMPLED * BLOCKS / TIMED / 60
-    print(f"sampling the text: at most {minutes:.1f} minutes, which counts the head as often", flush=True)
+        job.sample(tokens, 0)
+        print(f"sampling the text: {(now() - start) * TOKENS['cuda'] / tokens / 60:.1f} minutes more", flush=True)
 
 
-def build() -> Any:
-    config = transformers.Qwen3Config(**SHAPE, num_hidden_layers=TIMED, head_dim=128, vocab_size=151936)
+def build(blocks: int, **settings: int) -> Any:
+    config = transformers.Qwen3Config(**SHAPE, **settings, num_hidden_layers=blocks, head_dim=128, vocab_size=151936)
     with DEVICE:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 if __name__ == "__main__":
-    model = build()
+    model = build(TIMED)
     search(model.model.layers[0])
     calibrate(model.cpu())
-    sample(model)
+    sample(build(BLOCKS, max_position_embeddings=SAMPLED[1]))

@@ -73,6 +73,9 @@ class ByGroup(Stored):
     def _scale(self) -> torch.Tensor:
         return super()._scale().mT
 
+    def _turned(self, order: torch.Tensor | None, nibbles: Sequence[int] | None = None) -> torch.Tensor:
+        return turned(self.shards.borrow(self._key("data")).to(self.device), self._bits, self.shape, order, nibbles)
+
 
 @dataclass(frozen=True)
 class AlongOutputs(ByGroup):
@@ -85,8 +88,7 @@ class AlongOutputs(ByGroup):
         return super()._expected() | {"data": ((torch.int32,), [(self.shape[1], count_words(self.shape[0], 4))])}
 
     def _in_order(self, order: torch.Tensor | None) -> torch.Tensor:
-        data = turned(self._read("data"), 4, self.shape, order, self.nibbles)
-        return as_signed(data, 4, self.shape[1], self.offset)
+        return as_signed(self._turned(order, self.nibbles), 4, self.shape[1], self.offset)
 
     def _zero_point(self) -> torch.Tensor:
         codes = as_integers(self._read("zero_point"), 4, self.shape[0], self.nibbles).mT

@@ -74,6 +74,8 @@ class Entry(NamedTuple):
 class Shards(Mapping[str, Entry]):
     """The tensors of a folder by name, in the order in which they are stored. Every header is checked at once."""
 
+    _lent: torch.Tensor | None = None
+
     def __init__(self, folder: str | os.PathLike[str], named: Any = None, extra: Sequence[str] = ()) -> None:
         """`named` is a file or an index to read in place of the usual ones. `extra` files are read if they exist."""
         self.folder = Path(folder)
@@ -128,7 +130,16 @@ class Shards(Mapping[str, Entry]):
             one, run = entry._replace(shape=entry.shape[1:]), range(entry.shape[0])[item]
             first, shape = (run, one.shape) if isinstance(run, int) else (run.start, (len(run), *one.shape))
             entry = one._replace(shape=shape, start=entry.start + first * one.nbytes)
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+        return self._fill(torch.empty(entry.shape, dtype=entry.dtype, device="cpu"), name, entry)
+
+    def borrow(self, name: str) -> torch.Tensor:
+        """A tensor in memory that the next call reuses. Freed ones would leave holes among the weights that stay."""
+        entry = self._entries[name]
+        if self._lent is None or len(self._lent) < entry.nbytes:
+            self._lent = torch.empty(entry.nbytes, dtype=torch.uint8, device="cpu")
+        return self._fill(self._lent[: entry.nbytes].view(entry.dtype).view(entry.shape), name, entry)
+
+    def _fill(self, tensor: torch.Tensor, name: str, entry: Entry) -> torch.Tensor:
         if not entry.nbytes:
             return tensor
         try:
@@ -153,6 +164,9 @@ class Held(Shards):
     def read(self, name: str, item: int | slice | None = None) -> torch.Tensor:
         tensor = self._tensors[name] if item is None else self._tensors[name][item]
         return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+    def borrow(self, name: str) -> torch.Tensor:
+        return self.read(name)
 
 
 def called(shards: Shards, key: str) -> str:

@@ -22,7 +22,7 @@ def turned(
     order: torch.Tensor | None = None,
     nibbles: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """The bytes of a matrix [N, K], whose columns are then in `order`.
+    """The bytes of a matrix [N, K], in memory of their own, with its columns in `order`.
 
     `words` are int32. They are [K, N] packed along K or, where `nibbles` says which of eight neighbours each holds,
     along N.
@@ -33,7 +33,7 @@ def turned(
     if nibbles is not None:
         squares = _transpose_nibbles(F.pad(words, (0, 0, 0, -columns % 8)).view(-1, 8, words.shape[1]))
         words = squares[:, [nibbles.index(each) for each in range(8)]].mT.flatten(1)
-    data = as_bytes(words.mT)[:rows, : math.ceil(columns * bits / 8)]
+    data = as_bytes(words.mT.clone(memory_format=torch.contiguous_format))[:rows, : math.ceil(columns * bits / 8)]
     return data if order is None else reordered(data, bits, order)
 
 

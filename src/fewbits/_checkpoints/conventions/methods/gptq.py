@@ -18,7 +18,6 @@ from fewbits._checkpoints.conventions.words import (
     count_words,
     grouped_integers,
 )
-from fewbits._ops.cast.repack import turned
 
 SUFFIXES = awq.SUFFIXES | {"g_idx": (".g_idx",)}
 
@@ -75,7 +74,7 @@ class AlongInputs(ByGroup):
         }
 
     def _in_order(self, order: torch.Tensor | None) -> torch.Tensor:
-        return as_signed(turned(self._read("data"), self._bits, self.shape, order), self._bits, self.shape[1])
+        return as_signed(self._turned(order), self._bits, self.shape[1])
 
     def _zero_point(self) -> torch.Tensor:
         words, bits = self._read("zero_point"), self._bits
