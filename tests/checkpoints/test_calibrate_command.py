@@ -95,7 +95,12 @@ def test_compare_calibrates(source, text, report):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b" \n", "is empty"), (b"x" * 40, "at least 64 tokens, and it holds 42"), (TEXT.encode("utf-16"), "not UTF-8")],
+    [
+        (b" \n", "is empty"),
+        (b"x", "at least 64 tokens"),
+        (b"x" * 40, "at least 64 tokens, and it holds 42"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+    ],
 )
 def test_bad_text_is_refused_before_any_work(content, message, source, refusal, tmp_path):
     (path := tmp_path / "text.txt").write_bytes(content)

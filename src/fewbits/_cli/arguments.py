@@ -115,5 +115,5 @@ def read_text(path: Path | None, max_tokens: int) -> Text:
     if "\0" in content:
         raise Failure(f"{name} is not UTF-8 text, for it holds NUL bytes; save it as UTF-8")
     if not content:
-        raise Failure(f"{name} is empty; it must hold at least {MIN_TOKENS} tokens of text")
+        raise Failure(f"{name} is empty; it must hold text")
     return Text(name, content, max_tokens)

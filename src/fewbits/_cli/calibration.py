@@ -21,7 +21,7 @@ def requested(model: str, path: Path | None, tokens: int | None, seed: int, setu
     config, tokenizer = pretrained.load_config_and_tokenizer(model)
     is_encoder = pretrained.is_encoder(config)
     length = window_of(config) - 2 * is_encoder  # RoBERTa's first two positions are not for tokens
-    pieces = windows_of(text, tokenizer, length, is_encoder)
+    pieces = windows_of(text, tokenizer, length, is_encoder, least=0)
     if len(whole := [each for each in pieces if len(each) == length]) < 2:
         count = sum(map(len, pieces))
         raise Failure(f"{text.name} is too short; calibration needs at least {2 * length} tokens, and it holds {count}")

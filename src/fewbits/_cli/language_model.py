@@ -137,11 +137,13 @@ def describe_formats(model: torch.nn.Module) -> str:
     return "; ".join(dict.fromkeys(describe(weight, format_of(each)) for weight, each in found))
 
 
-def windows_of(text: Text, tokenizer: Any, context: int, is_encoder: bool) -> list[torch.Tensor]:
+def windows_of(
+    text: Text, tokenizer: Any, context: int, is_encoder: bool, least: int = MIN_TOKENS
+) -> list[torch.Tensor]:
     """The text's tokens, in pieces that are scored on their own."""
     tokens = tokenizer.encode(text.content, add_special_tokens=False)[: text.max_tokens]
-    if len(tokens) < MIN_TOKENS:
-        raise Failure(f"{text.name} is too short; it must hold at least {MIN_TOKENS} tokens, and holds {len(tokens)}")
+    if len(tokens) < least:
+        raise Failure(f"{text.name} is too short; it must hold at least {least} tokens, and holds {len(tokens)}")
     # A model that expects a first token predicts badly in any window without it.
     empty = tokenizer.encode("")
     lead = empty[:1] if empty[:1] == [tokenizer.bos_token_id] else []
