@@ -6,11 +6,12 @@ BIN := $(VENV)/bin
 OLDEST_TORCH := 2.11.0
 OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
+OLDER_GPUS ?= sm80 sm86 sm89
 RESULTS ?= build/benchmarks.json
 # OpenMP threads that spin would take the cores of the other workers.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-versions test-without-triton digests lint bench report
+.PHONY: run test test-versions test-without-triton test-older-gpus digests lint bench report
 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
@@ -29,6 +30,10 @@ test-versions: $(VENV)/triton-$(OLDEST_TRITON)/installed $(VENV)/triton-$(NEWEST
 
 test-without-triton: $(VENV)/installed-dev
 	$(PYTEST) -m 'not triton and not hub' --others-one-in 8
+
+# On a Hopper: the GPU suite as each older card would plan and compile it, in PTX that the driver assembles.
+test-older-gpus: $(VENV)/installed-dev
+	for gpu in $(OLDER_GPUS); do $(PYTEST) --as-target $$gpu -m 'gpu and not alone' || exit; done
 
 # On a Hopper: tests the kernels, and if all pass records their machine code, to which `make test` holds them.
 digests: $(VENV)/triton-$(OLDEST_TRITON)/installed

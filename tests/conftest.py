@@ -20,7 +20,7 @@ import digests  # noqa: E402
 
 import fewbits as fb  # noqa: E402
 
-pytest_plugins = ["sampling", "digests"]
+pytest_plugins = ["sampling", "digests", "older_gpus"]
 
 FIRST_SEED = int(os.environ.get("FEWBITS_TEST_SEED", "0"))
 IS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability()[0] == 9
@@ -153,5 +153,5 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("hopper") and not IS_HOPPER:
+    if item.get_closest_marker("hopper") and (not IS_HOPPER or item.config.getoption("as_target")):
         pytest.skip("needs a Hopper GPU")

@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import offline
+import older_gpus
 import planning
 import pytest
 import torch
@@ -153,7 +154,8 @@ def is_native(x, w, target):
 def test_the_support_table_is_what_the_plans_do():
     rows = table("docs/hardware.md", "Target")
     assert list(rows) == [*offline.TARGETS, "CPU"]
-    assert [name for name, row in rows.items() if row["Tested"] != "Compiled only"] == ["sm90", "CPU"]
+    tested = {name: row["Tested"] for name, row in rows.items() if row["Tested"] != "Compiled only"}
+    assert tested == dict.fromkeys(older_gpus.OLDER, "PTX run") | dict.fromkeys(["sm90", "CPU"], "Run")
     for name, target in offline.TARGETS.items():
         for family, pairings in FAMILIES.items():
             found = {"native" if is_native(x, w, target) else "emulated" for x, w in pairings}

@@ -21,7 +21,8 @@ _compiled = []  # in the process that compiles
 
 def note(kernel, compiled):
     """Called for each kernel that is compiled without a GPU."""
-    is_hoppers = kernel.fn.__module__.startswith("fewbits._kernels.hopper")
+    in_gluon = kernel.fn.__module__.startswith(("fewbits._kernels.hopper", "fewbits._kernels.mma_sync"))
+    is_hoppers = in_gluon and compiled.metadata.target.arch == 90
     _compiled.append((compiled.name, str(compiled.metadata.target.arch), digest(compiled), is_hoppers))
 
 
@@ -77,7 +78,7 @@ def pytest_configure(config):
     chosen = config.args_source == pytest.Config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
     left_out = config.option.deselect or config.option.ignore or config.option.lf or config.option.collectonly
     sampled = config.option.part[1] * config.option.compile_one_in * config.option.others_one_in > 1
-    if chosen or left_out or sampled:
+    if chosen or left_out or sampled or config.option.as_target:
         raise pytest.UsageError("--record-digests chooses the tests itself")
 
 

@@ -5,19 +5,8 @@ import torch
 from fewbits._kernels.hopper.gemm.gemv.plan import GemvPartition
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-INT4, MXFP4, NVFP4 = PRESETS = [(BF16, "int4_1x128"), (BF16, "mxfp4"), (BF16, "nvfp4")]
-ZERO_POINTS = (BF16, "uint4[1,128]:zero_point=True")
-OTHERS = [
-    ZERO_POINTS,
-    (F16, "int4_1x128"),
-    (F16, "nvfp4"),
-    (F16, "uint4[1,-1]:zero_point=True"),
-    (BF16, "int4[tensor]"),
-    (BF16, "e2m1[1,256]"),
-    (F16, "e2m1[1,128]:scale=e8m0"),
-    (BF16, "e2m1[1,16]:scale=e8m0"),
-    (BF16, "e2m1[1,32]:scale=e4m3"),
-]
+MXFP4, NVFP4 = PRESETS = [(BF16, "mxfp4"), (BF16, "nvfp4")]
+OTHERS = [(F16, "nvfp4"), (BF16, "e2m1[1,16]:scale=e8m0"), (BF16, "e2m1[1,32]:scale=e4m3")]
 USUAL = GemvPartition(tiles=7, across=2, width=2, cluster=2)
 # The first has more tiles than warps, in one team. The second has fewer rows than its threads have parameters.
 UNUSUAL = [GemvPartition(tiles=5, across=4, width=4, cluster=2), GemvPartition(tiles=1, across=2, width=4, cluster=1)]

@@ -14,14 +14,22 @@ from fewbits._kernels.runtime.target import Target
 
 TARGETS = {
     "sm80": Target("cuda", 80, 32, 108, 166_912),
+    "sm86": Target("cuda", 86, 32, 82, 101_376),
     "sm89": Target("cuda", 89, 32, 128, 101_376),
     "sm90": Target("cuda", 90, 32, 132, 232_448),
     "sm100": Target("cuda", 100, 32, 148, 232_448),
     "sm120": Target("cuda", 120, 32, 170, 101_376),
     "gfx942": Target("hip", "gfx942", 64, 304, 65_536),
     "gfx950": Target("hip", "gfx950", 64, 256, 163_840),
+    "gfx1100": Target("hip", "gfx1100", 32, 48, 65_536),
     "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
 }
+_TURNS = {"sm80": 0, "sm86": 1, "gfx942": 0, "gfx1100": 1}
+
+
+def has_turn(name, number):
+    """Whether a target compiles a sweep's case. Two pairs of targets take turns, to save time."""
+    return _TURNS.get(name, number % 2) == number % 2
 
 
 class AbsentDriver:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import fewbits as fb
 from fewbits import _reference
-from fewbits._formats import as_format, scale_shape
+from fewbits._formats import SCALES, as_format, scale_shape
 
 FP8, BF16 = ("fp8_1x128", "fp8_128x128"), (torch.bfloat16, torch.bfloat16)
 # Pairings of x and w, each of which is multiplied or decoded in its own way on some target.
@@ -39,7 +39,8 @@ def whole_numbers(*shape, kind, device):
         return values.to(kind)
     format = as_format(kind)
     data = _reference.to_codes(values, format.element)
-    return fb.QTensor(data, 2.0 ** torch.randint(-1, 2, scale_shape(format, shape), device=device), format)
+    scale = 2.0 ** torch.randint(-1, 2, scale_shape(format, shape), device=device)
+    return fb.QTensor(data, scale.to(SCALES[format.scale]), format)
 
 
 @dataclass

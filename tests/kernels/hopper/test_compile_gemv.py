@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from gemv_cases import BF16, F32, FOR_A_PAIR, INT4, OTHERS, PRESETS, UNUSUAL, USUAL
+from gemv_cases import BF16, F32, FOR_A_PAIR, MXFP4, OTHERS, PRESETS, UNUSUAL, USUAL
 from offline import TARGETS, checked_kernels, compile_for, machine_code, main_loops, spills_in_main_loops
 from planning import gemm_problem, operand, problem_of, product_problem
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.triton
 SM90, DEQUANTIZED = TARGETS["sm90"], "permute + wgmma_rs"
 
 
-def plan_for(m, n, k, kinds=INT4, target=SM90):
+def plan_for(m, n, k, kinds=MXFP4, target=SM90):
     return plan_on(gemm_problem(m, n, k, *kinds), target, "hopper")
 
 
@@ -30,7 +30,7 @@ def test_it_takes_up_to_16_rows(kinds):
 
 
 def test_it_leaves_weights_that_need_more_than_one_wave():
-    assert [plan_for(16, n, 4096).kernel for n in (1024, 24576, 1 << 17)] == ["gemv", "gemv", DEQUANTIZED]
+    assert [plan_for(16, n, 4096).kernel for n in (1024, 24576, 1 << 17)] == ["gemv", "gemv", "mma_gemm"]
 
 
 def test_batch_invariance_keeps_it_out():
@@ -45,22 +45,22 @@ def test_processors_limits_the_ctas():
 
 
 def test_other_kernels_have_the_rest():
-    x, w, mx = operand((4, 1024), BF16), operand((512, 1024), "int4_1x128"), operand((512, 1024), "mxfp4")
-    assert gemv.usable(problem_of(fb.gemm, x, w), SM90) and gemv.usable(problem_of(fb.gemm, x, mx), SM90)
+    x, w = operand((4, 1024), BF16), operand((512, 1024), "mxfp4")
+    assert gemv.usable(problem_of(fb.gemm, x, w), SM90)
     residual, nv = operand((4, 512), "fp8_1x128"), operand((512, 1024), "nvfp4")
-    loose_scales = fb.QTensor(mx.data, operand((512, 33), mx.scale.dtype)[:, :32], "mxfp4")
+    loose_scales = fb.QTensor(w.data, operand((512, 33), w.scale.dtype)[:, :32], "mxfp4")
     two_global_scales = fb.QTensor(nv.data, nv.scale[:2], "e2m1[256,16]:scale=e4m3", global_scale=operand((2, 1), F32))
     problems = [
         *(gemm_problem(4, 512, 1024, *kinds) for kinds in [(BF16, "int8_row"), (F32, "nvfp4"), ("mxfp4", "mxfp4")]),
-        *(gemm_problem(4, 512, 1024, BF16, each) for each in ("int4[1,64]", "int4[128,128]", "e2m1[1,64]:scale=e8m0")),
-        *(gemm_problem(4, n, k, *INT4) for n, k in [(15, 1024), (512, 1152)]),
+        *(gemm_problem(4, 512, 1024, BF16, each) for each in ("int4_1x128", "e2m1[1,128]", "e2m1[1,64]:scale=e8m0")),
+        *(gemm_problem(4, n, k, *MXFP4) for n, k in [(15, 1024), (512, 1152)]),
         *(problem_of(fb.gemm, x, w, to=to) for to in ("mxfp8", fb.Calibrated("int4[tensor]", scale=1.0))),
         *(problem_of(fb.gemm, each, w) for each in (operand((1024, 4), BF16).T, operand((4, 1028), BF16)[:, :1024])),
         *(problem_of(fb.gemm, x, each) for each in (loose_scales, two_global_scales)),
         problem_of(fb.gemm, operand((4, 1032), BF16)[:, 1:1025], w),
         problem_of(fb.gemm, fb.fuse(torch.relu, x), w),
         problem_of(fb.gemm, x, w, epilogue=fb.fuse(lambda acc, other: acc + other, residual)),
-        product_problem(INT4, 2, "offs"),
+        product_problem(MXFP4, 2, "offs"),
     ]
     assert [i for i, problem in enumerate(problems) if gemv.usable(problem, SM90)] == []
 
@@ -81,8 +81,8 @@ def built(kinds, partition, pdl="safe"):
     "case",
     [
         *((kinds, partition) for kinds in PRESETS for partition in (USUAL, FOR_A_PAIR)),
-        *zip(OTHERS, [USUAL, *UNUSUAL] * 3, strict=True),
-        (INT4, USUAL._replace(tiles=most_tiles(1, "eager"), cluster=1), "eager"),
+        *zip(OTHERS, [USUAL, *UNUSUAL], strict=True),
+        (MXFP4, USUAL._replace(tiles=most_tiles(1, "eager"), cluster=1), "eager"),
     ],
     ids=str,
 )

@@ -42,7 +42,7 @@ def test_every_present_type_is_listed():
     assert {name for name, element in ELEMENTS.items() if element.bits <= 8} == {*operands.DEQUANTIZED_ELEMENTS, "nf4"}
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "gemv"), (200, "permute + wgmma_rs")])
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "mma_gemm"), (200, "permute + wgmma_rs")])
 def test_hopper_passes_a_clone_of_e2m1_to_the_portable_backend(rows, kernel):
     x = operand((rows, 1024), BF16)
     assert explained("hopper", fb.gemm, x, operand((512, 1024), "e2m1[1,128]")).kernel == kernel

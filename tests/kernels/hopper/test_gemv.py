@@ -1,4 +1,4 @@
-"""The Hopper kernel for a few rows of 16-bit floats by 4-bit weights."""
+"""The Hopper kernel for a few rows of 16-bit floats by MXFP4 or NVFP4 weights."""
 
 from contextlib import contextmanager
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gemm_check import assert_product
-from gemv_cases import BF16, F32, FOR_A_PAIR, INT4, MXFP4, NVFP4, OTHERS, PRESETS, UNUSUAL, USUAL, ZERO_POINTS
+from gemv_cases import BF16, F32, FOR_A_PAIR, MXFP4, OTHERS, PRESETS, UNUSUAL, USUAL
 from planning import afresh, planned_by
 from product_cases import EPILOGUES, Case, Rows
 from tensors import assert_same_bits, in_layout, operand, poisoned, varied
@@ -83,7 +83,7 @@ def test_other_formats(kinds):
         check(*operands(11, 250, 4864, kinds))
 
 
-@pytest.mark.parametrize("kinds", [MXFP4, NVFP4, ZERO_POINTS], ids=str)
+@pytest.mark.parametrize("kinds", PRESETS, ids=str)
 def test_a_pair_whose_weights_lie_differently(kinds):
     (x, gate), (_, up) = (operands(13, 203, 2816, kinds) for _ in range(2))
     x, up = in_layout(x, "padded"), in_layout(up, "padded", "padded")
@@ -94,13 +94,6 @@ def test_a_pair_whose_weights_lie_differently(kinds):
         fb.gemm(x, (gate, up), epilogue=fb.fuse(lambda gate, up: (gate, -up)), to=F32, out=out)
     assert_product(out[0], x, gate)
     assert_product(-out[1], x, up)
-
-
-@pytest.mark.parametrize("layout", ["contiguous", "transposed", "misaligned", "stepped"])
-def test_float_scales_in_any_layout(layout):
-    x, w = operands(3, 250, 2304, INT4)
-    with forced(USUAL):
-        check(x, in_layout(w, scale=layout))
 
 
 @pytest.mark.parametrize(
@@ -114,13 +107,13 @@ def test_float_scales_in_any_layout(layout):
     ids=["residual", "broadcasts", "pair", "one scale"],
 )
 def test_epilogues(epilogue, partition):
-    case = Case(Rows("dense", [13]), 347, 1024, epilogue, "cuda", (BF16, "e2m1[1,128]"))
+    case = Case(Rows("dense", [13]), 347, 1024, epilogue, "cuda", MXFP4)
     with forced(partition):
         results = case.run()
     case.check(results)
 
 
-@pytest.mark.parametrize("kinds", [MXFP4, NVFP4], ids=str)
+@pytest.mark.parametrize("kinds", PRESETS, ids=str)
 def test_every_scale_meets_every_element_exactly(kinds):
     """The codes of the scales count up by rows, so that the first CTA's e8m0 stay below 2 or just reach it.
 
@@ -153,10 +146,7 @@ def test_a_few_large_scales_among_small_ones():
 def test_nan_and_infinity_stay_in_their_row_or_column_and_their_call(kinds):
     x, w = operands(16, 130, 2304, kinds)
     x[9, 17] = torch.nan
-    if kinds is INT4:
-        w.scale[120, -1] = torch.nan
-    else:
-        w.scale.view(torch.uint8)[120, -1] = 255
+    w.scale.view(torch.uint8)[120, -1] = 255
     with forced(USUAL):
         assert check(x, w).isnan().sum() == 16 + 130 - 1
         assert check(x[:2], w).isnan().sum() == 2

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from offline import TARGETS, checked_kernels, machine_code, main_loops, spills_in_main_loops
+from offline import TARGETS, checked_kernels, has_turn, machine_code, main_loops, spills_in_main_loops
 from planning import afresh, operand, planned_by
 
 import fewbits as fb
@@ -50,7 +50,7 @@ def built(name, backend, case):
 
 
 def portable_cases():
-    yield from ((name, case) for name in TARGETS for case in ("decode", "prefill"))
+    yield from ((name, case) for name in TARGETS for i, case in enumerate(("prefill", "decode")) if has_turn(name, i))
     yield from {"sm89": "fp8", "sm120": "widest", "gfx942": "f32", "gfx1201": "fp8", "gfx950": "int8 decode"}.items()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import triton
-from offline import TARGETS, checked_kernels, spills_in_main_loops
+from offline import TARGETS, checked_kernels, has_turn, main_loops, spills_in_main_loops
 from planning import gemm_problem, operand, problem_of, product_problem
 from product_cases import BF16, FAMILIES, FP8
 
@@ -34,9 +34,11 @@ def _warp_level(start):
 
 MMA_SYNC = _warp_level("mma.sync") | {"block-scaled": r"mma\.sync\S*block_scale"}
 MFMA = {"int8": r"v_mfma_i32_\w+_i8", "float16": r"v_mfma_f32_\w+_f16", "bfloat16": r"v_mfma_f32_\w+_bf16"}
+WMMA = {"int8": r"v_wmma_\w+_iu8", "float16": r"v_wmma_\w+_f16", "bfloat16": r"v_wmma_\w+_bf16"}
 # In PTX or in AMD's assembly.
 INSTRUCTIONS = {
     "sm80": MMA_SYNC,
+    "sm86": MMA_SYNC,
     "sm89": MMA_SYNC,
     "sm90": _warp_level("wgmma.mma_async"),
     "sm100": {"FP8": r"tcgen05\.mma\S*f8f6f4", "block-scaled": r"tcgen05\S*block_scale"}
@@ -45,8 +47,8 @@ INSTRUCTIONS = {
     "sm120": MMA_SYNC,
     "gfx942": MFMA,
     "gfx950": MFMA | {"FP8": r"v_mfma_\w+_(f8f6f4|[fb][fp]8_[fb][fp]8)", "block-scaled": "v_mfma_scale"},
-    "gfx1201": {"FP8": r"v_wmma_\w+_fp8_fp8", "int8": r"v_wmma_\w+_iu8"}
-    | {"float16": r"v_wmma_\w+_f16", "bfloat16": r"v_wmma_\w+_bf16"},
+    "gfx1100": WMMA,
+    "gfx1201": WMMA | {"FP8": r"v_wmma_\w+_fp8_fp8"},
 }
 
 
@@ -68,11 +70,12 @@ def check(compiler, name, problem):
 
 
 def kernels():
-    for (name, target), members in itertools.product(TARGETS.items(), KINS.values()):
+    for (name, target), (kin, members) in itertools.product(TARGETS.items(), enumerate(KINS.values())):
         apart = ["nvfp4"] if "nvfp4" in members and "e4m3" in target.block_scales else []  # an instruction of its own
         for turns in filter(None, ([each for each in members if each not in apart], apart)):
             for (i, rows), (j, layout) in itertools.product(enumerate(ROWS), enumerate(("dense", "offs"))):
-                yield name, turns[(i + j) % len(turns)], rows, layout
+                if has_turn(name, kin + j):
+                    yield name, turns[(i + j) % len(turns)], rows, layout
 
 
 @pytest.mark.parametrize(("name", "family", "rows", "layout"), list(kernels()))
@@ -92,7 +95,7 @@ def test_those_are_all_the_tiles(name):
         assert tiles([1, 17, 256, 257, 1 << 20]) == tiles(ROWS)
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", [name for name in TARGETS if has_turn(name, 1)])
 def test_a_pair_with_a_quantized_result(compiler, name):
     check(compiler, name, product_problem(FP8, 4096, "offs", pair=True, to="fp8_1x128"))
 
@@ -113,6 +116,19 @@ def test_fused_operands(compiler, name):
     w = fb.fuse(lambda codes, scale: codes * scale, codes, operand((8, 768, 1), torch.float16))
     problem = problem_of(fb.grouped_gemm, fb.fuse(lambda a, b: (a + b) / 2, a, a), w, operand((8,), torch.int32))
     assert re.search(INSTRUCTIONS[name]["float16"], compiler(built, TARGETS[name], problem)[1])
+
+
+def instructions_for_each_product(problem):
+    """In RDNA4's mainloop, less the waits."""
+    (loop,) = main_loops(built(TARGETS["gfx1201"], problem)[1])
+    names = re.findall(r"^\s+((?!s_wait|s_delay)[a-z]\w+)", loop, re.MULTILINE)
+    assert not any(re.search(r"_load_[ui](8|16)", name) for name in names), "a tile is loaded by the element"
+    return len(names) / sum(name.startswith("v_wmma") for name in names)
+
+
+@pytest.mark.parametrize(("kinds", "rows", "most"), [(FP8, 4096, 6), ((torch.bfloat16, "int4_1x128"), 16, 48)], ids=str)
+def test_rdna4_loads_whole_runs_and_dequantizes_briefly(compiler, kinds, rows, most):
+    assert compiler(instructions_for_each_product, product_problem(kinds, rows)) <= most
 
 
 def fits(target, problem):
@@ -140,7 +156,7 @@ def test_awkward_sizes(compiler, name, x, w, k):
 UNKNOWN = {
     "sm75": Target("cuda", 75, 32, 40, 65_536),
     "sm121": Target("cuda", 121, 32, 48, 101_376),
-    "gfx1100": Target("hip", "gfx1100", 32, 40, 65_536),
+    "gfx1030": Target("hip", "gfx1030", 32, 40, 65_536),
 }
 
 

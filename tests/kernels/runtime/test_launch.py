@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -55,6 +56,19 @@ def calls_of_both_launchers():
 def test_tritons_launcher_is_called_as_triton_calls_it(compiler):
     ours, for_unknown, theirs = compiler(calls_of_both_launchers)
     assert ours == for_unknown == theirs
+
+
+def refusal():
+    (launch,) = plan_on(product_problem(BF16, 16), TARGETS["sm89"], "portable").launches
+    compiled = compile_for(TARGETS["sm89"], launch)
+    launch.check_fit(compiled, replace(TARGETS["sm89"], shared_memory=compiled.metadata.shared))
+    with pytest.raises(NotImplementedError) as caught:
+        launch.check_fit(compiled, replace(TARGETS["sm89"], shared_memory=16_384))
+    return str(caught.value)
+
+
+def test_a_kernel_that_does_not_fit_is_refused(compiler):
+    assert re.search(r"gemm_kernel, needs [\d,]+ bytes of shared memory, and this GPU has 16,384", compiler(refusal))
 
 
 @pytest.fixture

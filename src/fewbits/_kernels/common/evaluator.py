@@ -38,11 +38,6 @@ class IrStep(ConstexprStruct):
     detail: Any  # a constant's bits, the index of a number, a storage, or what the kernel knows of a tensor
 
     @property
-    def itself(self) -> Any:
-        """The step in a form that a kernel can pass on, which one taken from a tuple is not."""
-        return self if INTERPRETED else tl.constexpr(self)
-
-    @property
     def literal(self) -> float:
         """What the bits of an f32 constant stand for."""
         return struct.unpack("f", struct.pack("i", operator.index(self.detail)))[0]

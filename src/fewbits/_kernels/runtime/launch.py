@@ -27,6 +27,7 @@ from fewbits._kernels.problems import Access
 from fewbits._kernels.runtime.arguments import Number, Pointer, bits_of_number
 from fewbits._kernels.runtime.cuda_driver import DirectLauncher
 from fewbits._kernels.runtime.pdl_check import Fault, pdl_faults
+from fewbits._kernels.runtime.target import Target, target_of
 
 __all__ = ["ConstexprStruct", "Launch", "Number", "Opaque", "Pointer", "stored_pointer"]
 
@@ -79,6 +80,11 @@ class ConstexprStruct(metaclass=_Interned):
         if not _INTERPRETED:
             self.__dict__.update({name: triton.language.constexpr(value) for name, value in self.__dict__.items()})
         self.__dict__.update(_values=values, _hash=hash(values))
+
+    @property
+    def itself(self) -> Any:
+        """The struct in a form that a kernel can pass on, which one taken from a tuple is not."""
+        return self if _INTERPRETED else triton.language.constexpr(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._values == other._values
@@ -147,6 +153,14 @@ class Launch:
         tritons: int = compiled.metadata.shared
         return -(-tritons // 1024) * 1024 + self.own_memory if self.own_memory else tritons
 
+    def check_fit(self, compiled: Any, target: Target) -> None:
+        """Triton decides how much shared memory a kernel takes, so a planner can only estimate it."""
+        if (needed := self.shared_bytes(compiled)) > target.shared_memory:
+            raise NotImplementedError(
+                f"this call's kernel, {compiled.name}, needs {needed:,} bytes of shared memory, and this GPU has "
+                f"{target.shared_memory:,}; fb.options(backend='reference') runs the call in plain PyTorch"
+            )
+
     def __call__(self, *given: Any) -> None:
         if _INTERPRETED:
             self._interpret(given)
@@ -164,6 +178,7 @@ class Launch:
             _thread.has_context = True
         if self._launcher is None:
             compiled = self.compile()
+            self.check_fit(compiled, target_of(torch.device("cuda", device)))
             if compiled.metadata.target.arch == DIRECT and is_known_triton():
                 shared = self.shared_bytes(compiled)
                 self._launcher = DirectLauncher(compiled, self.arguments, self.num_ctas, self.cluster, shared, device)

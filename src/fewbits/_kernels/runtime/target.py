@@ -24,6 +24,7 @@ class Target:
     batch_invariant: bool = False  # whether the user asks that a row's bits do not depend on the rows beside it
     registers: int = 1 << 16  # the 32-bit registers that one CTA may have
     bytes_per_ns: int = 3352  # the peak of its memory, by default an H100's
+    is_limited: bool = False  # whether `num_sms` is only a part of the GPU's
 
     def _at_least(self, capability: int) -> bool:
         return isinstance(self.arch, int) and self.arch >= capability
@@ -74,6 +75,16 @@ class Target:
         return 64 if self.is_hopper or self.has_tensor_memory else 16
 
     @property
+    def repeats_operands(self) -> bool:
+        """Whether both halves of a warp hold all of a matrix instruction's operands, in twice the registers."""
+        return self._is_amd("11")
+
+    @property
+    def has_mma_sync(self) -> bool:
+        """Whether it runs the kernels of `mma_sync`."""
+        return self._at_least(80) and self.vendor == "cuda"
+
+    @property
     def copies_asynchronously(self) -> bool:
         """Whether loads go straight to shared memory, so that many can be in flight without taking registers."""
         return self._at_least(80)
@@ -93,7 +104,7 @@ class Target:
         return self._at_least(90) and self.vendor == "cuda" and self.pdl != "off"
 
     def limited_to(self, num_sms: int | None) -> "Target":
-        return self if num_sms is None else replace(self, num_sms=min(num_sms, self.num_sms))
+        return self if num_sms is None or num_sms >= self.num_sms else replace(self, num_sms=num_sms, is_limited=True)
 
 
 INTERPRETER = Target("interpreter", "cpu", 32, 8, 1 << 16)

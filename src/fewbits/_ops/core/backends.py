@@ -59,7 +59,7 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Map, "cpu"): Planner("cpu", "plan_map"),
     (Map, "reference"): Planner("reference", "plan_map"),
     (Gemm, "hopper"): Planner("hopper.gemm.plan", "plan_gemm", refuses=True),
-    (Gemm, "portable"): Planner("portable.gemm.plan", "plan_gemm"),
+    (Gemm, "portable"): Planner("portable.gemm.plan", "plan_fastest"),
     (Gemm, "cpu"): Planner("cpu", "plan_gemm"),
     (Gemm, "reference"): Planner("reference", "plan_gemm"),
     (Attention, "hopper"): Planner("hopper.attention.plan", "plan_attention", refuses=True),

@@ -43,6 +43,11 @@ class GemmArguments:
         self._strides: list[int] = []
         self._views: dict[int, TensorView] = {}
 
+    @property
+    def views(self) -> list[TensorView]:
+        """Those so far, in the order of the kernel's pointers."""
+        return list(self._views.values())
+
     def shape_of(self, operand: Operand) -> Shape:
         count, M, N = self._problem.shape
         return count, M if operand is self._problem.x else N, self._problem.k

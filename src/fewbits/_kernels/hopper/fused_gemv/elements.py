@@ -1,7 +1,8 @@
 """Words of w as mma's operands, exactly. A word of 4-bit elements gives elements 0 and 4, then 1 and 5 and so on."""
 
 from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.hopper.gemm.dequant import XOR, from_bytes, masked, minus, twice
+from fewbits._kernels.hopper.gemm.dequant import from_bytes, minus
+from fewbits._kernels.mma_sync.dequant import XOR, masked, twice
 
 E2M1_GAIN = gl.constexpr(2.0**14)  # by which `f16_of_e2m1` falls short
 _WITH_SIGNS = gl.constexpr("lop3.b32 $0, $1, $2, 0x80808080, 0xD8;")  # the second word where the mask is set

@@ -31,7 +31,7 @@ from fewbits._kernels.hopper.fused_gemv.parameters import (
     read_scale,
     read_zero_points,
 )
-from fewbits._kernels.hopper.gemm.gemv.ptx import end_copies, lane_number, load, mma, warp_number
+from fewbits._kernels.mma_sync.ptx import end_copies, lane_number, load, mma, warp_number
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 WARPS = gl.constexpr(16)

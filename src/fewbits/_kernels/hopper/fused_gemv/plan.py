@@ -17,10 +17,10 @@ from fewbits._kernels.gluon.inline_ptx import Assembly
 from fewbits._kernels.hopper.fused_gemv import ptx
 from fewbits._kernels.hopper.fused_gemv.kernel import BLOCK, LINE, STAGE, WARPS, fused_gemv_kernel
 from fewbits._kernels.hopper.fused_gemv.parameters import STRIP, StepParameters, step_parameters
-from fewbits._kernels.hopper.gemm.dequant import DequantConfig
 from fewbits._kernels.hopper.gemm.gemv.plan import unaligned
-from fewbits._kernels.hopper.gemm.gemv.ptx import multiplying
 from fewbits._kernels.hopper.gemm.operands import element_bits
+from fewbits._kernels.mma_sync.dequant import DequantConfig
+from fewbits._kernels.mma_sync.ptx import multiplying
 from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv, next_power_of_2
 from fewbits._kernels.problems.fused import FusedGemv, padded_row
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Number, Opaque, Pointer, stored_pointer

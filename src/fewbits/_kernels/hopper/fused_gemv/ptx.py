@@ -1,4 +1,4 @@
-"""The kernel's instructions, beside those that it shares with `gemv`.
+"""The kernel's instructions, beside those that it shares with `mma_sync`.
 
 A copy names its operands by number, since the PDL check follows an address from register to register.
 """
@@ -7,7 +7,7 @@ from functools import cache
 
 from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
-from fewbits._kernels.hopper.gemm.gemv.ptx import results_of
+from fewbits._kernels.mma_sync.ptx import results_of
 
 _IF = ".reg .pred p; setp.ne.b32 p, wanted, 0;"
 _WARP_SYNC = gl.constexpr(assembly("", ["bar.warp.sync -1;"]))

@@ -14,6 +14,7 @@ from fewbits._kernels.hopper.gemm.operands import dequant_dtype, element_bits, u
 from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, STEP, KernelVariant, TileChoice, TileConfig
 from fewbits._kernels.hopper.gemm.wgmma_rs import plan as wgmma_rs
 from fewbits._kernels.hopper.gemm.wgmma_ss import plan as wgmma_ss
+from fewbits._kernels.mma_sync import plan as mma_sync
 from fewbits._kernels.problems import Gemm, Plan, cdiv
 from fewbits._kernels.runtime.target import Target
 
@@ -77,9 +78,19 @@ def workload_of(problem: Gemm, target: Target) -> Workload:
     return Workload(count if groups else 0, rows, N, len(problem.w), steps, row_bytes, dequantizes, *gpu)
 
 
-def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -> Plan:
-    if choice is None and (partition := gemv.chosen(problem, target)):
+def _plan_few_rows(problem: Gemm, target: Target) -> Plan | None:
+    """Up to 16 rows, dense W4A16 is faster in `mma.sync` than in wgmma. `mma_gemm` spreads over every SM."""
+    if partition := gemv.chosen(problem, target):
         return gemv.plan_gemm(problem, target, partition)
+    if problem.shape[1] > gemv.MAX_ROWS or problem.groups or target.batch_invariant or target.is_limited:
+        return None
+    choice = mma_sync.chosen(problem, target)
+    return choice and mma_sync.plan_gemm(problem, target, choice, "hopper")
+
+
+def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -> Plan:
+    if choice is None and (plan := _plan_few_rows(problem, target)):
+        return plan
     choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
     reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.k} on {target.num_sms} SMs"

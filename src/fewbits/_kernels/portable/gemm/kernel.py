@@ -24,6 +24,7 @@ from fewbits._kernels.common.gemm.arguments import UNSPECIALIZED
 from fewbits._kernels.common.gemm.split_k import join_splits, tile_counter
 from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, WorkTile, tile_count
 from fewbits._kernels.common.tile_eval import KernelArgs, TensorView, TileCoords, TileProgram
+from fewbits._kernels.portable.gemm import words
 from fewbits._kernels.runtime.launch import ConstexprStruct
 from fewbits._kernels.runtime.pdl import pdl_wait
 
@@ -38,6 +39,8 @@ class GemmOperand(ConstexprStruct):
     data: TensorView | None  # if the instruction takes it as it is stored
     tile_program: TileProgram | None  # if it does not
     clamps: bool  # whether rows past the end read the last one again, which takes fewer registers than masks
+    block: int | None  # if `words` loads it, the part of a step that has one scale and zero point in `tile_program`
+    truncates: bool  # whether its values are exact in `dot`, and rounding them would be done in software
     trims: bool  # whether what lies past K has to be cleared, since loading zeros there is not enough
     scale: TensorView | None  # if the instruction applies it, or it multiplies each step's product
     shares_scale: bool
@@ -60,8 +63,15 @@ class GemmConfig(ConstexprStruct):
     may_split: bool
     masked: bool
     along_k: bool
+    factors: tuple[int, ...]  # of the kernel's strides, where it needs them
     epilogue: TileProgram
     rest: TileProgram | None
+
+
+@triton.constexpr_function
+def element_type(storage: str) -> Any:
+    """In which an instruction takes bytes."""
+    return {"e4m3": tl.float8e4nv, "e5m2": tl.float8e5, "int8": tl.int8}.get(storage, tl.uint8)
 
 
 @triton.jit
@@ -81,7 +91,7 @@ def stored_tile(arguments, coords, first, X: tl.constexpr):
         mask &= (coords.rows < coords.row_end) & (inner.columns >= 0)
     ptrs, mask = tl.broadcast(ptrs, mask)
     if T.storage == "e4m3" or T.storage == "e5m2":  # a cast of the loaded tile would take it through registers
-        ptrs = ptrs.to(tl.pointer_type(tl.float8e4nv if T.storage == "e4m3" else tl.float8e5))
+        ptrs = ptrs.to(tl.pointer_type(element_type(T.storage)))
     tile = tl.load(ptrs, mask, other=0.0)
     if X.trims:
         tile = tl.where(inner.columns < coords.column_end // 2, tile, tile & 0xF)
@@ -92,9 +102,16 @@ def stored_tile(arguments, coords, first, X: tl.constexpr):
 def operand_tile(arguments, coords, first, X: tl.constexpr, C: tl.constexpr):
     """A step's rows from `first` on, as the instruction takes them."""
     if X.data is None:
-        values = tile_eval.operand_values(arguments, coords, X.tile_program)
+        if X.block is not None:
+            values = words.values_by_block(arguments, coords, X)
+        else:
+            values = tile_eval.operand_values(arguments, coords, X.tile_program)
         inside = (coords.rows < coords.row_end) & (coords.columns < coords.column_end)
-        tile = narrow(tl.where(inside, values, 0.0) if X.trims else tl.broadcast(values, inside)[0], C.dot)
+        values = tl.where(inside, values, 0.0) if X.trims else tl.broadcast(values, inside)[0]
+        tile = words.truncated(values, C.dot) if X.truncates else narrow(values, C.dot)
+    elif X.block is not None:
+        tile = words.load_bytes(arguments, coords, X.data)
+        tile = tile.to(element_type(X.data.storage), bitcast=True)
     else:
         tile = stored_tile(arguments, coords, first, X)
     return widen(tile) if INTERPRETED and tile.dtype == tl.bfloat16 else tile  # the interpreter cannot multiply those
@@ -258,15 +275,25 @@ def along_k(arguments, groups, M, N, K, C: tl.constexpr):
         finish((), arguments, work, N, C.rest, C)
 
 
+@triton.jit
+def with_known_factors(strides, FACTORS: tl.constexpr):
+    """For AMD, Triton rebuilds each pointer without its hint of alignment, and would load one element at a time."""
+    known = ()
+    for i in tl.static_range(len(FACTORS)):
+        known += (strides[i] // FACTORS[i] * FACTORS[i],)
+    return known + strides[len(FACTORS) :]
+
+
 @triton.jit(do_not_specialize=[*UNSPECIALIZED, "N", "K"])
 def gemm_kernel(
     pointers, strides, numbers, scratch, sizes, sizes_stride, count, M, N, K, split_bits,
     C: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
+    arguments = KernelArgs(pointers, with_known_factors(strides, C.factors), numbers)
     if sizes is None:
-        dense(KernelArgs(pointers, strides, numbers), scratch, M, N, K, split_bits, C)
+        dense(arguments, scratch, M, N, K, split_bits, C)
     elif C.along_k:
-        along_k(KernelArgs(pointers, strides, numbers), GroupSizes(sizes, sizes_stride, count), M, N, K, C)
+        along_k(arguments, GroupSizes(sizes, sizes_stride, count), M, N, K, C)
     else:
-        grouped(KernelArgs(pointers, strides, numbers), GroupSizes(sizes, sizes_stride, count), M, N, K, C)
+        grouped(arguments, GroupSizes(sizes, sizes_stride, count), M, N, K, C)

@@ -1,18 +1,20 @@
 """Planning the portable GEMM: its matrix instruction, its tile, its split-K and its launch."""
 
 import math
+import operator
 from typing import NamedTuple
 
 import torch
 import triton.language as tl
 
+from fewbits._compat import is_known_triton
 from fewbits._formats import ELEMENTS, WHOLE, Format, as_format
 from fewbits._ir import tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm import split_k
 from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles, shares_scale
 from fewbits._kernels.common.gemm.scale_placement import factored
-from fewbits._kernels.common.tile_eval import with_literals
+from fewbits._kernels.common.tile_eval import TensorView, with_literals
 from fewbits._kernels.portable.gemm.kernel import GemmConfig, GemmOperand, gemm_kernel
 from fewbits._kernels.problems import INT32_K, Gemm, Operand, Plan
 from fewbits._kernels.runtime.launch import Launch
@@ -123,8 +125,12 @@ def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: 
     if len(problem.w) > 1 and columns > 64 and _is_cramped(target):
         return GemmTile(64, columns, 16, stages)
     if small and not (target.batch_invariant and least > 64):
+        # With 8-bit `mma.sync`, eight warps that share x are 1.2 times as fast as four, in sm89's PTX on an H200.
+        if chosen.name in (FP8, INT8) and least == FEW_ROWS and target.copies_asynchronously and not wide:
+            columns = max(columns, 128 // len(problem.w))
         return GemmTile(64, columns, columns // 16, stages)
-    warps = 16 if chosen.name == FP8 and _is_cramped(target) else 8  # a step's product doubles the accumulators
+    # A step's product doubles the accumulators.
+    warps = 16 if target.repeats_operands or (chosen.name == FP8 and _is_cramped(target)) else 8
     if len(problem.w) > 1:
         return GemmTile(max(8192 // columns, least), columns, warps, stages)
     # A warpgroup's FP8 instruction is awaited at every step, so it takes a second CTA to keep it busy. On an H100
@@ -140,7 +146,10 @@ def swaps_ab(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: int
 
     A dequantized tile stays in registers only as the first. The second goes through shared memory, which suits it
     better where several warps would each have to dequantize it: with many rows, and an instruction of one warp.
+    On AMD a thread has few rows of the first operand and many of the second, and loads a scale for each.
     """
+    if target.vendor == "hip" and problem.w[0].scale is not None and problem.x.scale is None:
+        return True
     once = rows <= FEW_ROWS or (target.instruction_rows > FEW_ROWS and is_stored(problem.x, chosen))
     return rows < _least_rows(target, chosen) or (once and not is_stored(problem.w[0], chosen))
 
@@ -149,12 +158,12 @@ def step_of(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Gemm
     """128 bytes of the instruction's type, or more for few rows, whose time goes on reading a narrower w."""
     if chosen.name == BLOCK_SCALED:
         return LONGEST_STEP
-    step = LONGEST_STEP // (chosen.dtype or torch.int8).itemsize
+    step, operands = LONGEST_STEP // (chosen.dtype or torch.int8).itemsize, (problem.x, *problem.w)
     if chosen.dtype and tile.x_rows <= FEW_ROWS and problem.w[0].format:
         step *= 2
-    if _is_cramped(target) and tile.x_rows > FEW_ROWS:
+    if _is_cramped(target) and tile.x_rows > FEW_ROWS and not all(_in_runs(problem, each, step) for each in operands):
         step //= 2
-    scales = [each.scale for each in (problem.x, *problem.w) if each.scale is not None]
+    scales = [each.scale for each in operands if each.scale is not None]
     return math.gcd(step, *(problem.access(each).blocks[2] for each in scales))
 
 
@@ -173,14 +182,22 @@ def occupancy(problem: Gemm, target: Target, chosen: MatrixInstruction, tile: Ge
             stage += rows * max(values * access.layout.dtype.itemsize, 4)
         if chosen.dtype and not is_stored(operand, chosen):  # it may change its layout through shared memory
             dequantized += rows * step * chosen.dtype.itemsize
-    stages = max(min((target.shared_memory // tile.resident - dequantized) // stage, tile.stages), 1)
-    threads = tile.warps * target.warp_size
-    return stages, max(min(target.shared_memory // (stages * stage + dequantized), RESIDENT_THREADS // threads), 1)
+    # For a warp's instruction one of Triton's stages is in registers. More that are to be dequantized would spill.
+    spare = int(target.instruction_rows == FEW_ROWS and not (dequantized and target.copies_asynchronously))
+    stages = max(min((target.shared_memory // tile.resident - dequantized) // stage + spare, tile.stages), 1)
+    taken, threads = max(stages - spare, 1) * stage + dequantized, tile.warps * target.warp_size
+    return stages, max(min(target.shared_memory // taken, RESIDENT_THREADS // threads), 1)
 
 
 def _is_cramped(target: Target) -> bool:
     """Whether the next step waits in registers, and warps are narrow, so that each thread has more of it."""
     return not target.copies_asynchronously and target.warp_size == 32
+
+
+def _in_runs(problem: Gemm, operand: Operand, step: int) -> bool:
+    """Whether every step of it is whole, aligned runs of 16 bytes, which take the fewest registers to load."""
+    is_whole = step >= _LEAST_K and problem.k % step == 0
+    return is_whole and operand.data is not None and problem.access(operand.data).is_aligned(2)
 
 
 def _least_rows(target: Target, chosen: MatrixInstruction) -> int:
@@ -193,12 +210,30 @@ def _least_rows(target: Target, chosen: MatrixInstruction) -> int:
 _TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, None: None}
 
 
+def plan_fastest(problem: Gemm, target: Target) -> Plan:
+    """W4A16 on NVIDIA has a kernel of its own, in Gluon, which is imported only with a Triton that is known."""
+    if target.has_mma_sync and is_known_triton() and not _outruns_mma_sync(problem, target):
+        from fewbits._kernels.mma_sync import plan as mma_sync
+
+        if choice := mma_sync.chosen(problem, target):
+            return mma_sync.plan_gemm(problem, target, choice, "portable")
+    return plan_gemm(problem, target)
+
+
+def _outruns_mma_sync(problem: Gemm, target: Target) -> bool:
+    """Whether there are rows enough for sm100's own instruction, which has four times the rate."""
+    return target.has_tensor_memory and (target.batch_invariant or _typical_rows(problem) > 64)
+
+
+def _typical_rows(problem: Gemm) -> int:
+    return problem.groups.expected_rows if problem.groups else problem.shape[1]
+
+
 def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Plan:
     chosen = instruction(_kind(problem.x), _kind(problem.w[0]), target, problem.k)
     problem = factored(problem, chosen.dtype)
     operands, groups = (problem.x, *problem.w), problem.groups
-    rows = groups.expected_rows if groups else problem.shape[1]
-    sums = sums_of(problem)
+    rows, sums = _typical_rows(problem), sums_of(problem)
     own_sums = tl.int32 if chosen.name == INT8 else tl.float32  # the instruction's
     tile = tile or choose_tile(problem, target, chosen, rows)
     step = step_of(problem, target, chosen, tile)
@@ -210,7 +245,9 @@ def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Pl
     splits = _splits(tiles, problem.k, target) if may_split else 1
     scratch = split_k.scratch_layout(tiles, splits, tile.x_rows * tile.w_rows * len(problem.w))
     arguments = GemmArguments(problem, target)
-    x, *w = [_operand(problem, arguments, chosen, each, tile) for each in operands]
+    x, *w = [_operand(problem, arguments, chosen, each, tile, step, target) for each in operands]
+    epilogue = arguments.tile_program(problem.epilogue, problem.shape)
+    rest = arguments.tile_program(problem.rest, problem.shape) if problem.rest else None
     config = GemmConfig(
         x=x,
         w=w[0],
@@ -227,8 +264,9 @@ def plan_gemm(problem: Gemm, target: Target, tile: GemmTile | None = None) -> Pl
         may_split=may_split,
         masked=bool(groups and groups.masked),
         along_k=bool(groups and groups.along_k),
-        epilogue=arguments.tile_program(problem.epilogue, problem.shape),
-        rest=arguments.tile_program(problem.rest, problem.shape) if problem.rest else None,
+        factors=() if target.copies_asynchronously else _factors(arguments.views),
+        epilogue=epilogue,
+        rest=rest,
     )
     num_ctas = min(tiles, target.num_sms * resident) if groups and not groups.along_k else tiles * splits
     given = arguments.common(splits, scratch) | {"K": problem.k, "C": config}
@@ -247,7 +285,13 @@ def _kind(operand: Operand) -> Format | torch.dtype:
 
 
 def _operand(
-    problem: Gemm, arguments: GemmArguments, chosen: MatrixInstruction, operand: Operand, tile: GemmTile
+    problem: Gemm,
+    arguments: GemmArguments,
+    chosen: MatrixInstruction,
+    operand: Operand,
+    tile: GemmTile,
+    step: int,
+    target: Target,
 ) -> GemmOperand:
     rows = tile.x_rows // tile.boxes if operand is problem.x else tile.w_rows
     shape, stored, format = arguments.shape_of(operand), is_stored(operand, chosen), operand.format
@@ -255,15 +299,34 @@ def _operand(
     shifted = operand.zero_point is not None and problem.k % LONGEST_STEP != 0
     near = stored and problem.access(operand.data).strides[1] * rows < 1 << 30  # so that int32 spans the tile
     tile_program = None if stored else arguments.tile_program(operand.value, shape)
+    is_exact = format is not None and format.element != "nf4" and chosen.dtype != torch.float32
+    block = None if target.copies_asynchronously else _words_block(problem, operand, step)
     return GemmOperand(
         rows=rows,
         data=arguments.view(operand.data, shape) if stored else None,
         tile_program=with_literals(tile_program) if tile_program and format else tile_program,
         clamps=near and tile.x_rows * tile.w_rows > 64 * 64,
+        block=block,
+        truncates=is_exact and not target.copies_asynchronously,
         trims=operand.data is None or half_byte or shifted,
         scale=None if operand.scale is None else arguments.view(operand.scale, shape),
         shares_scale=operand.scale is not None and shares_scale(problem, operand, rows),
     )
+
+
+def _words_block(problem: Gemm, operand: Operand, step: int) -> int | None:
+    """If `words` can load it, the part of a step that has one scale and one zero point in its value."""
+    if operand.format is None or not _in_runs(problem, operand, step):
+        return None
+    blocks = [problem.access(slot).blocks[2] for slot in tensors_of(operand.value) if slot != operand.data]
+    block = min([step, *blocks])
+    return block if step % block == 0 and all(each >= problem.k or each % block == 0 for each in blocks) else None
+
+
+def _factors(views: list[TensorView]) -> tuple[int, ...]:
+    """What each tensor's `Strides` are multiples of, which its view already says."""
+    runs = [(operator.index(each.run), operator.index(each.dense_axis)) for each in views]
+    return tuple(factor for run, axis in runs for factor in (run, run if axis == 1 else 1, run if axis == 0 else 1, 1))
 
 
 def _splits(tiles: int, k: int, target: Target) -> int:

@@ -1,1 +1,1 @@
-"""The W4A16 GEMV: up to 16 rows of 16-bit floats by 4-bit weights, in one launch."""
+"""The GEMV for up to 16 rows of 16-bit floats by MXFP4 or NVFP4 weights, in one launch."""

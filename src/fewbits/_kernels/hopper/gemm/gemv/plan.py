@@ -10,16 +10,16 @@ import triton
 from fewbits._ir import PACKED, kept, tensors_of
 from fewbits._kernels.common import evaluator
 from fewbits._kernels.common.gemm.arguments import GemmArguments
-from fewbits._kernels.common.gemm.scale_placement import factored, scale_folds, scaled_along_k
+from fewbits._kernels.common.gemm.scale_placement import factored
+from fewbits._kernels.common.gemm.split_k import scratch_layout
 from fewbits._kernels.common.tile_eval import TileProgram
 from fewbits._kernels.gluon.inline_ptx import Assembly
-from fewbits._kernels.hopper.gemm.config import SPAN
-from fewbits._kernels.hopper.gemm.dequant import DequantConfig, dequant_config
 from fewbits._kernels.hopper.gemm.gemv import ptx
-from fewbits._kernels.hopper.gemm.gemv.kernel import MAX_ROWS, STAGES, SUMS_BYTES, TILE, WARPS, gemv_kernel
-from fewbits._kernels.hopper.gemm.operands import HALVES, MAX_SIZE, element_bits, unsupported_operand
-from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER
-from fewbits._kernels.problems import Gemm, Operand, Plan, cdiv
+from fewbits._kernels.hopper.gemm.gemv.kernel import MAX_ROWS, SPAN, STAGES, SUMS_BYTES, TILE, WARPS, gemv_kernel
+from fewbits._kernels.mma_sync.dequant import DequantConfig, dequant_config
+from fewbits._kernels.mma_sync.plan import scale_words, takes
+from fewbits._kernels.mma_sync.ptx import multiplying
+from fewbits._kernels.problems import Gemm, Plan, cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch, Opaque, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
@@ -54,8 +54,7 @@ class GemvSmem:
     stage: int
     entry: int  # of a table: the scales of one row in one span
     span: int
-    zero_points: int  # from the scales
-    parameters: int  # of one weight
+    scales: int  # of one weight
     table: int
     team: int
     inbox: int
@@ -84,27 +83,15 @@ class GemvConfig(ConstexprStruct):
     epilogue: TileProgram
 
 
-def folds_scale(problem: Gemm) -> bool:
-    """Whether the scales are folded into the elements."""
-    w = problem.w[0]
-    return bool(w.format and scaled_along_k(problem, w) and scale_folds(w.format, problem.x.dtype))
-
-
-def scale_words(problem: Gemm) -> int:
-    """The words of four scales that a row has in a span, where they are folded into the elements."""
-    return SPAN.value // problem.access(problem.w[0].scale).blocks[2] // 4 if folds_scale(problem) else 0
-
-
 class GemvWeights(NamedTuple):
     """All that shared memory depends on, beside the partition."""
 
     number: int
     scale_words: int
-    has_zero_points: bool
 
 
 def weights_of(problem: Gemm) -> GemvWeights:
-    return GemvWeights(len(problem.w), scale_words(problem), problem.w[0].zero_point is not None)
+    return GemvWeights(len(problem.w), scale_words(problem))
 
 
 @kept
@@ -112,15 +99,14 @@ def smem_layout(w: GemvWeights, partition: GemvPartition) -> GemvSmem:
     (tiles, across, width, cluster), weights = partition, w.number
     weight = partition.columns * partition.step // 2
     stage = weights * weight + MAX_ROWS * partition.step * 2
-    entry = 8 * w.scale_words or 4
+    entry = 8 * w.scale_words
     # Every thread writes its entries, even past the last row. The excess puts the spans in different banks.
     span = 32 * across * cdiv(tiles, 4) * entry + 128 // width
-    parameters = width * span * (2 if w.has_zero_points else 1)
-    table = weights * parameters
+    table = weights * width * span
     team = cdiv(STAGES.value * (stage + table), 1024) * 1024
     inbox = partition.teams * team
     barrier = inbox + (cluster - 1) * weights * tiles * across * SUMS_BYTES.value
-    return GemvSmem(weight, stage, entry, span, width * span, parameters, table, team, inbox, barrier, barrier + 8)
+    return GemvSmem(weight, stage, entry, span, width * span, table, team, inbox, barrier, barrier + 8)
 
 
 def unaligned(problem: Gemm) -> Gemm:
@@ -148,10 +134,10 @@ def configure(given: Gemm, problem: Gemm, arguments: GemmArguments, partition: G
         dequant=dequant,
         quick=replace(dequant, lifts_scales=True) if is_mx else None,
         scale_words=words,
-        table_rows=32 * across // max(words, 1),
+        table_rows=32 * across // words,
         copy_w=ptx.copying_w(tiles, TILE * across),
         copy_x=ptx.copying_x(MAX_ROWS // (2 * across), 2 * across),
-        mma=ptx.multiplying(dtype),
+        mma=multiplying(dtype),
         epilogue=arguments.tile_program(problem.epilogue, problem.shape),
     )
 
@@ -191,32 +177,17 @@ def _fitting(w: GemvWeights, most: int, columns: int, k: int, shared_memory: int
 
 
 def _takes(problem: Gemm) -> bool:
-    x, w = problem.x, problem.w[0]
-    if problem.shape[1] > MAX_ROWS or problem.groups or x.data is None or x.dtype not in HALVES:
+    """Those of `mma_gemm`'s problems in which it is the slower, since dequantizing e2m1 needs all of an SM's warps."""
+    if problem.shape[1] > MAX_ROWS or problem.groups or not takes(problem) or not scale_words(problem):
         return False
-    if w.format is None or element_bits(problem, w) != 4 or unsupported_operand(problem):
-        return False
-    return _takes_x(problem) and _takes_epilogue(problem) and all(_takes_weight(problem, each) for each in problem.w)
-
-
-def _takes_x(problem: Gemm) -> bool:
-    x = problem.access(problem.x.data)
-    return x.layout.aligned and x.strides[2] == 1 and x.strides[1] % 8 == 0 and x.strides[1] < MAX_SIZE
+    scales = [problem.access(slot) for w in problem.w for slot in (w.scale, w.global_scale) if slot is not None]
+    return _takes_epilogue(problem) and not any(1 < each.blocks[1] < problem.shape[2] for each in scales)
 
 
 def _takes_epilogue(problem: Gemm) -> bool:
     """A CTA's columns start anywhere and a thread's are not neighbours, so none may share a byte or a block."""
     tensors = map(problem.access, tensors_of(problem.epilogue))
     return not problem.block and not any(t.storage in PACKED or 1 < t.blocks[2] < problem.shape[2] for t in tensors)
-
-
-def _takes_weight(problem: Gemm, w: Operand) -> bool:
-    parameters = [problem.access(slot) for slot in (w.scale, w.zero_point, w.global_scale) if slot is not None]
-    if problem.access(w.data).strides[1] >= MAX_SIZE or any(1 < p.blocks[1] < problem.shape[2] for p in parameters):
-        return False
-    scale = problem.access(w.scale)
-    in_words = scale.layout.aligned and scale.strides[2] == 1 and scale.strides[1] % 4 == 0
-    return not folds_scale(problem) or (in_words and scale.blocks[2] in (16, 32))
 
 
 # When the kernel is worth taking, and its launch.
@@ -252,7 +223,7 @@ def plan_gemm(given: Gemm, target: Target, partition: GemvPartition) -> Plan:
     assert x is not None
     arguments, weights = GemmArguments(problem, target), [each.data for each in given.w if each.data is not None]
     config = configure(given, problem, arguments, partition)
-    values = arguments.common(1, COUNTER._replace(shape=(0,))) | {
+    values = arguments.common(1, scratch_layout(0, 1, 0)) | {
         "x": stored_pointer(x, given.access(x)),
         "x_stride": given.access(x).strides[1],
         "weights": tuple(stored_pointer(slot, given.access(slot)) for slot in weights),

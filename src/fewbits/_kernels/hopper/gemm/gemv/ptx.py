@@ -1,55 +1,40 @@
-"""The kernel's instructions.
+"""The kernel's instructions, beside those that it shares with `mma_sync`.
 
 Its teams of warps each go at their own pace, whereas Gluon orders shared memory with barriers of the whole CTA.
 So it is written for one thread, in scalars, and addresses that memory itself.
 """
 
 from functools import cache
-from typing import Any
 
-import torch
+from fewbits._kernels.gluon import gl, jit
+from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, run_assembly
+from fewbits._kernels.mma_sync.ptx import block, results_of
 
-from fewbits._kernels.gluon import constexpr_function, gl, jit
-from fewbits._kernels.gluon.inline_ptx import WARP_NUMBER, Assembly, assembly, operands, run_assembly, vector
-
-
-def _block(inputs: str, *lines: str, results: int = 1) -> gl.constexpr:
-    return gl.constexpr(assembly(inputs, lines, results=results))
-
-
-def _loading(count: int, width: str) -> gl.constexpr:
-    return _block("at", f"ld.volatile.shared{width}.b32 {vector(operands(0, count))}, [at];", results=count)
-
-
-_LOAD_1, _LOAD_2, _LOAD_4 = _loading(1, ""), _loading(2, ".v2"), _loading(4, ".v4")
-_LOAD_TWICE = _block("at", ".reg .b16 h; ld.volatile.shared.b16 h, [at]; mov.b32 $0, {h, h};")
-_LOAD_EACH_TWICE = _block(
+_LOAD_TWICE = block("at", ".reg .b16 h; ld.volatile.shared.b16 h, [at]; mov.b32 $0, {h, h};")
+_LOAD_EACH_TWICE = block(
     "at",
     ".reg .b16 l, h; .reg .b32 both; ld.volatile.shared.b32 both, [at];",
     "mov.b32 {l, h}, both; mov.b32 $0, {l, l}; mov.b32 $1, {h, h};",
     results=2,
 )
-_STORE_1 = _block("at a", "st.volatile.shared.b32 [at], a;")
-_STORE_2 = _block("at a b", "st.volatile.shared.v2.b32 [at], {a, b};")
-_STORE_4 = _block("at a b c d", "st.volatile.shared.v4.b32 [at], {a, b, c, d};")
-_END_COPIES, _AWAIT_COPIES = _block("", "cp.async.commit_group;"), _block("", "cp.async.wait_group 0;")
-_SYNC = _block("number threads", "bar.sync number, threads;")
-_SYNC_ANY = _block(
+_STORE_2 = block("at a b", "st.volatile.shared.v2.b32 [at], {a, b};")
+_SYNC = block("number threads", "bar.sync number, threads;")
+_SYNC_ANY = block(
     "number threads bits",
     ".reg .pred p; setp.ne.b32 p, bits, 0; bar.red.or.pred p, number, threads, p; selp.b32 $0, 1, 0, p;",
 )
-_OPEN_INBOX = _block(
+_OPEN_INBOX = block(
     "signal bytes",
     ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; bar.warp.sync -1;",
     "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [signal], bytes;",
     "@p fence.mbarrier_init.release.cluster;",
 )
-_SEND = _block(
+_SEND = block(
     "at signal a b c d",
     "mapa.shared::cluster.u32 at, at, 0; mapa.shared::cluster.u32 signal, signal, 0;",
     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [at], {a, b, c, d}, [signal];",
 )
-_AWAIT_INBOX = _block(
+_AWAIT_INBOX = block(
     "signal",
     ".reg .pred p; AGAIN: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [signal], 0; @!p bra AGAIN;",
 )
@@ -76,51 +61,10 @@ def copying_x(count: int, every: int) -> Assembly:
     return assembly("at source:64 stride rows", lines)
 
 
-@cache
-def multiplying(dtype: torch.dtype) -> Assembly:
-    kind = "bf16" if dtype == torch.bfloat16 else "f16"
-    registers = ", ".join(vector(operands(*each)) for each in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    line = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"
-    return assembly("", [line], results=4, tensors=10)
-
-
-@constexpr_function
-def _repeated(dtype: Any, count: int) -> list[Any]:
-    return [dtype] * count
-
-
-@jit
-def results_of(A: gl.constexpr, inputs, DTYPE: gl.constexpr):
-    """`run_assembly` for any type. Casting its integers would move the arithmetic on floats that follows."""
-    return gl.inline_asm_elementwise(A.text, A.constraints, inputs, _repeated(DTYPE, A.results), False, A.pack)
-
-
-@jit
-def warp_number():
-    """The shuffle tells the assembler that all of a warp's threads have the same."""
-    return gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.uint32, True, 1)
-
-
-@jit
-def lane_number():
-    return gl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], gl.uint32, True, 1)
-
-
-@jit
-def shared_start():
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.uint32, True, 1)
-
-
 @jit
 def as_tensor(value, threads):
     """Each thread's value as its element of a tensor, which the compiler does not take for copies of one."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [value, threads], value.dtype, True, 1)
-
-
-@jit
-def load(address, COUNT: gl.constexpr, DTYPE: gl.constexpr):
-    """A tuple of neighbouring words of shared memory."""
-    return results_of(_LOAD_1 if COUNT == 1 else _LOAD_2 if COUNT == 2 else _LOAD_4, (address,), DTYPE)
 
 
 @jit
@@ -136,19 +80,8 @@ def load_each_twice(address):
 
 
 @jit
-def store(address, words):
-    run_assembly(_STORE_1 if len(words) == 1 else _STORE_2 if len(words) == 2 else _STORE_4, (address,) + words)  # noqa: RUF005
-
-
-@jit
-def end_copies():
-    run_assembly(_END_COPIES, ())
-
-
-@jit
-def await_copies():
-    """Those of this thread alone."""
-    run_assembly(_AWAIT_COPIES, ())
+def store_two(address, words):
+    run_assembly(_STORE_2, (address,) + words)  # noqa: RUF005
 
 
 @jit
@@ -161,11 +94,6 @@ def team_sync(team, THREADS: gl.constexpr):
 def team_sync_any(team, THREADS: gl.constexpr, bits):
     """Whether any of the team's threads has a bit set."""
     return run_assembly(_SYNC_ANY, (team + 1, gl.to_tensor(THREADS), bits))[0] != 0
-
-
-@jit
-def mma(x, w, sums, A: gl.constexpr):
-    return results_of(A, x + w + sums, gl.float32)
 
 
 @jit
