@@ -337,3 +337,11 @@ def test_real_models(report, out, name):
     tokenizers = [transformers.AutoTokenizer.from_pretrained(each) for each in (name, out)]
     chats = [each.apply_chat_template([{"role": "user", "content": "Héllo"}]) for each in tokenizers]
     assert chats[0] == chats[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_served"), [((), True), (("--group-size", 64), False), (("--zero-point",), False)]
+)
+def test_w4a8_that_vllm_would_refuse_is_named(report, saved, out, options, is_served):
+    result = report("quantize", saved("llama"), out, "--recipe", "int4_fp8", *options, *CPU)
+    assert ("vLLM takes int4 by FP8 only" not in str(result)) == is_served

@@ -99,7 +99,7 @@ class DecodeAttention(NamedTuple):
     window: int  # or 0
     capped: bool
     result: Gemm  # of the weights and the values, by batch and head. Only its epilogue is used
-    steady: frozenset[int]
+    steady: bool  # whether the cache, the position, the mask and the norms' weights are
 
 
 class TopK(NamedTuple):

@@ -181,9 +181,9 @@ def _plan_decode(call: DecodeCall, binding: Binding) -> Plan:
     epilogue, block = program_of(*binding.over(shape).write(call.result, _PRODUCT)), call.result.block_in_row(shape)
     result = Gemm(shape, 1, Operand((), None), (), None, tuple(binding.accesses), binding.numbers, epilogue, block or 0)
     mask, sinks = [each and each.slot for each in (call.mask, call.sinks)]
-    held: Any = {new.keys, new.values, new.position, mask, *(each.weight for each in new.norms)} - {None}
-    steady = frozenset(held if call.steady else ())
-    return binding.plan(DecodeAttention(new, mask, sinks, call.tickets.slot, call.window, call.capped, result, steady))
+    return binding.plan(
+        DecodeAttention(new, mask, sinks, call.tickets.slot, call.window, call.capped, result, call.steady)
+    )
 
 
 _cache_write = DirectOperation(_allocate_queries, _plan_cache_write)

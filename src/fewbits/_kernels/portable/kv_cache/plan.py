@@ -113,7 +113,7 @@ def plan_decode_attention(problem: DecodeAttention, target: Target) -> Plan:
     )
     padded_group = next_power_of_2(group)
     scratch = Strided((items * splits * padded_group * (width + 4),), (1,), torch.float32, True)
-    early = {new.keys, new.values, new.position, problem.mask, *(each.weight for each in new.norms)} - {None}
+    early = new.keys, new.values, new.position, problem.mask, *(each.weight for each in new.norms)
     arguments = GemmArguments(problem.result, target)
     config = DecodeConfig(
         group=group,
@@ -122,7 +122,7 @@ def plan_decode_attention(problem: DecodeAttention, target: Target) -> Plan:
         step=step,
         parts_at_once=min(max(JOINED_AT_ONCE // (padded_group * width), 1), 16),
         capped=problem.capped,
-        reads_early=early <= problem.steady,
+        reads_early=problem.steady,
         native=target.converts_fp8,
         epilogue=arguments.tile_program(problem.result.epilogue, problem.result.shape),
     )
@@ -131,6 +131,6 @@ def plan_decode_attention(problem: DecodeAttention, target: Target) -> Plan:
     given |= {"score_numbers": given["numbers"][:2], "window": window, "splits": splits, "C": config}
     options = evaluator.options(target) | {"num_warps": THREADS // target.warp_size, "num_stages": stages}
     launch = Launch(decode_attention_kernel, items * splits, given, pdl_mode(target), **options)
-    launch = launch.reading_early(problem.steady)
+    launch = launch.reading_early(frozenset([slot for slot in early if slot is not None and problem.steady]))
     reason = f"{splits} CTAs share the keys of each of {items} KV heads"
     return gemm_plan("portable", "decode_attention", {"keys": step, "splits": splits}, reason, launch, scratch)
