@@ -76,6 +76,7 @@ def sample(model: Any) -> None:
     """Of the whole model, in short windows. A step's time is the host's, so it does not grow with them."""
     recipe, tokens = fb.Recipe("int4_1x128"), SAMPLED[0] * SAMPLED[1]
     with Calibration(model, survey(model, recipe), recipe, DEVICE) as job:
+        job.sample(tokens, 0)  # to warm up
         start = now()
         job.sample(tokens, 0)
         print(f"sampling the text: {(now() - start) * TOKENS['cuda'] / tokens / 60:.1f} minutes more", flush=True)
