@@ -5,6 +5,7 @@ test compiles is looked up in `digests.txt`, where Triton is the release that th
 """
 
 import hashlib
+import re
 import struct
 from pathlib import Path
 
@@ -15,7 +16,9 @@ import triton
 FOLDER = Path(__file__).parents[1] / "kernels" / "hopper"
 RECORDED, NOT_YET_RUN = FOLDER / "digests.txt", FOLDER / "not_yet_run.txt"
 TRITON = "3.6.0"
-_OF_KERNELS = ("formats", "fusion", "kernels", "ops")  # the folders of tests whose passing on a GPU is recorded
+# The tests whose passing on a GPU is recorded. Any other reaches a Hopper kernel only through these operations.
+_OF_KERNELS = re.compile(r"kernels/|ops/test_\w*(gemm|epilogues|moe|attention|nf4|batch_invariance|large|sweep)")
+_ELSEWHERE = re.compile(r"portable|gfx\w+|sm(?!90)\d+")  # a parameter that names another backend or target
 _compiled = []  # in the process that compiles
 
 
@@ -83,14 +86,18 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("record_digests") and collection_path.parent == FOLDER.parents[1]:
-        return collection_path.name not in _OF_KERNELS or None
+    if config.getoption("record_digests") and collection_path.name.startswith("test_"):
+        name = collection_path.relative_to(FOLDER.parents[1]).as_posix()
+        return not _OF_KERNELS.match(name) or None
     return None
 
 
 def pytest_collection_modifyitems(config, items):
     def is_needed(item):
         marks = {mark.name for mark in item.iter_markers()}
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(each, str) and _ELSEWHERE.fullmatch(each) for each in parameters):
+            return False
         return ("compiler" in item.fixturenames or marks & {"gpu", "hopper"}) and not marks & {"alone", "hub"}
 
     if config.getoption("record_digests"):

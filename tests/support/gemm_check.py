@@ -4,6 +4,17 @@ import torch
 
 import fewbits as fb
 from fewbits import _reference
+from fewbits._formats import axis_blocks
+from fewbits._ops.core.backends import backend_for
+from fewbits._options import Settings, state
+
+
+def becomes_fp8_on_hopper(x, w):
+    x_block, w_block = (axis_blocks(each, 3)[-1] for each in (x, w))
+    x_fits = x.element in ("e4m3", "e5m2") and (x_block < 0 or x_block % 128 == 0)
+    if x.element == w.element == "e2m1" and x.scale == w.scale == "e8m0" and x_block == w_block == 32:
+        return not Settings.parse(state.text).batch_invariant
+    return x_fits and w.element in ("int4", "uint4", "e2m1") and not w.zero_point and (w_block < 0 or w_block % 32 == 0)
 
 
 def multiplies_in_fp8(x, w):
@@ -13,6 +24,10 @@ def multiplies_in_fp8(x, w):
     from fewbits._kernels.portable.gemm import plan as portable
     from fewbits._kernels.runtime.target import target_of
 
+    if backend_for(x.device, Settings.parse(state.text).backend) == "hopper" and becomes_fp8_on_hopper(
+        x.format, w.format
+    ):
+        return True
     return portable.instruction(x.format, w.format, target_of(x.device), x.shape[-1]).name == "FP8"
 
 

@@ -132,6 +132,7 @@ CHECKS = {
     "gemm, fp8 blocks": product("fp8_1x128", "fp8_128x128", NARROW_SUM),
     "gemm, mxfp8": product("mxfp8", "mxfp8", NARROW_SUM),
     "gemm, mxfp4": product("mxfp4", "mxfp4", NARROW_SUM),
+    "gemm, fp8 by int4": product("fp8_row", "int4_1x128", NARROW_SUM),
     "gemm, nvfp4": product("nvfp4", "nvfp4", NARROW_SUM),
     "gemm, int8": product("int8_row", "int8_row", F32_SUM),
     "gemm, 5 rows of bf16 by int4": product(BF16, "int4_1x128", F32_SUM, rows=5),

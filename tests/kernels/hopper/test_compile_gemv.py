@@ -15,7 +15,7 @@ from fewbits._kernels.hopper.gemm.gemv.plan import most_tiles
 from fewbits._ops.core.backends import plan_on
 
 pytestmark = pytest.mark.triton
-SM90, DEQUANTIZED = TARGETS["sm90"], "permute + wgmma_rs"
+SM90, DEQUANTIZED = TARGETS["sm90"], "wgmma_rs"
 
 
 def plan_for(m, n, k, kinds=MXFP4, target=SM90):

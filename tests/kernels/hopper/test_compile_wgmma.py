@@ -1,7 +1,6 @@
 """Every tile of the Hopper GEMMs compiles with each family of formats, fits, and has the main loop that it should."""
 
-import re
-from itertools import pairwise
+from itertools import product
 
 import pytest
 import torch
@@ -16,12 +15,21 @@ from fewbits._kernels.hopper.gemm.tile_configs import RS_TILES, SS_TILES, TileCh
 
 pytestmark = pytest.mark.triton
 NATIVE = {"QGMMA": [FP8, FAMILIES["fp8 rows"]], "HGMMA": [BF16], "IGMMA": [FAMILIES["int8"]]}
-# The weights decide the kernel, and each list is dequantized in much the same way, so its pairings take turns.
-DEQUANTIZED = [
-    ["fp8 weights", "int8 weights", "mxfp8"],
-    ["int4 weights"],
-    ["mxfp4", "nvfp4 weights", "mxfp4 weights", "nvfp4"],
-]
+# For each instruction. The pairings of a list take turns.
+DEQUANTIZED = {
+    "HGMMA": [
+        [
+            (torch.bfloat16, "int4_1x128"),
+            FAMILIES["int4 weights"],
+            (torch.bfloat16, "uint4[1,64]:scale=bf16:zero_point=True"),
+        ],
+        [
+            *map(FAMILIES.get, ["mxfp4 weights", "fp8 weights", "nvfp4", "int8 weights", "mxfp8"]),
+            (torch.bfloat16, "nf4[1,64]"),
+        ],
+    ],
+    "QGMMA": [[("fp8_row", "int4_1x128"), ("fp8_row", "mxfp4"), ("fp8_1x128", "int4[1,64]")]],
+}
 WIDEST, WIDEST_PAIR = SS_TILES[-2:]
 
 
@@ -30,10 +38,10 @@ def dense_cases():
         for j, (name, kin) in enumerate(NATIVE.items()):
             splits = 1 + ((i + j) % 3 == 0 and not tile.staged)
             yield TileChoice(tile, splits), kin[i % len(kin)], name, "dense", torch.bfloat16
-    for i, tile in enumerate(RS_TILES):
-        yield from (
-            (TileChoice(tile, 1), FAMILIES[kin[i % len(kin)]], "HGMMA", "dense", torch.bfloat16) for kin in DEQUANTIZED
-        )
+    for tiles, (name, lists) in zip(RS_TILES, DEQUANTIZED.items(), strict=True):
+        for (i, tile), kin in product(enumerate(tiles), lists):
+            layout = "offs" if tile.warpgroups == 2 and tile.rows not in hopper.DENSE_ROWS and i % 3 == 1 else "dense"
+            yield TileChoice(tile, 1 + (i % 3 == 2)), kin[(i + i // 3) % len(kin)], name, layout, torch.bfloat16
 
 
 CASES = [
@@ -41,7 +49,7 @@ CASES = [
     (TileChoice(WIDEST, 1), FP8, "QGMMA", "offs", torch.bfloat16),
     (TileChoice(WIDEST_PAIR, 1), FP8, "QGMMA", "offs", "fp8_1x128"),
     (TileChoice(WIDEST, 1), BF16, "HGMMA", "counts", "mxfp4"),
-    (TileChoice(RS_TILES[-2], 1), FAMILIES["mxfp4"], "HGMMA", "offs", "mxfp4"),
+    (TileChoice(RS_TILES[0][-3], 1), FAMILIES["mxfp4 weights"], "HGMMA", "offs", "mxfp4"),
 ]
 
 
@@ -59,15 +67,21 @@ def test_hopper_gemm(compiler, case):
     assert instruction in code and "UTMALDG" in code and "USETMAXREG" in code
     assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
     # Where the assembler cannot keep products in flight, it waits after each instruction.
-    assert all(4 * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
-    if not choice.tile.dequantizes:
-        # Descriptors that are not in uniform registers are moved there before each instruction.
-        assert all(loop.count("R2UR") < 4 for loop in main_loops(code))
-    if choice.tile.dequantizes:
-        # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
-        events = re.findall(r"WARPGROUP\.DEPBAR|BAR\.SYNC|SYNCS\.ARRIVE\.TRANS64\.A1T0", code)
-        after_products = [later for event, later in pairwise(events) if event.startswith("WARPGROUP")]
-        assert "BAR.SYNC" in after_products and not any(event.startswith("SYNCS") for event in after_products)
+    in_a_sum = 1 if kinds == ("fp8_row", "mxfp4") else 2 if kinds[1] == "int4[1,64]" else 4
+    assert all(in_a_sum * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))
+    # Descriptors that are not in uniform registers are moved there before each instruction.
+    assert all(loop.count("R2UR") < 4 for loop in main_loops(code))
+
+
+def built_for_mxfp4(rows, layout):
+    plan = hopper.plan_gemm(product_problem(FAMILIES["mxfp4"], rows, layout), TARGETS["sm90"])
+    return machine_code(checked_kernels(TARGETS["sm90"], plan)[-1])
+
+
+@pytest.mark.parametrize(("rows", "layout"), [(4096, "dense"), (9, "counts")])
+def test_mxfp4_by_mxfp4_takes_fp8_instructions(compiler, rows, layout):
+    code = compiler(built_for_mxfp4, rows, layout)
+    assert "E5M2.E5M2" in code and "HGMMA" not in code and spills(code) < 40
 
 
 def built_with_residual():

@@ -39,10 +39,10 @@ def explained(backend, call, *args, **kwargs):
 
 def test_every_present_type_is_listed():
     assert {element.storage for element in ELEMENTS.values()} <= set(codecs.STORAGES) == set(VALUE_TYPES)
-    assert {name for name, element in ELEMENTS.items() if element.bits <= 8} == {*operands.DEQUANTIZED_ELEMENTS, "nf4"}
+    assert {name for name, element in ELEMENTS.items() if element.bits <= 8} == set(operands.DEQUANTIZED_ELEMENTS)
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(1, "mma_gemm"), (200, "permute + wgmma_rs")])
+@pytest.mark.parametrize(("rows", "kernel"), [(1, "mma_gemm"), (200, "wgmma_rs")])
 def test_hopper_passes_a_clone_of_e2m1_to_the_portable_backend(rows, kernel):
     x = operand((rows, 1024), BF16)
     assert explained("hopper", fb.gemm, x, operand((512, 1024), "e2m1[1,128]")).kernel == kernel
@@ -91,6 +91,11 @@ def complaint(like, rows):
     return error.error_message
 
 
-@pytest.mark.parametrize(("like", "rows"), [("e2m1", 1), ("e2m1", 200), ("e4m3", 200)])
-def test_listing_a_type_does_not_make_hopper_take_it_for_an_integer(compiler, like, rows):
-    assert compiler(complaint, like, rows) == "Hopper cannot dequantize this element"
+def test_listing_a_type_does_not_make_the_gemv_take_it_for_an_integer(compiler):
+    assert compiler(complaint, "e2m1", 1) == "Hopper cannot dequantize this element"
+
+
+@pytest.mark.parametrize("like", ["e2m1", "e4m3"])
+def test_nor_does_it_make_wgmma_rs(like):
+    with pytest.raises(KeyError, match="twin"):
+        complaint(like, 200)

@@ -41,13 +41,21 @@ def for_every_plan(plans_for, run):
         done += 1
 
 
+def in_turn(offered):
+    """`wgmma_rs` offers every tile for any rows, so each problem takes a part of them."""
+    return random.sample(offered, min(len(offered), 2)) if offered[0].tile.dequantizes else offered
+
+
 @cache
 def hopper_plans(problem):
     card = target_of(torch.device("cuda", 0))
-    if hopper.unsupported_reason(problem, card):  # as for dequantized weights with blocks of 128 columns
-        return [plan_on(problem, card, "hopper")]
+    assert hopper.unsupported_reason(problem, card) is None
     # With three SMs each CTA takes many tiles.
-    return [hopper.plan_gemm(problem, t, choice) for t in (card, card.limited_to(3)) for choice in choices(problem, t)]
+    return [
+        hopper.plan_gemm(problem, t, choice)
+        for t in (card, card.limited_to(3))
+        for choice in in_turn(choices(problem, t))
+    ]
 
 
 def run_and_check(plans_for, x, w, dtype=torch.bfloat16):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import triton
 
 from fewbits._kernels.gluon import gl, jit, mbarrier
-from fewbits._kernels.gluon.inline_ptx import assembly, run_assembly
+from fewbits._kernels.gluon.inline_ptx import WARP_NUMBER, assembly, run_assembly
 
 ClusterPosition = namedtuple("ClusterPosition", "cluster rank size")  # `rank` is this CTA's, in its cluster
 
@@ -34,6 +34,15 @@ def advance(state, C: gl.constexpr):
 @jit
 def execute(INSTRUCTION: gl.constexpr):
     gl.inline_asm_elementwise(INSTRUCTION, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@jit
+def own_warpgroup():
+    """Its number in the first partition, or 0 in a partition of one."""
+    if gl.num_warps() == 4:
+        return gl.constexpr(0)
+    else:
+        return gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.int32, True, 1) // 4
 
 
 @jit
@@ -82,7 +91,7 @@ def _await_cluster():
 @jit
 def cluster_wait(C: gl.constexpr, WARPGROUPS: gl.constexpr = 1):
     """After this the other CTAs have their barriers ready, and their pipelines free."""
-    if C.splits and WARPGROUPS == 2:
+    if C.splits and WARPGROUPS > 1:
         _await_cluster()
     elif C.splits:
         run_assembly(_WAIT, ())

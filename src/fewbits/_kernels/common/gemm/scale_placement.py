@@ -28,14 +28,14 @@ def scale_folds(format: Format, dtype: torch.dtype | None) -> bool:
     return dtype in exact.get(format.scale, ())
 
 
-def factored(problem: Gemm, dtype: torch.dtype | None) -> Gemm:
+def factored(problem: Gemm, dtype: torch.dtype | None, keeps_x_scale: bool = False) -> Gemm:
     """The same problem, for a matrix instruction that takes `dtype`, or with None the elements as they are stored.
 
     A quantized operand's `value` becomes what the instruction is to take, and it keeps its `scale` only if that is
-    to multiply each step. The epilogue applies the rest.
+    to multiply each step. The epilogue applies the rest, but for a scale of x that the mainloop asks to keep.
     """
     operands, tensors = (problem.x, *problem.w), list(problem.tensors)
-    along_k = tuple([scaled_along_k(problem, each) for each in operands])
+    along_k = tuple([scaled_along_k(problem, each) or (keeps_x_scale and each is problem.x) for each in operands])
     storages = tuple([each and each.storage for each in tensors])
     changed, epilogue, moved = _factored_programs(operands, problem.epilogue, storages, along_k, dtype)
     x, *w = [new if old.format else old for old, new in zip(operands, changed, strict=True)]

@@ -13,26 +13,35 @@ from fewbits._kernels.hopper.gemm.config import WGMMA_M
 
 LONG = gl.constexpr(12)  # steps from which one copy of a program serves all boxes, to spare the instruction cache
 LONG_BOX = gl.constexpr(64)  # its columns: with more it spills
-IN_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 # `TileCoords`, and the first row, from which they can be made again in another layout.
 EpilogueCoords = namedtuple("EpilogueCoords", "group rows columns first_column row_end column_end first_row")
 
 
 @constexpr_function
-def runs_layout(columns: int, run: int):
+def runs_layout(columns: int, run: int, warps: int):
     """Each warp keeps the 16 rows that it has in the accumulator."""
     lanes = max(min(columns // run, 8), 2)
-    return gl.BlockedLayout([lanes // 2, run], [32 // lanes, lanes], [4, 1], [1, 0])
+    return gl.BlockedLayout([lanes // 2, run], [32 // lanes, lanes], [4, warps // 4], [1, 0])
 
 
 @constexpr_function
-def result_layout(columns: int, swap_ab: bool):
+def rows_layout(warps: int):
+    """A warp has whole rows of a box that is 16 columns for each warp."""
+    return gl.BlockedLayout([1, 8], [16 // warps, 2 * warps], [warps, 1], [1, 0])
+
+
+@constexpr_function
+def result_layout(columns: int, swap_ab: bool, warps: int = 4):
     """wgmma's, as [rows of x, rows of w]. Under its own name, a single column is copied into every register."""
     registers = [[0, 1], [8, 0]] + [[0, 1 << bit] for bit in range(3, columns.bit_length() - 1)]
-    bases = registers, [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    bases = (
+        registers,
+        [[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]],
+        [[16 << bit, 0] for bit in range(warps.bit_length() - 1)],
+    )
     order = -1 if swap_ab else 1
     levels = [[each[::order] for each in level] for level in bases]
-    return gl.DistributedLinearLayout(*levels, [], [64, columns][::order])
+    return gl.DistributedLinearLayout(*levels, [], [16 * warps, columns][::order])
 
 
 @jit
@@ -48,7 +57,16 @@ def in_runs(coords, COLUMNS: gl.constexpr, T: gl.constexpr):
     group, _, _, column, end, N, row = coords
     if T.packed:
         column, N = column // 2, N - N // 2
-    return make_coords(group, row, end, column, N, coords.rows.shape[0], COLUMNS, runs_layout(COLUMNS, T.run))
+    return make_coords(
+        group,
+        row,
+        end,
+        column,
+        N,
+        coords.rows.shape[0],
+        COLUMNS,
+        runs_layout(COLUMNS, T.run, gl.num_warps()),
+    )
 
 
 @jit
@@ -95,7 +113,7 @@ def finish(results, arguments, work, N, P: gl.constexpr, C: gl.constexpr, PUT: g
 def finish_box(results, arguments, work, box, N, P: gl.constexpr, C: gl.constexpr, PUT: gl.constexpr):
     ROWS: gl.constexpr = results[0].shape[0]
     WIDTH: gl.constexpr = results[0].shape[1]
-    LAYOUT: gl.constexpr = IN_ROWS if C.regroups else results[0].type.layout
+    LAYOUT: gl.constexpr = rows_layout(gl.num_warps()) if C.regroups else results[0].type.layout
     arranged = ()
     for i in gl.static_range(len(results)):
         arranged += (gl.convert_layout(results[i], LAYOUT),)

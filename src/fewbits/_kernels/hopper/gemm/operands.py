@@ -1,5 +1,6 @@
 """Which operands the Hopper GEMMs take, and how TMA sees them."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -13,8 +14,8 @@ from fewbits._kernels.runtime.launch import Pointer
 
 MAX_SIZE = 1 << 30  # TMA's coordinates are 32-bit
 STEP_BYTES = 128
-# What `dequant` converts. A format with any other element takes the portable backend.
-DEQUANTIZED_ELEMENTS = ("e4m3", "e5m2", "e2m1", "int4", "uint4", "int8", "uint8")
+# What `wgmma_rs` decodes. A format with any other element takes the portable backend.
+DEQUANTIZED_ELEMENTS = ("e4m3", "e5m2", "e2m1", "nf4", "int4", "uint4", "int8", "uint8")
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -61,7 +62,29 @@ def dequant_dtype(problem: Gemm) -> torch.dtype | None:
     x, w = problem.x, problem.w[0]
     if w.format is None or (_is_fp8(problem, x) and _is_fp8(problem, w)):
         return None
-    return None if _is_int8(problem, x) and _is_int8(problem, w) else x.dtype or torch.bfloat16
+    if _is_int8(problem, x) and _is_int8(problem, w):
+        return None
+    if x.format and _is_fp8(problem, x) and _fits_fp8(problem, w) and _k_unit(problem, x) == STEP_BYTES:
+        return torch.bfloat16 if _unsupported_by_tma(problem, "x", x) else ELEMENTS[x.format.element].dtype
+    return x.dtype or torch.bfloat16
+
+
+def _k_unit(problem: Gemm, operand: Operand) -> int:
+    """The most of a step that shares a scale."""
+    return math.gcd(problem.access(operand.scale).blocks[2] if scaled_along_k(problem, operand) else 0, STEP_BYTES)
+
+
+def _fits_fp8(problem: Gemm, w: Operand) -> bool:
+    """Whether FP8 holds the elements, and an instruction's 32 share a scale."""
+    format = w.format
+    is_plain = format is not None and format.element in ("int4", "uint4", "e2m1") and not format.zero_point
+    return is_plain and _k_unit(problem, w) >= 32
+
+
+def reads_x_as_stored(problem: Gemm) -> bool:
+    """Where w is dequantized. Otherwise x is first written out in 16 bits."""
+    x, dtype = problem.x, dequant_dtype(problem)
+    return dtype not in HALVES or (x.data is not None and x.dtype == dtype and not _unsupported_by_tma(problem, "x", x))
 
 
 def _is_fp8(problem: Gemm, operand: Operand) -> bool:
@@ -83,9 +106,9 @@ def unsupported_operand(problem: Gemm) -> str | None:
         if operand.format and operand.format.element not in DEQUANTIZED_ELEMENTS:
             return f"the Hopper kernels do not dequantize {operand.format.element}, the element of {name}"
     if dtype is not None:
-        if dtype not in HALVES or max(problem.shape[0] * problem.shape[1], problem.k) > MAX_SIZE:
-            return "x cannot be permuted in 16 bits"
-        if x.format and scaled_along_k(problem, x) and not scale_folds(x.format, dtype):
+        if dtype.itemsize > 2 or max(problem.shape[0] * problem.shape[1], problem.k) > MAX_SIZE:
+            return "x cannot be written out in 16 bits"
+        if dtype in HALVES and x.format and scaled_along_k(problem, x) and not scale_folds(x.format, dtype):
             return "the scales of x cannot be folded into its elements"
     elif x.format and x.format.element == "int8" and problem.k >= INT32_K:
         return "K is too long for sums in int32"
@@ -98,10 +121,8 @@ def unsupported_operand(problem: Gemm) -> str | None:
             return reason
         if scaled_along_k(problem, operand) and problem.access(operand.scale).strides[2] >= MAX_SIZE:
             return f"the scales of {name} are too far apart along K"
-        if scaled_along_k(problem, operand) and problem.access(operand.scale).blocks[2] % STEP_BYTES:
-            assert operand.format
-            if not scale_folds(operand.format, dtype):
-                return f"the blocks of {name} along K are not a multiple of {STEP_BYTES}"
+        if dtype is None and _k_unit(problem, operand) < STEP_BYTES:
+            return f"the blocks of {name} along K are not a multiple of {STEP_BYTES}"
     return None
 
 

@@ -4,14 +4,14 @@ Times are nanoseconds. `python -m benchmarks.tune` shows how far the choice is f
 """
 
 from functools import lru_cache
-from math import ceil, inf
+from math import ceil, inf, sqrt
 from typing import NamedTuple
 
-from fewbits._kernels.common.gemm.split_k import MAX_SPLITS
 from fewbits._kernels.hopper.gemm import tile_configs
 from fewbits._kernels.hopper.gemm.gemv import plan as gemv
 from fewbits._kernels.hopper.gemm.operands import dequant_dtype, element_bits, unsupported_operand
 from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, STEP, KernelVariant, TileChoice, TileConfig
+from fewbits._kernels.hopper.gemm.wgmma_rs import mxfp4_x
 from fewbits._kernels.hopper.gemm.wgmma_rs import plan as wgmma_rs
 from fewbits._kernels.hopper.gemm.wgmma_ss import plan as wgmma_ss
 from fewbits._kernels.mma_sync import plan as mma_sync
@@ -26,6 +26,8 @@ OVERLAP = 5.1  # the norm that adds the times of arithmetic and memory. They ove
 LAST_WRITE = 8.5  # for each column of a staged tile that no other follows
 HALF_TILE = 0.65  # the time of a tile that has rows for only one of its two warpgroups
 UNEVEN_END = 0.25  # of a tile's time, for which a grouped GEMM waits on its last SM
+SPREAD = 2  # standard deviations
+DENSE_ROWS = (8, 192, 256)  # of tiles that a grouped GEMM gains nothing by
 MOST_ROWS_ALONE = 512  # for tiles of one warpgroup, whose times leave out the traffic in L2 of many rows
 MOST_KERNELS = 8  # for all the row counts of one weight
 # Whatever can take 64 rows can take fewer, and whatever can take the last can take any number above 64.
@@ -39,7 +41,7 @@ class Workload(NamedTuple):
     weights: int
     steps: int
     row_bytes: int  # of a weight
-    dequantizes: bool
+    dequantizes: int  # the bytes of what w becomes, or 0
     num_sms: int
     bytes_per_ns: int
 
@@ -50,9 +52,7 @@ def unsupported_reason(problem: Gemm, target: Target) -> str | None:
         return "the Hopper kernel has no groups along K"
     if reason := unsupported_operand(problem):
         return reason
-    if dequant_dtype(problem) and problem.block > 64:
-        return f"no tile of these operands has {problem.block} columns in one warpgroup"
-    return None
+    return wgmma_rs.unsupported_reason(problem) if dequant_dtype(problem) else None
 
 
 def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[TileChoice]:
@@ -62,16 +62,17 @@ def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[Ti
     """
     workload = workload_of(problem, target)
     offered = _offered(workload)
-    usable = frozenset(offered) if workload.dequantizes else wgmma_ss.usable(problem, target)
+    usable = (wgmma_rs if workload.dequantizes else wgmma_ss).usable(problem, target)
     if target.batch_invariant:
         usable = frozenset(each for each in usable if each.splits == 1)
-    if shortlisted and not workload.dequantizes:
+    if shortlisted:
         usable = shortlist(workload._replace(rows=0), usable)
     return sorted((each for each in offered if each in usable), key=lambda each: estimate(workload, each))
 
 
 def workload_of(problem: Gemm, target: Target) -> Workload:
-    (count, M, N), groups, dequantizes = problem.shape, problem.groups, dequant_dtype(problem) is not None
+    (count, M, N), groups, dtype = problem.shape, problem.groups, dequant_dtype(problem)
+    dequantizes = dtype.itemsize if dtype else 0
     row_bytes = cdiv(problem.k * element_bits(problem, problem.w[0]), 8)
     steps, rows = cdiv(problem.k if dequantizes else row_bytes, STEP), groups.expected_rows if groups else M
     gpu = target.num_sms, target.bytes_per_ns
@@ -88,22 +89,27 @@ def _plan_few_rows(problem: Gemm, target: Target) -> Plan | None:
     return choice and mma_sync.plan_gemm(problem, target, choice, "hopper")
 
 
-def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None) -> Plan:
+def plan_gemm(problem: Gemm, target: Target, choice: TileChoice | None = None, residuals: int | None = None) -> Plan:
+    """`residuals` is for `mxfp4_x`."""
+    if choice is None and mxfp4_x.applies(problem, target):
+        return mxfp4_x.plan_gemm(problem, target, lambda shifted, slot: plan_gemm(shifted, target, None, slot))
     if choice is None and (plan := _plan_few_rows(problem, target)):
         return plan
     choice, groups = choice or choices(problem, target, shortlisted=True)[0], problem.groups
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
     reason = f"the cost model's best for {rows} x {problem.shape[2]} x {problem.k} on {target.num_sms} SMs"
     reason += ", with swap-AB" * choice.tile.swap_ab
-    return (wgmma_rs if choice.tile.dequantizes else wgmma_ss).plan_gemm(problem, target, choice, reason)
+    if choice.tile.dequantizes:
+        return wgmma_rs.plan_gemm(problem, target, choice, reason, residuals)
+    return wgmma_ss.plan_gemm(problem, target, choice, reason)
 
 
 def tiles(workload: Workload) -> list[TileConfig]:
     """Any group may turn out to be large, so a grouped GEMM takes only tiles with two warpgroups."""
-    known = tile_configs.RS_TILES if workload.dequantizes else tile_configs.SS_TILES
+    known = tile_configs.RS_TILES[workload.dequantizes == 1] if workload.dequantizes else tile_configs.SS_TILES
     offered = [tile for tile in known if tile.weights == workload.weights]
     if workload.groups:
-        return [tile for tile in offered if tile.warpgroups == 2]
+        return [tile for tile in offered if tile.warpgroups == 2 and tile.rows not in DENSE_ROWS]
     if workload.dequantizes:
         return offered
     return [tile for tile in offered if _takes(tile, workload.rows)]
@@ -126,16 +132,18 @@ def _splits(workload: Workload, tile: TileConfig) -> list[int]:
     count = tile_count(workload, tile)
     if 2 * count > workload.num_sms:
         return []
-    if workload.dequantizes:
-        powers = [1 << bits for bits in range(1, MAX_SPLITS.bit_length())]
-        return [each for each in powers if count * each <= workload.num_sms and 2 * each <= workload.steps]
     stages = ceil(workload.steps / tile.steps)
     fitting = [each for each, part in CLUSTERS.items() if count * each <= workload.num_sms * part]
     return [each for each in fitting if (each - 1) * ceil(stages / each) < stages]
 
 
+def _planned_rows(workload: Workload) -> float:
+    """A group that just overflows a tile has its weights dequantized twice, so most of a random routing must fit."""
+    return workload.rows + SPREAD * sqrt(workload.rows) * bool(workload.groups and workload.dequantizes)
+
+
 def tile_count(workload: Workload, tile: TileConfig) -> int:
-    return max(workload.groups, 1) * ceil(workload.rows / tile.rows) * ceil(workload.columns / tile.columns)
+    return max(workload.groups, 1) * ceil(_planned_rows(workload) / tile.rows) * ceil(workload.columns / tile.columns)
 
 
 def estimate(workload: Workload, choice: TileChoice) -> float:
@@ -146,13 +154,17 @@ def estimate(workload: Workload, choice: TileChoice) -> float:
     waves = ceil(num_ctas / num_sms)
     idle = 0 if dequantizes else 1 - num_ctas / (waves * num_sms)
     step = tile.step_ns * (HALF_TILE if half else 1) * (1 - IDLE_GAIN * idle)
-    compute = waves * ceil(steps / splits) * step + (waves - 1) * tile.finish_ns
+    own_steps = ceil(steps / splits / tile.steps) * tile.steps if dequantizes else ceil(steps / splits)
+    compute = waves * own_steps * step + (waves - 1) * tile.finish_ns
     slowdown = 1 if groups or dequantizes else 1 + SHORT_RUNS / tile.steps
     w_rows = N * weights * (1 + READ_APART * (splits > 1 and tile.rows < M and not dequantizes))
     memory = max(groups, 1) * ((M + w_rows) * row_bytes + 2 * M * N) / (OF_PEAK * bytes_per_ns) * slowdown
-    # A ticket costs two trips to L2, and the last CTA reads the other parts one after another.
-    split_k = 1200 + splits * tile.rows * tile.width / 8 if dequantizes else 89 * splits + tile.rows * tile.width / 11
-    ending = tile.finish_ns + LAST_WRITE * tile.width * tile.staged + (UNEVEN_END * steps * step if groups else 0)
+    split_k = (400 + 200 * splits if dequantizes else 89 * splits) + tile.rows * tile.width / 11
+    ending = (
+        tile.finish_ns
+        + LAST_WRITE * tile.width * (tile.staged and not dequantizes)
+        + (UNEVEN_END * steps * step if groups else 0)
+    )
     return (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP) + ending + split_k * (splits > 1)
 
 
@@ -160,7 +172,7 @@ def estimate(workload: Workload, choice: TileChoice) -> float:
 def shortlist(workload: Workload, usable: frozenset[TileChoice]) -> frozenset[TileChoice]:
     """The choices for a weight, whatever its rows. The kernels that are missed least go until few are left."""
     samples = []
-    for rows in SAMPLE_ROWS:
+    for rows in (8,) * bool(workload.dequantizes) + SAMPLE_ROWS:
         sample = workload._replace(rows=rows)
         timed = sorted((estimate(sample, each), each.kernel) for each in _offered(sample) if each in usable)
         samples.append([(time / timed[0][0], kernel) for time, kernel in timed])

@@ -4,10 +4,11 @@ Times are nanoseconds, with every SM busy. A step is 128 bytes of K, which takes
 as in 16 bits, or 128 elements where the weights are dequantized.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 STEP = 128
-# The numbers of CTAs that can split K in `wgmma_ss`, with the part of an H100 that such clusters can occupy.
+# The numbers of CTAs that can split K, with the part of an H100 that such clusters can occupy.
 # A cluster lies in one GPC, and those come in several sizes.
 CLUSTERS = {2: 1.0, 3: 0.89, 4: 0.91, 6: 0.78, 8: 0.91}
 
@@ -19,7 +20,7 @@ class TileConfig(NamedTuple):
     stages: int  # at most: more loads in flight than hide the latency make memory slower
     step_ns: int
     finish_ns: int  # to write the result
-    steps: int = 1  # in a stage, unless it dequantizes
+    steps: int = 1  # in a stage
     dequantizes: bool = False  # whether it is a tile of `wgmma_rs`
     staged: bool = False  # whether store warps write its result, from shared memory
 
@@ -34,7 +35,7 @@ class TileConfig(NamedTuple):
 
     @property
     def warpgroups(self) -> int:
-        return self.columns // 64 if self.dequantizes else max(self.rows // 64, 1)
+        return (3 if self.columns == 192 else 2) if self.dequantizes else max(self.rows // 64, 1)
 
 
 class KernelVariant(NamedTuple):
@@ -76,12 +77,41 @@ SS_TILES = (
     TileConfig(128, 256, 1, 4, 738, 1614),
     TileConfig(128, 128, 2, 4, 738, 1614),
 )
+_rs = partial(TileConfig, dequantizes=True)
+# For 16-bit instructions, and then for FP8.
 RS_TILES = (
-    TileConfig(16, 64, 1, 10, 300, 200, dequantizes=True),
-    TileConfig(16, 128, 1, 5, 380, 250, dequantizes=True),
-    TileConfig(16, 128, 2, 5, 720, 300, dequantizes=True),
-    TileConfig(32, 128, 1, 5, 420, 300, dequantizes=True),
-    TileConfig(64, 128, 1, 5, 520, 500, dequantizes=True),
-    TileConfig(64, 128, 2, 5, 950, 700, dequantizes=True),
-    TileConfig(128, 128, 1, 5, 780, 800, dequantizes=True),
+    (
+        _rs(8, 128, 1, 6, 285, 300, 2),
+        _rs(16, 128, 1, 6, 325, 400, 2),
+        _rs(16, 256, 1, 5, 635, 500, 2),
+        _rs(32, 128, 1, 6, 360, 500, 2),
+        _rs(32, 192, 1, 6, 530, 600, 2),
+        _rs(64, 128, 1, 4, 465, 900, 2),
+        _rs(64, 192, 1, 4, 660, 1100, 2),
+        _rs(96, 128, 1, 6, 615, 1100, staged=True),
+        _rs(128, 128, 1, 5, 700, 1300, staged=True),
+        _rs(192, 128, 1, 3, 1020, 1700, staged=True),
+        _rs(16, 128, 2, 5, 650, 500, 2),
+        _rs(32, 128, 2, 5, 720, 600, 2),
+        _rs(64, 128, 2, 6, 930, 1100, staged=True),
+        _rs(96, 128, 2, 5, 1230, 1400, staged=True),
+        _rs(128, 128, 2, 4, 1500, 1700, staged=True),
+    ),
+    (
+        _rs(16, 128, 1, 6, 255, 400, 2),
+        _rs(16, 192, 1, 5, 375, 500, 2),
+        _rs(16, 256, 1, 5, 480, 500, 2),
+        _rs(32, 128, 1, 6, 298, 500, 2),
+        _rs(32, 192, 1, 6, 420, 600, 2),
+        _rs(64, 128, 1, 5, 345, 900, 2),
+        _rs(64, 192, 1, 5, 505, 1100, 2),
+        _rs(96, 128, 1, 5, 420, 1100, 2, staged=True),
+        _rs(128, 128, 1, 4, 485, 1300, 2, staged=True),
+        _rs(256, 128, 1, 5, 810, 2100, staged=True),
+        _rs(16, 128, 2, 5, 500, 500, 2),
+        _rs(32, 128, 2, 5, 590, 600, 2),
+        _rs(64, 128, 2, 4, 690, 1100, 2, staged=True),
+        _rs(96, 128, 2, 6, 840, 1400, staged=True),
+        _rs(128, 128, 2, 6, 970, 1700, staged=True),
+    ),
 )

@@ -2,7 +2,7 @@
 
 In a dense GEMM every warp works that out alone. In a grouped one, tiles differ in cost, and CTAs that drifted apart
 would stop sharing weights in L2. So a CTA draws each tile after its first from a counter, as late as it can. One warp
-does that, and posts the `WorkTile` in a mailbox for the others. Only `scheduler_warp` spares a short K the draw.
+does that, and posts the `WorkTile` in a mailbox for the others.
 """
 
 from collections import namedtuple
@@ -35,8 +35,8 @@ class SchedulerParams(NamedTuple):
     groups: GroupSizes
     M: Any
     N: Any
-    along_k: Any  # the kernel's own: `KStages` or `KSplit`
-    num_items: Any  # the most tiles that there can be, times any splits that no cluster takes
+    along_k: Any  # a `KStages`
+    num_items: Any  # the most tiles that there can be
     scratch: Any
     order: TileOrder  # of a dense GEMM
 
@@ -53,10 +53,9 @@ def dense_work(tile, live, M, order, C: gl.constexpr):
         row_tiles, column_tiles = order.row_tiles.to(gl.int32), order.column_tiles.to(gl.int32)
         i, j = tile_coords.tile_position(tile, row_tiles, column_tiles, C.band, order)
         row, column = i * C.tile_rows, j * C.tile_columns
-        if C.shifts_last_tile:
-            # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The
-            # rows that it then shares with its neighbour are written twice, with the same bits.
-            row = gl.minimum(row, M - C.tile_rows)
+        # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The rows that
+        # it then shares with its neighbour are written twice, with the same bits.
+        row = gl.minimum(row, M - C.tile_rows)
     return WorkTile(tile * 0, row, gl.where(live, M, row), column)
 
 
@@ -102,7 +101,7 @@ def post_drawn_work(wave, ticket, cursor, sched, mailbox, C: gl.constexpr):
 
 @jit
 def scheduler_warp(sched, mailbox, C: gl.constexpr):
-    """In `wgmma_ss` a warp of its own draws a tile once the producers have both released the one before.
+    """It draws a tile once the producers have both released the one before.
 
     A tile of few stages would not hide the draw, so then each CTA makes up its tickets, in a fixed order.
     """

@@ -1,141 +1,189 @@
-"""Planning `wgmma_rs`: what the kernel is compiled for, and the launches that permute x and multiply."""
+"""Planning `wgmma_rs`: which tiles and splits suit a problem, and what the kernel is compiled for."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-import torch
-
-from fewbits._ir import tensors_of
-from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.gemm import split_k
-from fewbits._kernels.common.gemm.arguments import GemmArguments, gemm_plan, most_tiles
-from fewbits._kernels.common.gemm.scale_placement import factored
-from fewbits._kernels.hopper.gemm.config import WgmmaConfig, dense_order, mixes_columns, reserved_bytes, shared_fields
-from fewbits._kernels.hopper.gemm.dequant import DequantConfig, dequant_config
-from fewbits._kernels.hopper.gemm.operands import TmaMatrix, as_matrix, dequant_dtype, element_bits
-from fewbits._kernels.hopper.gemm.tile_configs import STEP, TileChoice, TileConfig
-from fewbits._kernels.hopper.gemm.tile_scheduler import COUNTER, launch_options
-from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import COLUMNS, ROWS, permute_activations_kernel, wgmma_rs_kernel
-from fewbits._kernels.problems import Gemm, Plan, Strided, cdiv
-from fewbits._kernels.runtime.launch import Launch, Pointer
-from fewbits._kernels.runtime.pdl import pdl_mode
+from fewbits._kernels.common.gemm.arguments import GemmArguments
+from fewbits._kernels.common.gemm.scale_placement import factored, scale_folds, scaled_along_k
+from fewbits._kernels.common.tile_eval import TensorView
+from fewbits._kernels.gluon.inline_ptx import Assembly
+from fewbits._kernels.hopper.gemm import cluster_split_k
+from fewbits._kernels.hopper.gemm.config import DRAWS_AHEAD, WgmmaConfig, mixes_columns, shared_fields
+from fewbits._kernels.hopper.gemm.launch import plan_launch, scratch_of
+from fewbits._kernels.hopper.gemm.operands import as_matrix, dequant_dtype, element_bits, reads_x_as_stored
+from fewbits._kernels.hopper.gemm.stages import WGMMA_M
+from fewbits._kernels.hopper.gemm.staging import staged_result
+from fewbits._kernels.hopper.gemm.tile_configs import CLUSTERS, RS_TILES, STEP, TileChoice
+from fewbits._kernels.hopper.gemm.wgmma_rs.activations import after_writing_x, written_matrix
+from fewbits._kernels.hopper.gemm.wgmma_rs.decode import DTYPES
+from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import wgmma_rs_kernel
+from fewbits._kernels.hopper.gemm.wgmma_rs.mainloop import mainloop_ptx, schedule
+from fewbits._kernels.hopper.gemm.wgmma_rs.parameters import parameters_ptx
+from fewbits._kernels.hopper.gemm.wgmma_rs.smem import ALONG_K, RUNS, WORDS, Arithmetic, Parameter, RsSmem
+from fewbits._kernels.hopper.gemm.wgmma_rs.stores import store_rows_ptx
+from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.runtime.target import Target
 
-PINGPONG_ROWS = 64  # from which a wgmma takes long enough for the other warpgroup to dequantize meanwhile
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+SHIFTS_FROM = 64  # rows. With fewer, four partial sums in a step cost less than the vote on whether to shift
 
 
-class StageSize(NamedTuple):
-    """It holds a box of x for each span, and one of each weight."""
+class Requirements(NamedTuple):
+    """What a problem asks of a tile whatever its row count."""
 
-    spans: int
-    row_bytes: int  # of a weight
-    nbytes: int
+    arithmetic: Arithmetic
+    shifts_from: int  # the rows of a tile
+    weights: int
+    block: int
+    mixes_columns: bool
+    staged: int | None  # the slot of the result that a store warp could write
+    shared_memory: int
+
+
+def _keeps_x_scale(problem: Gemm) -> bool:
+    """The epilogue would wait for the scales of rows. It still gets them where it has one of w to join them with."""
+    x, dtype = problem.x, dequant_dtype(problem)
+    if dtype is None or dtype.itemsize > 1 or problem.access(x.scale).storage != "f32":
+        return False
+    return scaled_along_k(problem, x) or scaled_along_k(problem, problem.w[0])
+
+
+def _parameter_slots(problem: Gemm) -> list[int | None]:
+    """Of the tensors that the mainloop needs, in the order of `Arithmetic.parameters`."""
+    slots = [problem.x.scale if _keeps_x_scale(problem) else None]
+    for w in problem.w:
+        slots += [w.scale if scaled_along_k(problem, w) else None, w.zero_point]
+    return slots
+
+
+def _parameter(problem: Gemm, slot: int, is_x: bool) -> Parameter | None:
+    """None if it cannot be copied in whole words."""
+    access, N = problem.access(slot), problem.shape[2]
+    (_, row_block, block), (across, down, along), size = access.blocks, access.strides, access.layout.dtype.itemsize
+    row_block, block = row_block if down else 1, block if block < problem.k else 0
+    if size > 4 or max(down, along) * size >= 1 << 32:
+        return None
+    in_runs = access.layout.aligned and not any(each * size % 16 for each in (across, along, N))
+    if in_runs and (row_block, down) == (1, 1) and not is_x:
+        return Parameter(access.storage, size, block, 1, RUNS)
+    if size == 4:
+        return Parameter(access.storage, size, block, row_block, WORDS)
+    if along != 1 or block == 0 or STEP % block:
+        return None
+    step_bytes = STEP // block * size
+    skewed = not access.layout.aligned or any(each % 4 for each in (across * size, down * size, step_bytes))
+    if skewed and (row_block > 1 or step_bytes > 8):
+        return None
+    return Parameter(access.storage, size, block, row_block, ALONG_K, skewed)
+
+
+def unsupported_reason(problem: Gemm) -> str | None:
+    if any(
+        slot is not None and not _parameter(problem, slot, i == 0) for i, slot in enumerate(_parameter_slots(problem))
+    ):
+        return "scales and zero points must have 32 bits, or fewer and be dense along K or in aligned runs of rows"
+    return None
+
+
+@lru_cache(1)  # a problem is examined to choose its tile, and then again to plan with it
+def requirements_of(problem: Gemm, target: Target) -> Requirements:
+    w, dtype, slots = problem.w[0], dequant_dtype(problem), _parameter_slots(problem)
+    assert w.format and dtype and not unsupported_reason(problem)
+    parameters = tuple(None if slot is None else _parameter(problem, slot, i == 0) for i, slot in enumerate(slots))
+    folds = scaled_along_k(problem, w) and scale_folds(w.format, dtype)
+    arithmetic = Arithmetic(_NAMES[dtype], w.format.element, element_bits(problem, w), folds, parameters)
+    # Residuals need the shifts' slow path, and come with e5m2.
+    shifts_from = 0 if target.batch_invariant or arithmetic.x == "e5m2" else SHIFTS_FROM
+    return Requirements(
+        arithmetic,
+        shifts_from,
+        len(problem.w),
+        problem.block,
+        mixes_columns(problem),
+        staged_result(problem, target),
+        target.shared_memory,
+    )
+
+
+@cache
+def smem_layout(needs: Requirements, choice: TileChoice) -> RsSmem:
+    """Small boxes let the CTAs of a cluster share the epilogue."""
+    tile, splits = choice
+    box = math.gcd(tile.rows, WGMMA_M if splits == 1 else 16 if tile.rows <= WGMMA_M else 32)
+    staged = tile.staged and splits == 1 and needs.staged is not None
+    arithmetic = needs.arithmetic._replace(shifts=needs.arithmetic.can_shift and tile.rows >= needs.shifts_from)
+    smem = RsSmem(arithmetic, tile.rows, tile.columns, tile.weights, tile.steps, tile.stages, box, staged)
+    # Triton's barriers, and the memory through which each warpgroup's results change their layout.
+    reserved = 1024 + smem.warpgroups * box * WGMMA_M * (4 if needs.mixes_columns else 2 * (box == WGMMA_M))
+    while smem.nbytes > needs.shared_memory - (1024 if staged else reserved):
+        smem = replace(smem, stages=smem.stages - 1)
+    return smem
+
+
+def usable(problem: Gemm, target: Target) -> frozenset[TileChoice]:
+    return _usable(requirements_of(problem, target))
+
+
+@cache
+def _usable(needs: Requirements) -> frozenset[TileChoice]:
+    tiles = [tile for tile in RS_TILES[needs.arithmetic.is_fp8] if tile.weights == needs.weights]
+    choices = [TileChoice(tile, splits) for tile in tiles for splits in (1, *CLUSTERS)]
+    return frozenset(each for each in choices if _suits(needs, smem_layout(needs, each), each.splits))
+
+
+def _suits(needs: Requirements, smem: RsSmem, splits: int) -> bool:
+    return (
+        smem.stages > 1 and needs.block <= smem.box_columns and (splits == 1 or cluster_split_k.has_room(smem, splits))
+    )
 
 
 @dataclass(frozen=True)
 class RsConfig(WgmmaConfig):
-    spans: int
-    row_bytes: int
-    stage_bytes: int
-    warpgroups: int
-    dequant: DequantConfig
+    smem: RsSmem
+    stage_k: int
+    parameters: tuple[TensorView, ...]
+    parameter_count: int
+    skewed: tuple[TensorView, ...]  # those of the parameters whose addresses the mainloop needs
+    skewed_count: int
+    parameters_ptx: Assembly
+    mainloop: Assembly
+    residuals: TensorView | None  # see `mxfp4_x`
 
 
-def stage_size(problem: Gemm, tile: TileConfig) -> StageSize:
-    """With few rows it is two spans of 4-bit weights, so that its barriers and its wait cost half as much.
-
-    A pair with zero points has no registers for that.
-    """
-    bits = element_bits(problem, problem.w[0])
-    crowded = tile.rows * tile.weights > 32 or (tile.weights == 2 and problem.w[0].zero_point is not None)
-    spans = 2 if bits == 4 and not crowded else 1
-    row_bytes = spans * STEP * bits // 8
-    return StageSize(spans, row_bytes, spans * tile.rows * STEP * 2 + tile.width * row_bytes)
+def _widths(smem: RsSmem, grouped: bool) -> tuple[int, ...]:
+    """The last tile of a group is multiplied at the least of these that holds its rows."""
+    unit = max(smem.rows // 4, 8) if grouped else smem.rows
+    return tuple(range(unit, smem.rows + 1, unit))
 
 
-def configure(
-    problem: Gemm, arguments: GemmArguments, tile: TileConfig, stages: int, dequant: DequantConfig, pdl: str
-) -> RsConfig:
-    """Takes the problem once it is factored."""
-    stage = stage_size(problem, tile)
-    return RsConfig(
-        **shared_fields(problem, arguments, tile, 64),
-        step=stage.spans * STEP,
-        stages=stages,
-        shifts_last_tile=False,
-        overhangs=True,
-        pingpong=tile.warpgroups == 2 and tile.rows >= PINGPONG_ROWS,
-        scale_warp=problem.w[0].scale is not None or len(tensors_of(problem.w[0].value)) > 1,
-        pdl=pdl,
-        spans=stage.spans,
-        row_bytes=stage.row_bytes,
-        stage_bytes=stage.nbytes,
-        warpgroups=tile.warpgroups,
-        dequant=dequant,
-    )
-
-
-def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str) -> Plan:
-    (tile, splits), dtype = choice, dequant_dtype(given)
+def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str, residuals: int | None = None) -> Plan:
+    dtype, smem = dequant_dtype(given), smem_layout(requirements_of(given, target), choice)
     assert dtype
-    problem = factored(given, dtype)
-    arguments, weights = GemmArguments(problem, target), [as_matrix(problem, each) for each in problem.w]
-    stage = stage_size(problem, tile)
-    stages = min((target.shared_memory - reserved_bytes(tile, mixes_columns(problem))) // stage.nbytes, tile.stages)
-    inputs = permuted_matrix(problem, dtype, tile.rows, stage.spans * STEP)
-    config = configure(problem, arguments, tile, stages, dequant_config(given, arguments, dtype), pdl_mode(target))
-    tiles, part = most_tiles(problem, tile.rows, tile.columns), tile.rows * tile.width // tile.warpgroups
-    scratch = COUNTER if problem.groups else split_k.scratch_layout(tiles * tile.warpgroups, splits, part)
-    values = arguments.common(splits, scratch) | {
-        "x": inputs.descriptor(tile.rows, STEP),
-        "w": weights[0].descriptor(tile.columns, stage.row_bytes),
-        "second_w": weights[1].descriptor(tile.columns, stage.row_bytes) if weights[1:] else None,
-        "x_group": inputs.group_rows,
-        "w_group": weights[0].group_rows,
-        "second_group": weights[-1].group_rows,
-        "items": tiles * splits,
-        "K": problem.k,
-        "order": dense_order(problem, tile),
-        "C": config,
-    }
-    num_ctas = min(tiles * splits, target.num_sms)
-    launch = Launch(wgmma_rs_kernel, num_ctas, values, pdl_mode(target), **launch_options(target, tile.warpgroups))
-    sizes = {"m": tile.rows, "n": tile.width, "k": stage.spans * STEP, "splits": splits, "stages": stages}
-    plan = gemm_plan("hopper", "wgmma_rs", sizes | {"ctas": num_ctas}, reason, launch, scratch)
-    return with_permute(plan, problem, target, inputs, scratch)
-
-
-def permuted_matrix(problem: Gemm, dtype: torch.dtype, tile_rows: int, step: int) -> TmaMatrix:
-    """Where x is written. Rows past the last, which no result needs, are there because TMA is slow to make them up."""
-    (count, M, _), masked = problem.shape, bool(problem.groups and problem.groups.masked)
-    rows, width = (count if masked else 1) * M + tile_rows - 1, cdiv(problem.k, step) * step
-    slot = len(problem.tensors) + problem.numbers + 1
-    return TmaMatrix(slot, Strided((rows, width), (width, 1), dtype, True), rows, width, width, M * masked)
-
-
-def with_permute(plan: Plan, problem: Gemm, target: Target, permuted: TmaMatrix, scratch: Strided) -> Plan:
-    """The plan that permutes x and then runs `plan`."""
-    arguments, M = GemmArguments(problem, target), problem.shape[1]
-    program = arguments.tile_program(problem.x.value, arguments.shape_of(problem.x))
-    values = arguments.common(1, scratch) | {"permuted": Pointer(permuted.slot, permuted.layout)}
-    values |= {"width": permuted.k, "K": problem.k, "X": program, "BITS": element_bits(problem, problem.w[0])}
-    num_ctas = (problem.shape[0] if permuted.group_rows else 1) * cdiv(M, ROWS.value)
-    num_ctas *= cdiv(permuted.k, COLUMNS.value)
-    options = evaluator.options(target) | {"num_warps": 4}
-    permute = Launch(permute_activations_kernel, num_ctas, values, pdl_mode(target, True), **options)
-    (multiply,), (shape, _, dtype, _) = plan.launches, permuted.layout
-
-    def run(*given: Any) -> None:
-        device = given[0].device
-        parts = torch.empty(scratch.shape, dtype=scratch.dtype, device=device) if plan.workspace else None
-        given = (*given, parts, torch.empty(shape, dtype=dtype, device=device))
-        permute(*given)
-        multiply(*given)
-
-    return replace(
-        plan.because(f"w is dequantized to {str(dtype).removeprefix('torch.')} in registers"),
-        kernel=f"permute + {plan.kernel}",
-        run=run,
-        workspace=plan.workspace + permuted.layout.span * dtype.itemsize,
-        launches=(permute, multiply),
+    problem, (count, M, N) = factored(given, dtype, _keeps_x_scale(given)), given.shape
+    arguments, widths = GemmArguments(problem, target), _widths(smem, given.groups is not None)
+    slots, tables = _parameter_slots(given), [table for table in smem.tables if table]
+    views = [arguments.view(slots[each.number], (count, N if each.number else M, given.k)) for each in tables]
+    skewed = [view for view, table in zip(views, tables, strict=True) if table.parameter.skewed]
+    columns = smem.box_columns
+    config = RsConfig(
+        **shared_fields(wgmma_rs_kernel, problem, target, arguments, choice, smem, columns, columns, bool(tables)),
+        pingpong=any(schedule(smem, each).pingpong for each in widths),
+        draws_ahead=DRAWS_AHEAD // smem.steps,
+        mainloop=mainloop_ptx(smem, widths, residuals is not None),
+        residuals=None if residuals is None else arguments.view(residuals, (count, M, given.k)),
+        add_partials_ptx=cluster_split_k.add_partials_ptx(smem, False) if choice.splits > 1 else None,
+        result=arguments.view(requirements_of(given, target).staged, problem.shape, True) if smem.staged else None,
+        store_rows_ptx=store_rows_ptx(smem) if smem.staged else None,
+        stage_k=smem.stage_k[0],
+        parameters=tuple(views),
+        parameter_count=len(views),
+        skewed=tuple(skewed),
+        skewed_count=len(skewed),
+        parameters_ptx=parameters_ptx(smem),
     )
+    x = as_matrix(problem, problem.x) if reads_x_as_stored(given) else written_matrix(problem, dtype)
+    reason = f"w is dequantized to {str(dtype).removeprefix('torch.')} in registers; {reason}"
+    plan = plan_launch(wgmma_rs_kernel, problem, target, choice, smem, x, arguments, config, reason)
+    return plan if reads_x_as_stored(given) else after_writing_x(plan, problem, target, x, scratch_of(problem))

@@ -6,35 +6,36 @@ So few rows of x take the second (swap-AB), and the tensor cores do not work on 
 
 TMA sees the groups of an operand as one matrix, and reads zeros past its edges, so any M, N and K work. What a tile
 takes from the next group, or finds in rows that TMA did not load, reaches only results that are not stored.
+
+Each consumer has its own copy of the code: sharing one, as `wgmma_rs` does, costs 1 to 6%.
 """
 
-from collections import namedtuple
 from functools import cache
-from typing import Any, NamedTuple
 
 from fewbits._kernels.common.gemm.tile_coords import GroupSizes, TileOrder, WorkTile
 from fewbits._kernels.common.tile_eval import KernelArgs, row_ptrs, strides_of
 from fewbits._kernels.gluon import gl, jit, pipeline
-from fewbits._kernels.gluon.inline_ptx import (
-    WARP_NUMBER,
-    Assembly,
-    assembly,
-    in_one_lane,
-    operands,
-    run_assembly,
-    vector,
-)
+from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, in_one_lane, operands, run_assembly, vector
 from fewbits._kernels.gluon.pipeline import PipelineState
+from fewbits._kernels.hopper.gemm import producers
+from fewbits._kernels.hopper.gemm import stages as smem
+from fewbits._kernels.hopper.gemm.cluster_split_k import exchange_partials
 from fewbits._kernels.hopper.gemm.config import WGMMA_M
 from fewbits._kernels.hopper.gemm.epilogue import finish, put_tile, result_layout
+from fewbits._kernels.hopper.gemm.staging import (
+    StagedArgs,
+    await_store_warp,
+    hand_back,
+    hand_over,
+    staged_part,
+    take_over,
+)
 from fewbits._kernels.hopper.gemm.tile_scheduler import SchedulerParams, open_mailbox, scheduler_warp
-from fewbits._kernels.hopper.gemm.wgmma_ss import producers, smem
+from fewbits._kernels.hopper.gemm.wgmma_ss import scales
 from fewbits._kernels.hopper.gemm.wgmma_ss.smem import SmemLayout
 from fewbits._kernels.runtime.pdl import pdl_wait
 
-# Staged stores write a 16-bit result while the next tile is multiplied. All SMs finish their tiles together, and L2
-# takes their stores several times slower than they can make them. So a consumer only stages its rows in shared memory.
-# Its store warp then has TMA copy them out, row by row, which needs no tensor map and can stop at any row.
+# A store warp has TMA copy the staged rows out one by one, which needs no tensor map and can stop at any row.
 
 BATCH = 16  # rows
 _COPY = "cp.async.bulk.global.shared::cta.bulk_group"
@@ -46,15 +47,6 @@ _STMATRIX = [
 ]
 _STAGE = gl.constexpr(assembly("to pitch", _STMATRIX, pack=8, tensors=1, narrow=True))
 _SHOW_TO_TMA = gl.constexpr(assembly("", ["fence.proxy.async.shared::cta;"]))
-KStages = namedtuple("KStages", "total per_cta")  # the second is for split-K
-
-
-class StagedArgs(NamedTuple):
-    pointers: Any
-    strides: Any
-    numbers: Any
-    staging: Any  # where the result's column 0 would be staged
-    pitch: Any  # the bytes from one staged row to the next
 
 
 @cache
@@ -72,24 +64,6 @@ def store_rows_ptx(layout: SmemLayout) -> Assembly:
 
 
 @jit
-def staged_rows(WG: gl.constexpr, C: gl.constexpr):
-    return smem.base(C) + C.smem.staging + WG * WGMMA_M * C.smem.pitch
-
-
-@jit
-def await_store_warp(phase, WG: gl.constexpr, C: gl.constexpr):
-    smem.wait(smem.base(C) + C.smem.staged_empty + 8 * WG, phase ^ 1)
-
-
-@jit
-def hand_over(work, WG: gl.constexpr, C: gl.constexpr):
-    """A `WorkTile` with no rows ends the store warp."""
-    run_assembly(_SHOW_TO_TMA, ())
-    smem.write_work(smem.staged_header(WG, C), work)
-    smem.arrive(smem.base(C) + C.smem.staged_full + 8 * WG)
-
-
-@jit
 def put_staged(stored, arguments, coords, T: gl.constexpr):
     if T.wide:
         whole = gl.broadcast(gl.broadcast(stored, coords.rows)[0], coords.columns)[0]
@@ -102,19 +76,16 @@ def put_staged(stored, arguments, coords, T: gl.constexpr):
 @jit
 def store_warp(arguments, N, WG: gl.constexpr, C: gl.constexpr):
     if C.smem.staged:
-        phase, base = gl.to_tensor(0), smem.base(C)
-        stride = 2 * strides_of(arguments, C.result).row
+        phase, stride = gl.to_tensor(0), 2 * strides_of(arguments, C.result).row
         pdl_wait(C.pdl)
-        smem.wait(base + C.smem.staged_full + 8 * WG, phase)
-        group, row, end, column = smem.read_work(smem.staged_header(WG, C))
+        group, row, end, column = take_over(phase, WG, C)
         while row < end:
             corner = row_ptrs(arguments, group, row, C.result) + column
             rows, nbytes = gl.minimum(end - row, WGMMA_M), 2 * gl.minimum(N - column, C.tile_columns)
-            run_assembly(C.store_rows_ptx, (staged_rows(WG, C), corner, stride, rows, nbytes))
-            smem.arrive(base + C.smem.staged_empty + 8 * WG)
+            run_assembly(C.store_rows_ptx, (staged_part(WG, C), corner, stride, rows, nbytes))
+            hand_back(WG, C)
             phase ^= 1
-            smem.wait(base + C.smem.staged_full + 8 * WG, phase)
-            group, row, end, column = smem.read_work(smem.staged_header(WG, C))
+            group, row, end, column = take_over(phase, WG, C)
     pipeline.end_warp()
 
 
@@ -152,21 +123,13 @@ def run_mainloop(work, state, count, WG: gl.constexpr, C: gl.constexpr):
 
 
 @jit
-def release_stages(state, count, C: gl.constexpr):
-    """What a warpgroup with nothing to multiply still owes the others."""
-    for _ in range(count):
-        smem.wait(smem.full(state, C), state.phase)
-        smem.arrive(smem.empty(state, C))
-        state = pipeline.advance(state, C)
-
-
-@jit
 def put_results(sums, arguments, work, N, phase, P: gl.constexpr, WG: gl.constexpr, C: gl.constexpr):
     if C.smem.staged:
         await_store_warp(phase, WG, C)
-        staging, pitch = staged_rows(WG, C) - 2 * work.column, gl.to_tensor(C.smem.pitch)
+        staging, pitch = staged_part(WG, C) - 2 * work.column, gl.to_tensor(C.smem.pitch)
         staged = StagedArgs(arguments.pointers, arguments.strides, arguments.numbers, staging, pitch)
         finish(as_floats(sums, C), staged, work, N, P, C, put_staged)
+        run_assembly(_SHOW_TO_TMA, ())
         hand_over(work, WG, C)
     else:
         finish(as_floats(sums, C), arguments, work, N, P, C, put_tile)
@@ -176,16 +139,11 @@ def put_results(sums, arguments, work, N, phase, P: gl.constexpr, WG: gl.constex
 @jit
 def consume_split(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
     """Split-K: a CTA's share of the one tile of its cluster, and then the sum and the epilogue of its own boxes."""
-    state, base = PipelineState(gl.to_tensor(0), gl.to_tensor(0)), smem.base(C)
+    state = PipelineState(gl.to_tensor(0), gl.to_tensor(0))
     smem.wait(smem.full(state, C), state.phase)
     work = smem.read_work(smem.header(state, C))
     first, last = producers.stage_range(work, sched, C)
-    sums = run_mainloop(work, state, last - first, WG, C)
-    pipeline.cluster_arrive(C)
-    pipeline.cluster_wait(C, C.smem.warpgroups)
-    room, partials_full = base + WG * (C.smem.staging // C.smem.warpgroups), base + C.smem.partials_full + 8 * WG
-    run_assembly(C.send_partials_ptx, sums + (room, partials_full))  # noqa: RUF005
-    smem.wait(partials_full, state.phase)
+    room = exchange_partials(run_mainloop(work, state, last - first, WG, C), WG, C)
     _, rank, size = pipeline.cluster_position()
     for box in range(rank, gl.minimum(gl.cdiv(sched.N - work.column, C.smem.box), C.smem.boxes), size):
         totals = run_assembly(C.add_partials_ptx, (in_box(room + (box - rank) * C.part_bytes, C),))
@@ -205,9 +163,9 @@ def consume_tiles(arguments, sched, WG: gl.constexpr, C: gl.constexpr):
         row += WG * WGMMA_M
         count = gl.where(group < groups, stages, 1) if C.rest is not None else stages
         if C.grouped and WG == 1 and row >= end:
-            release_stages(state, count, C)
+            smem.release(state, count, C)
         elif C.rest is not None and group == groups:
-            release_stages(state, count, C)
+            smem.release(state, count, C)
             zeros = (in_box(0, C),) * C.first_mainloop.results
             phase = put_results(zeros, arguments, WorkTile(groups - 1, row, end, column), N, phase, C.rest, WG, C)
         else:
@@ -247,27 +205,18 @@ def store_or_scheduler_warp(arguments, sched, mailbox, C: gl.constexpr):
         store_warp(arguments, sched.N, 1, C)
 
 
-# The sizes must never cause a compilation.
-SIZES = "x_group w_group second_group nbytes sizes_stride count M N steps stages split_stages tiles"
-
-
-@jit(do_not_specialize=[*SIZES.split(), "policy"])
+@jit(do_not_specialize=producers.UNSPECIALIZED)
 def wgmma_ss_kernel(
-    x, w, second_w, M, N, stages, split_stages, tiles, nbytes, policy, x_group, w_group, second_group, steps,
+    x, w, second_w, M, N, stages, split_stages, tiles, nbytes, policy, x_group, w_group, second_group, K,
     order, count, sizes, sizes_stride, scratch, pointers, strides, numbers, C: gl.constexpr,
 ):  # fmt: skip
     arguments = KernelArgs(pointers, strides, numbers)
     groups = GroupSizes(sizes if C.grouped else count, sizes_stride, count)
-    sched = SchedulerParams(groups, M, N, KStages(stages, split_stages), tiles, scratch, TileOrder(*order))
+    sched = SchedulerParams(groups, M, N, producers.KStages(stages, split_stages), tiles, scratch, TileOrder(*order))
     source = producers.TmaParams(x_group, w_group, second_group, nbytes, policy)
-    warp = gl.inline_asm_elementwise(WARP_NUMBER, "=r", [], gl.int32, False, 1)
-    if warp == 0:
-        run_assembly(C.prefetch_maps_ptx, ())
-    run_assembly(C.init_barriers_ptx, (smem.base(C), warp))
-    if C.early and warp == 0:
-        producers.load_first_stage(source, sched, C)
+    warp = producers.start_pipeline(source, sched, C)
     if C.early and C.scale_warp and C.smem.warpgroups == 2 and warp == 1:
-        producers.prefetch_first_scales(arguments, sched, steps, C)
+        scales.prefetch_first_scales(arguments, sched, K, C)
     mailbox = open_mailbox(1 + C.scale_warp) if C.grouped else ()
     # Idle warps make up a whole warpgroup, since a warp that Triton adds would never exit, and hold up its cluster.
     if C.smem.warpgroups == 1:
@@ -275,7 +224,7 @@ def wgmma_ss_kernel(
             [
                 (consumer, (arguments, sched, 0, C)),
                 (producers.tma_producer, (source, sched, mailbox, C)),
-                (producers.scale_producer, (arguments, sched, steps, mailbox, C)),
+                (scales.scale_producer, (arguments, sched, K, mailbox, C)),
                 (store_warp, (arguments, N, 0, C)),
                 (store_or_scheduler_warp, (arguments, sched, mailbox, C)),
             ],
@@ -288,7 +237,7 @@ def wgmma_ss_kernel(
                 (consumer, (arguments, sched, 0, C)),
                 (consumer, (arguments, sched, 1, C)),
                 (producers.tma_producer, (source, sched, mailbox, C)),
-                (producers.scale_producer, (arguments, sched, steps, mailbox, C)),
+                (scales.scale_producer, (arguments, sched, K, mailbox, C)),
                 (store_warp, (arguments, N, 0, C)),
                 (store_or_scheduler_warp, (arguments, sched, mailbox, C)),
             ],

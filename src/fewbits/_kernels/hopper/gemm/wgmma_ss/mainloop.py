@@ -9,21 +9,12 @@ from functools import cache
 from typing import NamedTuple
 
 from fewbits._kernels.gluon.inline_ptx import ELECT, Assembly, assembly, operands, vector
-from fewbits._kernels.hopper.gemm.wgmma_ss.smem import (
-    ROW_BYTES,
-    WGMMA_M,
-    WORK_BYTES,
-    OperandTile,
-    SmemLayout,
-    next_stage,
-    uniform,
-)
+from fewbits._kernels.hopper.gemm.stages import ROW_BYTES, SWIZZLED, WGMMA_M, WORK_BYTES, next_stage, uniform
+from fewbits._kernels.hopper.gemm.wgmma_ss.smem import FP8, HALVES, OperandTile, SmemLayout
 
 REGISTERS = 192  # for accumulators and products
 SCALES_AHEAD = 16  # of the columns, where the registers have no room for all
 PINGPONG_COLUMNS = 128  # from which one warpgroup's product lasts as long as the other takes to scale its own
-FP8, HALVES = ("e4m3", "e5m2"), ("bf16", "f16")
-_SWIZZLED = 0x40000040  # a descriptor's upper word: 128-byte swizzle, and 1024 bytes from eight rows to the next
 
 
 class Wgmma(NamedTuple):
@@ -123,7 +114,7 @@ class _Mainloop:
         for k in range(0, ROW_BYTES, 32):
             for name, row in (("a", mma.a), ("b", mma.b)):
                 at = mma.step * self.smem.step_bytes + row * ROW_BYTES + k
-                self.body.append(f"add.u32 t, tile, {at >> 4}; mov.b64 {name}, {{t, {_SWIZZLED}}};")
+                self.body.append(f"add.u32 t, tile, {at >> 4}; mov.b64 {name}, {{t, {SWIZZLED}}};")
             self.body.append(
                 f"wgmma.mma_async.sync.aligned.m64n{mma.columns}k{mma_k}.{sums}.{a}.{b} "
                 f"{vector(registers)}, a, b, {int(adds or k > 0)}{modifiers};"

@@ -6,8 +6,10 @@ the parts in the order of K and runs the epilogue. So the result does not depend
 
 from functools import cache
 
-from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, vector
-from fewbits._kernels.hopper.gemm.wgmma_ss.smem import SmemLayout
+from fewbits._kernels.gluon import gl, jit, pipeline
+from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, operands, run_assembly, vector
+from fewbits._kernels.hopper.gemm import stages
+from fewbits._kernels.hopper.gemm.stages import Stages
 
 _SEND = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 _VECTORS = 128 * 16  # the bytes of four registers in each thread of a warpgroup
@@ -18,17 +20,17 @@ _PREAMBLE = [
 ]
 
 
-def part_bytes(smem: SmemLayout) -> int:
+def part_bytes(smem: Stages) -> int:
     """Of one CTA's share of a box, in one warpgroup."""
     return smem.weights * smem.box_registers // 4 * _VECTORS
 
 
-def has_room(smem: SmemLayout, splits: int) -> bool:
-    return -(-smem.boxes // splits) * splits * part_bytes(smem) <= smem.staging // smem.warpgroups
+def has_room(smem: Stages, splits: int) -> bool:
+    return -(-smem.boxes // splits) * splits * part_bytes(smem) <= smem.partials_room
 
 
 @cache
-def send_partials_ptx(smem: SmemLayout) -> Assembly:
+def send_partials_ptx(smem: Stages) -> Assembly:
     """A CTA's own part needs no barrier, since each thread reads back what it wrote."""
     nbytes, count = part_bytes(smem), smem.box_registers
     lines = [*_PREAMBLE, ".reg .b32 owner, far, signal, expected;", f"mad.lo.u32 at, rank, {nbytes}, at;"]
@@ -49,13 +51,25 @@ def send_partials_ptx(smem: SmemLayout) -> Assembly:
 
 
 @cache
-def add_partials_ptx(smem: SmemLayout) -> Assembly:
+def add_partials_ptx(smem: Stages, integers: bool) -> Assembly:
     """The sum of the parts that start at `room`."""
     totals = operands(0, smem.weights * smem.box_registers)
-    add = "add.s32" if smem.x.element == "s8" else "add.rn.f32"
+    add = "add.s32" if integers else "add.rn.f32"
     lines = [*_PREAMBLE, f".reg .b32 part<{len(totals)}>;", *[f"mov.b32 {each}, 0;" for each in totals], "PART:"]
     for i in range(0, len(totals), 4):
         lines.append(f"ld.shared.v4.b32 {vector([f'part{i + j}' for j in range(4)])}, [at+{i // 4 * _VECTORS}];")
     lines += [f"{add} {each}, {each}, part{i};" for i, each in enumerate(totals)]
     lines.append(f"add.u32 at, at, {part_bytes(smem)}; sub.u32 size, size, 1; setp.ne.u32 p, size, 0; @p bra.uni PART;")
     return assembly("room", lines, results=smem.weights, pack=smem.box_registers)
+
+
+@jit
+def exchange_partials(sums, WG, C: gl.constexpr):
+    """Gives the address of the parts of this CTA's first box, once they have all arrived."""
+    pipeline.cluster_arrive(C)
+    pipeline.cluster_wait(C, C.smem.warpgroups)
+    base = stages.base(C)
+    room, partials_full = base + WG * C.smem.partials_room, base + C.smem.partials_full + 8 * WG
+    run_assembly(C.send_partials_ptx, sums + (room, partials_full))  # noqa: RUF005
+    stages.wait(partials_full, gl.to_tensor(0))
+    return room
