@@ -135,7 +135,7 @@ def _usable(needs: Requirements) -> frozenset[TileChoice]:
 
 def _suits(needs: Requirements, smem: RsSmem, splits: int) -> bool:
     return (
-        smem.stages > 1 and needs.block <= smem.box_columns and (splits == 1 or cluster_split_k.has_room(smem, splits))
+        smem.stages > 2 and needs.block <= smem.box_columns and (splits == 1 or cluster_split_k.has_room(smem, splits))
     )
 
 
