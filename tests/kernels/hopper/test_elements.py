@@ -7,10 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-from offline import TARGETS, compile_for
+from offline import TARGETS
 from planning import afresh, gemm_problem, operand
 from tensors import assert_same_bits
-from triton.compiler.errors import CompilationError
 
 import fewbits as fb
 from fewbits._formats import ELEMENTS
@@ -79,23 +78,8 @@ def test_a_type_without_a_codec_is_refused(backend, call):
         CALLS[call](partial(explained, backend), operand((512, 1024), format))
 
 
-def complaint(like, rows):
-    """What the compiler says of a type that was listed, but given no code."""
-    with new_type("twin", like, like) as format, mock.patch.object(operands, "DEQUANTIZED_ELEMENTS", ["twin"]):
-        plan = hopper.plan_gemm(gemm_problem(rows, 512, 1024, BF16, format), SM90)
-    with pytest.raises(CompilationError) as caught:
-        compile_for(SM90, plan.launches[-1])
-    error = caught.value
-    while error.__cause__:
-        error = error.__cause__
-    return error.error_message
-
-
-def test_listing_a_type_does_not_make_the_gemv_take_it_for_an_integer(compiler):
-    assert compiler(complaint, "e2m1", 1) == "Hopper cannot dequantize this element"
-
-
-@pytest.mark.parametrize("like", ["e2m1", "e4m3"])
-def test_nor_does_it_make_wgmma_rs(like):
-    with pytest.raises(KeyError, match="twin"):
-        complaint(like, 200)
+@pytest.mark.parametrize(("like", "rows"), [("e2m1", 1), ("e2m1", 200), ("e4m3", 200)])
+def test_listing_a_type_does_not_make_hopper_take_it_for_an_integer(like, rows):
+    listed = mock.patch.object(operands, "DEQUANTIZED_ELEMENTS", ["twin"])
+    with new_type("twin", like, like) as format, listed, pytest.raises(KeyError, match="twin"):
+        hopper.plan_gemm(gemm_problem(rows, 512, 1024, BF16, format), SM90)

@@ -7,17 +7,12 @@ A word of 8-bit elements gives its first two and then its last two. One of 4-bit
 from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.mma_sync.dequant import (
     HIGH_BYTES,
-    LIFT,
     LOW_BYTES,
-    DequantConfig,
     bf16_of_f16,
     binary,
-    dequant_config,
     f16_of_e4m3,
     twice,
 )
-
-__all__ = ["LIFT", "DequantConfig", "dequant_config", "dequantize_words", "from_bytes", "halves_of", "minus"]
 
 
 @jit

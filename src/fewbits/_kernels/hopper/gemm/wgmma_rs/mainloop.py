@@ -19,6 +19,7 @@ from fewbits._kernels.hopper.gemm.wgmma_rs.units import DECLARED, Unit, UnitRead
 from fewbits._kernels.problems import cdiv
 
 REGISTERS = {2: 208, 3: 124}  # for accumulators, partial sums and decoded units, by the number of warpgroups
+FOR_A_PARAMETER = 6  # of those, for a second weight, for each further partial sum in a step, and for zero points
 MOST_PART, MOST_IN_FLIGHT = 128, 4  # the rows of a partial sum, and how many there are
 PINGPONG_ROWS = 128  # from which a product lasts as long as another warpgroup takes to scale its own
 PINGPONG_BARRIER, VOTE_BARRIER = 8, 11  # the first of three each. Triton numbers its own from 0, one for each partition
@@ -45,12 +46,13 @@ def schedule(smem: RsSmem, rows: int) -> Schedule:
     """Decoding ahead is not worth smaller parts."""
     sums, unit = smem.arithmetic.sums, 16 * smem.x_slabs
     spare = REGISTERS[smem.warpgroups] - smem.weights * smem.strips * rows // 2 - unit
+    spare -= FOR_A_PARAMETER * (smem.weights - 1 + max(sums - 1, 0) + bool(smem.tables[2]))
     if not sums:
         return Schedule(rows, 1, spare >= unit, False)
-    parts = cdiv(rows // 2, min(spare, MOST_PART // 2))
+    parts = cdiv(rows // 2, min(max(spare, 8), MOST_PART // 2))
     part = cdiv(rows, 8 * parts) * 8
     ahead = spare - unit >= part // 2
-    window = min((spare - unit * ahead) // (part // 2), sums * parts, MOST_IN_FLIGHT)
+    window = max(min((spare - unit * ahead) // (part // 2), sums * parts, MOST_IN_FLIGHT), 1)
     return Schedule(part, window, ahead, rows >= PINGPONG_ROWS)
 
 
