@@ -18,8 +18,8 @@ from fewbits._kernels.hopper.gemm.wgmma_rs.smem import RsSmem, Table
 from fewbits._kernels.hopper.gemm.wgmma_rs.units import DECLARED, Unit, UnitReader
 from fewbits._kernels.problems import cdiv
 
-REGISTERS = {2: 208, 3: 124}  # for accumulators, partial sums and decoded units, by the number of warpgroups
-FOR_A_PARAMETER = 6  # of those, for a second weight, for each further partial sum in a step, and for zero points
+REGISTERS = {2: 208, 3: 116}  # for accumulators, partial sums and decoded units, by the number of warpgroups
+FURTHER = 6  # of those, for each further weight, partial sum in a step, kind of parameter or table
 MOST_PART, MOST_IN_FLIGHT = 128, 4  # the rows of a partial sum, and how many there are
 PINGPONG_ROWS = 128  # from which a product lasts as long as another warpgroup takes to scale its own
 PINGPONG_BARRIER, VOTE_BARRIER = 8, 11  # the first of three each. Triton numbers its own from 0, one for each partition
@@ -46,7 +46,9 @@ def schedule(smem: RsSmem, rows: int) -> Schedule:
     """Decoding ahead is not worth smaller parts."""
     sums, unit = smem.arithmetic.sums, 16 * smem.x_slabs
     spare = REGISTERS[smem.warpgroups] - smem.weights * smem.strips * rows // 2 - unit
-    spare -= FOR_A_PARAMETER * (smem.weights - 1 + max(sums - 1, 0) + bool(smem.tables[2]))
+    x_scales, _, zero_points, *_ = smem.arithmetic.parameters
+    further = smem.weights - 1, max(sums - 1, 0), bool(zero_points), bool(x_scales and x_scales.block)
+    spare -= FURTHER * (sum(further) + 2 * (smem.arithmetic.w == "nf4"))
     if not sums:
         return Schedule(rows, 1, spare >= unit, False)
     parts = cdiv(rows // 2, min(max(spare, 8), MOST_PART // 2))
@@ -228,7 +230,7 @@ class _Mainloop:
 
         def start(numbers: range) -> None:
             i = numbers[0]
-            if sums and (plan.part > WGMMA_M or len(parts) > 1) and (plan.ahead or i > 0):
+            if sums and (plan.part > WGMMA_M or len(parts) > 1) and (plan.ahead or i > 0 or self.smem.weights > 1):
                 self._end_block()
             self.lines.append("bar.sync turn, 256;" * plan.pingpong)
             for i in numbers:
