@@ -53,7 +53,7 @@ def test_hopper_passes_a_clone_of_e2m1_to_the_portable_backend(rows, kernel):
 def test_the_clone_then_gives_the_bits_of_e2m1():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, w = (
-        torch.randn(5, 256, dtype=BF16, device=device),
+        torch.randn(5, 256, device=device),  # in float32, so that both take one kernel
         fb.quantize(torch.randn(48, 256, device=device), "e2m1[1,128]"),
     )
     with new_type("twin", "e2m1") as format, fb.options(backend="portable"):
