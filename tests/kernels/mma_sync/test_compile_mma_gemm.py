@@ -25,7 +25,7 @@ def test_every_row_count_has_a_tile_that_fits_each_card(kinds):
         problem = product_problem(kinds, rows, layout)
         for target in map(TARGETS.get, CARDS):
             tile, stages, resident, _ = mma_sync.chosen(problem, target)
-            needed = smem_layout(mma_sync.tables_of(problem), tile, stages).total + TRITONS
+            needed = smem_layout(mma_sync.stage_sizes(problem), tile, stages).total + TRITONS
             assert resident * (needed + RESERVED) <= target.shared_memory + RESERVED and tile.rows >= min(rows, 64)
 
 
@@ -37,6 +37,15 @@ def test_the_rows_that_each_target_gives_it(name, backend, most):
     for rows in (1, 16, 17, 64, 65, 4096):
         plan = plan_on(gemm_problem(rows, 7168, 16384, *INT4), TARGETS[name], backend)
         assert plan.backend == backend and (plan.kernel == "mma_gemm") == (rows <= most)
+
+
+def test_it_takes_fp8_activations_where_the_gpu_converts_them_and_has_no_wgmma():
+    problem, backends = (
+        gemm_problem(4, 512, 1024, "fp8_row", "mxfp4"),
+        dict.fromkeys(CARDS, "portable") | {"sm90": "hopper"},
+    )
+    kernels = {name: plan_on(problem, TARGETS[name], backend).kernel for name, backend in backends.items()}
+    assert [name for name, kernel in kernels.items() if kernel in ("mma_gemm", "gemv")] == ["sm89", "sm120"]
 
 
 def test_hopper_passes_it_over_when_sms_are_to_be_left_free():
@@ -59,6 +68,7 @@ def test_other_kernels_have_the_rest():
         *(gemm_problem(4, 512, 1024, *kinds) for kinds in [(BF16, "int8_row"), (F32, "nvfp4"), ("mxfp4", "mxfp4")]),
         *(gemm_problem(4, 512, 1024, BF16, each) for each in ("int4[1,16]", "int4[1,48]", "nf4[1,64]")),
         gemm_problem(4, 512, 1040, *NVFP4),
+        gemm_problem(4, 512, 1024, "fp8_1x128", "int4_1x128"),
         *(problem_of(fb.gemm, x, w, to=to) for to in ("mxfp4", fb.Calibrated("int4[tensor]", scale=1.0))),
         *(problem_of(fb.gemm, each, w) for each in (operand((1024, 4), BF16).T, operand((4, 1028), BF16)[:, :1024])),
         problem_of(fb.gemm, operand((4, 1032), BF16)[:, 1:1025], w),
@@ -77,7 +87,7 @@ def built(name, kinds, tile, layout, pair):
     marked = f"\n{kernel.asm['ptx']}".split("mbarrier.init")[0]
     assert re.search(rf"\b{own - 8}\b", marked), "the kernel's own memory must come first, and end with its barrier"
     # With the tallest tiles, the addresses of so many parameters are cheaper to reload than to work out again.
-    is_crowded = tile.rows == 64 and mma_sync.tables_of(problem).block <= 32
+    is_crowded = tile.rows == 64 and mma_sync.stage_sizes(problem).block <= 32
     assert spills_in_main_loops(kernel) <= 32 * is_crowded
     return machine_code(kernel)
 
@@ -89,6 +99,8 @@ def cases():
     tiles = [(tile, "dense") for tile in DENSE_TILES] + [(tile, "offs") for tile in GROUPED_TILES]
     for i, ((tile, layout), kinds) in enumerate(zip(tiles, [*OTHERS, *PRESETS, INT4], strict=True)):
         yield CARDS[i % len(CARDS)], kinds, tile, layout, i % 3 == 0
+    yield "sm89", ("fp8_row", "mxfp4"), DENSE_TILES[2], "dense", False
+    yield "sm120", ("fp8_row", "int4_1x128"), GROUPED_TILES[3], "offs", True
 
 
 @pytest.mark.parametrize("case", list(cases()), ids=str)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from gemm_check import assert_grouped, assert_product
 from mma_cases import AWQ, BF16, F16, F32, INT4, MXFP4, NVFP4, OTHERS, PRESETS, forced
 from product_cases import EPILOGUES, Case, Rows
-from tensors import in_layout, operand, poisoned, relaid, varied
+from tensors import assert_same_bits, in_layout, operand, poisoned, relaid, varied
 
 import fewbits as fb
 from fewbits import _reference
@@ -74,6 +74,26 @@ def test_groups(tile, kinds, layout):
         with forced(tile, num_sms=num_sms):
             out = rows.multiply(x, w, out=poisoned(*rows.shape, 264, device="cuda", dtype=F32))
         assert_grouped(out, rows, x, w)
+
+
+@pytest.mark.parametrize(
+    ("tile", "w", "rows"),
+    [
+        (NARROW, "mxfp4", Rows("dense", [13])),
+        (GROUPED_TILES[0], "int4_1x128", Rows("counts", [9, 0, 3], 2)),
+        (GROUPED_TILES[3], "int4_1x128", Rows("offs", [70, 0, 33], 2)),
+    ],
+    ids=["narrow", "low", "tall"],
+)
+def test_fp8_activations(tile, w, rows):
+    if not target_of(torch.device("cuda", 0)).multiplies_fp8:
+        pytest.skip("needs the conversion from FP8")
+    x = operand(*rows.shape, 1664, kind="fp8_row", device="cuda")
+    w = operand(*rows.groups, 136, 1664, kind=w, device="cuda")
+    x.data.view(torch.uint8)[..., 1, 77] = 0x7F  # NaN
+    with forced(tile):
+        out = rows.multiply(x, w, out=poisoned(*rows.shape, 136, device="cuda", dtype=F32))
+    assert_grouped(out, rows, x, w if rows.groups else w[None], narrow=False)
 
 
 @pytest.mark.parametrize(("tile", "kinds"), [(NARROW, MXFP4), (USUAL, NVFP4), (TALL, AWQ)], ids=str)
@@ -183,3 +203,31 @@ def test_nan_and_infinity_stay_in_their_row_or_column_and_their_call(kinds):
     expected = (_reference.exact(x[1]) * _reference.exact(w)).sum(1)
     assert expected.isinf().any()
     torch.testing.assert_close(out[1].double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_row_has_the_same_bits_in_every_invariant_tile():
+    x, w = operands(70, 192, 1152, MXFP4)
+    with fb.options(backend="portable", batch_invariant=True):
+        results = {m: fb.gemm(x[:m], w, to=F32) for m in (2, 9, 17, 70)}
+        assert [fb.explain(fb.gemm, x[:m], w).tiles["m"] for m in results] == [8, 16, 32, 64]
+    for m, result in results.items():
+        assert_same_bits(result, results[70][:m])
+
+
+@pytest.mark.parametrize("mode", ["off", "safe", "eager"])
+def test_a_chain_gives_the_same_bits_each_time(mode):
+    """Each product reads all that the one before it wrote, and overwrites what that one read."""
+    n = 2304
+    start, w = varied(2, 16, n, device="cuda", dtype=BF16), torch.randn(n, n, device="cuda") / n**0.5
+    w, expected, rows = _reference.quantize(w, MXFP4[1]), start.clone(), start.clone()
+    graph = torch.cuda.CUDAGraph()
+    with forced(USUAL, 4), fb.options(pdl=mode):
+        for i in range(8):
+            assert_product(fb.gemm(expected[i % 2], w, out=expected[1 - i % 2]), expected[i % 2], w)
+        with torch.cuda.graph(graph):
+            for i in range(8):
+                fb.gemm(rows[i % 2], w, out=rows[1 - i % 2])
+    for _ in range(50):
+        rows.copy_(start)
+        graph.replay()
+        assert_same_bits(rows, expected)

@@ -146,6 +146,13 @@ def bf16_of_f16(words):
     return gl.inline_asm_elementwise(_BF16_OF_F16, "=r,r", [words], gl.uint32, True, 1)
 
 
+@jit
+def from_e4m3(word, D: gl.constexpr):
+    """Its two pairs, from sm89 on."""
+    low, high = f16_of_e4m3(word)
+    return (bf16_of_f16(low), bf16_of_f16(high)) if D.dtype == gl.bfloat16 else (low, high)
+
+
 # Integers. A 16-bit float whose high byte is 0 is its low byte times the least subnormal. So one fma turns two codes
 # into their elements less the zero point, though only in a `unit` below 1, by which the finished sum is divided.
 

@@ -4,7 +4,8 @@ w is mma's first operand, so 8 rows of x cost half of what 16 do. All four warps
 tile's rows of x, and its own 32 rows of w and span of each step, so a CTA dequantizes no element twice. The two weights
 of a pair are stacked. The sums then pass through shared memory, to be added up and laid out for the epilogue.
 
-A quad is 32 elements along K. Of each, a thread has one word of each of its rows of w, and a chunk of each tile of x.
+A quad is 32 elements along K. Of each, a thread has one word of each of its rows of w, and eight elements of each tile
+of x. FP8 activations become 16-bit floats in registers too.
 """
 
 from collections import namedtuple
@@ -16,12 +17,12 @@ from fewbits._kernels.common.gemm.tile_coords import GroupCursor, GroupSizes, Wo
 from fewbits._kernels.common.tile_eval import KernelArgs, TileCoords, fetch, put, run_with
 from fewbits._kernels.gluon import barrier, constexpr_function, gl, jit, keep_alive, mbarrier
 from fewbits._kernels.mma_sync import dequant, ptx
-from fewbits._kernels.mma_sync.stages import OWN_ROWS, WARPS, convert_tables, fill, walk_of
+from fewbits._kernels.mma_sync.stages import OWN_ROWS, WARPS, convert_tables, fill, walk_of, x_swizzle
 from fewbits._kernels.runtime.pdl import pdl_wait
 
 Thread = namedtuple("Thread", "number lane first_row span")  # its first row of w, and its warp's span of a step
 # What a thread has of a step: its words of w, and of scales if those are words, and where it reads the rest.
-Step = namedtuple("Step", "words codes x other_x entries")
+Step = namedtuple("Step", "words codes stage x entries")
 LARGE = gl.constexpr(0x80808080)  # the bits of four e8m0 codes that make a scale 2 or more
 
 
@@ -57,9 +58,18 @@ def read_codes(entries, lane, C: gl.constexpr):
 @jit
 def read_step(stage, thread, C: gl.constexpr):
     lane = thread.lane
-    x = lane // 4 * (2 * C.step) + thread.span * (2 * C.span) + lane % 4 * 16 ^ lane // 4 % 2 * 64
+    x = lane // 4 * C.x_pitch + (thread.span * C.span + lane % 4 * 8) * C.x_bytes ^ x_swizzle(lane // 4, C)
     entries = stage + (thread.first_row * 4 + (thread.span * C.span + lane % 4 * 8) // C.block * C.smem.block)
-    return Step(read_w(stage, thread, C), read_codes(entries, lane, C), stage + x, stage + (x ^ 64), entries)
+    return Step(read_w(stage, thread, C), read_codes(entries, lane, C), stage, x, entries)
+
+
+@jit
+def read_x(step, QUAD: gl.constexpr, ROW: gl.constexpr, C: gl.constexpr):
+    """A thread's four pairs of the tile that starts at that row."""
+    address = step.stage + (step.x ^ x_swizzle(QUAD, C)) + (QUAD * C.x_bytes // 4 * 128 + ROW * C.x_pitch)
+    words = ptx.load(address, 2 * C.x_bytes, gl.uint32)
+    pairs = words if C.x_bytes == 2 else dequant.from_e4m3(words[0], C.dequant) + dequant.from_e4m3(words[1], C.dequant)
+    return pairs if C.neighbours else dequant.apart(pairs)
 
 
 @jit
@@ -104,9 +114,7 @@ def multiply(sums, step, ROWS: gl.constexpr, QUICK: gl.constexpr, C: gl.constexp
                 parts = (gl.to_tensor(0.0),) * ROWS
         x, w = (), ()
         for row in gl.static_range(0, ROWS, 8):
-            address = (step.x if quad % 2 == 0 else step.other_x) + (quad // 2 * 128 + row * 2 * C.step)
-            chunk = ptx.load(address, 4, gl.uint32)
-            x += (chunk if C.neighbours else dequant.apart(chunk),)
+            x += (read_x(step, quad, row, C),)
         for i in gl.static_range(OWN_ROWS):
             scale = by_quad[quad // 4 * OWN_ROWS + i][quad % 4] if C.scale_words > 0 else scales[i]
             w += (dequant.dequantize_word(step.words[quad * OWN_ROWS + i], scale, offsets[i], C.neighbours, D),)

@@ -17,13 +17,14 @@ from fewbits._kernels.mma_sync.dequant import DequantConfig, dequant_config
 from fewbits._kernels.mma_sync.kernel import mma_gemm_kernel
 from fewbits._kernels.mma_sync.ptx import multiplying
 from fewbits._kernels.mma_sync.stages import THREADS, WARPS, copying_w, copying_x
-from fewbits._kernels.mma_sync.tiles import MmaChoice, MmaSmem, MmaTile, Tables
+from fewbits._kernels.mma_sync.tiles import MmaChoice, MmaSmem, MmaTile, StageSizes
 from fewbits._kernels.problems import Access, Gemm, Plan, cdiv
 from fewbits._kernels.runtime.launch import ConstexprStruct, Launch
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 DEQUANTIZED_ELEMENTS = ("e2m1", "int4", "uint4")
+HALVES = (torch.bfloat16, torch.float16)
 QUAD, LONGEST_BLOCK = 32, 128  # the second is between two promotions of the partial sums
 MAX_SIZE = 1 << 30  # so that a row's bytes have 32 bits
 FEW_ROWS = 32  # up to which a tile's time goes on reading and dequantizing w
@@ -51,6 +52,8 @@ class MmaConfig(ConstexprStruct):
     span: int
     step: int
     stages: int
+    x_bytes: int  # of an element
+    x_pitch: int  # the bytes of a row of x in a stage
     block: int  # the elements of a row that an entry of a table serves
     blocks: int  # of a step
     turns: int  # in which the threads copy one weight's part of a table
@@ -72,9 +75,10 @@ class MmaConfig(ConstexprStruct):
 
 
 def takes(problem: Gemm) -> bool:
-    """16-bit floats by 4-bit weights, both in rows that `cp.async` can copy, to any result but one of 4 bits."""
+    """16-bit floats or e4m3 by 4-bit weights, in rows that `cp.async` can copy, to any result but one of 4 bits."""
     x, w = problem.x, problem.w[0]
-    if x.dtype not in (torch.bfloat16, torch.float16) or not w.format or w.format.element not in DEQUANTIZED_ELEMENTS:
+    is_fp8 = x.format is not None and x.format.element == "e4m3" and not scaled_along_k(problem, x)
+    if not (is_fp8 or x.dtype in HALVES) or not w.format or w.format.element not in DEQUANTIZED_ELEMENTS:
         return False
     if problem.k % QUAD or max(*problem.shape, problem.k) >= MAX_SIZE or (problem.groups and problem.groups.along_k):
         return False
@@ -89,9 +93,15 @@ def _in_rows(access: Access) -> bool:
     return access.is_aligned(2) and access.strides[1] < MAX_SIZE
 
 
+def _dtype(problem: Gemm) -> torch.dtype:
+    """Of mma's operands. FP8 becomes f16 more quickly, but that cannot hold an e8m0 scale."""
+    format = problem.w[0].format
+    return problem.x.dtype or (torch.bfloat16 if format and format.scale == "e8m0" else torch.float16)
+
+
 def _folds_scale(problem: Gemm) -> bool:
     w = problem.w[0]
-    return bool(w.format and scaled_along_k(problem, w) and scale_folds(w.format, problem.x.dtype))
+    return bool(w.format and scaled_along_k(problem, w) and scale_folds(w.format, _dtype(problem)))
 
 
 def _block(problem: Gemm) -> int:
@@ -110,9 +120,9 @@ def scale_words(problem: Gemm) -> int:
     return QUAD // block if dense and not any(stride % 4 for each in scales for stride in each.strides[:2]) else 0
 
 
-def tables_of(problem: Gemm) -> Tables:
+def stage_sizes(problem: Gemm) -> StageSizes:
     w, block = problem.w[0], _block(problem) * (4 if scale_words(problem) else 1)
-    return Tables(block, scaled_along_k(problem, w), w.zero_point is not None)
+    return StageSizes(1 if problem.x.format else 2, block, scaled_along_k(problem, w), w.zero_point is not None)
 
 
 def _count_tiles(problem: Gemm, tile: MmaTile) -> int:
@@ -121,13 +131,13 @@ def _count_tiles(problem: Gemm, tile: MmaTile) -> int:
 
 def usable(problem: Gemm, target: Target) -> list[MmaChoice]:
     """Each tile that gives the right result, however slowly. There may be none."""
-    if not takes(problem):
+    if not takes(problem) or (problem.x.format and not target.multiplies_fp8):
         return []
     known = tiles.GROUPED_TILES if problem.groups else tiles.DENSE_TILES
     offered = tiles.INVARIANT_TILES if target.batch_invariant else known
-    tables, least = tables_of(problem), problem.block * len(problem.w)
+    sizes, least = stage_sizes(problem), problem.block * len(problem.w)
     high = (tile for tile in offered if tile.rows >= problem.shape[1] or not _has_all(problem, tile))
-    fitting = (tiles.fitted(tables, tile, target.shared_memory) for tile in high if tile.w_rows >= least)
+    fitting = (tiles.fitted(sizes, tile, target.shared_memory) for tile in high if tile.w_rows >= least)
     return [each for each in fitting if each]
 
 
@@ -153,17 +163,19 @@ def chosen(problem: Gemm, target: Target) -> MmaChoice | None:
 
 def _configure(given: Gemm, problem: Gemm, arguments: GemmArguments, choice: MmaChoice, target: Target) -> MmaConfig:
     """Takes the problem before and after it was factored."""
-    tile, dtype, groups, format, tables = choice.tile, given.x.dtype, given.groups, given.w[0].format, tables_of(given)
-    assert dtype and format
-    smem, dequant = tiles.smem_layout(tables, tile, choice.stages), dequant_config(given, arguments, dtype)
+    tile, groups, format = choice.tile, given.groups, given.w[0].format
+    dtype, sizes = _dtype(given), stage_sizes(given)
+    assert format
+    smem, dequant = tiles.smem_layout(sizes, tile, choice.stages), dequant_config(given, arguments, dtype)
     columns, shape, words = tile.w_rows // len(given.w), arguments.shape_of(problem.w[0]), scale_words(given)
     parameters = []
     for i, w in enumerate(given.w):
-        if tables.has_scales:
+        if sizes.has_scales:
             parameters.append(Copied(arguments.view(w.scale, shape), smem.scales + 4 * i * columns, True))
-        if tables.has_zero_points:
+        if sizes.has_zero_points:
             parameters.append(Copied(arguments.view(w.zero_point, shape), smem.zero_points + 4 * i * columns, False))
-    x_every, w_every = THREADS.value * 8 // tile.step, THREADS.value * QUAD // tile.step
+    x_pitch = sizes.x_bytes * tile.step
+    x_every, w_every = THREADS.value * 16 // x_pitch, THREADS.value * QUAD // tile.step
     lifts = words and format.scale == "e8m0" and tile.rows <= FEW_ROWS
     return MmaConfig(
         rows=tile.rows,
@@ -175,9 +187,11 @@ def _configure(given: Gemm, problem: Gemm, arguments: GemmArguments, choice: Mma
         span=tile.span,
         step=tile.step,
         stages=choice.stages,
-        block=tables.block,
-        blocks=tile.step // tables.block,
-        turns=cdiv(tile.step // tables.block * columns, THREADS.value),
+        x_bytes=sizes.x_bytes,
+        x_pitch=x_pitch,
+        block=sizes.block,
+        blocks=tile.step // sizes.block,
+        turns=cdiv(tile.step // sizes.block * columns, THREADS.value),
         scale_words=words,
         converts_e4m3=target.multiplies_fp8,
         neighbours=format.element != "e2m1" or tile.rows > 16 or target.batch_invariant,
@@ -187,7 +201,7 @@ def _configure(given: Gemm, problem: Gemm, arguments: GemmArguments, choice: Mma
         parameters=tuple(parameters),
         dequant=dequant,
         quick=replace(dequant, lifts_scales=True) if lifts else None,
-        copy_x=copying_x(cdiv(tile.rows, x_every), x_every, 2 * tile.step),
+        copy_x=copying_x(cdiv(tile.rows, x_every), x_every, x_pitch),
         copy_w=copying_w(cdiv(columns, w_every), w_every, tile.step // 2, tile.rows <= FEW_ROWS),
         mma=multiplying(dtype),
         masked=bool(groups and groups.masked),
@@ -198,7 +212,7 @@ def _configure(given: Gemm, problem: Gemm, arguments: GemmArguments, choice: Mma
 
 def plan_gemm(given: Gemm, target: Target, choice: MmaChoice, backend: str) -> Plan:
     """`choice` must be among the usable ones, with any splits if the product is dense."""
-    (tile, stages, resident, splits), problem, groups = choice, factored(given, given.x.dtype), given.groups
+    (tile, stages, resident, splits), problem, groups = choice, factored(given, _dtype(given)), given.groups
     arguments, count = GemmArguments(problem, target), _count_tiles(problem, tile)
     config = _configure(given, problem, arguments, choice, target)
     scratch = split_k.scratch_layout(count, splits, tile.rows * tile.w_rows)
@@ -208,7 +222,7 @@ def plan_gemm(given: Gemm, target: Target, choice: MmaChoice, backend: str) -> P
     registers = min(target.registers // (resident * THREADS.value) // 8 * 8, 255)
     options = evaluator.options(target) | {"num_warps": WARPS.value, "maxnreg": registers}
     launch = Launch(mma_gemm_kernel, num_ctas, values, pdl_mode(target), **options)
-    sizes = {"m": tile.rows, "n": tile.w_rows, "k": tile.step, "splits": splits, "stages": stages, "ctas": num_ctas}
+    shown = {"m": tile.rows, "n": tile.w_rows, "k": tile.step, "splits": splits, "stages": stages, "ctas": num_ctas}
     rows = f"{problem.shape[0]} groups of {groups.expected_rows}" if groups else problem.shape[1]
     reason = f"{rows} rows by 4-bit weights, which each warp dequantizes for its own mma.sync"
-    return gemm_plan(backend, "mma_gemm", sizes, reason, launch, scratch)
+    return gemm_plan(backend, "mma_gemm", shown, reason, launch, scratch)

@@ -53,16 +53,24 @@ def copying_w(count: int, every: int, pitch: int, once: bool) -> Assembly:
 
 
 @jit
+def x_swizzle(number, C: gl.constexpr):
+    """The place in 128 bytes of the quad with that number, and what the row with that number is swizzled by."""
+    return number % (4 // C.x_bytes) * (32 * C.x_bytes)
+
+
+@jit
 def source_of(arguments, group, first, end, thread, CHUNKS: gl.constexpr, T: gl.constexpr):
     row = first + (thread // CHUNKS).to(gl.int32)
     ptr = row_ptrs(arguments, group, row, T).to(gl.pointer_type(gl.uint8)) + thread % CHUNKS * 16
-    return Source(ptr, strides_of(arguments, T).row.to(gl.uint32) * (1 if T.packed else 2), end - row)
+    return Source(
+        ptr, strides_of(arguments, T).row.to(gl.uint32) * (1 if T.packed or T.storage == "e4m3" else 2), end - row
+    )
 
 
 @jit
 def walk_of(arguments, work, N, end, thread, C: gl.constexpr):
     row_end, column_end = gl.minimum(work.row_end, work.row + C.rows), gl.minimum(N, work.column + C.columns)
-    x, w = source_of(arguments, work.group, work.row, row_end, thread, C.step // 8, C.x), ()
+    x, w = source_of(arguments, work.group, work.row, row_end, thread, C.x_pitch // 16, C.x), ()
     for i in gl.static_range(C.weights):
         w += (source_of(arguments, work.group, work.column, column_end, thread, C.step // 32, C.w[i].itself),)
     return Walk(arguments, work, N, end, thread, x, w)
@@ -77,9 +85,9 @@ def fill_operands(stage, k, walk, C: gl.constexpr):
         at, swizzle = stage + (C.smem.w + i * C.columns * C.step // 2) + thread * 16, (row + i * C.columns) // OWN_ROWS
         rows = gl.where(k + chunk.to(gl.int32) * 32 < end, rows, 0)
         run_assembly(C.copy_w, (at, swizzle % 8 * 16, ptr + k // 2, stride, rows))
-    row, chunk = thread // (C.step // 8), thread % (C.step // 8)
-    inside = k + chunk.to(gl.int32) * 8 < end
-    at, source = stage + (thread * 16 ^ row % 2 * 64), x.ptr + gl.where(inside, 2 * k, 0)
+    row, chunk = thread // (C.x_pitch // 16), thread % (C.x_pitch // 16)
+    inside = k + chunk.to(gl.int32) * (16 // C.x_bytes) < end
+    at, source = stage + (thread * 16 ^ x_swizzle(row, C)), x.ptr + gl.where(inside, C.x_bytes * k, 0)
     run_assembly(C.copy_x, (at, source, x.stride, gl.where(k < end, x.rows, 0), gl.where(inside, 16, 0)))
 
 

@@ -56,10 +56,11 @@ GROUPED_TILES = (
 INVARIANT_TILES = tuple(tile for tile in DENSE_TILES if tile.across == 2)  # they all sum in one order
 
 
-class Tables(NamedTuple):
+class StageSizes(NamedTuple):
     """All that shared memory depends on, beside the tile."""
 
-    block: int  # the elements of a row that an entry serves
+    x_bytes: int  # of an element
+    block: int  # the elements of a row that an entry of a table serves
     has_scales: bool
     has_zero_points: bool
 
@@ -84,24 +85,24 @@ class MmaChoice(NamedTuple):
     splits: int = 1
 
 
-def smem_layout(tables: Tables, tile: MmaTile, stages: int) -> MmaSmem:
+def smem_layout(sizes: StageSizes, tile: MmaTile, stages: int) -> MmaSmem:
     row = 4 * tile.w_rows + 16  # of a table and of the sums. The excess puts neighbours in different banks
-    table, w = tile.step // tables.block * row, 2 * tile.rows * tile.step
+    table, w = tile.step // sizes.block * row, sizes.x_bytes * tile.rows * tile.step
     scales = w + tile.w_rows * tile.step // 2
-    zero_points = scales + table * tables.has_scales
-    stage = cdiv(zero_points + table * tables.has_zero_points, 128) * 128
+    zero_points = scales + table * sizes.has_scales
+    stage = cdiv(zero_points + table * sizes.has_zero_points, 128) * 128
     sums = tile.step // tile.span * tile.rows * row
     return MmaSmem(w, scales, zero_points, row, stage, row, max(stages * stage, sums) + 8)
 
 
 @lru_cache(1024)
-def fitted(tables: Tables, tile: MmaTile, shared_memory: int) -> MmaChoice | None:
+def fitted(sizes: StageSizes, tile: MmaTile, shared_memory: int) -> MmaChoice | None:
     """As many CTAs to an SM as keep a second step in flight, or else one with all the stages that fit."""
     for resident in range(tile.resident, 0, -1):
         room = (shared_memory + RESERVED) // resident - RESERVED - TRITONS
         least, most = (min(tile.stages, 3), tile.stages) if resident > 1 else (2, MOST_STAGES)
         for stages in range(most, least - 1, -1):
-            if smem_layout(tables, tile, stages).total <= room:
+            if smem_layout(sizes, tile, stages).total <= room:
                 return MmaChoice(tile, stages, resident)
     return None
 

@@ -83,7 +83,8 @@ def _plan_few_rows(problem: Gemm, target: Target) -> Plan | None:
     """Up to 16 rows, dense W4A16 is faster in `mma.sync` than in wgmma. `mma_gemm` spreads over every SM."""
     if partition := gemv.chosen(problem, target):
         return gemv.plan_gemm(problem, target, partition)
-    if problem.shape[1] > gemv.MAX_ROWS or problem.groups or target.batch_invariant or target.is_limited:
+    is_few = problem.shape[1] <= gemv.MAX_ROWS and not (problem.groups or problem.x.format)
+    if not is_few or target.batch_invariant or target.is_limited:
         return None
     choice = mma_sync.chosen(problem, target)
     return choice and mma_sync.plan_gemm(problem, target, choice, "hopper")
