@@ -97,10 +97,10 @@ def cases():
     for tile, kinds in zip(DENSE_TILES[:4], [INT4, MXFP4, NVFP4, AWQ], strict=True):
         yield "sm90", kinds, tile, "dense", kinds is MXFP4
     tiles = [(tile, "dense") for tile in DENSE_TILES] + [(tile, "offs") for tile in GROUPED_TILES]
-    for i, ((tile, layout), kinds) in enumerate(zip(tiles, [*OTHERS, *PRESETS, INT4], strict=True)):
+    for i, ((tile, layout), kinds) in enumerate(zip(tiles, [*OTHERS, INT4, *PRESETS, INT4], strict=True)):
         yield CARDS[i % len(CARDS)], kinds, tile, layout, i % 3 == 0
     yield "sm89", ("fp8_row", "mxfp4"), DENSE_TILES[2], "dense", False
-    yield "sm120", ("fp8_row", "int4_1x128"), GROUPED_TILES[3], "offs", True
+    yield "sm120", ("fp8_row", "int4_1x128"), GROUPED_TILES[-1], "offs", True
 
 
 @pytest.mark.parametrize("case", list(cases()), ids=str)

@@ -63,7 +63,9 @@ def test_other_formats_and_a_last_block_that_is_cut_short(kinds):
         check(in_layout(x, "padded"), in_layout(w, "padded", "padded"))
 
 
-@pytest.mark.parametrize(("tile", "kinds"), list(zip(GROUPED_TILES, [MXFP4, INT4, AWQ, NVFP4], strict=True)), ids=str)
+@pytest.mark.parametrize(
+    ("tile", "kinds"), list(zip(GROUPED_TILES, [MXFP4, INT4, INT4, AWQ, NVFP4], strict=True)), ids=str
+)
 @pytest.mark.parametrize("layout", ["offs", "counts"])
 def test_groups(tile, kinds, layout):
     """With one SM each CTA takes many tiles."""
@@ -81,7 +83,7 @@ def test_groups(tile, kinds, layout):
     [
         (NARROW, "mxfp4", Rows("dense", [13])),
         (GROUPED_TILES[0], "int4_1x128", Rows("counts", [9, 0, 3], 2)),
-        (GROUPED_TILES[3], "int4_1x128", Rows("offs", [70, 0, 33], 2)),
+        (GROUPED_TILES[-1], "int4_1x128", Rows("offs", [70, 0, 33], 2)),
     ],
     ids=["narrow", "low", "tall"],
 )
@@ -124,7 +126,7 @@ def test_narrow_parameters_in_any_layout(layout):
         ("gelu and residual", Rows("dense", [13]), NARROW),
         ("broadcasts", Rows("offs", [5, 0, 20], 3), GROUPED_TILES[1]),
         ("quantized tensors", Rows("dense", [13]), USUAL),
-        ("fp8", Rows("offs", [70, 2], 3), GROUPED_TILES[3]),
+        ("fp8", Rows("offs", [70, 2], 3), GROUPED_TILES[-1]),
         ("pair", Rows("counts", [9, 1], 3), GROUPED_TILES[0]),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

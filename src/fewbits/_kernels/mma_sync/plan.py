@@ -137,7 +137,8 @@ def usable(problem: Gemm, target: Target) -> list[MmaChoice]:
     offered = tiles.INVARIANT_TILES if target.batch_invariant else known
     sizes, least = stage_sizes(problem), problem.block * len(problem.w)
     high = (tile for tile in offered if tile.rows >= problem.shape[1] or not _has_all(problem, tile))
-    fitting = (tiles.fitted(sizes, tile, target.shared_memory) for tile in high if tile.w_rows >= least)
+    room = target.shared_memory, problem.groups is not None
+    fitting = (tiles.fitted(sizes, tile, *room) for tile in high if tile.w_rows >= least)
     return [each for each in fitting if each]
 
 

@@ -50,6 +50,7 @@ DENSE_TILES = (
 GROUPED_TILES = (
     MmaTile(8, 4, 256, 3, 3, 560),
     MmaTile(16, 4, 256, 3, 2, 640),
+    MmaTile(16, 4, 128, 4, 3, 360),
     MmaTile(32, 4, 128, 3, 3, 460),
     MmaTile(64, 4, 128, 3, 2, 710),
 )
@@ -96,11 +97,14 @@ def smem_layout(sizes: StageSizes, tile: MmaTile, stages: int) -> MmaSmem:
 
 
 @lru_cache(1024)
-def fitted(sizes: StageSizes, tile: MmaTile, shared_memory: int) -> MmaChoice | None:
-    """As many CTAs to an SM as keep a second step in flight, or else one with all the stages that fit."""
+def fitted(sizes: StageSizes, tile: MmaTile, shared_memory: int, is_grouped: bool) -> MmaChoice | None:
+    """As many CTAs to an SM as keep a second step in flight, or else one with all the stages that fit.
+
+    A grouped GEMM needs the CTAs more than that step, so that one multiplies while another starts its next tile.
+    """
     for resident in range(tile.resident, 0, -1):
         room = (shared_memory + RESERVED) // resident - RESERVED - TRITONS
-        least, most = (min(tile.stages, 3), tile.stages) if resident > 1 else (2, MOST_STAGES)
+        least, most = (min(tile.stages, 2 if is_grouped else 3), tile.stages) if resident > 1 else (2, MOST_STAGES)
         for stages in range(most, least - 1, -1):
             if smem_layout(sizes, tile, stages).total <= room:
                 return MmaChoice(tile, stages, resident)
