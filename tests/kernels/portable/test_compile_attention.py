@@ -10,6 +10,7 @@ from planning import afresh, operand, planned_by
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._kernels.problems.attention import Attention
+from fewbits._kernels.runtime.target import Target
 from fewbits._ops.core import backends
 
 pytestmark = pytest.mark.triton
@@ -50,7 +51,7 @@ def built(name, backend, case):
 
 
 def portable_cases():
-    yield from ((name, case) for name in TARGETS for i, case in enumerate(("prefill", "decode")) if has_turn(name, i))
+    yield from ((name, case) for name in TARGETS for i, case in enumerate(("decode", "prefill")) if has_turn(name, i))
     yield from {"sm89": "fp8", "sm120": "widest", "gfx942": "f32", "gfx1201": "fp8", "gfx950": "int8 decode"}.items()
 
 
@@ -59,6 +60,15 @@ def test_portable_attention(compiler, name, case):
     code, spills = compiler(built, name, "portable", case)
     assert case == "f32" or (main_loops(code) and not spills)
     assert bool(re.search(FP8_PRODUCT, code)) == (case == "fp8" and TARGETS[name].multiplies_fp8)
+
+
+def fits_a_t4(case):
+    target = Target("cuda", 75, 32, 40, 65_536)
+    return len(checked_kernels(target, plan_for(target, "portable", case)))
+
+
+def test_fp8_attention_fits_a_t4(compiler):
+    assert compiler(fits_a_t4, "fp8") == 1
 
 
 @pytest.mark.parametrize("case", ["prefill", "fp8", "fp8 cache", "widest unmasked"])

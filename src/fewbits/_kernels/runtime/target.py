@@ -51,7 +51,8 @@ class Target:
         return self._at_least(89)
 
     @property
-    def multiplies_int8(self) -> bool:
+    def has_matrix_instruction(self) -> bool:
+        """One that Triton uses, which then takes int8 too. Without it, Triton widens both operands to float32."""
         return self._at_least(80) or self.arch == "cpu" or self._is_amd("908", "90a", "942", "950", "11", "120")
 
     @property

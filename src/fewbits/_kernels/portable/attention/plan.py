@@ -31,7 +31,9 @@ def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     rows, dots = problem.q.shape[2] * problem.gqa_group, dot_storages(problem, target)
     wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
     # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
-    crowded = target.instruction_rows <= FEW_ROWS and (wide or problem.k.scale or problem.v.scale)
+    crowded = target.instruction_rows <= FEW_ROWS and (
+        wide or problem.k.scale or problem.v.scale or target.repeats_operands
+    )
     stages, step = (3, 64) if target.copies_asynchronously else (1, 32)
     # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
     by_columns = any(each.data.strides[3] != 1 for each in (problem.q, problem.k, problem.v))
@@ -43,6 +45,8 @@ def choose_tile(problem: Attention, target: Target) -> AttentionTile:
         tile = AttentionTile(SOME_ROWS, max(step >> wide + bool(crowded), 16), 4, stages, 2)
     else:
         tile = AttentionTile(128, step >> bool(crowded), 256 // target.warp_size, stages)
+    if not target.has_matrix_instruction:  # its operands are in shared memory as float32
+        tile = tile._replace(rows=FEW_ROWS, step=16, warps=4)
     while _shared_bytes(problem, target, tile) > target.shared_memory and (tile.stages, tile.step) != (1, 16):
         smaller = tile.step > 32 or tile.stages == 1
         tile = tile._replace(step=tile.step // 2) if smaller else tile._replace(stages=tile.stages - 1)

@@ -62,7 +62,7 @@ def instruction(x: Kind | str, w: Kind | str, target: Target, k: int | None = No
     if math.gcd(*blocks) % _LEAST_K == 0:
         if elements <= {"e4m3", "e5m2"} and (target.mixes_fp8 if mixed else target.multiplies_fp8):
             return MatrixInstruction(FP8, "e8m0" not in scales)
-        if all(map(is_symmetric_int8, formats)) and target.multiplies_int8:
+        if all(map(is_symmetric_int8, formats)) and target.has_matrix_instruction:
             return MatrixInstruction(INT8, True)
     return _floating(torch.bfloat16 if "e8m0" in scales else torch.float16, target, native=False)
 
