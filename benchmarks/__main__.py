@@ -19,6 +19,7 @@ from benchmarks import (
     formats,
     generation,
     grouped,
+    humming,
     layers,
     reductions,
     training,
@@ -40,6 +41,8 @@ SUITES = {
         "experts": experts.measure,
         "weights": formats.measure_few_rows,
         "formats": formats.measure_many_rows,
+        "humming": humming.measure_dense,
+        "humming_grouped": humming.measure_grouped,
         "reductions": reductions.measure,
         "decode": attention.measure_decode,
         "prefill": attention.measure_prefill,
@@ -48,7 +51,7 @@ SUITES = {
     },
     "cpu": {"cpu": cpu.measure},
 }
-PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm", "transformers", "vllm")
+PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "transformers", "vllm")
 
 
 def main() -> None:

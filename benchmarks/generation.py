@@ -40,6 +40,7 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt-oss-20b": ("gpt_oss", {"num_hidden_layers": 24, "num_local_experts": 32}),
 }
 PROMPT, STEPS, LONG_PROMPT = 500, 128, 8192
+BATCHES = (1, 16, 64)
 BESIDE_VLLM = [("Qwen3-8B", "fp8"), ("Qwen3-8B", "int4_weights"), ("Qwen3-30B-A3B", "fp8")]
 BESIDE_BF16 = [("Llama-3.2-1B", "fp8"), ("Gemma-3-4B", "fp8"), ("gpt-oss-20b", "mxfp4_weights")]
 BYTES_PER_MS = 4.3e9  # that an H200 reads
@@ -127,7 +128,8 @@ def measure() -> Iterator[dict[str, Any]]:
         peer = vllm_times(name, recipe) if is_served else {"batch 1": step_ms(seeded(name, None), 1, 16, 2)}
         model = seeded(name, recipe)
         rows = {
-            f"batch {n}": {"fewbits": step_ms(model, n), "limit": limit_ms(model, n)} for n in (1, 16)[: 1 + is_served]
+            f"batch {n}": {"fewbits": step_ms(model, n), "limit": limit_ms(model, n)}
+            for n in (BATCHES if is_served else (1,))
         }
         if is_served:
             rows |= {f"prefill of {n}": {"fewbits": prefill_ms(model, n)} for n in (PROMPT, LONG_PROMPT)}

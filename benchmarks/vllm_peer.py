@@ -34,18 +34,18 @@ def engine(name: str, recipe: str) -> Any:
 
     config = config_of(name, dtype="bfloat16", quantization_config=SCHEMES[recipe])
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
-    limits = {"max_model_len": LONG_PROMPT + 8, "max_num_seqs": 16, "kv_cache_memory_bytes": 3 << 30}
+    limits = {"max_model_len": LONG_PROMPT + 8, "max_num_seqs": 64, "kv_cache_memory_bytes": 7 << 30}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         options = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_prefix_caching": False}
-        graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 512]}  # the last is for the short prompt
+        graphs = {"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 64, 512]}  # the last is for the short prompt
         return LLM(folder, **options, **limits, gpu_memory_utilization=0.1, compilation_config=graphs)
 
 
 def times(llm: Any) -> dict[str, float]:
     from vllm import SamplingParams
 
-    from benchmarks.generation import LONG_PROMPT, PROMPT, STEPS
+    from benchmarks.generation import BATCHES, LONG_PROMPT, PROMPT, STEPS
 
     def milliseconds(batch: int, prompt: int, new_tokens: int, rounds: int) -> float:
         texts = [{"prompt_token_ids": [(7919 * b + 31 * t) % 100000 + 3 for t in range(prompt)]} for b in range(batch)]
@@ -56,7 +56,7 @@ def times(llm: Any) -> dict[str, float]:
             found.append((time.perf_counter() - start) * 1e3)
         return min(found)
 
-    calls = {n: [milliseconds(n, PROMPT, count, 3) for count in (2, STEPS + 2)] for n in (1, 16)}
+    calls = {n: [milliseconds(n, PROMPT, count, 3) for count in (2, STEPS + 2)] for n in BATCHES}
     steps = {f"batch {n}": round((long - short) / STEPS, 3) for n, (short, long) in calls.items()}
     return steps | {f"prefill of {n}": round(milliseconds(1, n, 1, 5), 2) for n in (PROMPT, LONG_PROMPT)}
 

@@ -41,7 +41,8 @@ def dense_cases():
     for tiles, (name, lists) in zip(RS_TILES, DEQUANTIZED.items(), strict=True):
         for (i, tile), kin in product(enumerate(tiles), lists):
             layout = "offs" if tile.warpgroups == 2 and tile.rows not in hopper.DENSE_ROWS and i % 3 == 1 else "dense"
-            yield TileChoice(tile, 1 + (i % 3 == 2)), kin[(i + i // 3) % len(kin)], name, layout, torch.bfloat16
+            kinds = kin[(i + i // 3) % (len(kin) if tile.warpgroups == 2 else 2)]
+            yield TileChoice(tile, 1 + (i % 3 == 2)), kinds, name, layout, torch.bfloat16
 
 
 CASES = [

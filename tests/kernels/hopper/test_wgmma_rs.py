@@ -71,7 +71,8 @@ def every_code(format, rows):
     if element.dtype.is_floating_point:  # a row with NaN or infinity would show nothing else
         codes = torch.where(codes.view(element.dtype).float().isfinite(), codes, 0)
     data = pack(codes & 15) if element.packed else codes.view(element.dtype)
-    zeros = torch.randint_like(scale, int(element.min), int(element.max) + 1).int() if format.zero_point else None
+    ends = (-128, 128) if element.packed else (int(element.min), int(element.max) + 1)
+    zeros = torch.randint_like(scale, *ends).int() if format.zero_point else None
     return fb.QTensor(data, scale, format, zero_point=zeros)
 
 

@@ -146,15 +146,15 @@ class Decoder:
 
     def offset(self, zero_point: str | int) -> str | int:
         """What `elements` takes for a zero point."""
-        element, is_nibble = ELEMENTS[self.arithmetic.w], self.arithmetic.bits == 4
-        copies, base = 0x10001, 0
-        if self.kind == "f16":
-            copies, base = (0x100001, 0x54006400) if is_nibble else (copies, 0x64006400)
-        base -= int(element.min) * copies
+        least, is_nibble = int(ELEMENTS[self.arithmetic.w].min), self.arithmetic.bits == 4
+        bases = (1024 - least, (64 if is_nibble else 1024) - least)
         if zero_point == 0:
-            return base if self.kind == "f16" else pair("bf16", element.min / 64)
-        bits = self.op("mad.lo.s32", zero_point, copies, base)
-        return bits if self.kind == "f16" else self.packed("mul", bits, pair("bf16", -(2.0**127)))
+            return pair("f16", *bases) if self.kind == "f16" else pair("bf16", least / 64)
+        shift = 128 if is_nibble else -least  # which makes it a byte without a sign
+        bits = self.op("mad.lo.s32", zero_point, 0x10001, (shift + 0x6400 * (self.kind == "f16")) * 0x10001)
+        if self.kind == "bf16":
+            return self.packed("fma", bits, self.held(pair("bf16", -(2.0**127))), pair("bf16", (shift + least) / 64))
+        return self.packed("add", bits, pair("f16", *(each - 1024 - shift for each in bases))) if is_nibble else bits
 
     def shifted_table(self, shift: str | int) -> list[str | int]:
         """What `elements` takes for e2m1 times 2^(`LIFT` - shift)."""

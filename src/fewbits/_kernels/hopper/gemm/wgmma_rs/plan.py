@@ -80,6 +80,9 @@ def _parameter(problem: Gemm, slot: int, is_x: bool) -> Parameter | None:
 
 
 def unsupported_reason(problem: Gemm) -> str | None:
+    zero_points = [problem.access(w.zero_point) for w in problem.w if w.zero_point is not None]
+    if element_bits(problem, problem.w[0]) == 4 and any(each.storage != "int8" for each in zero_points):
+        return "the zero points of 4-bit elements must fit in a byte"
     if any(
         slot is not None and not _parameter(problem, slot, i == 0) for i, slot in enumerate(_parameter_slots(problem))
     ):
@@ -134,9 +137,11 @@ def _usable(needs: Requirements) -> frozenset[TileChoice]:
 
 
 def _suits(needs: Requirements, smem: RsSmem, splits: int) -> bool:
-    return (
-        smem.stages > 2 and needs.block <= smem.box_columns and (splits == 1 or cluster_split_k.has_room(smem, splits))
-    )
+    x_scale = needs.arithmetic.parameters[0]
+    if smem.warpgroups == 3 and x_scale and x_scale.block:  # three have no registers for its blocks
+        return False
+    fits = smem.stages > 2 and needs.block <= smem.box_columns
+    return fits and (splits == 1 or cluster_split_k.has_room(smem, splits))
 
 
 @dataclass(frozen=True)
