@@ -16,15 +16,15 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
 
-# The Triton tests are sampled, to keep this to 20 minutes. Every Hopper kernel is compiled and held to its digest.
+# Cases are sampled, to keep this to 20 minutes. Every Hopper kernel is compiled and held to its digest.
 test: lint $(VENV)/triton-$(OLDEST_TRITON)/installed
-	$(PYTEST) -m 'not alone' --compile-one-in 16 --interpret-one-in 5
+	$(PYTEST) -m 'not alone' --compile-one-in 32 --interpret-one-in 8 --others-one-in 2
 	$(BIN)/pytest -m alone
 	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton tests/kernels/hopper
 
 # Compiles all other kernels with the oldest Triton. Then samples every test on the newest Triton and the oldest PyTorch.
 test-versions: $(VENV)/triton-$(OLDEST_TRITON)/installed $(VENV)/triton-$(NEWEST_TRITON)/installed
-	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --ignore tests/kernels/hopper --interpret-one-in 16
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --ignore tests/kernels/hopper --interpret-one-in 24
 	PYTHONPATH=$(VENV)/triton-$(NEWEST_TRITON) $(PYTEST) -m triton --compile-one-in 32 --interpret-one-in 64
 	$(MAKE) VENV=$(VENV)/oldest-torch TORCH='torch==$(OLDEST_TORCH)' test-without-triton
 

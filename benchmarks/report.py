@@ -61,6 +61,19 @@ def layers_table(rows: list[Row]) -> str:
     return markdown(["N x K", *map(str, counts)], lines) + f"\n\n{summary}"
 
 
+def humming_table(rows: list[Row]) -> str:
+    """Humming's time over ours, by recipe and row count, as geometric means over the weights."""
+    ratios: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        ratios[row["name"]][row["shape"][0]].append(row["times"]["Humming"] / row["times"]["fewbits"])
+    lines = []
+    for name, by_rows in ratios.items():
+        every = [ratio for each in by_rows.values() for ratio in each]
+        means = [f"{geometric_mean(each):.2f}" for each in by_rows.values()]
+        lines.append([f"`{name}`", *means, f"**{geometric_mean(every):.2f}**", f"{min(every):.2f}"])
+    return markdown(["", *map(str, by_rows), "All", "Least"], lines) + "\n\nHumming's time over ours."
+
+
 def cold_table(rows: list[Row]) -> str:
     lines = [[label(row), *(f"{time:.1f}" for time in row["times"].values())] for row in rows]
     return markdown(["N x K", *rows[0]["times"]], lines) + "\n\nSeconds."
@@ -78,7 +91,8 @@ def generation_table(rows: list[Row]) -> str:
 
 def table(suite: str, rows: list[Row]) -> str:
     if suite not in RATIOS:
-        return {"layers": layers_table, "cold": cold_table, "generation": generation_table}[suite](rows)
+        tables = {"layers": layers_table, "cold": cold_table, "generation": generation_table}
+        return tables[suite](rows) if suite in tables else humming_table(rows)
     peer, ours = RATIOS[suite]
     names = list(dict.fromkeys(name for row in rows for name in row["times"]))
     lines = []
