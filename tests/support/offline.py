@@ -7,15 +7,14 @@ from functools import cache
 
 import digests
 import triton
+from older_gpus import OLDER
 from triton.backends.compiler import GPUTarget
 from undefined import undefined_stores
 
 from fewbits._kernels.runtime.target import Target
 
 TARGETS = {
-    "sm80": Target("cuda", 80, 32, 108, 166_912),
-    "sm86": Target("cuda", 86, 32, 82, 101_376),
-    "sm89": Target("cuda", 89, 32, 128, 101_376),
+    **OLDER,
     "sm90": Target("cuda", 90, 32, 132, 232_448),
     "sm100": Target("cuda", 100, 32, 148, 232_448),
     "sm120": Target("cuda", 120, 32, 170, 101_376),

@@ -5,8 +5,17 @@ The plans, the limits, Triton's code and the launcher are all the older card's. 
 
 import pytest
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-OLDER = ("sm80", "sm86", "sm89")
+from fewbits._kernels.runtime.target import Target
+
+OLDER = {
+    "sm80": Target("cuda", 80, 32, 108, 166_912),
+    "sm86": Target("cuda", 86, 32, 82, 101_376),
+    "sm89": Target("cuda", 89, 32, 128, 101_376),
+}
 
 
 def pytest_addoption(parser):
@@ -27,12 +36,7 @@ def pytest_report_header(config):
 
 def stand_for(name):
     """Call this before any kernel is planned."""
-    import triton
-    from offline import TARGETS
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import CompiledKernel
-
-    target, driver = TARGETS[name], triton.runtime.driver.active
+    target, driver = OLDER[name], triton.runtime.driver.active
     limits, load = driver.utils.get_device_properties, CompiledKernel._init_handles
 
     def older_limits(device):

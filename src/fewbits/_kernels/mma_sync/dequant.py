@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from fewbits._formats import ELEMENTS
 from fewbits._kernels.common.gemm.arguments import GemmArguments
 from fewbits._kernels.common.gemm.scale_placement import scale_folds, scaled_along_k
 from fewbits._kernels.common.tile_eval import TensorView
@@ -46,13 +45,11 @@ class DequantConfig(ConstexprStruct):
     """How weights become 16-bit floats in registers."""
 
     element: str
-    bits: int
     dtype: Any
     scale_storage: str
     folds_scale: bool  # whether a scale multiplies the elements, and not the product
     lifts_scales: bool  # whether it also brings e2m1 most of the way up from bf16's subnormals
     promotes: bool
-    pieces: int  # of a span, each of which lies in one block
     weights: tuple[WeightParameters, ...]
 
 
@@ -64,13 +61,11 @@ def dequant_config(problem: Gemm, arguments: GemmArguments, dtype: torch.dtype) 
     folds_scale = along_k and scale_folds(w.format, dtype)
     return DequantConfig(
         element=w.format.element,
-        bits=ELEMENTS[w.format.element].bits,
         dtype=gl.bfloat16 if dtype == torch.bfloat16 else gl.float16,
         scale_storage=scale.storage,
         folds_scale=folds_scale,
         lifts_scales=folds_scale and scale.storage == "e4m3" and dtype == torch.bfloat16,
         promotes=along_k and not folds_scale,
-        pieces=8 if folds_scale and scale.blocks[2] % 32 else 4,
         weights=tuple(
             WeightParameters(
                 arguments.view(each.scale, shape) if along_k else None,
@@ -114,15 +109,10 @@ def masked(words, MASK: gl.constexpr, other, OPERATION: gl.constexpr):
 
 
 @jit
-def from_e2m1(words, NIBBLE: gl.constexpr, D: gl.constexpr):
+def f16_of_e2m1(word, NIBBLE: gl.constexpr):
     """The sign goes to the top, and the code to where the float's exponent meets its mantissa."""
-    if D.dtype == gl.bfloat16:  # one product makes both copies
-        SHIFT: gl.constexpr = NIBBLE % 2 * 4
-        bits = (words >> NIBBLE // 2 * 8 & 0xF000F << SHIFT) * (0x1040 >> SHIFT) & 0x81C081C0
-        return bits if D.lifts_scales else times(bits, twice(2.0**126, D.dtype), D.dtype)
-    else:
-        top = words << 12 - 4 * NIBBLE
-        return times(masked(top >> 3, 0x0E000E00, top & 0x80008000, OR), twice(2.0**14, D.dtype), D.dtype)
+    top = word << 12 - 4 * NIBBLE
+    return times(masked(top >> 3, 0x0E000E00, top & 0x80008000, OR), twice(2.0**14, gl.float16), gl.float16)
 
 
 @jit
@@ -203,7 +193,7 @@ def lifted(pair):
 
 @jit
 def bf16_of_e2m1(word, NIBBLE: gl.constexpr, D: gl.constexpr):
-    """The same bits as `from_e2m1` in fewer instructions: two neighbours' signs move away from their codes at once."""
+    """As for f16, but two neighbours' signs move away from their codes at once."""
     codes, signs = (word << 2, word << 8) if NIBBLE < 2 else (word >> 6, word)
     bits = binary(SELECT, codes, signs) << (4 - NIBBLE % 2 * 4) & 0x81C081C0
     return bits if D.lifts_scales else lifted(bits)
@@ -230,7 +220,7 @@ def dequantize_word(word, scale, offset, NEIGHBOURS: gl.constexpr, D: gl.constex
             word ^= changes * 0x1001
         pairs = ()
         for i in gl.static_range(4):
-            pair = bf16_of_e2m1(word, i, D) if D.dtype == gl.bfloat16 else from_e2m1(word, i, D)
+            pair = bf16_of_e2m1(word, i, D) if D.dtype == gl.bfloat16 else f16_of_e2m1(word, i)
             pairs += (times(pair, scale, D.dtype) if D.folds_scale else pair,)
         return (pairs[0], pairs[2], pairs[1], pairs[3]) if NEIGHBOURS else pairs
 

@@ -157,9 +157,7 @@ def plan_fused_gemv(problem: FusedGemv, target: Target) -> Plan:
 
     dtype = torch.float16 if bits < 16 else x.dtype
     operand_type = gl.float16 if dtype == torch.float16 else gl.bfloat16
-    dequant = (
-        DequantConfig(w.format.element, bits, operand_type, "f32", False, False, True, 4, ()) if w.format else None
-    )
+    dequant = DequantConfig(w.format.element, operand_type, "f32", False, False, True, ()) if w.format else None
     x_codes, x_scale = _x_programs(format, dtype != x.dtype)
     tall = next_power_of_2(x_rows)
     wide = 2 * WARPS.value // min(tall, WARPS.value)

@@ -1,8 +1,4 @@
-"""Dequantizing in registers: 32-bit words of narrow elements as words of two 16-bit floats, exactly.
-
-A word of 8-bit elements gives its first two and then its last two. One of 4-bit elements gives elements 0 and 4, then
-1 and 5 and so on, which one mask picks out together. `operands.DEQUANTIZED_ELEMENTS` lists the elements.
-"""
+"""Words of four 8-bit elements as two words of two 16-bit floats, exactly, and other steps on such pairs."""
 
 from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.mma_sync.dequant import (
