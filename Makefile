@@ -6,6 +6,7 @@ BIN := $(VENV)/bin
 OLDEST_TORCH := 2.11.0
 OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
+IN_GLUON := tests/kernels/hopper tests/kernels/mma_sync
 OLDER_GPUS ?= sm80 sm86 sm89
 RESULTS ?= build/benchmarks.json
 # OpenMP threads that spin would take the cores of the other workers.
@@ -20,11 +21,11 @@ run: $(VENV)/installed
 test: lint $(VENV)/triton-$(OLDEST_TRITON)/installed
 	$(PYTEST) -m 'not alone' --compile-one-in 32 --interpret-one-in 8 --others-one-in 2
 	$(BIN)/pytest -m alone
-	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton tests/kernels/hopper
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton $(IN_GLUON)
 
 # Compiles all other kernels with the oldest Triton. Then samples every test on the newest Triton and the oldest PyTorch.
 test-versions: $(VENV)/triton-$(OLDEST_TRITON)/installed $(VENV)/triton-$(NEWEST_TRITON)/installed
-	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton --ignore tests/kernels/hopper --interpret-one-in 24
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) -m triton $(IN_GLUON:%=--ignore %) --interpret-one-in 24
 	PYTHONPATH=$(VENV)/triton-$(NEWEST_TRITON) $(PYTEST) -m triton --compile-one-in 32 --interpret-one-in 64
 	$(MAKE) VENV=$(VENV)/oldest-torch TORCH='torch==$(OLDEST_TORCH)' test-without-triton
 

@@ -221,7 +221,7 @@ def plan_fastest(problem: Gemm, target: Target) -> Plan:
 
 
 def _outruns_mma_sync(problem: Gemm, target: Target) -> bool:
-    """Whether there are rows enough for sm100's own instruction, which has four times the rate."""
+    """Whether there are rows enough for sm100's own matrix instruction to be the faster."""
     return target.has_tensor_memory and (target.batch_invariant or _typical_rows(problem) > 64)
 
 

@@ -178,13 +178,9 @@ def _fitting(w: GemvWeights, most: int, columns: int, k: int, shared_memory: int
 
 def _takes(problem: Gemm) -> bool:
     """Those of `mma_gemm`'s problems in which it is the slower, since dequantizing e2m1 needs all of an SM's warps."""
-    if (
-        problem.shape[1] > MAX_ROWS
-        or problem.groups
-        or problem.x.format
-        or not takes(problem)
-        or not scale_words(problem)
-    ):
+    if problem.shape[1] > MAX_ROWS or problem.groups or problem.x.format:
+        return False
+    if not takes(problem) or not scale_words(problem):
         return False
     scales = [problem.access(slot) for w in problem.w for slot in (w.scale, w.global_scale) if slot is not None]
     return _takes_epilogue(problem) and not any(1 < each.blocks[1] < problem.shape[2] for each in scales)
