@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from benchmarks import (
     grouped,
     humming,
     layers,
+    paged,
     reductions,
     training,
 )
@@ -46,12 +48,28 @@ SUITES = {
         "reductions": reductions.measure,
         "decode": attention.measure_decode,
         "prefill": attention.measure_prefill,
+        "paged_decode": paged.measure_decode,
+        "paged_prefill": partial(paged.measure_prefill, paged.BF16, paged.BF16),
+        "paged_fp8": partial(paged.measure_prefill, paged.E4M3, paged.E4M3),
+        "dense_fp8": paged.measure_dense_fp8,
+        "paged_cache": partial(paged.measure_prefill, paged.BF16, paged.E4M3),
+        "paged_latent": paged.measure_latent,
         "generation": generation.measure,
         "training": training.measure,
     },
     "cpu": {"cpu": cpu.measure},
 }
-PACKAGES = ("torch", "triton", "llvmlite", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "transformers", "vllm")
+PACKAGES = (
+    "torch",
+    "triton",
+    "llvmlite",
+    "sgl-deep-gemm",
+    "deep-gemm",
+    "humming-kernels",
+    "flashinfer-python",
+    "transformers",
+    "vllm",
+)
 
 
 def main() -> None:

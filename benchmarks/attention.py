@@ -37,7 +37,8 @@ def row(shape: tuple[int, ...], causal: bool, kinds: dict[str, tuple[str | None,
     for name, formats in kinds.items():
         operands = [[fb.quantize(x, to) if to else x for x, to in zip(each, formats, strict=True)] for each in sets]
         calls[name] = [partial(fb.attention, *each, causal=causal) for each in operands]
-        assert error(calls[name][0](), *operands[0], causal) < 2**-7  # weights, values and result are rounded to bf16
+        # Weights, values and result are rounded to bf16, or the weights to FP8.
+        assert error(calls[name][0](), *operands[0], causal) < (2**-5 if formats[2] == "fp8_tensor" else 2**-7)
     errors = {name: round(error(each[0](), *sets[0], causal), 4) for name, each in calls.items()}
     return {"name": "causal" if causal else "all keys", "shape": shape, "times": race_graphs(calls), "errors": errors}
 
@@ -50,5 +51,5 @@ def measure_decode() -> Iterator[dict[str, Any]]:
 
 def measure_prefill() -> Iterator[dict[str, Any]]:
     kinds = {"bf16": (None,) * 3, "FP8 tensors": ("fp8_tensor",) * 3, "FP8 tokens": ("fp8_row",) * 3}
-    for shape, causal in ((PREFILL[0], False), (PREFILL[0], True), (PREFILL[1], True)):
+    for shape, causal in ((PREFILL[0], False), (PREFILL[1], True)):
         yield row(shape, causal, kinds | {"FP8 cache": (None, "fp8_row", "fp8_row")})

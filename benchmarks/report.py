@@ -15,6 +15,7 @@ from benchmarks.curves import AVERAGED
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/dense.svg"
+BYTES_PER_MICROSECOND = 4.3e6  # the memory limit of an H200: the rate of a device copy
 Row = dict[str, Any]
 
 # For each suite: how the names start of the contenders that a ratio takes the best of, and the contender that is ours.
@@ -33,6 +34,10 @@ RATIOS = {
     "reductions": ("copy limit", "fewbits"),
     "decode": ("cuDNN", "FP8"),
     "prefill": ("cuDNN", "bf16"),
+    "paged_prefill": ("FA3", "fewbits"),
+    "paged_fp8": ("FA3", "fewbits"),
+    "paged_cache": ("bf16 cache", "fewbits"),
+    "dense_fp8": ("FA3", "fewbits"),
     "training": ("bf16", "fp8"),
     "cpu": ("PyTorch", "fewbits"),
 }
@@ -89,10 +94,49 @@ def generation_table(rows: list[Row]) -> str:
     return markdown(["", "fewbits", "vLLM", "bfloat16", "peer / fewbits", "of the limit"], lines) + "\n\nMilliseconds."
 
 
+def _over_ours(row: Row) -> float:
+    """The fastest peer's time over ours."""
+    return min(time for name, time in row["times"].items() if name != "fewbits") / row["times"]["fewbits"]
+
+
+def _of_the_limit(row: Row) -> str:
+    return f"{row['bytes'] / row['times']['fewbits'] / BYTES_PER_MICROSECOND:.0%}"
+
+
+def paged_decode_table(rows: list[Row]) -> str:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        batch, heads, kv_heads, longest = row["shape"]
+        cell = f"{row['times']['fewbits']:.1f}, **{_over_ours(row):.2f}**"
+        cells[f"{row['name']}, {heads} over {kv_heads}"][f"{batch} x {longest}"] = cell + f", {_of_the_limit(row)}" * (
+            longest == 131072
+        )
+    every = [_over_ours(row) for row in rows]
+    summary = f"The geometric mean of all is **{geometric_mean(every):.2f}**, and the least is {min(every):.2f}."
+    lines = [[name, *each.values()] for name, each in cells.items()]
+    return markdown(["Heads", *next(iter(cells.values()))], lines) + f"\n\n{summary}"
+
+
+def paged_latent_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        times = [f"{row['times'][name]:.1f}" if name in row["times"] else "" for name in ("fewbits", "FA2", "FA3")]
+        lines.append([label(row), *times, f"**{_over_ours(row):.2f}**" if times[1] else "", _of_the_limit(row)])
+    return markdown(["", "fewbits", "FA2", "FA3", "peer / fewbits", "of the limit"], lines) + "\n\nMicroseconds."
+
+
+TABLES = {
+    "layers": layers_table,
+    "cold": cold_table,
+    "generation": generation_table,
+    "paged_decode": paged_decode_table,
+    "paged_latent": paged_latent_table,
+}
+
+
 def table(suite: str, rows: list[Row]) -> str:
     if suite not in RATIOS:
-        tables = {"layers": layers_table, "cold": cold_table, "generation": generation_table}
-        return tables[suite](rows) if suite in tables else humming_table(rows)
+        return TABLES.get(suite, humming_table)(rows)
     peer, ours = RATIOS[suite]
     names = list(dict.fromkeys(name for row in rows for name in row["times"]))
     lines = []
@@ -107,7 +151,7 @@ def table(suite: str, rows: list[Row]) -> str:
         for kind in ("peak", "saved"):
             if sizes := row.get(f"{kind}_bytes"):
                 add(f"its {kind} memory, in MB", {name: size / 1e6 for name, size in sizes.items()})
-        if "errors" in row:
+        if "errors" in row and suite not in ("paged_prefill", "paged_cache"):  # where all are those of bfloat16
             lines.append(["its error", *(f"{row['errors'][name]:.2%}" for name in names), ""])
     return markdown(["", *names, f"{peer} / {ours}"], lines) + "\n\nMicroseconds."
 

@@ -4,6 +4,7 @@
 """
 
 import copy
+import inspect
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 import fewbits as fb
 from fewbits import _reference
 from fewbits._cli.language_model import Totals
+from fewbits.integrations._attention import batching as _batching
 from fewbits.integrations._attention import function as _attention
 from fewbits.integrations._attention import masks as _masks
 from fewbits.integrations.transformers import FP8Cache
@@ -236,7 +238,7 @@ def one_layer(name, device, **options):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("capacity", [None, CAPACITY])
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
 def test_the_fp8_cache_matches_its_simulation(real_device, calls, name, capacity, padded):
     ours, eager = one_layer(name, real_device)
     tokens, mask = batch(real_device)
@@ -247,7 +249,54 @@ def test_the_fp8_cache_matches_its_simulation(real_device, calls, name, capacity
         assert cache.get_seq_length() == ends[-1]
         cache.reset()
     assert_linear(calls)
-    assert {call[name].data.dtype for call in calls for name in "kv"} == {torch.float8_e4m3fn}
+    if name != "deepseek_v3":  # which projects what it has cached
+        assert {call[name].data.dtype for call in calls for name in "kv"} == {torch.float8_e4m3fn}
+
+
+@pytest.mark.parametrize("capacity", [None, CAPACITY])
+@pytest.mark.parametrize(("first", "has_sinks"), [(1, False), (12, False), (12, True)])
+def test_a_common_offset_of_the_keys_costs_no_accuracy(real_device, capacity, first, has_sinks):
+    """As in Qwen2.5, a few columns have a bias that is a hundred times their spread."""
+    q, k, v = (torch.randn(2, heads, 30, 64, device=real_device) for heads in (4, 2, 2))
+    offset = torch.zeros(2, 2, 1, 64, device=real_device).index_fill(3, torch.tensor([3, 40], device=real_device), 200)
+    offset[1] *= -1
+    q[..., 40] = -q[..., 3] + 0.02  # so that the sinks keep some weight
+    sinks = torch.randn(4, device=real_device) if has_sinks else None
+
+    def error(keys, cached=True):
+        cache = FP8Cache(build("llama", "cpu").config, capacity)
+        cache.update(keys.flip(0)[:, :, :first], v.flip(0)[:, :, :first], 0)
+        cache.reorder_cache(torch.tensor([1, 0]))
+        held = cache.update(keys[:, :, first:], v[:, :, first:], 0) if cached else (fb.quantize(keys, "fp8_row"), v)
+        result, _ = _attention.attend(None, q, *held, is_causal=True, s_aux=sinks)
+        return (result.transpose(1, 2) - fb.attention(q, keys, v, causal=True, sinks=sinks)).norm()
+
+    assert error(k + offset) < 1.5 * error(k) < error(k + offset, cached=False) / 2
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "gemma2", "deepseek_v3"])
+def test_continuous_batching_runs_on_pages(real_device, monkeypatch, name):
+    if name == "deepseek_v3" and "cache" not in inspect.signature(transformers.LlamaModel.forward).parameters:
+        pytest.skip("this transformers has no pages for latent vectors")
+    (ours, eager), tables = twins(name, real_device), set()
+
+    def record(q, k, *args, **options):
+        tables.add(k.shape[2])
+        return fb.paged_attention(q, k, *args, **options)
+
+    monkeypatch.setattr(_batching, "paged_attention", record)
+    prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 41, 20)]
+    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    fields = transformers.ContinuousBatchingConfig.__dataclass_fields__
+    sizes = {"page_size" if "page_size" in fields else "block_size": 32, "num_blocks": 32, "max_batch_tokens": 24}
+    results = ours.generate_batch(prompts, config, transformers.ContinuousBatchingConfig(**sizes), progress_bar=False)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        tokens = torch.tensor([prompt + result.generated_tokens], device=real_device)
+        logits = eager(tokens).logits[0, len(prompt) - 1 : -1]
+        assert len(logits) == 5
+        assert_same(logits.gather(1, tokens[0, len(prompt) :, None])[:, 0], logits.amax(1))
+    assert tables == ({_batching.RUN, 32} if name == "qwen3" else {_batching.RUN})
+    assert ours.config._attn_implementation == "fewbits"
 
 
 @pytest.mark.parametrize("capacity", [None, CAPACITY])
@@ -281,7 +330,9 @@ def test_each_call_in_bfloat16_is_within_its_bound(real_device, monkeypatch, kin
 
     def check(q, k, v, **options):
         checked.append(fb.attention(q, k, v, **options))
-        assert_attention(checked[-1], q, k, v, **options)
+        result, lse = checked[-1] if options.pop("return_lse", False) else (checked[-1], None)
+        options.pop("to", None)
+        assert_attention(result, q, k, v, lse, **options)
         return checked[-1]
 
     monkeypatch.setattr(_attention, "attention", check)
@@ -412,8 +463,6 @@ def test_a_cache_that_cannot_work_is_an_error():
         FP8Cache(model.config, 0)
     with pytest.raises(TypeError, match="config is a MistralForCausalLM"):
         FP8Cache(model)
-    with pytest.raises(ValueError, match="caches latent vectors"):
-        FP8Cache(build("deepseek_v3", "cpu").config)
     model.set_attn_implementation("sdpa")
     for use in (lambda: FP8Cache(model.config), lambda: model(tokens, past_key_values=growing)):
         with pytest.raises(ValueError, match="attn_implementation is 'sdpa'; it must be 'fewbits'"):

@@ -53,7 +53,7 @@ def test_every_kind_of_operand(device, kinds, lengths):
 
 @shapes
 @pytest.mark.parametrize("kinds", ["bf16", "fp8"])
-@pytest.mark.parametrize(("size", "v_size"), [(1, 3), (80, 80), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(("size", "v_size"), [(1, 3), (80, 80), (128, 128), (192, 128), (256, 256), (576, 512)])
 def test_head_sizes(device, kinds, size, v_size, lengths):
     attend(*operands(device, KINDS[kinds], 1, (3, 1), lengths, size, v_size), dtype=BF16)
 
@@ -129,13 +129,38 @@ def test_scales_of_any_sign_and_size(device, kinds, factor, lengths):
 def test_large_scores_and_a_long_faint_tail(device, lengths):
     q, k, v = operands(device, F16, 1, lengths=lengths)
     attend(q, k, v, scale=30.0), attend(q, k, v, scale=2.0**21)
-    beyond, one_value = fb.attention(q, k, torch.ones_like(v), scale=2.0**28, to=F32), torch.ones((), device=device)
-    assert (beyond.isnan() | beyond.isclose(one_value, rtol=2**-10)).all()
+    one_value = torch.ones((), device=device)
+    for scale in (3e5, 3e7):  # the scores lie on both sides of 2^24
+        assert fb.attention(q, k, torch.ones_like(v), scale=scale, to=F32).isclose(one_value, rtol=2**-10).all()
     shifted = fb.attention(q, k, torch.ones_like(v), mask=torch.full(lengths[1:], -2e8, device=device), to=F32)
     assert shifted.isclose(one_value, rtol=2**-10).all()
     q, k, v = torch.ones_like(q), torch.zeros_like(k), torch.ones_like(v)
     k[:, :, 0], v[:, :, 0] = 0.53, 0  # every other weight is 2^-24.5 of this one's, and half a place of f16
     attend(q, k, v, scale=1.0)
+
+
+@shapes
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_of_huge_scores_takes_all_the_weight(device, sign, lengths):
+    q, k, v = operands(device, F16, 1, lengths=lengths)
+    q, k = q.abs() * sign, k.abs()
+    k[:, :, 5] = k[:, :, -7] = 20 if sign > 0 else 0.01
+    expected = ((v[:, :, 5].float() + v[:, :, -7]) / 2).repeat_interleave(2, 1)[:, :, None].expand(q.shape)
+    for scale in (1e7, 3e12, 1.5e19):
+        torch.testing.assert_close(fb.attention(q, k, v, scale=scale, to=F32), expected, rtol=2**-20, atol=2**-20)
+
+
+@shapes
+@pytest.mark.parametrize("kinds", ["bf16", "fp8 cache"])
+def test_queries_padded_on_the_right_and_the_log_sum_exp(device, kinds, lengths):
+    q, k, v = operands(device, KINDS[kinds], 3, lengths=lengths)
+    asked, used = [lengths[0], 0, lengths[0] // 3 + 1], [lengths[1], 9, lengths[0] // 3 + 1]
+    q[1], q[2, :, asked[2] :] = torch.nan, torch.nan
+    counts = {"query_lengths": torch.tensor(asked, device=device), "lengths": torch.tensor(used, device=device)}
+    sinks = {"sinks": torch.randn(4, device=device)} if kinds == "bf16" else {}
+    out = attend(q, k, v, causal=True, return_lse=True, **counts, **sinks)
+    assert not out[1].any() and not out[2, :, asked[2] :].any()
+    assert_attention(out[2:, :, : asked[2]], *[each[2:, :, : asked[2]] for each in (q, k, v)], causal=True, **sinks)
 
 
 @shapes
@@ -170,8 +195,9 @@ def test_a_quantized_result(device, to):
 @pytest.mark.parametrize(("batch", "lengths"), [(0, (3, 5)), (2, (0, 5)), (2, (3, 0))])
 def test_nothing_to_attend_with_or_to(device, batch, lengths):
     q, k, v = operands(device, KINDS["fp8 cache"], batch, lengths=lengths)
-    out = fb.attention(q, k, v, out=poisoned(*q.shape, device=device))
-    assert out.shape == q.shape and not out.any()
+    sinks = torch.randn(4, device=device)
+    out, lse = fb.attention(q, k, v, sinks=sinks, return_lse=True, out=poisoned(*q.shape, device=device))
+    assert out.shape == q.shape and not out.any() and torch.equal(lse, sinks[:, None].expand(q.shape[:3]))
 
 
 def test_a_query_has_the_same_bits_in_any_batch(device):
@@ -239,13 +265,13 @@ def test_two_graphs_replay_at_once_with_new_lengths(lengths):
 
 def _bad_calls():
     q, k, v = operands("cpu", BF16)
-    wide = torch.empty(1, 1, 1, 257)
+    wide = torch.empty(1, 1, 1, 577)
     return [
         ((q[0], k, v), {}, r"q has shape \(4, 5, 32\); it must be \[batch"),
         ((q, k[:1], v), {}, r"k has shape \(1, 2, 70, 32\)"),
         ((q, k, v[:, :, 1:]), {}, r"v has shape \(2, 2, 69, 32\)"),
         ((q[:, :3], k, v), {}, "q has 3 heads; it must have a multiple of the 2"),
-        ((wide, wide, wide), {}, "heads of size 257"),
+        ((wide, wide, wide), {}, "heads of size 577"),
         ((q, k.half(), v), {}, "k has dtype torch.float16; it must have torch.bfloat16, like q"),
         ((q, k.double(), v), {}, "the dtype of k"),
         ((q, fb.fuse(torch.abs, k), v), {}, "k is a Fused; it must be a tensor or a QTensor"),
@@ -259,6 +285,7 @@ def _bad_calls():
         ((q, k, v), {"scale": -1.0}, "scale is -1.0"),
         ((q, k, v), {"softcap": 0}, "softcap is 0"),
         ((q, k, v), {"lengths": torch.ones(2)}, "lengths has dtype"),
+        ((q, k, v), {"query_lengths": torch.ones(3).int()}, r"query_lengths has shape \(3,\)"),
         ((q, k, v), {"sinks": torch.ones(2)}, r"sinks has shape \(2,\)"),
         ((q, k, v), {"out": q}, "overlap"),
     ]

@@ -70,6 +70,22 @@ def product(x: torch.dtype | str, w: str, tolerance: float, rows: int = M) -> Ch
     return Check(lambda: (values(x, rows, K), values(w, N, K)), partial(partial, fb.gemm, to=F32), tolerance)
 
 
+def paged_attention(cache: str) -> Check:
+    """A decode and a prefill, in one batch."""
+
+    def call(q: torch.Tensor, k: Any, v: Any) -> partial[Any]:
+        counts = ([[3, 0, 5], [1, 4, 2]], [0, 1, 41], [37, 45])
+        table, starts, lengths = (torch.tensor(each, dtype=torch.int32, device=q.device) for each in counts)
+        return partial(fb.paged_attention, q, k, v, table, starts, lengths, scale=2.0**-6, to=F32)
+
+    return Check(
+        lambda: (values(BF16, 41, 4, 80), values(cache, 6, 2, 16, 80), values(cache, 6, 2, 16, 80)),
+        call,
+        ATTENTION,
+        lambda q, k, v: call(q.float(), _reference.exact(k).float(), magnitudes(v)),
+    )
+
+
 def attention(q: torch.dtype | str, cache: torch.dtype | str, queries: int) -> Check:
     call = partial(partial, fb.attention, causal=True, scale=2.0**-6, to=F32)
     return Check(
@@ -172,6 +188,7 @@ CHECKS = {
     "attention, bf16": attention(BF16, BF16, M),
     "attention, fp8": attention("fp8_row", "fp8_row", M),
     "attention, one query by fp8": attention(BF16, "fp8_row", 1),
+    "attention over pages of fp8": paged_attention("fp8_row"),
 }
 
 

@@ -22,7 +22,7 @@ from fewbits._graph.nodes import (
     sole_user,
 )
 from fewbits._ops.attention import attention
-from fewbits._ops.fused.kv_cache import Heads, append, decode_attention, write_cache
+from fewbits._ops.fused.kv_cache import LARGEST_HEAD, Heads, append, decode_attention, write_cache
 from fewbits._ops.fused.norms import normalize
 from fewbits._ops.fused.rotary import rotate
 
@@ -96,6 +96,8 @@ def fuse_caches(graph: Graph, is_steady: Callable[[Any], bool]) -> None:
             continue
         (key_cache, k, position), (value_cache, v, other) = keys.args, values.args
         if position is not other or shape_of(k) != shape_of(v) or shape_of(q)[2] != shape_of(k)[2]:
+            continue
+        if shape_of(q)[3] > LARGEST_HEAD:
             continue
         heads, named = _heads(node, q, k, v), dict(node.kwargs)
         (batch, count, _, size), cache = shape_of(node), (key_cache, value_cache, position)

@@ -11,11 +11,11 @@ from fewbits._graph.nodes import Layout, base_of, laid_out
 from fewbits._graph.passes import fuse_graph
 from fewbits._graph.runner import Runner
 from fewbits._graph.tracer import Tracer, Untraceable
-from fewbits._kernels.problems.attention import LARGEST_HEAD
 from fewbits._ops.attention import attention
 from fewbits._options import state
 from fewbits._qtensor import Wrapper
 
+FAST_HEAD = 256  # the largest whose prefill has tall tiles
 MOST_SHAPES = 64
 
 
@@ -90,7 +90,7 @@ def _attention(
     scale, operands = named.get("scale"), (query, key, value)
     if (
         not dropout_p
-        and all(each.ndim == 4 and each.dtype == query.dtype and 0 < each.shape[3] <= LARGEST_HEAD for each in operands)
+        and all(each.ndim == 4 and each.dtype == query.dtype and 0 < each.shape[3] <= FAST_HEAD for each in operands)
         and query.dtype in (torch.bfloat16, torch.float16)
         and not torch.is_autocast_enabled(query.device.type)
         and len(query) == len(key)

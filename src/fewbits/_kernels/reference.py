@@ -11,13 +11,28 @@ import torch
 import torch.nn.functional as F
 
 from fewbits import _reference
-from fewbits._formats import Format, as_bits
+from fewbits._formats import as_bits
 from fewbits._ir import PACKED, TORCH_TYPES, VALUE_TYPES, Program
 from fewbits._kernels.problems import K_GROUP_UNIT, Access, Gemm, Map, Operand, Plan
-from fewbits._kernels.problems.attention import RESULT_SLOT, Attention, AttentionInputs, Heads
+from fewbits._kernels.problems.attention import (
+    RESULT_SLOT,
+    Attention,
+    AttentionInputs,
+    Heads,
+    PageWrite,
+    write_in_steps,
+)
 from fewbits._kernels.problems.reduce import Reduce, Softmax
 from fewbits._kernels.problems.routing import Combine, Dispatch, combine_in_steps, dispatch_in_steps
-from fewbits._reference.operations import attention, combine_rows, reduce, scatter_rows, softmax, sort_pairs
+from fewbits._reference.operations import (
+    attention,
+    combine_rows,
+    paged_attention,
+    reduce,
+    scatter_rows,
+    softmax,
+    sort_pairs,
+)
 
 Window = Sequence[range]  # the places along each axis; the last axis is whole
 _RENAMED: dict[str, Callable[..., torch.Tensor]] = {
@@ -173,19 +188,31 @@ def plan_gemm(problem: Gemm, _: bool = False) -> Plan:
 
 def plan_attention(problem: Attention, _: bool = False) -> Plan:
     def values(heads: Heads, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        data = data.detach().as_strided(heads.shape, heads.data.layout.strides)
         if heads.scale is None:
             return data
-        scales = _reference.spread(scale.float().double(), Format("int8", heads.scale.blocks), heads.shape)
-        return data.float().double() * scales
+        scales = grid_of(scale, heads.scale, heads.shape).float().double()
+        return data.float().double() * spread(scales, heads.scale.blocks, [range(size) for size in heads.shape])
 
     def run(*given: Any) -> None:
-        t, (result, factor, cap) = AttentionInputs(*given[:RESULT_SLOT]), given[RESULT_SLOT:]
+        t, (result, lse, factor, cap) = AttentionInputs(*given[:RESULT_SLOT]), given[RESULT_SLOT:]
         q = values(problem.q, t.q, t.q_scale)
         k, v = values(problem.k, t.k, t.k_scale), values(problem.v, t.v, t.v_scale)
         options = {"causal": problem.causal, "window": problem.window, "softcap": cap * problem.capped}
-        result.copy_(attention(q, k, v, mask=t.mask, scale=factor, lengths=t.lengths, sinks=t.sinks, **options))
+        options |= {"scale": factor, "sinks": t.sinks, "return_lse": True}
+        if problem.table:
+            found = paged_attention(q[0].transpose(0, 1), k, v, t.table, t.starts, t.lengths, **options)
+        else:
+            found = attention(q, k, v, mask=t.mask, lengths=t.lengths, query_lengths=t.query_lengths, **options)
+        result.copy_(found[0])
+        if lse is not None:
+            lse.copy_(found[1])
 
     return _plan("attention", run)
+
+
+def plan_page_write(problem: PageWrite, _: bool = False) -> Plan:
+    return write_in_steps(problem, [plan_map(each) for each in problem.maps])
 
 
 def plan_reduce(problem: Reduce, _: bool = False) -> Plan:

@@ -195,10 +195,12 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     lengths: Tensor | None = None,
+    query_lengths: Tensor | None = None,
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """In float64. It holds every score at once."""
     (batch, heads, queries, size), count = q.shape, k.shape[2]
     keys, values = (exact(each).repeat_interleave(heads // each.shape[1], 1) for each in (k, v))
@@ -207,8 +209,10 @@ def attention(
         scores = softcap * torch.tanh(scores / softcap)
     columns = torch.arange(count, device=q.device)
     used = count if lengths is None else lengths.clamp(0, count).view(batch, 1, 1, 1)
-    behind = used - queries + torch.arange(queries, device=q.device)[:, None] - columns
-    allowed = (columns < used) & ((behind >= 0) | (not causal)) & (behind < (window or torch.inf))
+    asked = queries if query_lengths is None else query_lengths.clamp(0, queries).view(batch, 1, 1, 1)
+    rows = torch.arange(queries, device=q.device)[:, None]
+    behind = used - asked + rows - columns
+    allowed = (columns < used) & (rows < asked) & ((behind >= 0) | (not causal)) & (behind < (window or torch.inf))
     if mask is not None and mask.dtype == torch.bool:
         allowed = allowed & mask
     elif mask is not None:
@@ -216,7 +220,41 @@ def attention(
     sink = scores.new_full((heads,), -torch.inf) if sinks is None else sinks.double()
     scores = torch.cat([scores.where(allowed, -torch.inf), sink.view(heads, 1, 1).expand(batch, -1, queries, 1)], -1)
     weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-    return weights[..., :-1] @ values.where(columns[:, None] < used, 0)
+    result = (weights[..., :-1] @ values.where(columns[:, None] < used, 0)).where(rows < asked, 0)
+    return (result, scores.logsumexp(-1)) if return_lse else result
+
+
+def paged_attention(
+    q: Tensor | QTensor,
+    k_pages: Tensor | QTensor,
+    v_pages: Tensor | QTensor,
+    table: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    *,
+    causal: bool = True,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """In float64, a request at a time. A page that does not exist, or lies before every window, holds zeros."""
+    queries, (pages, _, page, _), window = exact(q).transpose(0, 1)[None], k_pages.shape, options.get("window")
+    edges = starts.clamp(0, q.shape[0]).tolist()
+
+    def attended(first: int, end: int, row: Tensor, length: int) -> Any:
+        positions = torch.arange(min(max(length, 0), len(row) * page), device=q.device)
+        numbers, seen = row.long()[positions // page], len(positions) - (end - first) + 1 - (window or torch.inf)
+        real = (numbers >= 0) & (numbers < pages) & (positions >= seen)
+        sides = [queries.new_zeros(1, each.shape[1], len(positions), each.shape[3]) for each in (k_pages, v_pages)]
+        for side, each in zip(sides, (k_pages, v_pages), strict=True):
+            used, places = numbers[real].unique(return_inverse=True)
+            side[0, :, real] = exact(each[used])[places, :, positions[real] % page].transpose(0, 1)
+        return attention(queries[:, :, first:end], *sides, causal=causal, return_lse=True, **options)
+
+    result, lse = attended(0, q.shape[0], table.new_zeros(0), 0)
+    for first, end, row, length in zip(edges, edges[1:], table, lengths.tolist(), strict=False):
+        if first < end:
+            result[:, :, first:end], lse[:, :, first:end] = attended(first, end, row, length)
+    return (result[0].transpose(0, 1), lse[0].T) if return_lse else result[0].transpose(0, 1)
 
 
 def moe(

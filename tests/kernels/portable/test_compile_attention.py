@@ -5,13 +5,14 @@ import re
 import pytest
 import torch
 from offline import TARGETS, checked_kernels, has_turn, machine_code, main_loops, spills_in_main_loops
-from planning import afresh, operand, planned_by
+from planning import afresh, operand, planned_by, planned_for
 
 import fewbits as fb
 from fewbits._kernels.problems import NOTHING_TO_DO
 from fewbits._kernels.problems.attention import Attention
 from fewbits._kernels.runtime.target import Target
 from fewbits._ops.core import backends
+from fewbits._ops.core.explain import plans_of
 
 pytestmark = pytest.mark.triton
 BF16, F32, ROW = torch.bfloat16, torch.float32, "fp8_row"
@@ -74,6 +75,51 @@ def test_fp8_attention_fits_a_t4(compiler):
 @pytest.mark.parametrize("case", ["prefill", "fp8", "fp8 cache", "widest unmasked"])
 def test_hopper_attention(compiler, case):
     code, spills = compiler(built, "sm90", "hopper", case)
-    assert "UTMALDG" in code and "HGMMA" in code and ("QGMMA" in code) == (case == "fp8") and not spills
+    assert "UTMALDG" in code and "HGMMA" in code and ("QGMMA" in code) == ("fp8" in case) and not spills
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
     assert not re.search(r"WARPGROUP\.DEPBAR((?!BAR\.SYNC).)*SYNCS\.ARRIVE\.TRANS64\.A1T0", code, re.DOTALL)
+
+
+# The kind of the pages, the tokens of 8 requests, the heads of queries and of keys, and their size.
+PAGED = {
+    "mixed": (BF16, 999, (8, 2), 128),
+    "fp8 decode": ("fp8_tensor", 8, (8, 2), 128),
+    "latent": (BF16, 8, (16, 1), 576),
+    "latent of many heads": (ROW, 8, (128, 1), 576),
+}
+
+
+def built_for_pages(name, case):
+    """The spills of each kernel that multiplies."""
+    kind, tokens, (heads, kv_heads), size = PAGED[case]
+    k = operand((99, kv_heads, 16, size), kind)
+    counts = [operand(shape, torch.int32) for shape in ((8, 64), (9,), (8,))]
+    # Tensors without memory all start at 0, and only their strides can say that they are not MLA's.
+    values = k[..., :512] if size == 576 else operand((99, kv_heads, 16, 2 * size), kind)[..., :size]
+
+    def calls():
+        fb.write_pages(operand((tokens, kv_heads, size), BF16), None, k, None, operand((tokens,), torch.int64))
+        fb.paged_attention(operand((tokens, heads, size), BF16), k, values, *counts)
+
+    with planned_for(TARGETS[name]), afresh():
+        plans = plans_of(calls)
+    kernels = {each.name: each for plan in plans for each in checked_kernels(TARGETS[name], plan)}
+    return {key: spills_in_main_loops(each) for key, each in kernels.items() if main_loops(machine_code(each))}
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "kernels"),
+    [
+        ("sm90", "mixed", ["paged_decode_kernel", "prefill_attention_kernel"]),
+        ("sm90", "fp8 decode", ["paged_decode_kernel"]),
+        ("sm90", "latent", ["paged_decode_kernel"]),
+        ("sm90", "latent of many heads", ["latent_attention_kernel"]),
+        ("sm120", "mixed", ["paged_attention_kernel"]),
+        ("sm80", "latent", ["paged_attention_kernel"]),
+        ("gfx942", "fp8 decode", ["paged_attention_kernel"]),
+    ],
+)
+def test_paged_attention(compiler, name, case, kernels):
+    spills = compiler(built_for_pages, name, case)
+    assert list(spills) == kernels
+    assert max(spills.values()) <= (4 if "latent" in case else 0)  # MLA's queries, or its sums, fill the registers

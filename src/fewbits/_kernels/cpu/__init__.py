@@ -1,6 +1,6 @@
 """The CPU backend: vector code compiled by LLVM, run on PyTorch's own threads."""
 
-from fewbits._kernels.cpu.attention.kernel import plan_attention
+from fewbits._kernels.cpu.attention.plan import plan_attention
 from fewbits._kernels.cpu.elementwise.kernel import plan_map
 from fewbits._kernels.cpu.gemm.plan import plan_gemm
 from fewbits._kernels.cpu.jit.compile import disk_is_usable

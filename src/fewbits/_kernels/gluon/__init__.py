@@ -4,7 +4,7 @@ from typing import Any
 
 from triton.experimental.gluon import constexpr_function, jit
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -24,9 +24,11 @@ async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 reinterpret = _newest(gl.shared_memory_descriptor, "reinterpret", "_reinterpret")
 barrier = _newest(gl, "barrier", "thread_barrier")
 arrive_when_loaded = async_copy.mbarrier_arrive
+commit_copies, await_copies = async_copy.commit_group, async_copy.wait_group
 keep_alive = gl.shared_memory_descriptor._keep_alive
 
 __all__ = [
-    "TensorDescriptor", "arrive_when_loaded", "async_load", "barrier", "constexpr_function", "fence_async_shared", "gl",
-    "jit", "keep_alive", "mbarrier", "reinterpret", "tma_load", "warpgroup_mma", "warpgroup_mma_wait",
+    "TensorDescriptor", "arrive_when_loaded", "async_load", "await_copies", "barrier", "commit_copies",
+    "constexpr_function", "fence_async_shared", "gl", "jit", "keep_alive", "mbarrier", "mma_v2", "reinterpret",
+    "tma_load", "warpgroup_mma", "warpgroup_mma_wait",
 ]  # fmt: skip

@@ -11,7 +11,7 @@ import torch
 
 from fewbits._compat import is_known_triton
 from fewbits._kernels.problems import Gemm, Map, Plan
-from fewbits._kernels.problems.attention import Attention
+from fewbits._kernels.problems.attention import Attention, PageWrite
 from fewbits._kernels.problems.cast_transpose import CastTranspose
 from fewbits._kernels.problems.fused import CacheWrite, DecodeAttention, FusedGemv, TopK
 from fewbits._kernels.problems.gather import Gather
@@ -66,6 +66,9 @@ PLANNERS: dict[tuple[type, str], Planner] = {
     (Attention, "portable"): Planner("portable.attention.plan", "plan_attention"),
     (Attention, "cpu"): Planner("cpu", "plan_attention"),
     (Attention, "reference"): Planner("reference", "plan_attention"),
+    (PageWrite, "portable"): Planner("portable.attention.write", "plan_page_write"),
+    (PageWrite, "cpu"): Planner("cpu.attention.write", "plan_page_write"),
+    (PageWrite, "reference"): Planner("reference", "plan_page_write"),
     (Reduce, "portable"): Planner("portable.reduce.plan", "plan_reduce"),
     (Reduce, "cpu"): Planner("cpu", "plan_reduce", only_stores=True),
     (Reduce, "reference"): Planner("reference", "plan_reduce"),

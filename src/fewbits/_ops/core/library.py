@@ -1,6 +1,8 @@
 """Registration with `torch.library`, which takes only tensors, numbers and strings."""
 
-from collections.abc import Callable
+import itertools
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -85,6 +87,36 @@ class Operator:
                 found = self.derivative(from_text(text), ctx.saved_tensors, numbers, gradients, dtypes)
             results = [found[slot] for slot in range(len(dtypes))]
         return results, None, None, None, ctx.numbers, None
+
+
+class WritingOperator:
+    """`torch.ops.fewbits.<name>`, whose schema says which tensors it writes. No gradient flows into those."""
+
+    def __init__(self, name: str, run: Implementation, fake: Implementation) -> None:
+        def taking_written(function: Implementation) -> Callable[..., None]:
+            def call(written: Any, read: Any, kinds: str, text: str, _: str, numbers: Numbers, options: str) -> None:
+                sources = {"written": iter(written), "read": iter(read), "absent": itertools.repeat(None)}
+                function(from_text(text), [next(sources[kind]) for kind in kinds.split()], numbers, options)
+
+            return call
+
+        def traced(written: Any, *rest: Any) -> None:
+            # Inductor takes a written view's symbolic offset for 0. `index` fixes it, and the sizes that it comes from.
+            for tensor in written:
+                for number in (*tensor.shape, *tensor.stride(), tensor.storage_offset()):
+                    operator.index(number)
+            taking_written(fake)(written, *rest)
+
+        tensors = "Tensor(a!)[] written, Tensor[] read"
+        schema = f"{name}({tensors}, str kinds, str call, str source, float[] numbers, str options) -> ()"
+        self._operator = _define(schema, taking_written(run), traced)
+
+    def __call__(self, call: Any, arguments: Arguments, slots: Sequence[int], options: str) -> None:
+        inputs = arguments.inputs
+        kinds = ["absent" if t is None else "written" if i in slots else "read" for i, t in enumerate(inputs)]
+        read = [t.detach() for t, kind in zip(inputs, kinds, strict=True) if kind == "read"]
+        text = to_text(call) if torch.compiler.is_dynamo_compiling() else _kept_text(call)
+        self._operator([inputs[i] for i in slots], read, " ".join(kinds), text, IMPORTED, arguments.numbers, options)
 
 
 def _taking_text(function: Implementation) -> Callable[..., Any]:

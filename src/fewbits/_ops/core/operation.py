@@ -19,7 +19,7 @@ from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.backends import ExecContext
 from fewbits._ops.core.binding import Binding
 from fewbits._ops.core.explain import recorder
-from fewbits._ops.core.library import Derivative, Operator
+from fewbits._ops.core.library import Derivative, Operator, WritingOperator
 from fewbits._ops.core.operands import Dtypes, Inputs, Numbers, OperandSpec, values_of
 from fewbits._ops.core.outputs import Output, members_of, outputs_in
 from fewbits._options import Settings, state
@@ -37,7 +37,7 @@ class Overlaps:
 
     def __init__(self, names: Sequence[str], inputs: Sequence[Strided | None], outputs: Sequence[Strided]) -> None:
         for name, layout in zip(names[len(inputs) :], outputs, strict=True):
-            _check_distinct_elements(name, layout)
+            check_distinct_elements(name, layout)
         self._names = names
         extents = [(i, t.span * t.dtype.itemsize) for i, t in enumerate([*inputs, *outputs]) if t and t.span]
         self._outputs = [(*extents[n], extents[:n]) for n in range(len(extents)) if extents[n][0] >= len(inputs)]
@@ -51,7 +51,7 @@ class Overlaps:
                     raise ValueError(f"{name} overlaps {other}; it must lie outside the memory that {other} spans")
 
 
-def _check_distinct_elements(name: str, layout: Strided) -> None:
+def check_distinct_elements(name: str, layout: Strided) -> None:
     reach = 1
     for stride, size in sorted(zip(layout.strides, layout.shape, strict=True)):
         if size > 1 and stride < reach and layout.span:
@@ -161,6 +161,10 @@ class DirectOperation:
         binding = Binding(ExecContext(device, Settings.parse(options)), input_layouts, output_layouts, numbers)
         return Prepared(self._plan(call, binding), device, output_layouts, overlaps)
 
+    def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
+        self._device(call, inputs)
+        return self._checked_outputs(call, inputs, check_parts)
+
     def _checked_outputs(self, call: Any, inputs: Inputs, check: Callable[..., None]) -> list[torch.Tensor]:
         members = members_of(call)
         for part in (part for operand in members.operands for part in operand.parts):
@@ -209,9 +213,22 @@ class Operation(DirectOperation):
         _check_out(call, out, results, results[0].device)
         return [target.copy_(result) for target, result in zip(out, results, strict=True)]
 
-    def _fake(self, call: Any, inputs: Inputs, numbers: Numbers, options: str) -> list[torch.Tensor]:
-        self._device(call, inputs)
-        return self._checked_outputs(call, inputs, check_parts)
+
+class WritingOperation(DirectOperation):
+    """A public one that has no result, and writes some of its inputs. It is registered as an `Operation` is."""
+
+    def __init__(
+        self, name: str, check: Callable[[Any, Inputs], Allocated], plan: Callable[[Any, Binding], Plan]
+    ) -> None:
+        super().__init__(check, plan)
+        self.operator = WritingOperator(name, self._run, self._fake)
+
+    def write(self, call: Any, arguments: Arguments, slots: Sequence[int]) -> None:
+        """`slots` are those of the inputs that it writes."""
+        inputs = arguments.inputs
+        is_direct = not is_compiling() and not needs_dispatcher(inputs)
+        if not is_direct or self._run(call, inputs, arguments.numbers, state.text) is None:
+            self.operator(call, arguments, slots, state.text)
 
 
 @kept

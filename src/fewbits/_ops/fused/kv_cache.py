@@ -28,6 +28,7 @@ from fewbits._qtensor import QTensor, assemble
 
 Tensor = torch.Tensor
 LARGEST_GROUP = 16  # of query heads, that the kernel for one token takes
+LARGEST_HEAD = 256
 _PRODUCT = accumulator(0)
 
 

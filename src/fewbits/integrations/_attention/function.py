@@ -14,6 +14,23 @@ NAME, WITHOUT_SOFTCAP = "fewbits", "fewbits_as_sdpa"
 _REFUSED = ("head_mask", "indices", "block_indices")
 
 
+class CentredKeys(QTensor):
+    """Keys less an offset that all of a head's share. That moves a row's scores alike, and leaves its softmax."""
+
+    offset: Tensor  # [batch, heads, 1, size]
+
+    @staticmethod
+    def of(keys: QTensor, offset: Tensor) -> "CentredKeys":
+        centred = object.__new__(CentredKeys)
+        for name in ("data", "scale", "format", "zero_point", "global_scale", "_odd"):
+            object.__setattr__(centred, name, getattr(keys, name))
+        object.__setattr__(centred, "offset", offset)
+        return centred
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "CentredKeys":
+        return CentredKeys.of(QTensor.to(self, device, non_blocking=non_blocking), self.offset.to(device))
+
+
 class Excerpt(NamedTuple):
     """Some of the keys that a mask covers. They are in order, unless a single query may see all that are in use."""
 
@@ -54,7 +71,7 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`. As in `eager`, windows and packed sequences come with the mask."""
-    _check(module, dropout, options)
+    check_options(module, dropout, options)
     excerpt, key = (key, key.keys) if isinstance(key, Excerpt) else (None, key)
     batch, _, queries, _ = query.shape
     keys = key.shape[2] if excerpt is None else excerpt.covered
@@ -71,19 +88,21 @@ def attend(
     if torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = (each.to(dtype) if isinstance(each, Tensor) else each for each in (query, key, value))
-    result = attention(
-        query,
-        key,
-        value,
-        mask=rule.mask,
-        causal=rule.causal,
-        scale=scaling,
-        lengths=rule.lengths,
-        window=rule.window,
-        softcap=softcap,
-        sinks=sinks if s_aux is None else s_aux,
-    )
-    return result.transpose(1, 2), None
+    sinks = sinks if s_aux is None else s_aux
+    named: dict[str, Any] = {"mask": rule.mask, "causal": rule.causal, "lengths": rule.lengths, "window": rule.window}
+    if isinstance(key, CentredKeys) and softcap is not None:
+        raise ValueError("softcap is given to attention; with an FP8Cache the config must have attn_logit_softcapping")
+    if isinstance(key, CentredKeys) and sinks is not None:
+        return _with_sinks(query, key, value, sinks, scaling, named).transpose(1, 2), None
+    return attention(query, key, value, scale=scaling, softcap=softcap, sinks=sinks, **named).transpose(1, 2), None
+
+
+def _with_sinks(query: Tensor, key: CentredKeys, value: Any, sinks: Tensor, scale: float | None, named: Any) -> Tensor:
+    """A sink's score does not move with the keys, so its share is found from the scores that they really have."""
+    result, lse = attention(query, key, value, scale=scale, return_lse=True, to=torch.float32, **named)
+    moved = (query.unflatten(1, (key.shape[1], -1)) * key.offset[:, :, None]).sum(-1).flatten(1, 2)
+    lse = lse + moved * (query.shape[3] ** -0.5 if scale is None else scale)
+    return (result * torch.sigmoid(lse - sinks[:, None]).nan_to_num()[..., None]).to(query.dtype)
 
 
 def attend_without_softcap(*args: Any, softcap: float | None = None, **kwargs: Any) -> tuple[Tensor, None]:
@@ -91,7 +110,7 @@ def attend_without_softcap(*args: Any, softcap: float | None = None, **kwargs: A
     return attend(*args, **kwargs)
 
 
-def _check(module: torch.nn.Module, dropout: float, options: dict[str, Any]) -> None:
+def check_options(module: torch.nn.Module, dropout: float, options: dict[str, Any]) -> None:
     if dropout and module.training:
         raise ValueError(f'dropout is {dropout} in training; with attn_implementation="{NAME}" it must be 0')
     if options.get("output_attentions"):

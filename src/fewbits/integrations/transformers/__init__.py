@@ -1,7 +1,7 @@
 """fewbits in transformers.
 
-Importing this package registers `attn_implementation="fewbits"`, and has `from_pretrained` load quantized checkpoints
-onto `fewbits.nn` layers.
+Importing this package registers `attn_implementation="fewbits"`, also for continuous batching, and has
+`from_pretrained` load quantized checkpoints onto `fewbits.nn` layers.
 """
 
 try:
@@ -9,11 +9,12 @@ try:
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError("this needs transformers: pip install 'fewbits[models]'", name=_error.name) from _error
 
-from fewbits.integrations import _attention  # noqa: F401
+from fewbits.integrations._attention import batching as _batching
 from fewbits.integrations.transformers import _pretrained
 from fewbits.integrations.transformers._cache_layers import FP8Cache
 from fewbits.integrations.transformers._quantizer import FewbitsConfig
 
 __all__ = ["FP8Cache", "FewbitsConfig"]
 
+_batching.install()
 _pretrained.install()

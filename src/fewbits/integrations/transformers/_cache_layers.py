@@ -1,4 +1,4 @@
-"""`FP8Cache`, and its layers. A token is quantized once, and is decoded only by `attention`."""
+"""`FP8Cache`, and its layers. A token is quantized once, and is decoded only by `attention`, but in MLA."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +11,11 @@ from fewbits._checkpoints.model.cache_scales import KEY
 from fewbits._compat import mark_static_address
 from fewbits._formats import as_format
 from fewbits._fusion import fuse
+from fewbits._ops.cast.dequantize import dequantize
 from fewbits._ops.cast.quantize import quantize
 from fewbits._qtensor import QTensor
 from fewbits._qtensor.qtensor import assemble
-from fewbits.integrations._attention.function import NAME, Excerpt
+from fewbits.integrations._attention.function import NAME, CentredKeys, Excerpt
 
 Tensor = torch.Tensor
 _FORMAT = as_format("fp8_row")
@@ -25,7 +26,8 @@ _STEP = 128  # a growing layer has room for a multiple of this many tokens
 class FP8Cache(cache_utils.Cache):
     """Keeps keys and values in e4m3, with a float32 scale for each token of each head.
 
-    Where the model's checkpoint has calibrated scales for them, every token takes those.
+    Where the model's checkpoint has calibrated scales for them, every token takes those. An offset that the
+    first keys of a head share is taken from all its keys. With MLA the cache holds the latent vectors.
 
     Args:
         config: `model.config`, of a model with `attn_implementation="fewbits"`.
@@ -43,21 +45,26 @@ class FP8Cache(cache_utils.Cache):
         decoder = config.get_text_config(decoder=True)
         self._config = decoder if config.sub_configs else config  # a flat encoder-decoder's is a copy
         self._check_implementation()
-        if getattr(decoder, "kv_lora_rank", None):
-            raise ValueError(
-                f"config is of a {decoder.model_type} model, which caches latent vectors and projects them before "
-                "attention; it must be of one that caches keys and values"
-            )
+        self._is_latent = bool(getattr(decoder, "kv_lora_rank", None))
         # transformers knows which layers slide, share another's keys or have no attention.
         usual = cache_utils.DynamicCache(config=config).layers
         super().__init__(layers=[_in_fp8(layer, max_cache_len) for layer in usual])
+        for layer in self.layers:
+            if self._is_latent and isinstance(layer, RingLayer):
+                raise ValueError(
+                    f"max_cache_len is {max_cache_len}; for latent vectors in a sliding window it must be None"
+                )
+            if isinstance(layer, _Layer):  # an offset would change what is capped, or what the model projects
+                layer.centres = not self._is_latent and not getattr(decoder, "attn_logit_softcapping", None)
         for number, scales in getattr(decoder, KEY, {}).items():
             if int(number) < len(self.layers) and isinstance(layer := self.layers[int(number)], _Layer):
-                layer.calibrated = scales
+                layer.calibrated, layer.centres = scales, False  # they were found for the keys as they are
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         self._check_implementation()
-        return self.layers[layer_idx].update(key_states, value_states)
+        held = self.layers[layer_idx].update(key_states, value_states)
+        # The model itself projects latent vectors to keys and values.
+        return tuple([dequantize(each, key_states.dtype) for each in held]) if self._is_latent else held
 
     def _check_implementation(self) -> None:
         if self._config._attn_implementation != NAME:
@@ -82,6 +89,28 @@ def _either(is_key: Tensor, key: Any, value: Any) -> Tensor:
     return torch.where(is_key, key, value)
 
 
+def _centred(key: Tensor, offset: Tensor) -> Tensor:
+    return key - offset
+
+
+def _either_centred(is_key: Tensor, key: Tensor, offset: Tensor, value: Tensor) -> Tensor:
+    return torch.where(is_key, key - offset, value)
+
+
+def _common_offset(key: Tensor) -> Tensor:
+    """The mean of each column of a head, where that is well beyond the spread, and otherwise 0.
+
+    FP8's error is in proportion to an element, so such a mean would drown what tells the keys apart. Few tokens say
+    little about a column's own spread, so it counts as at least the head's. One says nothing, and is itself the offset.
+    """
+    count, exact = key.shape[2], key.detach().float()
+    if count == 1:
+        return exact.nan_to_num(0.0, 0.0, 0.0)
+    variance, mean = torch.var_mean(exact, 2, keepdim=True)
+    variance = variance.maximum(variance.mean(3, keepdim=True))
+    return mean.where(mean.square() > variance * (4 + 64 / count), 0.0)
+
+
 def _qtensor(data: Tensor, scale: Tensor) -> QTensor:
     return assemble(data.view(torch.float8_e4m3fn), scale, _FORMAT)
 
@@ -98,6 +127,8 @@ class _Layer(CacheLayerMixin):
 
     is_croppable = True
     calibrated: list[float] | None = None  # the scales of keys and of values
+    centres = False
+    key_offset: Any = None  # [batch, heads, 1, size], which the keys lack if it `centres`
 
     def __init__(self, window: int | None) -> None:  # the base's would assign to `keys` and `values`
         self.sliding_window, self.is_sliding = window, window is not None
@@ -116,19 +147,32 @@ class _Layer(CacheLayerMixin):
         return _keys_and_values(self._held())[1] if self.parts else None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        for part in self._held():  # in place, since a CUDA graph may know the address
+        for part in (*self._held(), *self._offsets()):  # in place, since a CUDA graph may know the address
             part.copy_(part.index_select(_BATCH, beam_idx.to(part.device)))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._replace(lambda part: part.repeat_interleave(repeats, _BATCH))
+        self._rebatch(lambda part: part.repeat_interleave(repeats, _BATCH))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._replace(lambda part: part[:, indices].contiguous())
+        self._rebatch(lambda part: part[:, indices].contiguous())
 
     def _held(self) -> list[Tensor]:
         return self.parts
 
-    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
+    def _centre_if_empty(self, key: Tensor) -> None:
+        raise NotImplementedError
+
+    def _offsets(self) -> list[Tensor]:
+        """The offset, if there is one, with the axes of a part."""
+        return [self.key_offset[None]] if self.parts and self.centres else []
+
+    def _for_attention(self, parts: list[Tensor]) -> tuple[QTensor, QTensor]:
+        keys, values = _keys_and_values(parts)
+        return CentredKeys.of(keys, self.key_offset) if self.centres else keys, values
+
+    def _rebatch(self, change: Callable[[Tensor], Tensor]) -> None:
+        for offset in self._offsets():
+            self.key_offset = change(offset)[0]
         self.parts = [change(part) for part in self.parts]
 
     def _allocate(self, key: Tensor, value: Tensor, tokens: int) -> None:
@@ -142,6 +186,9 @@ class _Layer(CacheLayerMixin):
         self._scales: list[Any] = [None] * len(groups)  # for each pair of parts
         if self.calibrated is not None:
             self._scales = list(_either(self._is_key, *self.calibrated).float().chunk(len(groups)))
+        self.key_offset = (
+            key.new_zeros((*key.shape[:2], 1, key.shape[3]), dtype=torch.float32) if self.centres else None
+        )
 
     def _sources(self, key: Tensor, value: Tensor) -> list[Any]:
         """What to quantize for each pair of parts."""
@@ -151,7 +198,13 @@ class _Layer(CacheLayerMixin):
             shape = (part.shape[1], part.shape[2], key.shape[2], part.shape[4])
             if new.shape != shape:
                 raise ValueError(f"{name} has shape {tuple(new.shape)}; it must have {shape}, to fit the cache")
-        return [fuse(_either, self._is_key, key, value)] if len(self.parts) == 2 else [key[None], value[None]]
+        if not self.centres:
+            return [fuse(_either, self._is_key, key, value)] if len(self.parts) == 2 else [key[None], value[None]]
+        if key.shape[2]:
+            self._centre_if_empty(key)
+        if len(self.parts) == 2:
+            return [fuse(_either_centred, self._is_key, key, self.key_offset, value)]
+        return [fuse(_centred, key[None], self.key_offset), value[None]]
 
 
 def _count_to_remove(tokens_to_remove: int) -> int:
@@ -187,7 +240,7 @@ class GrowingLayer(_Layer):
         for source, given, data, scale in zip(sources, self._scales, room[::2], room[1::2], strict=True):
             quantize(source, _FORMAT, scale=given, out=_qtensor(data, scale))
         self._end = end
-        seen = _keys_and_values(self._between(self._visible(start), end))
+        seen = self._for_attention(self._between(self._visible(start), end))
         if not self.record_past:
             self._shed()
         return seen
@@ -212,6 +265,10 @@ class GrowingLayer(_Layer):
         self._end = end
         self._shed()
 
+    def _centre_if_empty(self, key: Tensor) -> None:
+        if self._end == 0:
+            self.key_offset = _common_offset(key)
+
     def _visible(self, position: int) -> int:
         """The first position that a query at this one sees."""
         return 0 if self.sliding_window is None else max(position - self.sliding_window + 1, 0)
@@ -230,7 +287,7 @@ class GrowingLayer(_Layer):
     def _move(self, first: int, end: int) -> None:
         """Makes room for these positions and an eighth more, so that moving takes linear time in all."""
         kept, room = self._between(first, self._end), ((end - first) * 9 // 8 // _STEP + 1) * _STEP
-        self._replace(lambda part: part.new_empty((*part.shape[:_TOKENS], room, part.shape[-1])))
+        self.parts = [part.new_empty((*part.shape[:_TOKENS], room, part.shape[-1])) for part in self.parts]
         self._first = first
         for new, old in zip(self._held(), kept, strict=True):
             new.copy_(old)
@@ -254,7 +311,7 @@ class StaticLayer(_Layer):
         new = self._quantized(key_states, value_states)
         _write(self.parts, self._next(key_states.shape[2]), new)
         self._end.add_(key_states.shape[2])
-        return _keys_and_values(self.parts)
+        return self._for_attention(self.parts)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.max_cache_len, 0
@@ -280,15 +337,20 @@ class StaticLayer(_Layer):
         if count and self.parts:
             self._end.sub_(count).clamp_(min=0)
 
-    def _replace(self, change: Callable[[Tensor], Tensor]) -> None:
-        super()._replace(change)
+    def _rebatch(self, change: Callable[[Tensor], Tensor]) -> None:
+        super()._rebatch(change)
         self._pin()
+
+    def _centre_if_empty(self, key: Tensor) -> None:
+        """Only the device knows, and a CUDA graph may have been captured either way."""
+        self.key_offset.copy_(torch.where(self._end == 0, _common_offset(key), self.key_offset))
 
     def _pin(self) -> None:
         """Lets CUDA graphs write to the tensors themselves."""
         if self.parts and not torch.compiler.is_compiling():
-            for tensor in (*self.parts, self._end, self._is_key, *(each for each in self._scales if each is not None)):
-                mark_static_address(tensor)
+            for tensor in (*self.parts, self._end, self._is_key, self.key_offset, *self._scales):
+                if tensor is not None:
+                    mark_static_address(tensor)
 
     def _quantized(self, key: Tensor, value: Tensor) -> list[Tensor]:
         if key.shape[2] > self.max_cache_len:
@@ -317,7 +379,7 @@ class RingLayer(StaticLayer):
             _write(seen, positions - start, new)
         _write(self.parts, positions[-slots:] % slots, [part[:, :, :, -slots:] for part in new])
         self._end.add_(count)
-        keys, values = _keys_and_values(seen)
+        keys, values = self._for_attention(seen)
         return Excerpt(keys, self._end, start, self.max_cache_len), values
 
 

@@ -7,14 +7,23 @@ import triton.language as tl
 
 from fewbits._kernels.common.codecs import check_storage
 from fewbits._kernels.problems import Access, cdiv, next_power_of_2
-from fewbits._kernels.problems.attention import CAP_SLOT, FACTOR_SLOT, RESULT_SLOT, SLOTS, Attention, Heads
+from fewbits._kernels.problems.attention import (
+    CAP_SLOT,
+    FACTOR_SLOT,
+    LARGEST_KEY,
+    LARGEST_VALUE,
+    LSE_SLOT,
+    RESULT_SLOT,
+    SLOTS,
+    Attention,
+    Heads,
+)
 from fewbits._kernels.runtime.launch import ConstexprStruct, Number, Opaque, Pointer, stored_pointer
 from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 TYPES = {"f32": tl.float32, "f16": tl.float16, "bf16": tl.bfloat16, "e4m3": tl.float8e4nv, "e5m2": tl.float8e5}
 FP8 = ("e4m3", "e5m2")
-UNSPECIALIZED = ["heads", "queries", "keys", "window"]  # no length may cause a compilation
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class HeadsOperand(ConstexprStruct):
     scale: HeadsView | None
     size: int
     width: int  # of a tile, which is filled with zeros
+    tail: int  # the width of a second tile, for the columns that MLA's keys have beyond its values
     dot: Any  # the type that it is multiplied in
     dequantized: bool  # whether that is not how it is stored
     token_scales: bool
@@ -49,7 +59,13 @@ class AttentionConfig(ConstexprStruct):
     mask: HeadsView | None
     lengths: HeadsView | None
     sinks: HeadsView | None
+    query_lengths: HeadsView | None
+    table: HeadsView | None
+    starts: HeadsView | None
     result: HeadsView
+    lse: HeadsView | None
+    page: int  # its tokens, or 0 without a table
+    latent: bool
     group: int  # the query heads that share a KV head, in GQA
     rows: int  # of a tile. A row is a query in one head of the group
     step: int  # the keys in a tile
@@ -76,11 +92,22 @@ def dot_storages(problem: Attention, target: Target) -> tuple[str, str, str]:
 
 
 def width_of(heads: Heads) -> int:
-    return max(next_power_of_2(heads.data.layout.shape[3]), 32)
+    return min(max(next_power_of_2(heads.shape[3]), 32), LARGEST_VALUE)
+
+
+def tail_of(heads: Heads) -> int:
+    return LARGEST_KEY - LARGEST_VALUE if heads.shape[3] > LARGEST_VALUE else 0
+
+
+def is_dense(heads: Heads) -> bool:
+    """Whether each token can be copied 16 bytes at a time."""
+    return heads.data.is_aligned(3) and heads.shape[3] * heads.data.layout.dtype.itemsize % 16 == 0
 
 
 def tiles_of(problem: Attention, rows: int) -> int:
-    (batch, heads, _, _), packed = problem.k.shape, problem.q.shape[2] * problem.gqa_group
+    """With pages, the most that there can be."""
+    (batch, _, queries, _), heads = problem.q.shape, problem.k.shape[1]
+    packed = queries * problem.gqa_group + (min(problem.batch, queries) - 1) * (rows - 1) * bool(problem.table)
     if max(packed, batch * heads * cdiv(packed, rows)) >= 1 << 30:
         raise ValueError(
             f"q has shape {problem.q.shape}; it must have fewer than 2^30 tiles, and queries to a key head"
@@ -110,7 +137,8 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
     def operand(data: int, scale: int, heads: Heads, dot: str) -> HeadsOperand:
         views = view(data, heads.data), view(scale, heads.scale)
         dequantized = dot != heads.data.storage
-        return HeadsOperand(*views, heads.shape[3], width_of(heads), TYPES[dot], dequantized, heads.has_token_scales)
+        sizes = heads.shape[3], width_of(heads), tail_of(heads)
+        return HeadsOperand(*views, *sizes, TYPES[dot], dequantized, problem.has_token_scales(heads))
 
     adds = problem.mask is not None and problem.mask.storage != "bool"
     config = AttentionConfig(
@@ -120,7 +148,13 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         mask=view(SLOTS.mask, problem.mask),
         lengths=view(SLOTS.lengths, problem.lengths),
         sinks=view(SLOTS.sinks, problem.sinks, first_axis=1),
+        query_lengths=view(SLOTS.query_lengths, problem.query_lengths),
+        table=view(SLOTS.table, problem.table),
+        starts=view(SLOTS.starts, problem.starts),
         result=view(RESULT_SLOT, problem.result),
+        lse=view(LSE_SLOT, problem.lse),
+        page=problem.k.shape[2] if problem.table else 0,
+        latent=problem.latent,
         group=problem.gqa_group,
         rows=rows,
         step=step,
@@ -132,13 +166,11 @@ def common_arguments(problem: Attention, target: Target, dots: tuple[str, ...], 
         native=target.converts_fp8,
         pdl=pdl_mode(target),
     )
+    (pages, heads, _, _), queries = problem.k.shape, problem.q.shape[2]
     return {
         "pointers": tuple(pointers),
         "strides": Opaque(strides),
         "numbers": (Number(FACTOR_SLOT), Number(CAP_SLOT)),
-        "heads": problem.k.shape[1],
-        "queries": problem.q.shape[2],
-        "keys": problem.k.shape[2],
-        "window": problem.window,
+        "extents": Opaque((problem.batch, heads, queries, problem.most_keys, problem.window, pages)),
         "C": config,
     }

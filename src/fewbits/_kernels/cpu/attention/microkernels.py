@@ -15,8 +15,8 @@ from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, lane_numbe
 from fewbits._kernels.cpu.jit.simd import F32, I8, I32, I64, Value, Variable, loop, only_if, read, when
 
 KEYS = 128  # in a tile. Tiles start at its multiples, so that a row's sums do not depend on the other rows
-SCORES_PITCH = 4 * KEYS
 LINE = 4 * WIDTH  # the bytes of a step of float32
+SCORES_PITCH = 4 * KEYS + LINE  # with room for a step that starts at the last key
 # Where the parts of a row's state are. It starts with a step of partial sums of the weights.
 FIRST, STOP, MASK, FACTOR, LARGEST = (LINE + 8 * place for place in range(5))
 STATE = 2 * LINE
@@ -41,6 +41,7 @@ class Copy(NamedTuple):
     address: Any
     pitch: Any
     step: Any
+    ahead: Any  # the bytes from what is read to what is prefetched
 
 
 class Gather(NamedTuple):
@@ -67,6 +68,7 @@ class Matmul(NamedTuple):
     to: Any
     to_pitch: Any
     kept: Any  # the address of what to multiply each row of `to` by, or 0 to replace it
+    ahead: Any  # as in `Copy`
 
 
 def _widened(storage: str, codes: Value) -> Value:
@@ -78,7 +80,7 @@ def load_rows(storage: str, address: Value) -> None:
     with loop(0, copy.rows) as row:
         run = Run(STORED[storage], copy.tensor + row * copy.tensor_pitch, copy.stride)
         for step in steps(0, copy.size, run.contiguous):
-            (run.at(step) + copy.tensor_pitch * KEYS).prefetch()
+            (run.at(step) + copy.ahead).prefetch()
             to = copy.address + row * copy.pitch + step.start // WIDTH * copy.step
             to.store(_widened(storage, run.codes(step)))
 
@@ -130,7 +132,7 @@ def outer_products(storage: str, rows: int, width: int, prefetches: bool, addres
         def add(k: Value) -> None:
             starts = [right.value + product.step * part for part in range(width)]
             for start in starts[:: max(64 // (WIDTH * codec.size), 1)] if prefetches else ():
-                (start + product.pitch * KEYS).prefetch()
+                (start + product.ahead).prefetch()
             parts = [_widened(storage, start.load(codec.storage, WIDTH)) for start in starts]
             for left, row_totals in zip(lefts, totals, strict=True):
                 factor = (left + k * 4).load(F32)
@@ -167,7 +169,7 @@ def dot_products(storage: str, rows: int, address: Value) -> None:
         with loop(0, product.k, WIDTH) as k:
             for i, key in enumerate(keys):
                 start = key + k * codec.size
-                (start + product.pitch * KEYS).prefetch()
+                (start + product.ahead).prefetch()
                 parts = _widened(storage, start.load(codec.storage, WIDTH)).split(LANES)
                 for row in range(rows):
                     left = (product.left + product.left_pitch * row + k * 4).load(F32, WIDTH)

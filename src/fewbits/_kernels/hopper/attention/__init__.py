@@ -1,1 +1,1 @@
-"""Flash attention for a prefill."""
+"""Flash attention: a prefill, flash-decoding over pages, and MLA."""

@@ -1,7 +1,7 @@
 """Flash attention on any GPU, and flash-decoding.
 
-A CTA takes a tile of rows through its share of the KV cache. In flash-decoding several share the keys: each stores its
-part and takes a ticket, and the last joins the parts in a fixed order.
+A CTA takes a tile of rows through its share of the KV cache. In flash-decoding several share the keys. Without pages
+each stores its part and takes a ticket, and the last joins the parts in a fixed order.
 
 Quantized tiles are dequantized exactly. A key's scale then multiplies its score, and a value's scale its weight.
 """
@@ -9,9 +9,8 @@ Quantized tiles are dequantized exactly. A key's scale then multiplies its score
 import triton
 import triton.language as tl
 
-from fewbits._kernels.common.attention import flash
-from fewbits._kernels.common.attention.arguments import UNSPECIALIZED
-from fewbits._kernels.common.codecs import byte_as_f16, narrow, scale_value, widen
+from fewbits._kernels.common.attention import flash, join, schedule
+from fewbits._kernels.common.codecs import byte_as_f16, narrow, widen
 from fewbits._kernels.common.tile_eval import KernelArgs
 from fewbits._kernels.runtime.counters import close_counter, open_counter, take_ticket
 from fewbits._kernels.runtime.pdl import pdl_wait
@@ -20,25 +19,26 @@ PARTS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 
 
 @triton.jit
-def load_kv_tile(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr, PAIRS: tl.constexpr = False):
-    """Of the KV cache, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
-    if PAIRS:
-        columns, end = tl.arange(0, X.width // 2)[None, :], X.size // 2
-        starts = flash.token_ptrs(arguments, block.batch, block.kv_head, keys[:, None], X.data)
-        ptrs = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
-    else:
-        columns, end = tl.arange(0, X.width)[None, :], X.size
-        ptrs = flash.head_ptrs(arguments, block.batch, block.kv_head, keys[:, None], columns, X.data)
-    if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
-        ptrs = ptrs.to(tl.pointer_type(X.dot))
-    return tl.load(ptrs, (columns < end) & (keys[:, None] < block.num_keys) if EDGE else columns < end, other=0.0)
+def columns_of(X: tl.constexpr):
+    columns = (tl.arange(0, X.width)[None, :],)
+    if X.tail:
+        columns += (X.width + tl.arange(0, X.tail)[None, :],)
+    return columns
 
 
 @triton.jit
-def key_scales(arguments, block, keys, X: tl.constexpr, EDGE: tl.constexpr):
-    ptrs = flash.token_ptrs(arguments, block.batch, block.kv_head, keys, X.scale)
-    stored = tl.load(ptrs, keys < block.num_keys, other=0) if EDGE else tl.load(ptrs)
-    return scale_value(stored, X.scale.storage, False)[None, :]
+def load_kv_tile(arguments, block, places, columns, X: tl.constexpr, MASKED: tl.constexpr, PAIRS: tl.constexpr = False):
+    """Of the KV cache, as it is stored. With `PAIRS` two neighbouring bytes are one uint16."""
+    pages, tokens = places.pages[:, None] if len(places.pages.shape) else places.pages, places.tokens[:, None]
+    if PAIRS:
+        starts, end = flash.token_ptrs(arguments, pages, block.kv_head, tokens, X.data), X.size // 2
+        ptrs = tl.multiple_of(starts.to(tl.pointer_type(tl.uint16)) + columns, [1, 16])
+    else:
+        ptrs, end = flash.head_ptrs(arguments, pages, block.kv_head, tokens, columns, X.data), X.size
+    if X.dot.is_fp8():  # a cast of the loaded tile would take it through registers
+        ptrs = ptrs.to(tl.pointer_type(X.dot))
+    ptrs = tl.broadcast_to(ptrs, tokens.shape[0], columns.shape[1])
+    return tl.load(ptrs, (columns < end) & places.live[:, None] if MASKED else columns < end, other=0.0)
 
 
 @triton.jit
@@ -59,10 +59,14 @@ def attend(arguments, block, queries, tile, carried, EDGE: tl.constexpr, C: tl.c
     q, factors = queries
     sums, state, unit = carried
     rows, keys = tl.arange(0, C.rows)[:, None], tile * C.step + tl.arange(0, C.step)
-    k = flash.as_operand(load_kv_tile(arguments, block, keys, C.k, EDGE), C.k, C.native)
-    scores = tl.dot(q, k.T, input_precision="ieee", max_num_imprecise_acc=128 if C.k.width > 128 else None)
+    MASKED: tl.constexpr = EDGE or C.page > 0
+    places, columns, scores = flash.key_places(arguments, block, keys, C), columns_of(C.k), None
+    k = ()
+    for i in tl.static_range(len(q)):
+        k += (flash.as_operand(load_kv_tile(arguments, block, places, columns[i], C.k, MASKED), C.k, C.native),)
+        scores = tl.dot(q[i], k[i].T, scores, "ieee", max_num_imprecise_acc=128 if k[i].shape[1] > 128 else None)
     if C.k.token_scales:
-        scores *= key_scales(arguments, block, keys, C.k, EDGE)
+        scores *= flash.key_scales(arguments, block, places, C.k, MASKED)[None, :]
     row_factors, mask = factors[:, None], mask_tile(arguments, block, rows, keys[None, :], C)
     scores = flash.scores_of(arguments, scores, row_factors, mask, C)
     if EDGE:
@@ -70,16 +74,21 @@ def attend(arguments, block, queries, tile, carried, EDGE: tl.constexpr, C: tl.c
     offset, rescale = flash.raise_offset(state.offset, tl.max(scores, 1), factors, C)
     weights = flash.weights_of(scores, factors, offset, C)
     state = flash.SoftmaxState(offset, tl.fma(state.total, rescale, tl.sum(weights, 1)))
-    if C.v.token_scales:  # a row's sums are counted in a unit that keeps its scaled weights within f16
-        weights *= key_scales(arguments, block, keys, C.v, EDGE)
-        earlier, unit = unit * rescale, tl.maximum(tl.max(tl.abs(weights), 1) * 2.0**-15, 2.0**-126)
-        unit = tl.maximum(unit, earlier)
-        # Division is approximate, and a tile that a row does not see must leave its bits alone.
-        weights, rescale = weights * (1.0 / unit)[:, None], tl.where(earlier == unit, 1.0, earlier / unit)
+    if C.v.token_scales:
+        weights *= flash.key_scales(arguments, block, places, C.v, MASKED)[None, :]
+        unit, gain, rescale = flash.raise_unit(unit, rescale, tl.max(tl.abs(weights), 1))
+        weights *= gain[:, None]
     PAIRS: tl.constexpr = len(sums) == 2
-    weights, stored, added = narrow(weights, C.v.dot), load_kv_tile(arguments, block, keys, C.v, EDGE, PAIRS), ()
+    weights, added = narrow(weights, C.v.dot), ()
+    if not C.latent:
+        stored = load_kv_tile(
+            arguments, block, places, tl.arange(0, C.v.width // len(sums))[None, :], C.v, MASKED, PAIRS
+        )
     for i in tl.static_range(len(sums)):
-        v = byte_as_f16(stored, i, C.v.data.storage, C.native) if PAIRS else flash.as_operand(stored, C.v, C.native)
+        if C.latent:
+            v = k[0]
+        else:
+            v = byte_as_f16(stored, i, C.v.data.storage, C.native) if PAIRS else flash.as_operand(stored, C.v, C.native)
         added += (tl.dot(widen(weights) if v.dtype == tl.float32 else weights, v, sums[i] * rescale[:, None], "ieee"),)
     return added, state, unit
 
@@ -112,30 +121,11 @@ def join_splits(sums, state, parts, counter, split, splits, count, C: tl.constex
     return last, sums, flash.SoftmaxState(offset, total)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
-def attention_kernel(
-    pointers, strides, numbers, scratch, heads, queries, keys, window, splits,
-    TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr,
-):  # fmt: skip
-    """With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
-    pdl_wait(C.pdl)
-    arguments, down = KernelArgs(pointers, strides, numbers), tl.cdiv(queries * C.group, C.rows)
-    item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
-    sizes = flash.AttentionSizes(heads, queries, keys, window)
-    # Later rows see more keys, so they start first.
-    block = flash.query_block(arguments, item // down, (down - 1 - item % down) * C.rows, sizes, C)
-    first, whole_first, whole_last, last = flash.key_tiles(block, item * 0, C)
-    if MAY_SPLIT:
-        SIZE: tl.constexpr = C.rows * (C.v.width + 2)
-        split, share = tl.program_id(0) % splits, tl.cdiv(last - first, splits)
-        first, last = tl.minimum(first + split * share, last), tl.minimum(first + split * share + share, last)
-        whole_first = tl.minimum(tl.maximum(whole_first, first), last)
-        whole_last = tl.minimum(tl.maximum(whole_last, first), last)
-        counter = (scratch + tl.num_programs(0) * SIZE).to(tl.pointer_type(tl.int64)) + item
-        if splits > 1:
-            open_counter(counter, splits)
-    rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
-    q = flash.query_tile(arguments, block, rows, tl.arange(0, C.q.width)[None, :], C)
+@triton.jit
+def walk(arguments, block, tiles, TWO_LOOPS: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr):
+    """The sums and the state of a block. With `TWO_LOOPS` the tiles that need no masking have a loop of their own."""
+    first, whole_first, whole_last, last = tiles
+    q = flash.query_tiles(arguments, flash.load_queries(arguments, block, tl.arange(0, C.rows), columns_of(C.q), C), C)
     state = flash.SoftmaxState(tl.full((C.rows,), flash.LEAST, tl.float32), tl.zeros((C.rows,), tl.float32))
     carried = ((tl.zeros((C.rows, C.v.width // SUMS), tl.float32),) * SUMS, state, state.total)
     if TWO_LOOPS:
@@ -149,11 +139,48 @@ def attention_kernel(
             carried = attend(arguments, block, q, tile, carried, True, C)
     accumulators, state, unit = carried
     sums = tl.interleave(accumulators[0], accumulators[1]) if SUMS == 2 else accumulators[0]
-    if C.v.token_scales:
-        sums *= unit[:, None]
+    sums *= unit[:, None] if C.v.token_scales else flash.shared_scale(arguments, block, C.v)
+    return sums, flash.final_state(state.offset, state.total, q[1], C)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def attention_kernel(
+    pointers, strides, numbers, extents, scratch, splits,
+    TWO_LOOPS: tl.constexpr, MAY_SPLIT: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(C.pdl)
+    arguments, sizes = KernelArgs(pointers, strides, numbers), flash.sizes_of(extents)
+    down = tl.cdiv(sizes.queries * C.group, C.rows)
+    item = tl.program_id(0) // splits if MAY_SPLIT else tl.program_id(0)
+    # Later rows see more keys, so they start first.
+    block = flash.query_block(arguments, item // down, (down - 1 - item % down) * C.rows, sizes, C)
+    tiles = flash.key_tiles(block, item * 0, C)
+    if MAY_SPLIT:
+        SIZE: tl.constexpr = C.rows * (C.v.width + 2)
+        split = tl.program_id(0) % splits
+        tiles = flash.share_of(tiles, split, splits)
+        counter = (scratch + tl.num_programs(0) * SIZE).to(tl.pointer_type(tl.int64)) + item
+        if splits > 1:
+            open_counter(counter, splits)
+    sums, state = walk(arguments, block, tiles, TWO_LOOPS, SUMS, C)
     finished = splits == 1
     if MAY_SPLIT and not finished:
-        parts, count = scratch + item * splits * SIZE, block.num_rows - block.first_row
+        parts, count = scratch + item * splits * SIZE, block.stored_rows - block.first_row
         finished, sums, state = join_splits(sums, state, parts, counter, split, splits, count, C)
     if finished:
-        flash.store_result(arguments, block, rows, columns, sums, state, C)
+        flash.store_result(arguments, block, tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :], sums, state, C)
+
+
+@triton.jit
+def paged_attention_kernel(
+    pointers, strides, numbers, extents, scratch, bounds, TWO_LOOPS: tl.constexpr, SUMS: tl.constexpr, C: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A CTA takes one item of the schedule, if there are so many."""
+    pdl_wait(PDL)
+    arguments, own = KernelArgs(pointers, strides, numbers), join.pass_of(scratch, bounds)
+    if tl.program_id(0) < schedule.count_items(own):
+        item = schedule.item_at(own, tl.program_id(0), flash.sizes_of(extents), C)
+        sums, state = walk(arguments, item.block, item.tiles, TWO_LOOPS, SUMS, C)
+        rows, columns = tl.arange(0, C.rows), tl.arange(0, C.v.width)[None, :]
+        join.finish(arguments, own, item.block, item.part, rows, columns, sums, state, C)

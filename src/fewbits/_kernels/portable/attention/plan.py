@@ -1,13 +1,21 @@
 """From a problem to a launch of the portable attention kernel."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from fewbits._kernels.common import evaluator
-from fewbits._kernels.common.attention.arguments import TYPES, common_arguments, dot_storages, tiles_of, width_of
+from fewbits._kernels.common.attention.arguments import (
+    TYPES,
+    common_arguments,
+    dot_storages,
+    tail_of,
+    tiles_of,
+    width_of,
+)
+from fewbits._kernels.common.attention.passes import PassKernel, needed_passes, plan_passes
 from fewbits._kernels.common.gemm.arguments import gemm_plan
-from fewbits._kernels.portable.attention.kernel import attention_kernel
+from fewbits._kernels.portable.attention.kernel import attention_kernel, paged_attention_kernel
 from fewbits._kernels.problems import Plan, Strided, cdiv
 from fewbits._kernels.problems.attention import SCRATCH_SLOT, Attention
 from fewbits._kernels.runtime.launch import Launch, Pointer
@@ -26,10 +34,10 @@ class AttentionTile(NamedTuple):
     resident: int = 1  # the CTAs that are to share an SM, in flash-decoding, which splits the keys
 
 
-def choose_tile(problem: Attention, target: Target) -> AttentionTile:
-    """The largest that fits. With `batch_invariant` it does not depend on the lengths."""
-    rows, dots = problem.q.shape[2] * problem.gqa_group, dot_storages(problem, target)
-    wide = max(width_of(problem.k), width_of(problem.v)) > 128 or "f32" in dots
+def choose_tile(problem: Attention, target: Target, rows: int) -> AttentionTile:
+    """The largest that fits `rows` to a KV head. With `batch_invariant` it does not depend on the lengths."""
+    width = max(width_of(problem.k), width_of(problem.v))
+    wide = width > 128 or "f32" in dot_storages(problem, target)
     # Where an instruction is one warp's, every warp of a tall tile holds all of a step's keys and values.
     crowded = target.instruction_rows <= FEW_ROWS and (
         wide or problem.k.scale or problem.v.scale or target.repeats_operands
@@ -38,7 +46,9 @@ def choose_tile(problem: Attention, target: Target) -> AttentionTile:
     # Triton 3.6 faults in wgmma on tiles that it has loaded column by column, so those keep to a warp's instruction.
     by_columns = any(each.data.strides[3] != 1 for each in (problem.q, problem.k, problem.v))
     scattered = target.instruction_rows > FEW_ROWS and by_columns
-    if scattered or (rows <= FEW_ROWS and not target.batch_invariant):
+    if width > 256:  # the registers hold the sums of no more rows
+        tile = AttentionTile(FEW_ROWS, step // 2, 256 // target.warp_size, stages)
+    elif scattered or (rows <= FEW_ROWS and not target.batch_invariant):
         keys = step // 2 if scattered or stages == 1 else step if wide else 2 * step
         tile = AttentionTile(FEW_ROWS, keys, 4, stages, 2)
     elif rows <= SOME_ROWS or wide or target.batch_invariant:
@@ -61,30 +71,55 @@ def _shared_bytes(problem: Attention, target: Target, tile: AttentionTile) -> in
     key = tile.rows * (v + (problem.mask.layout.dtype.itemsize * tile.stages if problem.mask else 0))
     for heads, size in ((problem.k, k), (problem.v, v)):
         stored = heads.data.layout.dtype.itemsize
-        key += (width_of(heads) * stored + 4) * buffers + width_of(heads) * size * (size != stored)
-    return tile.rows * width_of(problem.q) * q + tile.step * key
+        width = width_of(heads) + tail_of(heads)
+        key += (width * stored + 4) * buffers + width * size * (size != stored)
+    return tile.rows * (width_of(problem.q) + tail_of(problem.q)) * q + tile.step * key
+
+
+def _arguments(problem: Attention, target: Target, tile: AttentionTile) -> dict[str, Any]:
+    dots, v = dot_storages(problem, target), problem.v
+    problem = problem._replace(latent=problem.latent and dots[1] == dots[2] and width_of(problem.k) == width_of(v))
+    in_pairs = v.scale and dots[2] == "f16" and v.data.is_aligned(3) and v.shape[3] % 2 == 0 and not problem.latent
+    return common_arguments(problem, target, dots, tile.rows, tile.step) | {
+        "TWO_LOOPS": not target.batch_invariant,
+        "SUMS": 2 if in_pairs and tile.rows < SOME_ROWS else 1,
+    }
+
+
+def paged_pass(problem: Attention, target: Target, name: str, tile: AttentionTile) -> PassKernel:
+    parts = 0 if target.batch_invariant else 2 * target.num_sms * tile.resident
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    num_ctas, arguments = tiles_of(problem, tile.rows) + parts, _arguments(problem, target, tile)
+    return PassKernel(name, paged_attention_kernel, num_ctas, arguments, options, tile.rows, tile.step, parts, True)
+
+
+def _plan_paged(problem: Attention, target: Target) -> Plan:
+    few, many = (choose_tile(problem, target, rows) for rows in (FEW_ROWS, max(problem.gqa_group, 2 * SOME_ROWS)))
+    if problem.q.shape[2] * problem.gqa_group <= SOME_ROWS * problem.batch and problem.gqa_group > FEW_ROWS:
+        many = choose_tile(problem, target, SOME_ROWS)
+    needed = (False, True) if few == many else needed_passes(problem, FEW_ROWS)
+    tiles = [each for each, wanted in zip((("decode", few), ("prefill", many)), needed, strict=True) if wanted]
+    scores, _, values = dot_storages(problem, target)
+    reason = f"pages of {problem.k.shape[2]}, with scores in {scores} and values in {values}"
+    return plan_passes("portable", problem, target, [paged_pass(problem, target, *each) for each in tiles], reason)
 
 
 def plan_attention(problem: Attention, target: Target, tile: AttentionTile | None = None) -> Plan:
-    tile = tile or choose_tile(problem, target)
+    if problem.table:
+        return _plan_paged(problem, target)
+    rows = problem.q.shape[2] * problem.gqa_group
+    tile = tile or choose_tile(problem, target, rows)
     tiles, seen = tiles_of(problem, tile.rows), problem.window or problem.k.shape[2]
     # The hand-over of parts is tested on NVIDIA's memory model.
     may_split = tile.rows <= SOME_ROWS and target.vendor != "hip" and not target.batch_invariant
     splits = min(target.num_sms * tile.resident // tiles, cdiv(seen, LEAST_SHARE), MOST_SPLITS) if may_split else 1
     splits, part = max(splits, 1), tile.rows * (width_of(problem.v) + 2)
     scratch = Strided((tiles * (splits * part + 2) if splits > 1 else 0,), (1,), torch.float32, True)
-    dots = scores, _, values = dot_storages(problem, target)
-    in_pairs = problem.v.scale and values == "f16" and problem.v.data.is_aligned(3) and problem.v.shape[3] % 2 == 0
-    given = common_arguments(problem, target, dots, tile.rows, tile.step) | {
-        "scratch": Pointer(SCRATCH_SLOT, scratch),
-        "splits": splits,
-        "TWO_LOOPS": not target.batch_invariant,
-        "MAY_SPLIT": may_split,
-        "SUMS": 2 if in_pairs and tile.rows < SOME_ROWS else 1,
-    }
+    scores, _, values = dot_storages(problem, target)
+    given = _arguments(problem, target, tile)
+    given |= {"scratch": Pointer(SCRATCH_SLOT, scratch), "splits": splits, "MAY_SPLIT": may_split}
     options = evaluator.options(target) | {"num_warps": tile.warps, "num_stages": tile.stages}
     launch = Launch(attention_kernel, tiles * splits, given, pdl_mode(target), **options)
     sizes = {"rows": tile.rows, "keys": tile.step, "splits": splits, "stages": tile.stages}
-    rows = problem.q.shape[2] * problem.gqa_group
     reason = f"{rows} rows to a KV head, with scores in {scores} and values in {values}"
     return gemm_plan("portable", "attention", sizes, reason, launch, scratch)
