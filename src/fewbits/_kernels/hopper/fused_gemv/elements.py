@@ -1,11 +1,45 @@
 """Words of w as mma's operands, exactly. A word of 4-bit elements gives elements 0 and 4, then 1 and 5 and so on."""
 
 from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.hopper.gemm.dequant import from_bytes, minus
-from fewbits._kernels.mma_sync.dequant import XOR, masked, twice
+from fewbits._kernels.mma_sync.dequant import (
+    HIGH_BYTES,
+    LOW_BYTES,
+    XOR,
+    bf16_of_f16,
+    binary,
+    f16_of_e4m3,
+    masked,
+    twice,
+)
 
 E2M1_GAIN = gl.constexpr(2.0**14)  # by which `f16_of_e2m1` falls short
 _WITH_SIGNS = gl.constexpr("lop3.b32 $0, $1, $2, 0x80808080, 0xD8;")  # the second word where the mask is set
+
+
+@jit
+def minus(a, b, DTYPE: gl.constexpr):
+    return binary("sub.rn.bf16x2 $0, $1, $2;" if gl.bfloat16 == DTYPE else "sub.rn.f16x2 $0, $1, $2;", a, b)
+
+
+@jit
+def from_bytes(words, zero, D: gl.constexpr):
+    """Through f16, which keeps NaN and holds every difference of two bytes."""
+    if D.element == "e4m3":
+        low, high = f16_of_e4m3(words)
+    elif D.element == "e5m2":
+        none = gl.cast(0, gl.uint32)
+        low = binary("prmt.b32 $0, $1, $2, 0x1404;", words, none)
+        high = binary("prmt.b32 $0, $1, $2, 0x3424;", words, none)
+    else:
+        gl.static_assert(D.element == "int8" or D.element == "uint8", "Hopper cannot dequantize this element")
+        SIGNED: gl.constexpr = D.element == "int8"
+        codes, exponent = words ^ 0x80808080 if SIGNED else words, gl.cast(0x64, gl.uint32)
+        base = twice(zero + (1152.0 if SIGNED else 1024.0), gl.float16)
+        low = minus(binary(LOW_BYTES, codes, exponent), base, gl.float16)
+        high = minus(binary(HIGH_BYTES, codes, exponent), base, gl.float16)
+    if D.dtype == gl.bfloat16:
+        low, high = bf16_of_f16(low), bf16_of_f16(high)
+    return low, high
 
 
 @jit

@@ -19,7 +19,6 @@ from fewbits._kernels.runtime.pdl import pdl_mode
 from fewbits._kernels.runtime.target import Target
 
 WGMMA_M = gl.constexpr(64)  # the rows of wgmma's first operand
-SPAN = gl.constexpr(128)  # the elements along K that are dequantized at once
 BANDS = (8, 16)  # for narrow and for wide tiles, so that the tiles of a wave form a square
 SHORT_K, SHORT_BAND = 2048, 32  # up to this K, L2 keeps so many rows of x while all of w passes
 # The steps that hide the drawing of a grouped GEMM's next tile. With no more, `scheduler_warp` takes tiles in a fixed
