@@ -31,6 +31,13 @@ def few_processors():
         yield
 
 
+@pytest.fixture
+def mixed(request):
+    """In the interpreter, one that is short but still has both kinds of request."""
+    is_interpreted = request.node.get_closest_marker("triton") and not torch.cuda.is_available()
+    return [(1, 20), (0, 5), (0, 0), (9, 140), (1, 0)] if is_interpreted else MIXED
+
+
 def size_for(device):
     """That of the tuned kernels on a GPU, and a quick one in the interpreter."""
     return 128 if device.type == "cuda" else 32
@@ -47,8 +54,8 @@ def test_a_mixed_batch_of_every_kind(device, kinds):
 
 
 @pytest.mark.parametrize("page", [1, 24, 256])
-def test_page_sizes(device, page):
-    attend_paged(paged(device, KINDS["fp8 token scales"], MIXED, page=page), causal=page != 256)
+def test_page_sizes(device, mixed, page):
+    attend_paged(paged(device, KINDS["fp8 token scales"], mixed, page=page), causal=page != 256)
 
 
 @pytest.mark.parametrize(("size", "v_size"), [(5, 3), (80, 80), (192, 128), (512, 512)])
@@ -73,8 +80,8 @@ def test_values_that_only_look_like_part_of_the_keys_are_read(device):
     )
 
 
-def test_windows_caps_and_sinks_with_the_pages_before_the_window_gone(device):
-    case = paged(device, KINDS["fp8 token scales"], MIXED, size=size_for(device), padding=1)
+def test_windows_caps_and_sinks_with_the_pages_before_the_window_gone(device, mixed):
+    case = paged(device, KINDS["fp8 token scales"], mixed, size=size_for(device), padding=1)
     _, k, v, table, starts, lengths = case.arguments
     gone = (torch.arange(table.shape[1], device=device) + 1) * 16 <= (lengths - starts.diff() + 1 - 33)[:, None]
     for part in (k.scale, v.scale):
@@ -87,8 +94,8 @@ def test_windows_caps_and_sinks_with_the_pages_before_the_window_gone(device):
 
 
 @pytest.mark.parametrize("layout", ["side by side", "misaligned"])
-def test_layouts(device, layout):
-    case = paged(device, BF16, MIXED, size=size_for(device))
+def test_layouts(device, mixed, layout):
+    case = paged(device, BF16, mixed, size=size_for(device))
     q, k, v, table, starts, lengths = case.arguments
     if layout == "side by side":  # and token by token, as in vLLM
         k, v = torch.cat([k, v], 3).transpose(1, 2).contiguous().transpose(1, 2).chunk(2, 3)
@@ -105,8 +112,8 @@ def test_requests_share_pages(device):
     attend_paged(case)
 
 
-def test_scores_of_any_size(device):
-    case = paged(device, BF16, MIXED, size=size_for(device))
+def test_scores_of_any_size(device, mixed):
+    case = paged(device, BF16, mixed, size=size_for(device))
     expected = reference(*case.arguments, scale=3e12, return_lse=True)
     for found, wanted in zip(
         fb.paged_attention(*case.arguments, scale=3e12, return_lse=True, to=F32), expected, strict=True
