@@ -281,6 +281,12 @@ def test_where_the_zero_point_joins_and_how_ties_break(rules, element, arithmeti
     assert codes(fb.quantize(x, format, scale=1.0, zero_point=1)) == expected
 
 
+@pytest.mark.parametrize(("element", "expected"), [("int8", [-4, -7, -128]), ("int16", [-5, -7, -205])])
+def test_hifi_adds_the_zero_point_last_in_int8_alone(rules, element, expected):
+    x, format = torch.tensor([0.5, -1.5, -200]), F(element, None, zero_point=True, arithmetic="hifi")
+    assert codes(fb.quantize(x, format, scale=1.0, zero_point=-5)) == expected
+
+
 def test_hifi_rounds_down_just_below_a_half(rules):
     x = torch.tensor([0.5, 0.5 - 2.0**-25, -0.5 + 2.0**-25, 2.0**23 + 1])
     assert codes(fb.quantize(x, F("int32", None, arithmetic="hifi"), scale=1.0)) == [1, 0, 0, 2**23 + 1]

@@ -227,6 +227,16 @@ def test_hifi_arithmetic_adds_the_zero_point_and_rounds_ties_away(reference, dty
     assert not torch.equal(swapped(*args), expected)
 
 
+@pytest.mark.parametrize("scale", SCALES)
+def test_hifi_quantizes_to_int8_as_nnlib_does(scale):
+    x = values(scale, -128, 127, -5)
+    steps = (x.numpy() * (numpy.float32(1) / numpy.float32(scale))).astype(numpy.float64)
+    expected = torch.from_numpy((numpy.trunc(steps + numpy.copysign(0.5, steps)) - 5).clip(-128, 127)).to(torch.int8)
+    args = (QD.quantize_per_tensor.default, x, scale, -5, -128, 127, torch.int8)
+    assert_identical(swapped(*args, arithmetic="hifi"), expected)
+    assert not torch.equal(swapped(*args), expected)
+
+
 def test_hifi_checks_the_bounds_only_in_the_operator_without_a_suffix(cadence, reference):
     args = (torch.tensor([0.5, 300.0]), 1.0, 0, 0, 15, torch.uint8)
     assert swapped(cadence.quantize_per_tensor_asym8u.default, *args, arithmetic="hifi").tolist() == [1, 255]

@@ -194,11 +194,11 @@ def test_a_node_with_inexact_tensors_falls_back_and_is_reported(scale_dtype, zer
 
 def test_other_arithmetics_refuse_what_they_cannot_reproduce(reference):
     def two_nodes(x):
-        return through(x, 1.0, 1), QD.quantize_per_tensor(x, 1.0, 0, *INT8)
+        return through(x, 1.0, 1), QD.quantize_per_tensor(x, 1.0, 0, -127, 127, torch.int8)
 
     module = torch.fx.experimental.proxy_tensor.make_fx(two_nodes)(torch.ones(3))
     code = module.code
-    with pytest.raises(ValueError, match=r"node quantize_per_tensor_1 .* 'hifi': HiFi leaves int8 to NNLib"):
+    with pytest.raises(ValueError, match=r"node quantize_per_tensor_1 .* 'hifi': its bounds are"):
         accelerate(module, arithmetic="hifi")
     assert module.code == code and not report(module).swapped
     with pytest.raises(ValueError, match=r"'cadence': its input is torch\.float16"):

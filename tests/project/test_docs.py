@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 import triton
 import typer
-from executorch_cases import SmallNetwork
 from layer_cases import RECIPES
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -50,13 +49,7 @@ def one_rank():
     dist.destroy_process_group()
 
 
-@pytest.fixture
-def exported():
-    x = torch.randn(2, 3, 12, 12)
-    return {"exported_program": torch.export.export(SmallNetwork(), (x,)), "x": x}
-
-
-BROUGHT = {"distributed.md": "one_rank", "executorch.md": "exported"}  # what a page says that its reader has
+BROUGHT = {"distributed.md": "one_rank"}  # what a page says that its reader has
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
@@ -64,7 +57,7 @@ def test_the_examples_run_one_after_another(page, request, tmp_path, monkeypatch
     names = request.getfixturevalue(BROUGHT[page]) if page in BROUGHT else {}
     monkeypatch.chdir(tmp_path)
     for code in blocks(page):
-        for package in re.findall(r"^(?:import|from) (peft|transformers)", code, re.MULTILINE):
+        for package in re.findall(r"^(?:import|from) (peft|transformers|torchao|executorch[\w.]*)", code, re.MULTILINE):
             pytest.importorskip(package)
         for model in re.findall(r'"([\w-]+/[\w.-]+)"', code):
             code = code.replace(model, str(request.getfixturevalue("tiny_models")[model]))

@@ -29,7 +29,7 @@ def quantized(x: Node, format: Format, given: Given, noise: Node | None) -> Part
         source = given.scale
         scale = source if format.scale in HALF_SCALES else settled(source, format.scale)
         zero = zero if given.zero_point is None else given.zero_point.to("i32")
-    if format.arithmetic == "executorch_portable":
+    if format.arithmetic == "executorch_portable" or _is_nnlib(format):
         product = x * (1.0 / source.to("f32"))
     else:
         type = source.type if given.reciprocal is None else format.scale
@@ -104,17 +104,22 @@ def _promotes(format: Format) -> bool:
     return format.arithmetic == "executorch_token" or (format.arithmetic == "executorch" and format.block is not None)
 
 
+def _is_nnlib(format: Format) -> bool:
+    """HiFi leaves int8 to Cadence's NNLib, which inverts the scale in float32 and adds the zero point last."""
+    return format.arithmetic == "hifi" and format.element == "int8"
+
+
 def _narrow_codes(product: Node, zero: Node, format: Format, fits: bool) -> Node:
     """For 16 bits or fewer, where f32 holds every code. The bounds are integers, so clamping may come first."""
     low, high = integer_range(format)
     if not format.zero_point:
         value, offset = product if fits else product.clamp(low, high), None
-    elif format.arithmetic in ("executorch_token", "hifi"):
+    elif format.arithmetic in ("executorch_token", "hifi") and not _is_nnlib(format):
         value, offset = (product + zero.to("f32")).clamp(low, high), None
     else:
         value, offset = product.clamp(low - zero.to("f32"), high - zero.to("f32")), zero
     if format.arithmetic == "hifi":
-        return _pushed_outwards(value).to("i32")
+        return _pushed_outwards(value).to("i32") if offset is None else _pushed_outwards(value).to("i32") + offset
     return (value + _MAGIC).bitcast() - (_MAGIC_BITS if offset is None else _MAGIC_BITS - offset)
 
 

@@ -63,13 +63,16 @@ def promotes(format: Format) -> bool:
 
 def codes(x: Tensor, format: Format, scale: Tensor, zero: Tensor, dtype: torch.dtype) -> Tensor:
     """The integers, in float64. The products are taken in `dtype`."""
-    inverse = divide(1, scale.float() if format.arithmetic == "executorch_portable" else scale)
+    in_nnlib = (format.arithmetic, format.element) == ("hifi", "int8")
+    inverse = divide(1, scale.float() if format.arithmetic == "executorch_portable" or in_nnlib else scale)
     product = x.to(dtype) * inverse.to(dtype)
     product = product.masked_fill(product.isnan(), 0)
     if format.arithmetic in ("fewbits", "executorch_portable"):
         rounded = product.round().double() + zero
     elif format.arithmetic == "executorch_token":
         rounded = (product + zero.to(dtype)).round()
+    elif in_nnlib:
+        rounded = (product.double().abs() + 0.5).floor().copysign(product) + zero
     elif format.arithmetic == "hifi":
         value = (product + zero.to(dtype)).double()
         rounded = (value.abs() + 0.5).floor().copysign(value)

@@ -8,6 +8,7 @@ import torch
 from tensors import assert_same_bits, varied
 
 import fewbits as fb
+from fewbits import _reference
 from fewbits._ir import PACKED, STORAGES, apply, constant, flatten, load, number, store, where
 from fewbits._kernels import cpu
 from fewbits._kernels.cpu.jit.compile import _native
@@ -133,7 +134,7 @@ def test_two_grids_of_any_blocks_at_the_edges_of_tiles(source, target, sums):
         rng, shape = random.Random(seed), (math.inf,)
         while math.prod(shape) > 300_000:
             shape = tuple(rng.choices([1, 2, 3, 17, 64, 130, 300, 1000, 4200, 9001], k=rng.choice([1, 2, 2, 2, 3])))
-        old, new = ([min(n, rng.choice([1, 1, 1, 2, 3, 16, 32, 48, 128, 5000, n])) for n in shape] for _ in range(2))
+        old, new = ([min(n, rng.choice([1, 1, 1, 2, 3, 8, 16, 32, 48, 128, 5000, n])) for n in shape] for _ in range(2))
         new[-1] += target in PACKED and 1 < new[-1] < shape[-1] and new[-1] % 2
         dense = [[1] * (len(shape) - 1) + [1 + (storage in PACKED)] for storage in (source, target)]
         layouts = [(dense[0], source), (old, "f32"), (dense[1], target), (new, "f32")]
@@ -142,6 +143,23 @@ def test_two_grids_of_any_blocks_at_the_edges_of_tiles(source, target, sums):
         run(problem, *memories, 0.5)
         evaluate(problem, [*expected, 0.5])
         assert all(map(torch.equal, memories, expected)), (shape, old, new)
+
+
+@pytest.mark.parametrize("format", ["int8[1,2]", "e4m3[1,4]:scale=e8m0", "uint4[1,8]:zero_point=True", "int4_1x128"])
+def test_short_blocks_and_transposed_tensors(format):
+    def transposed(x):
+        return x.T.contiguous().T
+
+    for shape in [(1, 16), (37, 70), (300, 531)]:
+        x = varied(*shape, device="cpu")
+        x[0, 5], x[-1, -1] = math.inf, math.nan
+        expected = _reference.quantize(x, fb.quantize(x, format).format)
+        out = fb.QTensor.empty(shape, format, device="cpu")
+        out = fb.QTensor(transposed(out.data), out.scale.contiguous(), format, zero_point=out.zero_point, shape=shape)
+        for q in (fb.quantize(x, format), fb.quantize(transposed(x), out=out)):
+            assert_same_bits(q, expected)
+            for values in (fb.dequantize(q), fb.dequantize(q, out=transposed(torch.empty(shape)))):
+                torch.testing.assert_close(values, _reference.dequantize(expected), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("length", [1000, 65536])
@@ -155,7 +173,7 @@ def test_a_row_s_sum_does_not_depend_on_the_blocks_or_the_strides(length):
 
 
 def test_one_compilation_serves_any_size_stride_and_block():
-    fb.quantize(torch.ones(2, 64), fb.Format("e5m2", (1, 32)))
+    fb.quantize(torch.ones(2, 64, 2)[..., 0], fb.Format("e5m2", (1, 32)))
     compiled = _native.cache_info().misses
     for shape, block in [((1, 33), (1, 16)), ((500, 700), (128, 128)), ((3, 5, 9000), (1, -1))]:
         fb.quantize(torch.ones(*shape, 2)[..., 0], fb.Format("e5m2", block))

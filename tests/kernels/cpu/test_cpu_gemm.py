@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from cpu_check import before_a_guard_page, needs_mprotect
 from gemm_check import assert_product
 from tensors import assert_same_bits
 
@@ -60,6 +61,19 @@ def test_weights_with_gaps_along_k(format, rows):
     x, q = torch.randn(rows, 600), fb.quantize(torch.randn(21, 600), format)
     w = fb.QTensor(q.data.T.contiguous().T, q.scale, format)
     assert_product(fb.gemm(x.T.contiguous().T, w, out=poisoned(rows, 21)), x, q)
+
+
+@needs_mprotect
+@pytest.mark.parametrize("format", [None, "nvfp4", "fp8_128x128", "uint4[1,32]:zero_point=True"])
+def test_transposed_weights_are_read_where_they_are(format):
+    values = torch.randn(144, 603)
+    q = fb.quantize(values, format) if format else values
+    data = before_a_guard_page((q.data if format else q).T.contiguous()).T
+    parts = {"zero_point": q.zero_point, "global_scale": q.global_scale, "shape": q.shape} if format else {}
+    w, x = fb.QTensor(data, q.scale, format, **parts) if format else data, torch.randn(7, 603)
+    whole = fb.gemm(x, w, out=poisoned(7, 144))
+    assert_product(whole, x, q)
+    assert_same_bits(fb.gemm(x[5:6], w), whole[5:6])
 
 
 def test_nan_reaches_its_own_sums_with_4_bit_weights():
@@ -184,7 +198,7 @@ def test_only_a_new_program_compiles_anything():
         fb.gemm(x, fb.quantize(torch.ones(columns, depth), "fp8_128x128"), **options)
 
     multiply(2, 40, 300)
-    multiply(20, 40, 300)
+    multiply(20, 40, 300, out=torch.empty(40, 20, dtype=BF16).T)
     compiled = _native.cache_info().misses
     for rows in (1, 3, 4, 8, 9, 200):
         multiply(rows, 130, 1000, out=torch.empty(130, rows, dtype=BF16).T)

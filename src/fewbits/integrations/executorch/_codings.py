@@ -35,8 +35,6 @@ def check_constants(operator: Operator, asked: str, arguments: Arguments) -> Non
             raise Inexact(f"its result is {result}")
         if operator.per == "tensor" and dtype.itemsize > 1:
             raise Inexact(f"it rounds {dtype} to {result} before it subtracts the zero point")
-    if operator.action == "quantize" and arithmetic == "hifi" and dtype == torch.int8:
-        raise Inexact("HiFi leaves int8 to NNLib, whose rounding depends on its version")
     varying = {name for name, value in arguments.items() if isinstance(value, Node)}
     if operator.per != "tensor" and (computed := varying - {"input", "scale", "zero_point"}):
         raise Inexact(f"its {min(computed)} is not a constant")

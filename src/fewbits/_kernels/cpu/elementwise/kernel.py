@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from fewbits._ir import PACKED
-from fewbits._kernels.cpu.elementwise import memory, tiling
-from fewbits._kernels.cpu.elementwise.memory import Cells, Corner, Cursor, Tile
+from fewbits._kernels.cpu.elementwise import copying, memory, tiling
+from fewbits._kernels.cpu.elementwise.memory import Cells, Cursor, Tile
 from fewbits._kernels.cpu.elementwise.tiling import Level, Stage, Variant, schedule
 from fewbits._kernels.cpu.jit import arithmetic
 from fewbits._kernels.cpu.jit.codecs import FLOAT32, MAGNITUDE, STORED, Codec
@@ -30,7 +30,8 @@ def plan_map(problem: Map, batch_invariant: bool = False) -> Plan:
 
 
 def _plan_pass(problem: Map) -> Plan:
-    variant, walk, records, rows, columns = tiling.choose(problem)
+    variant, walk, (offsets, *axes), rows, columns = tiling.choose(problem)
+    records = [walk._replace(copiers=copying.copiers(variant, offsets)), offsets, *axes]
     scratch = walk.scratch if walk.scratch > STACK else 0
     launch = Launch(deferred(_kernel, variant), records, walk.tiles // walk.tiles_per_task, scratch, problem.numbers)
     reason = "a tile holds whole blocks" if problem.uses("block_max") else "one kernel serves every layout"
@@ -53,7 +54,7 @@ def _kernel(variant: Variant, address: Value) -> None:
     once = evaluate_once(variant, tensors, address + JOB_SIZE + 8 * len(variant.tensors))
     with claims(address, worker, walk.tiles, walk.tiles_per_task) as number:
         tile = memory.find_tile(number, walk.axes, offsets + 8 * len(buffers), len(variant.tensors), moving)
-        evaluate_tile(variant, walk, tile, buffers, scratch, once, in_squares=False)
+        evaluate_tile(variant, walk, tile, buffers, scratch, once)
 
 
 def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value]:
@@ -62,37 +63,33 @@ def find_buffers(variant: Variant, scratch: Value, offsets: Value) -> list[Value
     return [scratch + (offsets + 8 * i).load(I64) for i in range(len(plan.buffers + plan.sums + variant.tensors))]
 
 
-def evaluate_tile(
-    variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: Values, in_squares: bool
-) -> None:
+def evaluate_tile(variant: Variant, walk: Any, tile: Tile, buffers: list[Value], scratch: Value, once: Values) -> None:
     places = len(buffers) - len(variant.tensors)
-    with _made_contiguous(variant, tile, buffers[places:], scratch, in_squares) as contiguous:
+    with _made_contiguous(variant, tile, buffers[places:], scratch, walk.copiers) as contiguous:
         evaluator = Evaluator(variant, walk, contiguous, buffers[:places], once)
         for stage in schedule(variant).stages:
             (evaluator.over_cells if stage.level in tiling.CELLS else evaluator.over_elements)(stage)
 
 
 @contextmanager
-def _made_contiguous(
-    variant: Variant, tile: Tile, buffers: list[Value], scratch: Value, in_squares: bool
-) -> Iterator[Tile]:
+def _made_contiguous(variant: Variant, tile: Tile, buffers: list[Value], scratch: Value, copy: Value) -> Iterator[Tile]:
     """The tile, in which each strided tensor is replaced by a copy in its buffer. The others have none."""
     corners, loads, stores = dict(tile.corners), variant.dense("load"), variant.dense("store")
-    codecs = {slot: STORED[variant.tensors[slot].storage] for slot in loads + stores}
-    codecs = {slot: codec for slot, codec in codecs.items() if variant.tensors[slot].storage not in PACKED}
-    for slot, codec in codecs.items():
-        corners[slot] = memory.packed_corner(tile, slot, codec.size, buffers[slot], buffers[slot] >= scratch)
+    for slot in loads + stores:
+        size = STORED[variant.tensors[slot].storage].size
+        corners[slot] = memory.packed_corner(tile, slot, size, buffers[slot], buffers[slot] >= scratch)
 
-    def copy(slots: list[int], source: dict[int, Corner], to: dict[int, Corner]) -> None:
-        for slot in filter(codecs.__contains__, slots):
-            _, across, down = tile.corners[slot]
+    def copy_each(slots: list[int]) -> None:
+        for slot in slots:
+            kind, own = variant.tensors[slot], tile.corners[slot]
+            share = 2 if kind.storage in PACKED else kind.share
             with only_if(buffers[slot] >= scratch):
-                downwards = down.block.equals(1) & (down.stride < across.stride) & (tile.rows > 1)
-                memory.copy_tile(tile, codecs[slot], source[slot], to[slot], downwards, in_squares and slots is loads)
+                places = (own.across.position + tile.columns + (share - 1)) // share
+                copying.copy_tile(copy, slot, slots is loads, tile.rows, places, corners[slot], own)
 
-    copy(loads, tile.corners, corners)
+    copy_each(loads)
     yield tile._replace(corners=corners)
-    copy(stores, corners, tile.corners)
+    copy_each(stores)
 
 
 def evaluate_once(variant: Variant, tensors: Values, numbers: Value) -> Values:
@@ -171,7 +168,7 @@ class Evaluator:
 
     def over_elements(self, stage: Stage) -> None:
         tile, program, levels = self.tile, self.program, self.plan.levels
-        maxima = [i for i in stage.places if program[i].op in tiling.MAXIMA]
+        maxima = [i for i in stage.places if program[i].op in tiling.MAXIMA and not self.variant.short]
         shared = [i for i in stage.inputs if levels[i] is Level.SEGMENT]
         by_segment = [i for i in maxima if levels[i] is Level.SEGMENT]
         for place in maxima:
@@ -237,6 +234,10 @@ class Evaluator:
                 codec = self.compared(place)
                 bits = operands[0].view(I32) if codec is FLOAT32 else codes[instruction.args[0]]
                 largest[place].value = largest[place].value.max(step.masked(bits & (1 << 8 * codec.size - 1) - 1))
+            elif instruction.op in tiling.MAXIMA and self.variant.short:
+                values[place] = _largest_in_blocks(step.masked(operands[0].view(I32) & MAGNITUDE), self.variant.short)
+                if place in self.buffers:
+                    buffer(place).store(whole, values[place])
             elif instruction.op in tiling.MAXIMA:
                 magnitudes = step.masked(operands[0].view(I32) & MAGNITUDE)
                 buffer(place).store(whole, buffer(place).codes(whole).max(magnitudes).view(F32))
@@ -280,6 +281,13 @@ class Evaluator:
             largest = self.buffer(place, cell).address.load(I32)
             with only_if(largest > address.load(I32)):  # a stale value is too small, which costs only time
                 address.atomic("max", largest)
+
+
+def _largest_in_blocks(magnitudes: Value, block: int) -> Value:
+    """In each lane, that of its block."""
+    for bit in range(block.bit_length() - 1):
+        magnitudes = magnitudes.max(magnitudes.shuffle([lane ^ 1 << bit for lane in range(WIDTH)]))
+    return magnitudes.view(F32)
 
 
 def _sum(terms: Value, length: Value) -> Value:

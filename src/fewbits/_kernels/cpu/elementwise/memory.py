@@ -8,8 +8,8 @@ from fewbits._ir import PACKED
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, Cut, TensorKind
 from fewbits._kernels.cpu.jit.codecs import STORED, Codec
 from fewbits._kernels.cpu.jit.launch import size_of
-from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH, Run, Step, lane_numbers, transpose
-from fewbits._kernels.cpu.jit.simd import I8, I16, I32, Value, Variable, loop, read, stack, vector, when
+from fewbits._kernels.cpu.jit.memory import WIDTH, Run, Step, lane_numbers
+from fewbits._kernels.cpu.jit.simd import I8, I16, I32, Value, Variable, loop, read, stack, vector
 
 
 class Along(NamedTuple):
@@ -82,40 +82,12 @@ class Cursor:
 def packed_corner(tile: Tile, slot: int, size: int, buffer: Value, wanted: Value) -> Corner:
     """The corner of a contiguous copy of a tensor's tile if that is wanted, and otherwise the tensor's own."""
     address, across, down = tile.corners[slot]
-    pitch = (tile.columns + WIDTH) * size
+    pitch = (tile.columns + WIDTH) * size  # more than enough where columns share a place
     return Corner(
         wanted.select(buffer, address),
         across._replace(stride=wanted.select(size, across.stride)),
         Along(wanted.select(1, down.block), wanted.select(pitch, down.stride), wanted.select(0, down.position)),
     )
-
-
-def copy_tile(tile: Tile, codec: Codec, source: Corner, to: Corner, downwards: Value, in_squares: bool) -> None:
-    """Going downwards, a transposed tensor's cache lines are each visited once. Its rows must not form blocks.
-
-    `in_squares` speeds that up, where `to` is contiguous, at the price of a longer compilation.
-    """
-    with when(downwards) as (by_columns, by_rows):
-        with by_columns:
-            top = left = tile.rows.like(0)
-            if in_squares:
-                top = source.down.stride.equals(codec.size).select(tile.rows & -SQUARE, top)
-                left = tile.columns & -SQUARE
-                transpose(codec, (source.address, source.across.stride), (to.address, to.down.stride), left, top)
-            with loop(top.equals(tile.rows).select(left, top.like(0)), tile.columns) as column:
-                row = (column < left).select(top, top.like(0))
-                runs = [
-                    Run(codec, address + column * across.stride + row * down.stride, down.stride)
-                    for address, across, down in (source, to)
-                ]
-                runs[0].copy_to(runs[1], tile.rows - row)
-        with by_rows:
-            cursors = [Cursor(each.address, each.down) for each in (source, to)]
-            with loop(0, tile.rows):
-                runs = [Run(codec, cursors[i].address, each.across.stride) for i, each in enumerate((source, to))]
-                runs[0].copy_to(runs[1], tile.columns)
-                for cursor in cursors:
-                    cursor.advance(1)
 
 
 class Cells(NamedTuple):
@@ -167,6 +139,28 @@ class _Blocked(NamedTuple):
             cursor.advance(1)
 
 
+class _Shared(NamedTuple):
+    """A dense row in which a few neighbours share each place, as do the elements of a short block."""
+
+    row: _Blocked
+    share: int
+
+    def at(self, step: Step) -> Value:
+        return self.row.address + step.start // self.share * self.row.codec.size
+
+    def codes(self, step: Step) -> Value:
+        if step.length is not None:
+            return self.row.codes(step)
+        codes = self.at(step).load(self.row.codec.storage, WIDTH // self.share)
+        return codes.shuffle([lane // self.share for lane in range(WIDTH)])
+
+    def store(self, step: Step, values: Value) -> None:
+        if step.length is None:
+            self.at(step).store(self.row.codec.to_codes(values).shuffle(range(0, WIDTH, self.share)))
+        else:
+            self.row.store(step, values)
+
+
 class _Nibbles(NamedTuple):
     """A row of 4-bit codes. Only a partial step that loads may start in the middle of a byte."""
 
@@ -202,4 +196,6 @@ def row_of(kind: TensorKind, address: Value, across: Along) -> Any:
     codec = STORED[kind.storage]
     if kind.storage in PACKED:
         return _Nibbles(codec, address, across)
+    if kind.share > 1:
+        return _Shared(_Blocked(codec, address, across), kind.share)
     return _Blocked(codec, address, across) if kind.blocked else Run(codec, address, across.stride)

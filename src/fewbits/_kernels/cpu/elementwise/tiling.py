@@ -7,7 +7,7 @@ holds whole blocks, and with a `row_sum` whole rows, so no result depends on whi
 import math
 from enum import Enum
 from functools import cache, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Program
 from fewbits._kernels.cpu.jit.codecs import STORED
@@ -24,6 +24,7 @@ LEAST_COLUMNS = 256
 STRIDED_ROWS, STRIDED_COLUMNS = 256, 128  # whole cache lines, whichever way a tensor is contiguous
 SHARING_ROWS = 64  # enough to repay computing a value for each column
 TASK_ELEMENTS = 1 << 15
+SHORT_BLOCKS = (2, 4, 8)  # several fit a step, so all their values are computed for each element
 
 
 class Level(Enum):
@@ -47,6 +48,7 @@ class TensorKind(NamedTuple):
     storage: str
     level: Level
     blocked: bool  # whether elements of one row share a place, as in a grid of scales
+    share: int = 1  # or how many do, where that is one of SHORT_BLOCKS and it is not `blocked`
 
     @property
     def dense(self) -> bool:
@@ -60,6 +62,7 @@ class Variant(NamedTuple):
     program: Program
     tensors: tuple[TensorKind, ...]  # those that the program does not use are `UNUSED`
     maxima: Level  # COLUMN where blocks are one column wide, and otherwise SEGMENT
+    short: int = 0  # the columns of a block whose maximum is found within a step, with no stage of its own
 
     def dense(self, op: str) -> list[int]:
         """The tensors that the program loads, or stores, which have a place for each column."""
@@ -85,23 +88,23 @@ class Schedule(NamedTuple):
 @cache
 def schedule(variant: Variant) -> Schedule:
     """Each reduction ends a phase. A phase computes its cells' values, and then sweeps the elements."""
-    program = variant.program
+    program, ends_phase = variant.program, ("row_sum",) if variant.short else REDUCTIONS
     levels: list[Level] = []
     phases: list[int] = []
     for step in program:
         level = reduce(Level.join, [levels[arg] for arg in step.args], Level.CALL)
         if step.op in REDUCTIONS:
-            level = variant.maxima if step.op in MAXIMA else Level.SEGMENT
+            level = Level.SEGMENT if step.op not in MAXIMA else Level.ELEMENT if variant.short else variant.maxima
         elif step.op in ("load", "store"):
             level = level.join(variant.tensors[step.constant].level)
         levels.append(level)
-        phases.append(max([phases[arg] + (program[arg].op in REDUCTIONS) for arg in step.args], default=0))
+        phases.append(max([phases[arg] + (program[arg].op in ends_phase) for arg in step.args], default=0))
 
     def at(level: Level, phase: int) -> list[int]:
         return [i for i in everything if levels[i] is level and phases[i] == phase and i not in reductions]
 
     everything, stages, swept = range(len(program)), [], set[int]()
-    reductions = [i for i in everything if program[i].op in REDUCTIONS]
+    reductions = [i for i in everything if program[i].op in ends_phase]
     for phase in range(max(phases) + 1):
         # Elements are computed when first needed, and then kept, except that loading again is as cheap.
         needed = {i for i in at(Level.ELEMENT, phase) if program[i].op == "store"}
@@ -131,8 +134,9 @@ class Walk(NamedTuple):
     segment: int  # its columns
     block_segments: int
     block_rows: int
-    whole_steps: int  # 0 if a segment may start in the middle of a byte, or 4-bit data is strided
+    whole_steps: int  # 0 if a segment may start in the middle of a byte
     scratch: int  # bytes for each worker
+    copiers: Any = 0
 
 
 class Cut(NamedTuple):
@@ -153,7 +157,7 @@ class AxisStride(NamedTuple):
 class Tiling(NamedTuple):
     variant: Variant
     walk: Walk
-    records: list[tuple[int, ...]]
+    records: list[tuple[int, ...]]  # that follow the walk
     rows: int
     columns: int
 
@@ -175,10 +179,9 @@ def choose(problem: Map) -> Tiling:
     size = problem.shape[columns]
     dense = {slot: tensor for slot, tensor in enumerate(problem.tensors) if tensor and variant.tensors[slot].dense}
     strided = [slot for slot, tensor in dense.items() if tensor.strides[columns] != 1 and size >= WIDTH]
-    nibbles = [slot for slot, tensor in dense.items() if tensor.storage in PACKED]
-    whole_steps = not any(slot in strided or (segment % 2 == 1 and segment < size) for slot in nibbles)
+    whole_steps = segment % 2 == 0 or segment == size or not any(each.storage in PACKED for each in dense.values())
 
-    across, down = _cuts(problem, columns, rows, variant.maxima, segment, not strided)
+    across, down = _cuts(problem, columns, rows, variant, segment, not strided)
     cuts = [across, down, *[_cut(problem.shape[axis], 1, 1) for axis in others]]
     offsets, scratch = place_buffers(variant, down.tile, across.tile, segment, strided)
 
@@ -192,7 +195,7 @@ def choose(problem: Map) -> Tiling:
         whole_steps=whole_steps,
         scratch=scratch,
     )
-    records = [walk, offsets]
+    records = [offsets]
     for axis, cut in zip(axes, cuts, strict=True):
         records += [cut, *[axis_stride(tensor, axis) for tensor in problem.tensors]]
     return Tiling(variant, walk, records, down.tile, across.tile)
@@ -211,8 +214,8 @@ def place_buffers(
     sizes = [counts[plan.levels[i]] * STORED[BUFFERED[variant.program[i].type]].size for i in plan.buffers]
     sizes += [4 * columns] * len(plan.sums)
     sizes += [
-        counts[Level.ELEMENT] * STORED[storage].size if slot in strided and storage not in PACKED else 0
-        for slot, (storage, _, _) in enumerate(variant.tensors)
+        counts[Level.ELEMENT] * STORED[storage].size if slot in strided else 0
+        for slot, (storage, *_) in enumerate(variant.tensors)
     ]
     offsets, scratch = [], 0
     for each in sizes:
@@ -235,8 +238,12 @@ def _axes(problem: Map) -> list[int]:
 def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
     """Also gives the length of a segment, which divides the blocks of every tensor that is read by segment."""
     size, width, height = problem.shape[columns], problem.blocks[columns], problem.blocks[rows]
-    by_column = width == 1 and (height > 1 or problem.uses("block_max") or problem.uses("store_max"))
-    segment = width if 1 < width < size else 0
+    has_maxima = problem.uses("block_max") or problem.uses("store_max")
+    by_column = width == 1 and (height > 1 or has_maxima)
+    is_short = (
+        width in SHORT_BLOCKS and size >= WIDTH and not problem.uses("store_max") and (height == 1 or not has_maxima)
+    )
+    segment = width if 1 < width < size and not is_short else 0
     kinds = []
     for tensor in problem.tensors:
         if tensor is None:
@@ -253,14 +260,18 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
             level = Level.COLUMN
         elif blocked and block >= size:
             level = Level.SEGMENT
-        elif blocked and ((common := math.gcd(segment, block)) == segment or common % 8 == 0):
+        elif is_short and block in SHORT_BLOCKS:
+            kinds.append(TensorKind(tensor.storage, level, False, block))
+            continue
+        elif blocked and ((common := math.gcd(segment, block)) == segment or common % (WIDTH if is_short else 8) == 0):
             level, segment = Level.SEGMENT, common
         kinds.append(TensorKind(tensor.storage, level, blocked or level is Level.COLUMN))
-    return Variant(problem.program, tuple(kinds), Level.COLUMN if by_column else Level.SEGMENT), segment or size
+    maxima = Level.COLUMN if by_column else Level.SEGMENT
+    return Variant(problem.program, tuple(kinds), maxima, width * (is_short and has_maxima)), segment or size
 
 
-def _cuts(problem: Map, columns: int, rows: int, maxima: Level, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
-    size, holds = problem.shape[columns], problem.uses("block_max")
+def _cuts(problem: Map, columns: int, rows: int, variant: Variant, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
+    size, maxima, holds = problem.shape[columns], variant.maxima, problem.uses("block_max") and not variant.short
     banded = maxima is Level.COLUMN or (holds and problem.blocks[rows] > 1)  # a tile stays within one block's rows
     band = problem.blocks[rows] if banded else 1
     height = band if holds else min(band, SHARING_ROWS)

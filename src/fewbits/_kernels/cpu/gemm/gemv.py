@@ -1,7 +1,8 @@
 """The GEMV in float32, for a few rows of x: weights are read once, and dequantized in registers where they can be.
 
 A task dequantizes its rows of x into scratch memory, then takes their dot products with its rows of w. Weights that are
-fused or strided are first dequantized into the cache, CHUNK rows at a time. The order of each sum depends on w alone.
+fused, or dense along neither axis, are first dequantized into the cache, a few rows at a time. The order of each
+sum depends on w alone.
 """
 
 import math
@@ -12,8 +13,17 @@ from fewbits._kernels.cpu.elementwise.tiling import axis_stride
 from fewbits._kernels.cpu.gemm import microkernels, scales, tasks
 from fewbits._kernels.cpu.gemm.microkernels import NIBBLE_STEP, Dot, interleaved
 from fewbits._kernels.cpu.gemm.scales import CHUNK
-from fewbits._kernels.cpu.gemm.tasks import TILE_COLUMNS, Buffer, Kernel, Routine, Task, dequant_routine, run
-from fewbits._kernels.cpu.jit.codecs import STORED, is_finite
+from fewbits._kernels.cpu.gemm.tasks import (
+    STRIDED_ROWS,
+    TILE_COLUMNS,
+    Buffer,
+    Kernel,
+    Routine,
+    Task,
+    dequant_routine,
+    run,
+)
+from fewbits._kernels.cpu.jit.codecs import is_finite
 from fewbits._kernels.cpu.jit.compile import deferred
 from fewbits._kernels.cpu.jit.launch import size_of
 from fewbits._kernels.cpu.jit.memory import WIDTH, clear
@@ -34,20 +44,21 @@ class Weight(NamedTuple):
     data: int = 0  # its place among the call's arguments
     group_stride: int = 0  # in bytes
     row_stride: int = 0
-    bits: int = 0
+    stride: int = 0  # along K
+    shift: int = 0  # 1 where a byte has two elements
 
 
 def in_place(problem: Gemm, w: Operand, stage: Any, gatherer: Any) -> Weight:
     assert w.data is not None
     data = problem.access(w.data)
-    bits = 4 if data.storage in PACKED else 8 * STORED[data.storage].size
-    return Weight(stage, gatherer, True, w.data, axis_stride(data, 0).stride, axis_stride(data, 1).stride, bits)
+    groups, rows, along = (axis_stride(data, axis).stride for axis in range(3))
+    return Weight(stage, gatherer, True, w.data, groups, rows, along, data.storage in PACKED)
 
 
 def address_of(w: Any, task: Any, row: Value, k: Value) -> Value:
     """Of a `direct` weight's element."""
     data = (task.arguments + w.data * 8).load(I64)
-    return data + task.group * w.group_stride + row * w.row_stride + (k * w.bits >> 3)
+    return data + task.group * w.group_stride + row * w.row_stride + (k >> w.shift) * w.stride
 
 
 def task_size(problem: Gemm, rows: int, k_size: int, x_size: int) -> tuple[int, int]:
@@ -64,6 +75,7 @@ class GemvParams(NamedTuple):
     slice: int  # the part of K for which x is dequantized at once
     step: int  # of the microkernel
     piece: int
+    transposed: int
     x: Any
     w: Any  # the fields of each `Weight`
     weights: int
@@ -84,27 +96,28 @@ class Buffers(NamedTuple):
 
 def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     """The row count has no part in how the sums are taken, so a row's bits do not depend on the others."""
-    data, weights = problem.w[0].data, len(problem.w)
-    step = NIBBLE_STEP if data is not None and problem.access(data).storage in PACKED else WIDTH
+    data, weights = [None if each.data is None else problem.access(each.data) for each in problem.w], len(problem.w)
+    transposed = problem.shape[2] % CHUNK == 0 and all(e and e.strides[1] == 1 != e.strides[2] for e in data)
+    step = NIBBLE_STEP if data[0] and data[0].storage in PACKED and not transposed else WIDTH
     piece = scales.piece_of(scales.period(problem, problem.w), step, SLICE)
     slice = SLICE - SLICE % piece
     unit, k_size = math.gcd(slice, TILE_COLUMNS), min(slice, problem.k + -problem.k % step)
     x, *stages = (dequant_routine(problem, as_node(each.value), "f32", unit) for each in (problem.x, *problem.w))
     w, fallback = [], deferred(microkernels.dot_float, "f32", False, False)
     microkernel = fallback
-    for operand, stage in zip(problem.w, stages, strict=True):
-        if operand.data is None or problem.access(operand.data).strides[2] != 1:
+    for operand, own, stage in zip(problem.w, data, stages, strict=True):
+        if own is None or not (transposed or own.strides[2] == 1):
             w.append(Weight(stage, 0, direct=False))
         else:
             w.append(
                 in_place(problem, operand, stage, scales.gatherer(problem, operand, piece) if operand.format else 0)
             )
-            microkernel = _direct_microkernel(problem, operand, piece)
+            microkernel = _direct_microkernel(problem, operand, piece, transposed)
 
     (rows, columns), padding = task_size(problem, rows, k_size, 4), step + WIDTH  # which keeps rows in other cache sets
     shapes = Buffers(
         x=(rows, 4 * (k_size + padding)),
-        w=(CHUNK, 4 * (min(k_size, TILE_COLUMNS) + padding)),
+        w=(STRIDED_ROWS, 4 * (min(k_size, TILE_COLUMNS) + padding)),
         scales=scales.shape(columns, k_size, piece, step),
         first_try=(rows, 4 * columns),
         second_try=(rows, 4 * CHUNK),
@@ -112,13 +125,17 @@ def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     )
     buffers, scratch = tasks.lay_out(shapes)
     fields = tuple(field for each in w for field in each)
-    params = GemvParams(problem.k, slice, step, piece, x, fields, weights, epilogue, microkernel, fallback, buffers)
+    params = GemvParams(
+        problem.k, slice, step, piece, transposed, x, fields, weights, epilogue, microkernel, fallback, buffers
+    )
     spare = max(routine.scratch for routine in (x, epilogue, *stages))
     return Kernel(deferred(_task), params, rows, max(microkernels.COLUMNS), columns, scratch, spare)
 
 
-def _direct_microkernel(problem: Gemm, w: Operand, piece: int) -> Any:
+def _direct_microkernel(problem: Gemm, w: Operand, piece: int, transposed: bool) -> Any:
     storage, shifted = problem.access(w.data).storage, w.zero_point is not None
+    if transposed:
+        return deferred(microkernels.dot_transposed, storage, w.format is not None, shifted)
     if storage in PACKED:
         return deferred(microkernels.dot_4bit, storage, min(piece, NIBBLE_STEP), shifted)
     return deferred(microkernels.dot_float, storage, w.format is not None, shifted)
@@ -143,18 +160,20 @@ class _Slice:
         with provided(done > 0):
             with provided(w.scales > 0):
                 scales.gather(w.scales, task, (task.column, task.columns), (self.k, done), params.piece, gathered)
-            data = address_of(w, task, task.column, self.k), w.row_stride
+            data = address_of(w, task, task.column, self.k), (params.transposed > 0).select(w.stride, w.row_stride)
             matrices = x.start, x.pitch, *data, first.start, first.pitch
             parameters = params.piece, gathered.start, gathered.pitch, gathered.size >> 1
             invoke(params.microkernel, Dot(task.rows, task.columns, done, *matrices, *parameters))
+        with loop(0, task.columns, STRIDED_ROWS) as column:
+            chunk = w, task.column + column, (task.columns - column).min(STRIDED_ROWS)
+            self._add_dequantized(*chunk, done, first._replace(start=first.start + column * 4))
         with loop(0, task.columns, CHUNK) as column:
             chunk = w, task.column + column, (task.columns - column).min(CHUNK)
             self._finish(*chunk, done, first._replace(start=first.start + column * 4), sums + column * 4)
 
     def _finish(self, w: Any, column: Value, count: Value, done: Value, first: Buffer, sums: Value) -> None:
-        """Adds the rest of K. Sums that are infinite or NaN are taken again, from weights that are already scaled."""
+        """Sums that are infinite or NaN are taken again, from weights that are already scaled."""
         rows, second = self.task.rows, self.buffers.second_try
-        self._add_dequantized(w, column, count, done, first)
         finite = Variable(is_finite(rows.constant(0, F32, CHUNK)))
         with loop(0, rows) as row:
             finite.value &= is_finite((first.start + row * first.pitch).load(F32, CHUNK))

@@ -6,7 +6,9 @@ Each adds its results to float32 sums. The order of a sum does not depend on the
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from fewbits._ir import PACKED
 from fewbits._kernels.cpu.gemm.scales import LINE, locate
+from fewbits._kernels.cpu.jit.arithmetic import convert
 from fewbits._kernels.cpu.jit.codecs import FLOAT4, NF4, STORED
 from fewbits._kernels.cpu.jit.host import LANES
 from fewbits._kernels.cpu.jit.memory import WIDTH, Step, packed
@@ -16,6 +18,7 @@ ELEMENTS = ("e4m3", "e5m2", "e2m1", "nf4", "int8", "uint8", "int4", "uint4")  # 
 COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen registers hold
 _NIBBLES = 4  # in a 16-bit word
 NIBBLE_STEP = _NIBBLES * WIDTH
+_UNROLL = 8
 AHEAD = 512  # the bytes by which a row of w is prefetched
 
 
@@ -91,8 +94,7 @@ def dot_float(storage: str, scaled: bool, shifted: bool, address: Value) -> None
             with loop(first, dot.k.min(first + dot.piece), WIDTH) as k:
                 for start, scale, sums in zip(tile.weights, scales, partials, strict=True):
                     (start + k * codec.size + AHEAD).prefetch()
-                    weights = codec.widen(packed(start, codec).codes(Step(k)))
-                    weights = weights if weights.floating else weights.cast("sitofp", F32)
+                    weights = convert(codec.widen(packed(start, codec).codes(Step(k))), F32)
                     weights = weights - (scale + dot.zero_points).load(F32) if shifted else weights
                     for total, row in zip(sums, tile.inputs, strict=True):
                         _add_products(total, packed(row).load(Step(k)), weights)
@@ -130,6 +132,37 @@ def dot_4bit(storage: str, span: int, shifted: bool, address: Value) -> None:
                 offset.value += ends.select(LINE, k.like(0))
                 left.value = ends.select(dot.piece, left.value - NIBBLE_STEP)
         tile.add_to_sums(dot, totals)
+
+
+def dot_transposed(storage: str, scaled: bool, shifted: bool, address: Value) -> None:
+    """As `dot_float`, for w that is dense along its columns, which are the lanes. They must be whole chunks.
+
+    The pitch of w is from one K to the next, or for 4-bit codes from one pair to the next.
+    """
+    dot, codec, codes_in_byte = read(Dot, address), STORED[storage], 1 + (storage in PACKED)
+    tallest, next_step = max(COLUMNS), dot.w_pitch * (WIDTH // codes_in_byte)
+    with loop(0, dot.k, WIDTH) as first, loop(0, dot.rows, tallest) as top:
+        start, line = dot.w + first // codes_in_byte * dot.w_pitch, first // dot.piece * LINE
+        for height in COLUMNS:
+            with provided((dot.rows - top).min(tallest).equals(height)), loop(0, dot.columns, WIDTH) as column:
+                scale, at = locate(dot.scales, dot.scales_pitch, column) + line, Variable(start + column * codec.size)
+                totals = [Variable(top.constant(0, F32, WIDTH)) for _ in range(height)]
+                with loop(first, first + WIDTH, _UNROLL) as k:
+                    for i in range(0, _UNROLL, codes_in_byte):
+                        (at.value + next_step).prefetch()
+                        codes = at.value.load(codec.storage, WIDTH)
+                        for j, each in enumerate((codes & 15, codes >> 4) if storage in PACKED else (codes,)):
+                            weights = convert(codec.widen(each), F32)
+                            weights = weights - (scale + dot.zero_points).load(F32, WIDTH) if shifted else weights
+                            for row, total in enumerate(totals):
+                                x = (dot.x + (top + row) * dot.x_pitch + (k + (i + j)) * 4).load(F32)
+                                total.value = total.value.plus_product(weights, x)
+                        at.value += dot.w_pitch
+                for row, total in enumerate(totals):
+                    sums = dot.sums + (top + row) * dot.sums_pitch + column * 4
+                    sums.store(
+                        sums.load(F32, WIDTH).plus_product(total.value, scale.load(F32, WIDTH) if scaled else 1.0)
+                    )
 
 
 def interleaved(values: Value) -> Value:

@@ -20,6 +20,7 @@ from fewbits._kernels.problems import K_GROUP_UNIT, Gemm
 ROWS, COLUMNS = 2 * LANES, 6  # twelve accumulators, two vectors of x and a weight: fifteen registers
 SLICE = 512
 TASK_ROWS, TASK_COLUMNS = 128, 1024  # at most. A pair of weights share the columns
+TRANSPOSED_COLUMNS = 48  # of a transposed w that are dequantized at once: whole squares, and whole tiles
 _UNROLL = 4
 
 _LINE = 4 * ROWS  # the bytes of one K of a panel, or of one column of its sums
@@ -27,7 +28,7 @@ _PITCH = 4 * max(SLICE, TASK_COLUMNS) + 64  # the extra cache line keeps rows ou
 
 
 class PanelParams(NamedTuple):
-    """A thread's scratch memory holds ROWS dequantized rows, the panels of x, and their sums with each w."""
+    """A thread's scratch memory holds dequantized rows, the panels of x, and their sums with each w."""
 
     k: int
     x: Any
@@ -38,6 +39,7 @@ class PanelParams(NamedTuple):
     panel_size: int  # bytes
     sums_size: int  # bytes, for one w
     gap: int  # bytes between a pair's products in a dequantized row
+    chunk: int  # the rows of w that are dequantized at once
     # With groups along K:
     ends: int = 0  # their place among the call's arguments
     ends_stride: int = 0  # in bytes
@@ -51,8 +53,9 @@ def kernel(problem: Gemm, epilogue: Routine) -> Kernel:
     x, *w = (dequant_routine(problem, as_node(operand.value), "f32", unit) for operand in (problem.x, *problem.w))
     panels, width = -(-min(rows, TASK_ROWS) // ROWS), TASK_COLUMNS // weights
     panel_size, sums_size = (min(problem.k, SLICE) + SQUARE) * _LINE, (min(columns, width) + SQUARE + 1) * _LINE
-    params = PanelParams(problem.k, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width)
-    scratch = ROWS * _PITCH + panels * (panel_size + weights * sums_size)
+    chunk = TRANSPOSED_COLUMNS if any(any(each.copiers) for each in w) else COLUMNS
+    params = PanelParams(problem.k, x, tuple(w), weights, epilogue, panels, panel_size, sums_size, 4 * width, chunk)
+    scratch = max(ROWS, chunk) * _PITCH + panels * (panel_size + weights * sums_size)
     spare = max(routine.scratch for routine in (x, *w, epilogue))
     if groups:
         stride, for_empty = 4 * problem.access(groups.tensor).strides[0], epilogue_routine(problem, problem.rest)
@@ -73,7 +76,7 @@ def _range_of_k(task: Any, params: Any) -> tuple[Value, Value]:
 def _task(along_k: bool, address: Value) -> None:
     task = read(Task, address)
     params, staged = read(PanelParams, task.record), task.scratch
-    inputs, panels = staged + ROWS * _PITCH, (task.rows - 1) // ROWS + 1
+    inputs, panels = staged + params.chunk.max(ROWS) * _PITCH, (task.rows - 1) // ROWS + 1
 
     def sums(weight: Value, panel: Value) -> Value:
         return inputs + params.panels * params.panel_size + (weight * params.panels + panel) * params.sums_size
@@ -88,7 +91,7 @@ def _task(along_k: bool, address: Value) -> None:
     with loop(start, end, SLICE) as k:
         k_size = (end - k).min(SLICE)
 
-        def dequantize(routine: Value, first: Value, count: Value, wanted: int) -> None:
+        def dequantize(routine: Value, first: Value, count: Value, wanted: Value | int) -> None:
             run(routine, task, (first, count), (k, k_size), staged, _PITCH)
             # The sums of the other rows are dropped, but stale subnormals would slow some processors.
             with only_if(count < wanted), loop(count, count.like(wanted)) as row:
@@ -97,11 +100,13 @@ def _task(along_k: bool, address: Value) -> None:
         with loop(0, panels) as panel:
             dequantize(params.x, *rows_of(panel), ROWS)
             transpose(FLOAT32, (staged, _PITCH), (inputs + panel * params.panel_size, _LINE), k.like(ROWS), k_size)
-        with loop(0, params.weights) as weight, loop(0, task.columns, COLUMNS) as column:
-            count = (task.columns - column).min(COLUMNS)
-            dequantize((params.w + weight * 8).load(I64), task.column + column, count, COLUMNS)
-            with loop(0, panels) as panel:
-                _microkernel(inputs + panel * params.panel_size, staged, k_size, sums(weight, panel) + column * _LINE)
+        with loop(0, params.weights) as weight, loop(0, task.columns, params.chunk) as first:
+            count = (task.columns - first).min(params.chunk)
+            wanted = (count + COLUMNS - 1) // COLUMNS * COLUMNS
+            dequantize((params.w + weight * 8).load(I64), task.column + first, count, wanted)
+            with loop(0, count, COLUMNS) as column, loop(0, panels) as panel:
+                to = sums(weight, panel) + (first + column) * _LINE
+                _microkernel(inputs + panel * params.panel_size, staged + column * _PITCH, k_size, to)
     with loop(0, panels) as panel:
         with loop(0, params.weights) as weight:
             to = staged + weight * params.gap, _PITCH

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Instruction, Node, Program, flatten
+from fewbits._kernels.cpu.elementwise.copying import copiers
 from fewbits._kernels.cpu.elementwise.kernel import evaluate_once, evaluate_tile, find_buffers
 from fewbits._kernels.cpu.elementwise.memory import Along, Corner, Tile
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, Level, TensorKind, Variant, axis_stride, place_buffers
@@ -24,6 +25,7 @@ from fewbits._kernels.problems import Access, Gemm
 
 REST_ROWS = 64
 TILE_ROWS, TILE_COLUMNS = 16, 512
+STRIDED_ROWS, STRIDED_COLUMNS = 64, 128  # so that a transposed tensor is read in whole cache lines
 
 
 class Kernel(NamedTuple):
@@ -71,11 +73,13 @@ class Task(NamedTuple):
 
 class Routine(NamedTuple):
     code: Any
-    columns: int  # of a tile
+    rows: int  # of a tile
+    columns: int
     segment: int
     block_segments: int
     block_rows: int
     whole_steps: int
+    copiers: Any
     numbers: int  # the place of its first among the call's arguments
     offsets: Any  # from `place_buffers`
     tensors: Any  # for each, its place among the call's arguments and an `AxisStride` for each axis
@@ -232,19 +236,22 @@ def _routine(
     block = problem.block if any(step.op == "block_max" for step in program) else 0
     edges = [tensor.blocks[2] for slot, tensor in tensors.items() if kinds[slot].level is Level.SEGMENT]
     edges = [edge for edge in (*edges, block) if 0 < edge < size]
-    segment = math.gcd(TILE_COLUMNS, unit, *edges) if edges else TILE_COLUMNS
     strided = [slot for slot, tensor in tensors.items() if kinds[slot].dense and tensor.strides[2] != 1]
     strided = strided if size >= WIDTH else []  # short rows are read one element at a time anyway
-    columns = min(size, TILE_COLUMNS)
-    offsets, scratch = place_buffers(variant, TILE_ROWS, columns, segment, strided)
+    is_transposed = any(tensors[slot].strides[1] == 1 for slot in strided)
+    rows, columns = (STRIDED_ROWS, STRIDED_COLUMNS) if is_transposed else (TILE_ROWS, TILE_COLUMNS)
+    segment, columns = math.gcd(columns, unit, *edges) if edges else columns, min(size, columns)
+    offsets, scratch = place_buffers(variant, rows, columns, segment, strided)
     axis_strides = [(place, *[n for axis in range(3) for n in axis_stride(accesses[place], axis)]) for place in places]
     return Routine(
         code=deferred(_run_routine, variant, len(buffers)),
+        rows=rows,
         columns=columns,
         segment=segment,
         block_segments=-(-block // segment),
         block_rows=1,
-        whole_steps=not any(kinds[slot].storage in PACKED for slot in strided),
+        whole_steps=True,
+        copiers=copiers(variant, offsets),
         numbers=len(problem.tensors) + first_number,
         offsets=offsets,
         tensors=tuple(field for record in axis_strides for field in record),
@@ -266,7 +273,7 @@ def _run_routine(variant: Variant, buffers: int, address: Value) -> None:
     routine, zero, one = read(Routine, patch.routine), address.like(0), address.like(1)
     once = evaluate_once(variant, {}, patch.arguments + routine.numbers * 8)
     kept = find_buffers(variant, patch.scratch, routine.offsets)
-    with loop(0, patch.rows, TILE_ROWS) as row, loop(0, patch.columns, routine.columns) as column:
+    with loop(0, patch.rows, routine.rows) as row, loop(0, patch.columns, routine.columns) as column:
         corners = {}
         for slot, kind in enumerate(variant.tensors):
             if slot < buffers:
@@ -276,8 +283,10 @@ def _run_routine(variant: Variant, buffers: int, address: Value) -> None:
             else:
                 record = routine.tensors + (slot - buffers) * (8 + 3 * size_of(AxisStride))
                 corners[slot] = _corner(patch.arguments, record, patch.group, patch.row + row, patch.column + column)
-        tile = Tile((patch.columns - column).min(routine.columns), (patch.rows - row).min(TILE_ROWS), one > 0, corners)
-        evaluate_tile(variant, routine, tile, kept, patch.scratch, once, in_squares=True)
+        tile = Tile(
+            (patch.columns - column).min(routine.columns), (patch.rows - row).min(routine.rows), one > 0, corners
+        )
+        evaluate_tile(variant, routine, tile, kept, patch.scratch, once)
 
 
 def _corner(arguments: Value, record: Value, *indices: Value) -> Corner:

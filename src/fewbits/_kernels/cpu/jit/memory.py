@@ -1,6 +1,6 @@
 """Evenly spaced elements in memory, read and written a vector at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.jit.codecs import FLOAT32, Codec
@@ -113,12 +113,26 @@ def totals_of(vectors: list[Value], combine: Callable[[Value, Value], Value]) ->
 def transpose(codec: Codec, source: tuple[Value, Any], to: tuple[Value, Any], rows: Value, columns: Value) -> None:
     """Each side is an address and the bytes between its rows. The rows and columns are rounded up to whole squares."""
     with loop(0, rows, SQUARE) as row, loop(0, columns, SQUARE) as column:
-        starts = [source[0] + (row + line) * source[1] + column * codec.size for line in range(SQUARE)]
-        lines = [start.load(codec.storage, SQUARE) for start in starts]
+        start, target = source[0] + row * source[1] + column * codec.size, to[0] + column * to[1] + row * codec.size
+        transpose_square(codec, (start, source[1]), (target, to[1]), SQUARE)
+
+
+def square_side(size: int) -> int:
+    """That which is transposed fastest, for elements of this size."""
+    return max(SQUARE, 16 // size)
+
+
+def transpose_square(codec: Codec, source: Sequence[Any], to: Sequence[Any], side: int) -> None:
+    lines = [(source[0] + source[1] * line).load(codec.storage, side) for line in range(side)]
+    if side * codec.size > 16:
         for bit in (4, 2, 1):
-            lines = [_exchanged(lines, line, bit) for line in range(SQUARE)]
-        for line, values in enumerate(lines):
-            (to[0] + (column + line) * to[1] + row * codec.size).store(values)
+            lines = [_exchanged(lines, line, bit) for line in range(side)]
+    else:  # interleaving is one instruction within 16 bytes
+        halves = [[first + lane // 2 + lane % 2 * side for lane in range(side)] for first in (0, side // 2)]
+        for _ in range(side.bit_length() - 1):
+            lines = [lines[i].shuffle(half, lines[i + side // 2]) for i in range(side // 2) for half in halves]
+    for line, values in enumerate(lines):
+        (to[0] + to[1] * line).store(values)
 
 
 def clear(address: Value, size: Value) -> None:

@@ -1,7 +1,7 @@
 """A task of an integer GEMM, which is the same for a few rows and for many but for its microkernel.
 
 It copies its rows of x into scratch memory and arranges them there. Weights are read where they are. Those that are
-strided, or whose rows are not whole steps, are first copied as bytes, CHUNK rows at a time.
+strided, or whose rows are not whole steps, are first copied as bytes, a few rows at a time.
 """
 
 import math
@@ -16,7 +16,7 @@ from fewbits._kernels.cpu.gemm.integer.instructions import Method
 from fewbits._kernels.cpu.gemm.integer.microkernels import LONGEST_PIECE, ROUND, VECTOR, Inputs
 from fewbits._kernels.cpu.gemm.microkernels import COLUMNS, Dot
 from fewbits._kernels.cpu.gemm.scales import CHUNK
-from fewbits._kernels.cpu.gemm.tasks import TILE_COLUMNS, Kernel, Routine, Task, dequant_routine, run
+from fewbits._kernels.cpu.gemm.tasks import STRIDED_ROWS, TILE_COLUMNS, Kernel, Routine, Task, dequant_routine, run
 from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.codecs import FLOAT32, STORED
 from fewbits._kernels.cpu.jit.compile import deferred
@@ -142,7 +142,7 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
         x=(rows, (k_size + -k_size % ROUND) * method.x_size + 64),  # which keeps rows in other cache sets
         x_scales=scales.shape(rows, k_size, piece, step),
         by_row=(rows if gemv_rows else 1, VECTOR * (k_size // max(piece, step) + 2)),
-        w=(0 if direct else CHUNK, k_size + 64),
+        w=(0 if direct else STRIDED_ROWS, k_size + 64),
         scales=scales.shape(0 if grids and not transposes else chunk, k_size + -k_size % ROUND, piece, step),
         transposed=(2 * chunk * transposes, (k_size + -k_size % ROUND) // 8),
         sums=(weights * rows, sum_size * columns + 64),
@@ -186,8 +186,15 @@ def _task(sum_size: int, address: Value) -> None:
         with loop(0, params.weights) as weight, loop(0, task.columns, params.chunk) as column:
             w = read(Weight, params.w + weight * size_of(Weight))
             columns, direct = (task.column + column, (task.columns - column).min(params.chunk)), w.direct > 0
-            with only_if(~direct):
-                run(w.stage, task, columns, (k, k_size), staged.start, staged.pitch)
+            with only_if(~direct & (column % STRIDED_ROWS).equals(0)):
+                run(
+                    w.stage,
+                    task,
+                    (columns[0], (task.columns - column).min(STRIDED_ROWS)),
+                    (k, k_size),
+                    staged.start,
+                    staged.pitch,
+                )
             with provided(gathered.size > 0):
                 scales.gather(w.scales, task, columns, (k, k_size), params.piece, gathered)
                 _pad(gathered, columns[1], k_size, whole, params.piece)
@@ -198,7 +205,9 @@ def _task(sum_size: int, address: Value) -> None:
                     variable.value = value
             dot = dot._replace(
                 columns=columns[1],
-                w=direct.select(gemv.address_of(w, task, columns[0], k), staged.start),
+                w=direct.select(
+                    gemv.address_of(w, task, columns[0], k), staged.start + column % STRIDED_ROWS * staged.pitch
+                ),
                 w_pitch=direct.select(w.row_stride, staged.pitch),
                 sums=sums.start + weight * gap + column * sum_size,
                 scales=found[0].value,
