@@ -57,7 +57,7 @@ SUITES = {
         "generation": generation.measure,
         "training": training.measure,
     },
-    "cpu": {"cpu": cpu.measure},
+    "cpu": {"cpu": cpu.measure, "cpu_layouts": cpu.layouts},
 }
 PACKAGES = (
     "torch",

@@ -34,6 +34,7 @@ PAIRINGS: list[tuple[Any, str]] = [
     ("int4_1x128", "int8_row"),
     (fb.Format("uint4", (1, 128), zero_point=True), "int8_row"),
     (fb.Format("uint4", (1, 32), zero_point=True), "int8_row"),
+    ("int4[1,32]:scale=f16", "int8[1,32]"),
 ]
 
 
@@ -83,11 +84,11 @@ def one_row() -> Iterator[dict[str, Any]]:
             yield {"name": f"GEMM of {name} by {format}, beside bfloat16", "shape": (1, SIZE, SIZE), "times": times}
 
 
-def many_integers(rows: int = 512) -> dict[str, Any]:
+def many_integers(x_format: str, w_format: str, rows: int = 512) -> dict[str, Any]:
     x, w = torch.randn(rows, SIZE), torch.randn(SIZE, SIZE)
-    exact = products(fb.quantize(x, "int8_row"), [fb.quantize(w, "int8_row")])
+    exact = products(fb.quantize(x, x_format), [fb.quantize(w, w_format)])
     times = race_on_host({"fewbits": exact, "PyTorch": [partial(F.linear, x, w)]}, rounds=7)
-    return {"name": "GEMM of int8_row by int8_row, beside float32", "shape": (rows, SIZE, SIZE), "times": times}
+    return {"name": f"GEMM of {x_format} by {w_format}, beside float32", "shape": (rows, SIZE, SIZE), "times": times}
 
 
 def one_row_each(groups: int = 32, size: int = 1024) -> dict[str, Any]:
@@ -101,6 +102,36 @@ def one_row_each(groups: int = 32, size: int = 1024) -> dict[str, Any]:
     }
     name = f"{groups} groups of one row by fp8_128x128, beside bfloat16 `_grouped_mm`"
     return {"name": name, "shape": (groups, size, size), "times": race_on_host(calls, rounds=9)}
+
+
+def transposed(x: Any) -> Any:
+    """The same values, dense along the other axis."""
+    if isinstance(x, fb.QTensor):
+        return fb.QTensor(transposed(x.data), x.scale, x.format, zero_point=x.zero_point)
+    return x.T.contiguous().T
+
+
+def layouts(size: int = 2048) -> Iterator[dict[str, Any]]:
+    """Each beside the same work on dense rows in blocks of 32."""
+    x, out = torch.randn(size, size), torch.empty(size, size)
+
+    def row(name: str, ours: Any, usual: Any, rows: int = size) -> dict[str, Any]:
+        times = race_on_host({"fewbits": [ours], "usual": [usual]}, rounds=7)
+        return {"name": name, "shape": (rows, size), "times": times}
+
+    for element in ("int8", "int4"):
+        usual = fb.quantize(x, f"{element}[1,32]")
+        for name, source, block in [("transposed", transposed(x), 32), *[(f"blocks of {n}", x, n) for n in (8, 2)]]:
+            q = fb.quantize(source, f"{element}[1,{block}]")
+            assert_same_bits(q, _reference.quantize(x, q.format))
+            runs = partial(fb.quantize, source, out=q), partial(fb.quantize, x, out=usual)
+            yield row(f"quantize to {element}, {name}", *runs)
+            q = transposed(q) if block == 32 else q
+            assert_same_bits(fb.dequantize(q), _reference.dequantize(q))
+            yield row(f"dequantize {element}, {name}", *[partial(fb.dequantize, each, out=out) for each in (q, usual)])
+        for rows in (1, 64):
+            runs = [products(x[:rows], [each])[0] for each in (transposed(usual), usual)]
+            yield row(f"GEMM of f32 by transposed {element}", *runs, rows=rows)
 
 
 def reductions(shape: tuple[int, int], dim: int) -> Iterator[dict[str, Any]]:
@@ -159,7 +190,8 @@ def measure() -> Iterator[dict[str, Any]]:
         times = race_on_host({"fewbits": checked(ours, sets), "PyTorch": plain}, rounds=7)
         yield {"name": f"GEMM, beside {str(dtype).removeprefix('torch.')}", "shape": (rows, SIZE, SIZE), "times": times}
 
-    yield many_integers()
+    yield many_integers("int8_row", "int8_row")
+    yield many_integers("int8[1,32]", "int4[1,32]:scale=f16")
     yield one_row_each()
     yield from one_row()
     for shape, dim in (((SIZE, SIZE), 1), ((SIZE, SIZE), 0), ((1 << 18, 64), 1), ((128, 1 << 17), 1)):

@@ -26,7 +26,6 @@ from benchmarks.timing import machine
 from fewbits._cli.arguments import read_text
 from fewbits._cli.language_model import Totals
 from fewbits._cli.measures import size
-from fewbits.nn._recipes import as_recipe
 
 LLAMA = transformers.LlamaConfig(
     hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, num_attention_heads=32, num_key_value_heads=8,
@@ -98,7 +97,7 @@ class Files:
 
     def ours(self, kind: str) -> Any:
         def make(path: Path) -> None:
-            torch.save(fb.convert(original(self.name), as_recipe(RECIPES[kind]), head=HEAD), path)
+            torch.save(fb.convert(original(self.name), RECIPES[kind], head=HEAD), path)
 
         return torch.load(self.made(f"{kind}.pt", make), weights_only=False)
 
@@ -111,6 +110,13 @@ def bandwidth() -> float:
     )
     words = w.data.view(torch.int64)
     return w.data.nbytes / min(least_seconds(words.sum, 3), least_seconds(lambda: fb.gemm(x, w), 3))
+
+
+def bytes_read(model: Any) -> int:
+    """For each token. These models' heads are their embeddings."""
+    experts = sum(size(each) for each in model.modules() if isinstance(each, fb.nn.Experts))
+    share = model.config.num_experts_per_tok / model.config.num_local_experts if experts else 1
+    return round(size(model) - experts * (1 - share))
 
 
 def least_seconds(function: Callable[[], object], repeats: int) -> float:
@@ -128,9 +134,13 @@ def their_speed(path: Path, prompt: int, steps: int, repeats: int) -> float:
     return max(result["samples_ts"])
 
 
+def tokens_of(prompt: int) -> torch.Tensor:
+    """At random, as llama-bench's are."""
+    return torch.randint(10, 49_000, (1, prompt), generator=torch.Generator().manual_seed(0))
+
+
 def generate(model: Any, prompt: int, steps: int, **options: Any) -> Any:
-    tokens = torch.randint(10, 1000, (1, prompt), generator=torch.Generator().manual_seed(0))
-    return model.generate(tokens, min_new_tokens=steps, max_new_tokens=steps, do_sample=False, **options)
+    return model.generate(tokens_of(prompt), min_new_tokens=steps, max_new_tokens=steps, do_sample=False, **options)
 
 
 def check(model: Any) -> None:
@@ -146,21 +156,21 @@ def check(model: Any) -> None:
 
 
 def speeds(files: Files, kind: str) -> Iterator[dict[str, Any]]:
-    """Each side's best run. Our warm-up traces, and llama.cpp's first run reads its file."""
+    """Each side's best run. We have traced beforehand, and llama.cpp has loaded its file."""
     path, model = files.theirs(kind), files.ours(kind)
-    sizes = {"fewbits": size(model), "llama.cpp": path.stat().st_size}
+    memory = {"read": bytes_read(model), "bandwidth": round(bandwidth())}
     check(model)
     for prompt in (*PROMPTS, 0):
-        repeats = 1 if prompt * sizes["fewbits"] > 1 << 38 else 3
+        repeats = 1 if prompt * memory["read"] > 1 << 37 else 3
         if prompt:
-            fb.explain(model.generate, torch.ones(1, prompt, dtype=torch.int64), max_new_tokens=1, do_sample=False)
+            fb.explain(model.generate, tokens_of(prompt), max_new_tokens=1, do_sample=False)
             ours = prompt / least_seconds(lambda: generate(model, prompt, 1), repeats)  # noqa: B023
         else:
             generate(model, 4, 3)
             longer, shorter = (least_seconds(lambda: generate(model, 4, n), repeats - 1) for n in (STEPS + 1, 1))  # noqa: B023
             ours = STEPS / (longer - shorter)
         theirs = their_speed(path, prompt, 0 if prompt else STEPS, min(repeats, 3 if prompt else 2))
-        row = {"model": files.name, "kind": kind, "prompt": prompt, "bytes": sizes}
+        row = {"model": files.name, "kind": kind, "prompt": prompt} | ({} if prompt else memory)
         yield row | {"tokens_per_second": {"fewbits": round(ours, 1), "llama.cpp": round(theirs, 1)}}
 
 
@@ -187,24 +197,19 @@ def main() -> None:
     parser.add_argument("--files", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--kinds", nargs="+", choices=RECIPES, default=RECIPES)
-    parser.add_argument("--accuracy", action="store_true", help="measure KL divergence, and not speed")
+    parser.add_argument("--accuracy", action="store_true", help="measure sizes and KL divergence, and not speed")
     arguments = parser.parse_args()
     sys.path.append(str(arguments.source / "gguf-py"))
     results = json.loads(arguments.output.read_text()) if arguments.output.exists() else {"suites": {}}
     results |= {"machine": machine("cpu"), "versions": {name: version(name) for name in ("torch", "llvmlite")}}
     for name, kind in ((name, kind) for name in arguments.models for kind in arguments.kinds):
         files = Files(arguments.files, arguments.source, name)
-        if not arguments.accuracy:
-            suite, read = "llama_cpp", {"bandwidth": round(bandwidth())}
-            rows = [row | read for row in speeds(files, kind)]
-        elif MODELS[name]:
-            suite, sizes = (
-                "llama_cpp_kl",
-                {"fewbits": size(files.ours(kind)), "llama.cpp": files.theirs(kind).stat().st_size},
-            )
-            rows = [{"model": name, "kind": kind, "bytes": sizes, "kl": divergences(files, kind)}]
+        if arguments.accuracy:
+            sizes = {"fewbits": size(files.ours(kind)), "llama.cpp": files.theirs(kind).stat().st_size}
+            kl = divergences(files, kind) if MODELS[name] else {}
+            suite, rows = "llama_cpp_sizes", [{"model": name, "kind": kind, "bytes": sizes, "kl": kl}]
         else:
-            continue
+            suite, rows = "llama_cpp", list(speeds(files, kind))
         print(*rows, sep="\n", flush=True)
         others = [row for row in results["suites"].get(suite, []) if (row["model"], row["kind"]) != (name, kind)]
         results["suites"][suite] = sorted(others + rows, key=lambda row: ([*MODELS].index(row["model"]), row["kind"]))

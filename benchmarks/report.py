@@ -40,6 +40,7 @@ RATIOS = {
     "dense_fp8": ("FA3", "fewbits"),
     "training": ("bf16", "fp8"),
     "cpu": ("PyTorch", "fewbits"),
+    "cpu_layouts": ("usual", "fewbits"),
 }
 
 
@@ -125,12 +126,44 @@ def paged_latent_table(rows: list[Row]) -> str:
     return markdown(["", "fewbits", "FA2", "FA3", "peer / fewbits", "of the limit"], lines) + "\n\nMicroseconds."
 
 
+def llama_cpp_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        ours, theirs = row["tokens_per_second"].values()
+        work = f"prompt of {row['prompt']}" if row["prompt"] else "decoding"
+        share = (
+            "" if row["prompt"] else f"{ours * row['read'] / row['bandwidth']:.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
+        )
+        lines.append(
+            [
+                f"{row['model']}, {row['kind']}, {work}",
+                f"{ours:.1f}",
+                f"{theirs:.1f}",
+                f"**{ours / theirs:.2f}**",
+                share,
+            ]
+        )
+    return markdown(["", "fewbits", "llama.cpp", "fewbits / llama.cpp", "bandwidth"], lines) + "\n\nTokens a second."
+
+
+def llama_cpp_size_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        sizes = [f"{each / 1e6:.1f}" for each in row["bytes"].values()]
+        lines.append(
+            [f"{row['model']}, {row['kind']}", *sizes, *([f"{e:.4f}" for e in row["kl"].values()] or ["", ""])]
+        )
+    return markdown(["", "fewbits, MB", "llama.cpp, MB", "fewbits, KL", "llama.cpp, KL"], lines) + "\n\nKL is in nats."
+
+
 TABLES = {
     "layers": layers_table,
     "cold": cold_table,
     "generation": generation_table,
     "paged_decode": paged_decode_table,
     "paged_latent": paged_latent_table,
+    "llama_cpp": llama_cpp_table,
+    "llama_cpp_sizes": llama_cpp_size_table,
 }
 
 

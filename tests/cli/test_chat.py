@@ -67,8 +67,8 @@ def script(monkeypatch, plain):
     """Has `generate` stream these replies, or raise where one holds an exception. It gives the calls that follow."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(plain)
 
-    def play(*answers):
-        calls, left = [], iter(["warm", *answers])
+    def play(*answers, warms_up=False):
+        calls, left = [], iter(["warm"] * warms_up + [*answers])
 
         def generate(model, ids, streamer, max_new_tokens, **_):
             answer = next(left)
@@ -89,7 +89,7 @@ def script(monkeypatch, plain):
 
 @pytest.fixture
 def streamed(monkeypatch):
-    """Each reply's prompt and tokens, after the warm-up's."""
+    """Each reply's prompt and tokens, after those of any warm-up."""
     calls, generate = [], replies.Reply.generate
 
     def recording(reply, model, prompt, room):
@@ -119,7 +119,7 @@ def test_replies_are_those_of_generate_on_the_history(chat, fewbits, streamed, f
     assert len(re.findall(r"\[8 tokens, [\d.]+ tokens/s, first in [\d.]+ s; cut off by --max-new-tokens]", err)) == 2
     tokenizer, recipe = transformers.AutoTokenizer.from_pretrained(folder), fb.Recipe("int4[1,32]")
     messages = [{"role": "system", "content": "Be brief."}]
-    for message, (prompt, tokens, text) in zip(("Héllo", "Why?"), streamed[1:], strict=True):
+    for message, (prompt, tokens, text) in zip(("Héllo", "Why?"), streamed[real_device.type != "cpu" :], strict=True):
         messages.append({"role": "user", "content": message})
         assert prompt == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         expected = generated(folder, "fp8" if source == "default" else recipe, prompt, real_device, max_new_tokens=8)
@@ -141,18 +141,18 @@ def test_replies_are_those_of_generate_on_the_history(chat, fewbits, streamed, f
 def test_sampling_is_the_models_own_but_for_the_flags(chat, streamed, folder, own, flags, meant):
     set_generation(folder, max_new_tokens=12, **own)
     assert not chat("Hello\n", folder, "--seed", 5, *flags)[0]
-    prompt, tokens, _ = streamed[1]
+    prompt, tokens, _ = streamed[0]
     assert len(tokens) == 12 and tokens == generated(folder, "fp8", prompt, **meant)
 
 
 def test_a_reply_ends_at_the_tokenizers_end_token(chat, streamed, folder):
     chat("Hello\n", folder, "--max-new-tokens", 8)
-    whole, tokenizer = streamed[1][1], transformers.AutoTokenizer.from_pretrained(folder)
-    end = next(token for token in whole[2:] if token not in streamed[1][0])
+    whole, tokenizer = streamed[0][1], transformers.AutoTokenizer.from_pretrained(folder)
+    end = next(token for token in whole[2:] if token not in streamed[0][0])
     tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
     tokenizer.save_pretrained(folder)
     _, _, err = chat("Hello\n", folder, "--max-new-tokens", 8)
-    assert streamed[3][1] == whole[: whole.index(end) + 1] and "cut off" not in err
+    assert streamed[1][1] == whole[: whole.index(end) + 1] and "cut off" not in err
 
 
 def test_commands_and_fences(chat, script, folder):
@@ -202,7 +202,9 @@ def test_without_a_template_each_message_is_continued(chat, script, plain):
 
 
 def test_a_typed_chat_outlives_ctrl_c_and_errors(chat, script, folder):
-    calls = script(("So, ", "far!", KeyboardInterrupt), (KeyboardInterrupt,), (torch.OutOfMemoryError,), "B")
+    calls = script(
+        ("So, ", "far!", KeyboardInterrupt), (KeyboardInterrupt,), (torch.OutOfMemoryError,), "B", warms_up=True
+    )
     status, out, err = chat(f"one\n\3\nlost\nlarge\n{'x' * CONTEXT}\ntwo\n", folder, typed=True)
     assert not status and out == "So, far!\nB\n"
     assert calls[-1][0] == "<s>u:one<s>a:So, far!<s>u:two<s>a:"
@@ -216,12 +218,12 @@ def test_ctrl_c_ends_a_piped_chat(chat, script, folder):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_is_shown_the_progress(chat, script, folder, monkeypatch):
-    script("A")
+    script("A", warms_up=True)
     screen, device = os.openpty()
     monkeypatch.setenv("TERM", "xterm")
     with open(screen, "rb", buffering=0) as shown, open(device, "w") as stderr, monkeypatch.context() as patch:
         patch.setattr("rich.console.Console.file", stderr)
-        assert chat("one\n", folder)[1] == "A\n"
+        assert chat("one\n", folder, typed=True)[1] == "A\n"
         text = b""
         while select.select([shown], [], [], 0.1)[0]:
             text += shown.read(4096)

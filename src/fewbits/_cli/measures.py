@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from fewbits._cli.arguments import failing_as
 from fewbits.nn._convert.convert import convert
 from fewbits.nn._recipes import Recipe
 
-_SECONDS_PER_TIMING = 0.2
+_SECONDS_PER_TIMING, _TURNS = 0.2, 5
 
 
 def converted_twin(
@@ -47,7 +47,9 @@ def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     return ((result - expected.double()).norm() / expected.double().norm()).item()
 
 
-def seconds(run: Callable[[], object], device: torch.device, warm: bool = False) -> float:
+def seconds(
+    run: Callable[[], object], device: torch.device, warm: bool = False, span: float = _SECONDS_PER_TIMING
+) -> float:
     """The median wall time of a call. Unless it is `warm`, a first one that compiles and fills caches is left out."""
 
     def once() -> float:
@@ -59,11 +61,17 @@ def seconds(run: Callable[[], object], device: torch.device, warm: bool = False)
 
     if not warm:
         once()
-    deadline = time.perf_counter() + _SECONDS_PER_TIMING
+    deadline = time.perf_counter() + span
     times = [once()]
     while time.perf_counter() < deadline:
         times.append(once())
     return statistics.median(times)
+
+
+def seconds_in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """`seconds` of each, in short turns, so that a spell of other work on the machine does not fall on one alone."""
+    turns = [[seconds(run, device, turn > 0, _SECONDS_PER_TIMING / _TURNS) for run in runs] for turn in range(_TURNS)]
+    return [statistics.median(each) for each in zip(*turns, strict=True)]
 
 
 def _tensors(model: torch.nn.Module) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from fewbits._cli.arguments import Setup
-from fewbits._cli.measures import converted_twin, relative_error, seconds, size
+from fewbits._cli.measures import converted_twin, relative_error, seconds, seconds_in_turns, size
 from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core.explain import explain
 from fewbits._ops.gemm.api import gemm
@@ -60,19 +60,23 @@ def _compare_block(setup: Setup) -> dict[str, Any]:
 def _run(original: torch.nn.Module, converted: torch.nn.Module, x: torch.Tensor, setup: Setup) -> dict[str, Any]:
     first = next(layer for layer in converted.modules() if isinstance(layer, Linear))
     operand = x if first.activation is None else quantize(x, first.activation)
+    times = _kernel_seconds([partial(original, x), partial(converted, x)], x.device)
     return {
         "rows": len(x),
         "kernel": asdict(explain(gemm, operand, first.weight, to=x.dtype)),
         "relative_error": relative_error(converted(x), original(x)),
-        "original_seconds": _kernel_seconds(partial(original, x), x.device),
-        "converted_seconds": _kernel_seconds(partial(converted, x), x.device),
+        "original_seconds": times[0],
+        "converted_seconds": times[1],
     }
 
 
-def _kernel_seconds(run: Callable[[], object], device: torch.device) -> float:
+def _kernel_seconds(runs: list[Callable[[], object]], device: torch.device) -> list[float]:
     """On a GPU the block runs as a CUDA graph, since with few rows Python takes longer than the kernels."""
-    if device.type != "cuda":
-        return seconds(run, device)
+    return [_graph_seconds(run, device) for run in runs] if device.type == "cuda" else seconds_in_turns(runs, device)
+
+
+def _graph_seconds(run: Callable[[], object], device: torch.device) -> float:
+    run()  # which compiles
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.device(device):
         with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
@@ -111,13 +115,14 @@ def _compare_experts(setup: Setup) -> dict[str, Any]:
         x, (logits, index) = normal(tokens, hidden), normal(tokens, experts).topk(choices)
         routing = index, logits.softmax(-1)
         original, converted = partial(plain_experts, gate_up, down, x, *routing), partial(layer, x, *routing)
+        # Neither is a CUDA graph, since on most GPUs PyTorch's grouped product waits for the host.
+        times = seconds_in_turns([original, converted], setup.device)
         run = {
             "rows": tokens,
             "kernel": asdict(explain(moe, x, layer.gate_up, layer.down, *routing, **formats)),
             "relative_error": relative_error(converted(), original()),
-            # Neither is a CUDA graph, since on most GPUs PyTorch's grouped product waits for the host.
-            "original_seconds": seconds(original, setup.device),
-            "converted_seconds": seconds(converted, setup.device),
+            "original_seconds": times[0],
+            "converted_seconds": times[1],
         }
         runs.append(run)
     return {

@@ -16,7 +16,7 @@ from fewbits._kernels.cpu.jit.chain import Chain, scratch_size
 @pytest.fixture(autouse=True)
 def eight_processors(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
-    for name, value in (("_pool", threads._new_pool()), ("_quota", math.inf), ("_avoided_until", 0)):
+    for name, value in (("_pool", threads._new_pool()), ("_quota", math.inf), ("_avoided_until", 0), ("_repaid_at", 0)):
         monkeypatch.setattr(threads, name, value)
     before = torch.get_num_threads()
     yield
@@ -63,10 +63,17 @@ def ways_taken(monkeypatch, calls):
 
 def test_a_team_that_stalls_is_avoided_for_a_while(monkeypatch):
     monkeypatch.setattr(threads, "STALL", 40_000_000)
+    monkeypatch.setattr(threads, "AVOIDED", 10**12)
     assert ways_taken(monkeypatch, [0.05, 0, 0]) == ["openmp", "pool", "pool"]
-    assert threads._avoided_until <= time.monotonic_ns() + threads.LONGEST_AVOIDED
     monkeypatch.setattr(threads, "_avoided_until", time.monotonic_ns())
     assert ways_taken(monkeypatch, [0]) == ["openmp"]
+
+
+@pytest.mark.parametrize(("every", "is_avoided"), [(40, False), (5, True)])
+def test_stalls_count_by_their_share_of_the_time(every, is_avoided):
+    for start in range(1000, 2000, every):
+        threads._note_stall(start * 10**6, (start + 4) * 10**6)
+    assert (threads._avoided_until > 0) == is_avoided
 
 
 @pytest.mark.skipif(not launch._CLOCK, reason="needs Linux's clock")

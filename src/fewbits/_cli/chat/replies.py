@@ -110,10 +110,10 @@ class Reply:
         return "".join(self._pieces)
 
     def speed(self) -> str:
-        """The rate counts from the first token, so it leaves out the prefill."""
+        """The rate counts from the second token, so it leaves out the prefill, and on a CPU the trace that follows."""
         parts = [f"{len(self.tokens)} token{'s' * (len(self.tokens) != 1)}"]
         if self.tokens:
-            (first, early), (last, count) = self._arrivals[1], self._arrivals[-1]
-            parts += [f"{(count - early) / (last - first):.1f} tokens/s"] if last > first else []
-            parts.append(f"first in {first - self._start:.2f} s")
+            (start, early), (last, count) = self._arrivals[:3][-1], self._arrivals[-1]
+            parts += [f"{(count - early) / (last - start):.1f} tokens/s"] if last > start else []
+            parts.append(f"first in {self._arrivals[1][0] - self._start:.2f} s")
         return ", ".join(parts)

@@ -68,9 +68,10 @@ def _start(
         with recorded_warnings() as warnings:
             model = (load_quantized if is_quantized else loading.load_converted)(name, config, setup)
         sampling.configure(model.generation_config, tokenizer)
-    with terminal.waiting("compiling"):
-        greeting = conversation.prompt(GREETING, _WARM_UP)
-        Reply(tokenizer, lambda text: None).generate(model, greeting.tokens, greeting.room)
+    if terminal.is_interactive or setup.device.type != "cpu":  # where a piped message would only wait for this
+        with terminal.waiting("compiling"):
+            greeting = conversation.prompt(GREETING, _WARM_UP)
+            Reply(tokenizer, lambda text: None).generate(model, greeting.tokens, greeting.room)
     terminal.note(f"{name} on {setup.device}: {describe_formats(model)}; {describe_sampling(model.generation_config)}")
     for warning in warnings:
         terminal.note(f"Warning: {warning}")

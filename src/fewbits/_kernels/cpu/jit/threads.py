@@ -23,9 +23,10 @@ import torch
 
 from fewbits._compat import LIBRARY_FILE
 
-STALL = 1_000_000  # nanoseconds of waiting for a team, from which it is taken to lack cores
-AVOIDED = 40  # times as long as it stalled, so that finding out again costs little
-LONGEST_AVOIDED = 2_000_000_000
+# In nanoseconds. Stalls may take a share of the time, and somewhat more for a while, as when a worker changes its core.
+STALL = 1_000_000  # of waiting for the team
+STALLED_SHARE, EXCESS = 0.2, 20_000_000
+AVOIDED = 1_000_000_000  # after which OpenMP is tried again
 
 
 def c_function(name: str) -> int:
@@ -67,7 +68,7 @@ def _new_pool() -> ThreadPoolExecutor:
 
 
 _openmp, _pool, _quota = _find_openmp(), _new_pool(), quota()
-_avoided_until = 0
+_avoided_until = _repaid_at = 0  # the latter is when the stalls so far will have been within their share
 
 
 def _after_fork() -> None:
@@ -91,7 +92,6 @@ def run_on(workers: int, function: Any, argument: Any, memory: object, finished:
     More calls than `workers` may be made, or fewer. `memory` owns what the function touches, and outlives it even if
     the caller is interrupted. `finished` gives the `time.monotonic_ns` at which the first call ended, or 0.
     """
-    global _avoided_until
     if workers == 1:
         function.ctypes(argument)
         return
@@ -101,10 +101,17 @@ def run_on(workers: int, function: Any, argument: Any, memory: object, finished:
         _openmp(function.address, argument, team, 0)
         end = time.monotonic_ns()
         if end - start > STALL and (first := finished()) and end - first > max(STALL, (first - start) // 4):
-            _avoided_until = end + min((end - first) * AVOIDED, LONGEST_AVOIDED)
+            _note_stall(first, end)
     else:
         others = [_pool.submit(lambda _: function.ctypes(argument), memory) for _ in range(workers - 1)]
         function.ctypes(argument)
         for other in others:
             if not other.cancel():
                 other.result()
+
+
+def _note_stall(start: int, end: int) -> None:
+    global _avoided_until, _repaid_at
+    _repaid_at = max(_repaid_at, start) + round((end - start) / STALLED_SHARE)
+    if (_repaid_at - end) * STALLED_SHARE > EXCESS:
+        _avoided_until, _repaid_at = end + AVOIDED, end
