@@ -120,6 +120,12 @@ def test_greedy_takes_the_first_of_equal_maxima(dtype):
     assert text[0][-1] == 300
 
 
+def test_an_empty_list_of_suppressed_tokens(backend):
+    if backend != "cpu":
+        pytest.skip("only NumPy minds that its tensor is of floats")
+    same_text(LogitsProcessorList([SuppressTokensLogitsProcessor([], DEVICE)]), False, [random_logits()])
+
+
 def test_rows_may_lie_anywhere():
     wide = random_logits(vocabulary=2 * VOCABULARY + 3)
     steps = [wide[:, 1 : VOCABULARY + 1], wide[:, : 2 * VOCABULARY : 2], wide[:1, :VOCABULARY].expand(ROWS, -1)]

@@ -45,6 +45,15 @@ def test_each_launch_of_a_chain_sees_all_of_the_one_before(way, monkeypatch):
         assert torch.equal(a, start) and torch.equal(b, -start)
 
 
+def test_a_launch_that_asks_for_no_scratch_memory_is_given_none(monkeypatch):
+    x, scratch, calls = torch.randn(3, 64), torch.zeros(1 << 16, dtype=torch.uint8), []
+    monkeypatch.setattr(launch.listener, "hear", lambda call, tensors: calls.append((call, tensors)))
+    q = fb.quantize(x, "int8_row")
+    ((call, tensors),) = calls
+    Chain([(call, [each.data_ptr() for each in tensors])], scratch.data_ptr(), 1)(None)
+    assert not scratch.any() and torch.equal(q.scale[:, 0], x.abs().amax(1) / 127)
+
+
 def ways_taken(monkeypatch, calls):
     """Of calls on two workers, from how many seconds each one's team keeps it waiting."""
     taken, finished = [], []

@@ -146,7 +146,8 @@ class Recording(TorchDispatchMode):
             result = op(*args, **kwargs)
         finally:
             listener.hear = self._launch
-        results = [self._allocated(each) for each in pytree.tree_leaves(result)]
+        known = self._count
+        results = [self._allocated(each, known) for each in pytree.tree_leaves(result)]
         has_effects = result is None or (schema_of(op).is_mutable and torch.Tag.inplace_view not in op.tags)
         if op.overloadpacket in UNWRITTEN or not (has_effects or any(results)):  # it allocates, or gives a view
             return result
@@ -158,11 +159,13 @@ class Recording(TorchDispatchMode):
             self.steps.append(Operated(op, arguments, results, places_in((arguments, results)), has_effects))
         return result
 
-    def _allocated(self, value: Any) -> Place | None:
-        if not _has_memory(value) or (storage := value.untyped_storage()) in self._buffers:
+    def _allocated(self, value: Any, known: int) -> Place | None:
+        """Its place, unless it lies in one of the first `known` buffers."""
+        if not _has_memory(value):
             return None
-        self._sizes[self._add(value, storage.data_ptr())] = storage.nbytes() + -storage.nbytes() % _ALIGNMENT
-        return self._place(value)
+        if (storage := value.untyped_storage()) not in self._buffers:
+            self._sizes[self._add(value, storage.data_ptr())] = storage.nbytes() + -storage.nbytes() % _ALIGNMENT
+        return self._place(value) if self._buffers[storage][0] >= known else None
 
 
 def _has_memory(value: Any) -> bool:

@@ -13,7 +13,7 @@ class HostSampler:
     """It is called as `Sampler` is. Only the tokens that top-k leaves are sorted."""
 
     def __init__(self, rules: Rules) -> None:
-        self._rules, self._bans = rules, [(tokens.numpy().ravel(), until) for tokens, until in rules.bans]
+        self._rules, self._bans = rules, [(tokens.long().numpy().ravel(), until) for tokens, until in rules.bans]
         self._ends = set() if rules.end_tokens is None else set(rules.end_tokens.tolist())
 
     def __call__(self, logits: Tensor, text: Tensor, length: int, unfinished: Tensor, tokens: Tensor) -> None:

@@ -31,7 +31,7 @@ class Chain:
     def __init__(self, calls: Sequence[tuple[Call, Sequence[int]]], scratch: int, workers: int) -> None:
         entries = []
         for call, tensors in calls:
-            job = call.job(min(call.most_workers, workers), scratch, tensors)
+            job = call.job(min(call.most_workers, workers), scratch if call.scratch else 0, tensors)
             size = _LINE + len(job) + -len(job) % _LINE
             entries.append((struct.pack("2q", 0, size).ljust(_LINE, b"\0") + job).ljust(size, b"\0"))
         self._workers, body = min(workers, max(call.most_workers for call, _ in calls)), b"".join(entries)

@@ -96,6 +96,18 @@ def _grids(problem: Gemm, w: Operand) -> list[Grid] | None:
     return [*grids, grids[0]][:2]
 
 
+def _gemv_32(problem: Gemm, method: Method) -> tuple[Any, list[Grid]]:
+    """The microkernel, and two grids for each w. A pair's are read where they are only if both can be, alike."""
+    found = [_grids(problem, each) or [] for each in problem.w]
+    storages = [[problem.access(each.place).storage for each in pair] for pair in found]
+    if not all(found) or storages[0] != storages[-1]:
+        found, storages = [[Grid()] * 2] * len(found), [["f32", "int32"]]
+    (scale, zero_point), shifted = storages[0], problem.w[0].zero_point is not None
+    rest = problem.k % ROUND // method.step
+    microkernel = deferred(microkernels.gemv_32, method, scale, zero_point if shifted else None, rest)
+    return microkernel, [each for pair in found for each in pair]
+
+
 def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
     """A GEMV for so many rows, or else the panel GEMM."""
     method, shifted, weights = _method(problem), problem.w[0].zero_point is not None, len(problem.w)
@@ -118,25 +130,22 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
         w = [gemv.in_place(problem, each, 0, gatherer) for each, gatherer in zip(problem.w, gatherers, strict=True)]
     else:
         w = [Weight(*each, direct=False) for each in zip(stages, gatherers, strict=True)]
-    arrange, grids, transposes = deferred(microkernels.arrange, method, shifted), list[Grid](), False
+    arrange, grids = deferred(microkernels.arrange, method, shifted), list[Grid]()
     if gemv_rows:
         unit, (rows, columns) = max(COLUMNS), gemv.task_size(problem, gemv_rows, k_size, method.x_size)
-        unrolled = piece if piece < step or (piece <= _MOST_UNROLLED * step and problem.k % piece == 0) else 0
-        microkernel = deferred(microkernels.gemv, method, shifted, unrolled)
         if method.bits == 4 and piece == 32:
-            found = [_grids(problem, each) for each in problem.w]
-            held = [[problem.access(each.place).storage for each in pair or ()] for pair in found]
-            transposes = not all(found) or held[0] != held[-1]
-            grids = [Grid()] * 2 * weights if transposes else [each for pair in found for each in pair or ()]
-            scale, zero_point = ("f32", "int32") if transposes else held[0]
-            rest = problem.k % ROUND // step
-            microkernel = deferred(microkernels.gemv_32, method, scale, zero_point if shifted else None, rest)
-            arrange = deferred(microkernels.arrange_32, method, shifted)
+            arrange, (microkernel, grids) = (
+                deferred(microkernels.arrange_32, method, shifted),
+                _gemv_32(problem, method),
+            )
+        else:
+            unrolled = piece < step or (piece <= _MOST_UNROLLED * step and problem.k % piece == 0)
+            microkernel = deferred(microkernels.gemv, method, shifted, piece if unrolled else 0)
     else:
-        unit, microkernel = microkernels.panel_rows(method), deferred(microkernels.panel, method, shifted)
+        unit, microkernel = microkernels.panel_rows(method), deferred(microkernels.panel, method, shifted, piece < step)
         rows = min(problem.shape[1], PANEL_ROWS, max(PANEL_INPUT_BYTES // (k_size * method.x_size), CHUNK))
         rows, columns = rows + -rows % unit, PANEL_COLUMNS
-    chunk = columns if gemv_rows and direct else CHUNK
+    chunk, transposes = columns if gemv_rows and direct else CHUNK, Grid() in grids
 
     shapes = Buffers(
         x=(rows, (k_size + -k_size % ROUND) * method.x_size + 64),  # which keeps rows in other cache sets
@@ -187,14 +196,8 @@ def _task(sum_size: int, address: Value) -> None:
             w = read(Weight, params.w + weight * size_of(Weight))
             columns, direct = (task.column + column, (task.columns - column).min(params.chunk)), w.direct > 0
             with only_if(~direct & (column % STRIDED_ROWS).equals(0)):
-                run(
-                    w.stage,
-                    task,
-                    (columns[0], (task.columns - column).min(STRIDED_ROWS)),
-                    (k, k_size),
-                    staged.start,
-                    staged.pitch,
-                )
+                ahead = columns[0], (task.columns - column).min(STRIDED_ROWS)
+                run(w.stage, task, ahead, (k, k_size), staged.start, staged.pitch)
             with provided(gathered.size > 0):
                 scales.gather(w.scales, task, columns, (k, k_size), params.piece, gathered)
                 _pad(gathered, columns[1], k_size, whole, params.piece)
@@ -203,11 +206,10 @@ def _task(sum_size: int, address: Value) -> None:
                 grids = params.grids + weight * (2 * size_of(Grid))
                 for variable, value in zip(found, _by_rows(grids, task, buffers, columns, k, k_size), strict=True):
                     variable.value = value
+            copy = staged.start + column % STRIDED_ROWS * staged.pitch
             dot = dot._replace(
                 columns=columns[1],
-                w=direct.select(
-                    gemv.address_of(w, task, columns[0], k), staged.start + column % STRIDED_ROWS * staged.pitch
-                ),
+                w=direct.select(gemv.address_of(w, task, columns[0], k), copy),
                 w_pitch=direct.select(w.row_stride, staged.pitch),
                 sums=sums.start + weight * gap + column * sum_size,
                 scales=found[0].value,
@@ -228,9 +230,8 @@ def _by_rows(grids: Value, task: Any, buffers: Buffers, columns: Any, k: Value, 
     halves = read(IntegerParams, task.record).shifted + 1
     with loop(0, halves * (to.size >> 1), to.size >> 1) as half, loop(0, columns[1], CHUNK) as row:
         source = scales.locate(gathered.start + (half > 0).select(gathered.size >> 1, half), gathered.pitch, row)
-        transpose(
-            FLOAT32, (source, scales.LINE), (to.start + half + row * to.pitch, to.pitch), k_size // 32, k.like(CHUNK)
-        )
+        target = to.start + half + row * to.pitch, to.pitch
+        transpose(FLOAT32, (source, scales.LINE), target, k_size // 32, k.like(CHUNK))
     for i in range(2):
         grid = read(Grid, grids + i * size_of(Grid))
         own = (task.arguments + grid.place.max(0) * 8).load(I64) + task.group * grid.group_stride

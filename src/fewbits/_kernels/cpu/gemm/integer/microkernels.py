@@ -4,6 +4,7 @@ Each piece of K is summed exactly, then scaled and added in floating point. With
 a block of several pieces is still rounded once.
 """
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum, halves_summed
@@ -222,17 +223,17 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return [merged(*pair, order) for pair in pairs for order in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def panel(method: Method, shifted: bool, address: Value) -> None:
+def panel(method: Method, shifted: bool, is_short: bool, address: Value) -> None:
     """Of CHUNK columns or fewer, which are the lanes. Their parts go to a panel, and each tile of x passes over that.
 
-    x and the sums need room for whole tiles.
+    x and the sums need room for whole tiles. A piece `is_short` if it is half a step.
     """
     (dot, inputs), staged = _read(address), stack(address, _PANEL_BYTES)
     half, lanes = method.step // 2, max(method.lanes, WORDS)
     group = _HALF * method.parts * LINE  # the bytes in the panel of half a step
     span = dot.piece.max(method.step)
     depth = address.like(_PANEL_BYTES // group * half) // span * span
-    # The next call's weights are fetched a line or two at a time, while this one multiplies.
+    # The next call's weights are fetched a line at a time, while this one multiplies.
     fetched, last = Variable(dot.w + dot.w_pitch * CHUNK), dot.w + dot.w_pitch * (2 * CHUNK)
     with loop(0, dot.k, depth) as first:
         stop = dot.k.min(first + depth)
@@ -243,27 +244,24 @@ def panel(method: Method, shifted: bool, address: Value) -> None:
                 for word, words in enumerate(_transposed([row + k // (8 // method.bits) for row in rows])):
                     for part, values in enumerate(method.split(words)):
                         (to + (word * method.parts + part) * LINE).store(values)
+        end, piece_size = staged + (stop - first) * (group // half), dot.piece * (group // half)
         with loop(0, dot.rows, panel_rows(method)) as top:
             x_scales, line = locate(inputs.scales, inputs.scales_pitch, top), Variable(first // dot.piece * LINE)
-            with loop(first, stop, dot.piece) as start:
+            # The second half of a step lies a little after its first.
+            x, hop = Variable(dot.x + top * dot.x_pitch + first * method.x_size), Variable(top.like(4 * _HALF))
+            row_sums = [dot.sums + (top + i) * dot.sums_pitch for i in range(panel_rows(method))]
+            with loop(staged, end, piece_size) as start:
                 scale, own = dot.scales + line.value, [x_scales + line.value + 4 * i for i in range(panel_rows(method))]
                 sums = [(each + inputs.sums).load(I32).broadcast(CHUNK) for each in own]
                 if shifted:
                     sums = [each * ((scale + dot.zero_points).load(I32, CHUNK) + method.offset) for each in sums]
                 exact = [*map(Variable, sums)]
-                with loop(start, stop.min(start + dot.piece), half) as k:
-                    for ahead in (0, 64):
-                        (fetched.value + ahead).prefetch()
-                    fetched.value = last.min(fetched.value + 128)
-                    x = (
-                        dot.x
-                        + top * dot.x_pitch
-                        + (k & -method.step) * method.x_size
-                        + (k & half) * (4 * _HALF) // half
-                    )
-                    _multiply(method, exact, staged + (k - first) * (group // half), x, dot.x_pitch)
-                for i, (value, x_scale) in enumerate(zip(exact, own, strict=True)):
-                    at = dot.sums + (top + i) * dot.sums_pitch
+                with nullcontext(start) if is_short else loop(start, end.min(start + piece_size), group) as at:
+                    fetched.value.prefetch()
+                    fetched.value = last.min(fetched.value + 64)
+                    _multiply(method, exact, at, x.value, dot.x_pitch)
+                    x.value, hop.value = x.value + hop.value, hop.value.like(method.step * method.x_size) - hop.value
+                for at, value, x_scale in zip(row_sums, exact, own, strict=True):
                     total = at.load(sum_type(method), CHUNK)
                     at.store(_scaled(total, value.value, scale.load(F32, CHUNK), x_scale.load(F32)))
                 line.value += LINE
