@@ -68,6 +68,14 @@ def test_groups_of_32_give_the_same_bits_however_their_scales_lie(format, depth)
     assert_same_bits(result, fb.grouped_gemm(x, w, offs, to=F32))
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_zero_point_that_could_wrap_a_sum_gives_nan(rows):
+    x, w = random_codes((rows, 1024), "int8_row"), random_codes((3, 1024), "uint8[1,-1]:zero_point=True")
+    x.data[0], w.zero_point[:, 0] = -128, torch.tensor([-(1 << 14), 1 << 14, 1 << 20])
+    result = fb.gemm(x, w, to=F32)
+    assert torch.equal(result[:, :2], _reference.gemm(x, w, None, F32)[:, :2]) and result[:, 2].isnan().all()
+
+
 def test_groups_take_either_kernel_and_a_pair_shares_x():
     sizes = [0, 1, 4, 5, 0, 140, 2]
     x = fb.quantize(torch.randn(sum(sizes), 256), "int8[1,64]")

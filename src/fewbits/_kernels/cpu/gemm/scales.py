@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fewbits._ir import Node, Program, constant, flatten, load, rebuild, tensors_of
+from fewbits._ir import Node, Program, constant, flatten, load, rebuild, tensors_of, where
 from fewbits._kernels.cpu.elementwise.memory import Along, Cursor
 from fewbits._kernels.cpu.elementwise.tiling import AxisStride, axis_stride
 from fewbits._kernels.cpu.gemm.tasks import Buffer
@@ -22,6 +22,7 @@ from fewbits._kernels.problems import Access, Gemm, Operand
 
 CHUNK = WIDTH
 LINE = 4 * CHUNK
+LARGEST_ZERO_POINT = 1 << 14  # beyond it a sum in int32 could wrap, so the scale becomes NaN
 
 
 class Gatherer(NamedTuple):
@@ -69,7 +70,9 @@ def gatherer(problem: Gemm, operand: Operand, piece: int, zero_type: str = "f32"
 
     values = [rebuild(operand.value, change)[-1] * STORED[problem.access(operand.data).storage].gain]
     if operand.zero_point is not None:
-        values.append(load(operand.zero_point, problem.access(operand.zero_point).storage).to(zero_type))
+        values.append(zero_point := load(operand.zero_point, problem.access(operand.zero_point).storage).to(zero_type))
+        if zero_type == "i32":
+            values[0] = where(abs(zero_point.to("f32")) <= LARGEST_ZERO_POINT, values[0], math.nan)
     program = flatten(Node("store", value.type, (value,), i) for i, value in enumerate(values))
     places = tensors_of(program, ["load"])
     program = tuple(

@@ -29,7 +29,7 @@ GEMV_ROWS = 4
 PANEL_ROWS, PANEL_COLUMNS = 128, 128  # of a task, at most
 PANEL_INPUT_BYTES = 1 << 20
 _MOST_UNROLLED = 4  # steps
-_IN_PLACE = ("f32", "f16", "bf16", "int8", "int32")
+_IN_PLACE = ("f32", "f16", "bf16", "int8")
 _WEIGHTS = ("int8", "uint8", "int4", "uint4")
 
 
