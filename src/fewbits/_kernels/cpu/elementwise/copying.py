@@ -58,7 +58,8 @@ def _copy(size: int, address: Value) -> None:
                 own, buffer = at(row, column)
                 for line in range(side, 2 * side):
                     (own + copy.stride * line).prefetch()
-                transpose_square(codec, *ends((own, copy.stride), (buffer, copy.pitch)), side)
+                source, to = ends((own, copy.stride), (buffer, copy.pitch))
+                transpose_square(codec, source, to, side)
             with loop(top.equals(copy.rows).select(left, top.like(0)), copy.columns) as column:
                 row = (column < left).select(top, top.like(0))
                 own, buffer = at(row, column)

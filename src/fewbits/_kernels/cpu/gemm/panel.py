@@ -105,8 +105,8 @@ def _task(along_k: bool, address: Value) -> None:
             wanted = (count + COLUMNS - 1) // COLUMNS * COLUMNS
             dequantize((params.w + weight * 8).load(I64), task.column + first, count, wanted)
             with loop(0, count, COLUMNS) as column, loop(0, panels) as panel:
-                to = sums(weight, panel) + (first + column) * _LINE
-                _microkernel(inputs + panel * params.panel_size, staged + column * _PITCH, k_size, to)
+                totals = sums(weight, panel) + (first + column) * _LINE
+                _microkernel(inputs + panel * params.panel_size, staged + column * _PITCH, k_size, totals)
     with loop(0, panels) as panel:
         with loop(0, params.weights) as weight:
             to = staged + weight * params.gap, _PITCH
