@@ -146,12 +146,12 @@ def generate(model: Any, prompt: int, steps: int, **options: Any) -> Any:
 def check(model: Any) -> None:
     """A chunk of the prompt and replayed steps, against the model's own forward pass.
 
-    Where a sum differs in its last bit an activation may move to the next code, which is noise of a few percent. A
+    Where a sum differs in its last bit an activation may move to the next code, which is noise of up to 15%. A
     wrong token, position or head gives an error of about 1.
     """
     result = generate(model, PROMPTS[0], 4, return_dict_in_generate=True, output_logits=True)
     expected = model(result.sequences[:, :-1], logits_to_keep=4).logits[0].float()
-    error = (torch.cat(result.logits) - expected).norm() / (expected - expected.mean(-1, True)).norm()
+    error = (torch.cat(result.logits) - expected).std(-1).norm() / expected.std(-1).norm()  # a shift changes nothing
     assert error < 0.2, f"generate differs from the model by {error:.1%}"
 
 
@@ -183,9 +183,12 @@ def divergences(files: Files, kind: str) -> dict[str, float]:
     report = run(*scoring, "-m", files.theirs(kind), "--kl-divergence-base", base, "--kl-divergence")
     (theirs,) = re.findall(r"Mean\s+KLD:\s+([\d.]+)", report)
     windows = torch.from_numpy(numpy.fromfile(base, numpy.int32, WINDOW * WINDOWS, offset=20)).long().view(WINDOWS, -1)
-    totals, models = Totals(), (original(files.name).float(), files.ours(kind))
+    totals, models = Totals(), (original(files.name).float(), files.ours(kind).float())  # as llama.cpp computes
     for window in windows:
-        totals.add(*[each(window[None]).logits[0, WINDOW // 2 : -1] for each in models], window[WINDOW // 2 + 1 :])
+        totals.add(
+            *[each(window[None], logits_to_keep=WINDOW // 2).logits[0, :-1] for each in models],
+            window[WINDOW // 2 + 1 :],
+        )
     return {"fewbits": round(totals.divergence / totals.predictions, 4), "llama.cpp": round(float(theirs), 4)}
 
 

@@ -127,23 +127,14 @@ def paged_latent_table(rows: list[Row]) -> str:
 
 
 def llama_cpp_table(rows: list[Row]) -> str:
-    lines = []
+    lines, bandwidth = [], max(row.get("bandwidth", 0) for row in rows)
     for row in rows:
-        ours, theirs = row["tokens_per_second"].values()
-        work = f"prompt of {row['prompt']}" if row["prompt"] else "decoding"
-        share = (
-            "" if row["prompt"] else f"{ours * row['read'] / row['bandwidth']:.0%} of {row['bandwidth'] / 1e9:.0f} GB/s"
-        )
-        lines.append(
-            [
-                f"{row['model']}, {row['kind']}, {work}",
-                f"{ours:.1f}",
-                f"{theirs:.1f}",
-                f"**{ours / theirs:.2f}**",
-                share,
-            ]
-        )
-    return markdown(["", "fewbits", "llama.cpp", "fewbits / llama.cpp", "bandwidth"], lines) + "\n\nTokens a second."
+        (ours, theirs), work = row["tokens_per_second"].values(), f"prompt of {row['prompt']}"
+        name = f"{row['model']}, {row['kind']}, {work if row['prompt'] else 'decoding'}"
+        share = "" if row["prompt"] else f"{ours * row['read'] / bandwidth:.0%}"
+        lines.append([name, f"{ours:.1f}", f"{theirs:.1f}", f"**{ours / theirs:.2f}**", share])
+    heading = ["", "fewbits", "llama.cpp", "fewbits / llama.cpp", f"of {bandwidth / 1e9:.0f} GB/s"]
+    return markdown(heading, lines) + "\n\nTokens a second."
 
 
 def llama_cpp_size_table(rows: list[Row]) -> str:

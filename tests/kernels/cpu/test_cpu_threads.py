@@ -73,6 +73,7 @@ def ways_taken(monkeypatch, calls):
 def test_a_team_that_stalls_is_avoided_for_a_while(monkeypatch):
     monkeypatch.setattr(threads, "STALL", 40_000_000)
     monkeypatch.setattr(threads, "AVOIDED", 10**12)
+    monkeypatch.setattr(threads, "EXCESS", 0)
     assert ways_taken(monkeypatch, [0.05, 0, 0]) == ["openmp", "pool", "pool"]
     monkeypatch.setattr(threads, "_avoided_until", time.monotonic_ns())
     assert ways_taken(monkeypatch, [0]) == ["openmp"]

@@ -25,7 +25,7 @@ from fewbits._compat import LIBRARY_FILE
 
 # In nanoseconds. Stalls may take a share of the time, and somewhat more for a while, as when a worker changes its core.
 STALL = 1_000_000  # of waiting for the team
-STALLED_SHARE, EXCESS = 0.2, 20_000_000
+STALLED_SHARE, EXCESS = 0.2, 50_000_000
 AVOIDED = 1_000_000_000  # after which OpenMP is tried again
 
 
