@@ -85,6 +85,17 @@ def test_mxfp4_by_mxfp4_takes_fp8_instructions(compiler, rows, layout):
     assert "E5M2.E5M2" in code and "HGMMA" not in code and spills(code) < 40
 
 
+def built_with_odd_rows():
+    x, w = operand((40, 7168), torch.bfloat16), operand((333, 7168), "uint4[1,32]:scale=f16:zero_point=True")
+    plan = hopper.plan_gemm(problem_of(fb.gemm, x, w), TARGETS["sm90"])
+    return machine_code(checked_kernels(TARGETS["sm90"], plan)[-1])
+
+
+def test_parameters_out_of_alignment_are_copied_singly(compiler):
+    code = compiler(built_with_odd_rows)
+    assert "LDG.E.U8" in code and "LDG.E.U16" in code and not any(map(spills, main_loops(code)))
+
+
 def built_with_residual():
     x, w = operand((4096, 7168), FP8[0]), operand((4096, 7168), FP8[1])
     bias, residual = operand((4096,), torch.bfloat16), operand((4096, 4096), torch.bfloat16)

@@ -127,6 +127,23 @@ def test_any_layout_of_negative_scales_and_zero_points(format, layout):
     assert_product(fb.gemm(x, w), x, w)
 
 
+@pytest.mark.parametrize(
+    ("format", "rows"),
+    [
+        ("uint4[1,128]:scale=f16:zero_point=True", Rows("dense", [40])),
+        ("uint4[1,32]:zero_point=True", Rows("offs", [3, 130], 7)),
+        ("uint4[tensor]:zero_point=True", Rows("dense", [200])),
+        ("int4[16,64]:zero_point=True", Rows("dense", [40])),
+    ],
+    ids=str,
+)
+def test_narrow_parameters_of_any_number_of_rows(format, rows):
+    x, w = quantized(*rows.shape, 1280, kind=BF16), quantized(*rows.groups, 333, 1280, kind=format)
+    assert fb.explain(fb.gemm, x, w[0] if rows.groups else w).kernel == "wgmma_rs"
+    out = rows.multiply(x, w, out=poisoned(*rows.shape, 333, device="cuda"))
+    assert_grouped(out, rows, x, w if rows.groups else w[None])
+
+
 @pytest.mark.parametrize("kinds", [PAIRINGS[0][0], *PAIRINGS[1][:2]], ids=str)
 def test_tiles_give_a_row_the_same_bits(kinds):
     x, w = operand(300, 2880, kind=kinds[0], device="cuda"), operand(336, 2880, kind=kinds[1], device="cuda")
@@ -146,3 +163,14 @@ def test_mxfp4_by_mxfp4_is_exact_in_fp8_however_far_apart_the_scales_of_x_are(ro
     out = poisoned(*rows.shape, 640, device="cuda", dtype=torch.float32)
     assert fb.explain(fb.gemm, x, w[0] if rows.groups else w).kernel == "shift_x + wgmma_rs"
     assert_grouped(rows.multiply(x, w, out=out), rows, x, w if rows.groups else w[None], narrow=False)
+
+
+def test_mxfp4_by_mxfp4_gives_the_rows_of_whole_tiles_their_own_bits():
+    """Were the last tile to move back, its row with far-apart scales would change how the shared rows are summed."""
+    x, w = quantized(600, 1280, kind="mxfp4"), quantized(256, 1280, kind="mxfp4")
+    with fb.options(processors=1):
+        before = fb.gemm(x, w, to=torch.float32)
+        x.scale.view(torch.uint8)[-1, 0] = 60
+        tile_rows = fb.explain(fb.gemm, x, w, to=torch.float32).tiles["m"]
+        whole = 599 // tile_rows * tile_rows
+        assert_same_bits(fb.gemm(x, w, to=torch.float32)[:whole], before[:whole])

@@ -45,6 +45,7 @@ class WgmmaConfig(ConstexprStruct):
     early: int  # the stages that are loaded before the warps take their roles: one, unless the GEMM is grouped
     draws_ahead: int  # in stages
     pingpong: bool
+    rows_are_independent: bool  # whether a row has the same bits whatever else is in its tile
     scale_warp: bool  # whether there are scales or zero points for a warp to fetch
     pdl: str
     result: TensorView | None  # the one that is staged

@@ -58,7 +58,7 @@ def unsupported_reason(problem: Gemm, target: Target) -> str | None:
 def choices(problem: Gemm, target: Target, shortlisted: bool = False) -> list[TileChoice]:
     """Every tile and split that can solve a problem, the fastest by the cost model first.
 
-    All tiles give a row the same bits, so only a split makes them depend on the row count.
+    With `batch_invariant`, all that are offered give a row the same bits.
     """
     workload = workload_of(problem, target)
     offered = _offered(workload)

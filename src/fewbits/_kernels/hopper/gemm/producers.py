@@ -9,9 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from fewbits._kernels.common.gemm.tile_coords import WorkTile
-from fewbits._kernels.common.tile_eval import row_ptrs
 from fewbits._kernels.gluon import gl, jit
-from fewbits._kernels.gluon.inline_ptx import WARP_NUMBER, Assembly, assembly, in_one_lane, prefetch_to_l2, run_assembly
+from fewbits._kernels.gluon.inline_ptx import WARP_NUMBER, Assembly, assembly, in_one_lane, run_assembly
 from fewbits._kernels.gluon.pipeline import PipelineState, advance, cluster_position, end_warp
 from fewbits._kernels.hopper.gemm import stages as smem
 from fewbits._kernels.hopper.gemm.stages import ROW_BYTES, Stages
@@ -156,26 +155,6 @@ def lanes():
 
 
 @jit
-def prefetch_rows(work, arguments, N, T: gl.constexpr, C: gl.constexpr):
-    if T.dense_axis == 1 and T.column_block == 1:
-        LINE: gl.constexpr = 1024 // arguments.pointers[T.index].dtype.element_ty.primitive_bitwidth
-        ACROSS: gl.constexpr = (C.tile_columns + LINE - 1) // LINE
-        for first in range(
-            0, ACROSS * (gl.minimum(work.row_end - work.row, C.tile_rows) if T.row_block != 0 else 1), _LANES
-        ):
-            rows, columns = work.row + (first + lanes()) // ACROSS, work.column + (first + lanes()) % ACROSS * LINE
-            prefetch_to_l2(row_ptrs(arguments, work.group, rows, T) + columns, (rows < work.row_end) & (columns < N))
-
-
-@jit
-def prefetch_epilogue(work, arguments, N, C: gl.constexpr):
-    """Brings what the epilogue reads of a tile to L2, while its last stages are multiplied."""
-    for i in gl.static_range(C.epilogue.count):
-        if C.epilogue.steps[i].op == "load":
-            prefetch_rows(work, arguments, N, C.epilogue.steps[i].detail, C)
-
-
-@jit
 def produce_scales(arguments, sched, K, mailbox, C: gl.constexpr, COPY: gl.constexpr):
     """`COPY` is the kernel's own, and fills the headers of a range of stages."""
     if C.scale_warp:
@@ -190,8 +169,6 @@ def produce_scales(arguments, sched, K, mailbox, C: gl.constexpr, COPY: gl.const
                 run_assembly(_ARRIVE_EMPTY, (smem.full(state, C),))
                 state = advance(state, C)
             COPY(work, first, last, state, arguments, N, K, C)
-            if first < last:
-                prefetch_epilogue(work, arguments, N, C)
             state = smem.skip(state, last - first, C)
             live, wave = (work.row < work.row_end) & (not C.splits), wave + 1
         run_assembly(_AWAIT_COPIES, ())  # which must not outlive their warp

@@ -55,7 +55,8 @@ def dense_work(tile, live, M, order, C: gl.constexpr):
         row, column = i * C.tile_rows, j * C.tile_columns
         # TMA is slow to fill rows past the end, so the last tile moves back to end with the last row. The rows that
         # it then shares with its neighbour are written twice, with the same bits.
-        row = gl.minimum(row, M - C.tile_rows)
+        if C.rows_are_independent:
+            row = gl.minimum(row, M - C.tile_rows)
     return WorkTile(tile * 0, row, gl.where(live, M, row), column)
 
 

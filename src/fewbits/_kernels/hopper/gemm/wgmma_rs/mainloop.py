@@ -2,7 +2,7 @@
 
 Each unit of a weight is decoded into registers, and then multiplied by all the rows of x.
 Where a scale cannot be folded into the elements, and always in FP8, each block's product starts from zero and is
-scaled into the accumulator. Every loop does the same arithmetic in one order, so all tiles give a row the same bits.
+scaled into the accumulator. Tiles with the same `Arithmetic` sum in one order, so they give a row the same bits.
 """
 
 import itertools

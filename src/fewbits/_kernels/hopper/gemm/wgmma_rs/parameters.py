@@ -10,7 +10,9 @@ from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.gluon.inline_ptx import Assembly, assembly, run_assembly
 from fewbits._kernels.hopper.gemm import stages
 from fewbits._kernels.hopper.gemm.producers import ARRIVE_ON_COPY, LANES, produce_scales
-from fewbits._kernels.hopper.gemm.wgmma_rs.smem import ALONG_K, RUNS, RsSmem, Table
+from fewbits._kernels.hopper.gemm.wgmma_rs.smem import ALONG_K, ELEMENTS, RUNS, WORDS, RsSmem, Table
+
+IN_FLIGHT = 8  # loads of single elements
 
 
 def _divided(register: str, divisor: int) -> str:
@@ -21,10 +23,10 @@ def _by_entries(smem: RsSmem, table: Table) -> list[str]:
     """Neighbouring lanes take neighbouring rows."""
     parameter, n = table.parameter, table.number
     first, end = ("column", "N") if n else ("row", "end")
-    size, cache_level = (16, "cg") if parameter.order == RUNS else (4, "ca")
+    size = {RUNS: 16, WORDS: 4, ELEMENTS: parameter.itemsize}[parameter.order]
     across = table.rows * parameter.itemsize // size
-    lines = [f"mad.lo.u32 to, lane, {size}, header;"]
-    for i in range(0, table.entries * across, LANES):
+    lines, stores, total = [f"mad.lo.u32 to, lane, {size}, header;"], [], table.entries * across
+    for i in range(0, total, LANES):
         if across % LANES:
             lines.append(f"add.u32 t, lane, {i}; div.u32 entry, t, {across}; rem.u32 t, t, {across};")
         else:
@@ -34,9 +36,16 @@ def _by_entries(smem: RsSmem, table: Table) -> list[str]:
             f"mad.lo.u32 entry, entry, {parameter.unit}, k; setp.lt.u32 p, entry, K; setp.lt.and.u32 p, t, {end}, p;",
             f"selp.u32 size, {size}, 0, p; {_divided('t', parameter.row_block)} mad.wide.u32 from, t, down{n}, ptr{n};",
             f"{_divided('entry', parameter.block)} mad.wide.u32 from, entry, along{n}, from;" * bool(parameter.block),
-            f"@wanted cp.async.{cache_level}.shared.global [to+{smem.headers + table.start + i * size}], [from], "
-            f"{size}, size;",
         ]
+        to = f"[to+{smem.headers + table.start + i * size}]"
+        if parameter.order != ELEMENTS:
+            lines.append(f"@wanted cp.async.{'cg' if size == 16 else 'ca'}.shared.global {to}, [from], {size}, size;")
+            continue
+        assert across % LANES == 0
+        lines.append(f"mov.b32 held{len(stores)}, 0; @p ld.global.u{8 * size} held{len(stores)}, [from];")
+        stores.append(f"st.shared.u{8 * size} {to}, held{len(stores)};")
+        if len(stores) == IN_FLIGHT or i + LANES == total:
+            lines, stores = lines + stores, []
     return lines
 
 
@@ -71,8 +80,10 @@ def parameters_ptx(smem: RsSmem) -> Assembly:
         copies = (_by_rows if table.parameter.order == ALONG_K else _by_entries)(smem, table)
         is_last_only = table.number == 0 and not table.parameter.block
         lines += ["setp.gt.s32 p, count, 1; @p bra.uni LATER;", *copies, "LATER:"] if is_last_only else copies
+    if any(table and table.parameter.order == ELEMENTS for table in smem.tables):
+        lines.append("fence.acq_rel.cta;")  # the arrival waits only for cp.async
     lines.append(f"{ARRIVE_ON_COPY} [barrier+{smem.full}]; add.u32 k, k, {smem.stage_k[0]};")
-    head = [".reg .b32 t, lane, to, entry, own, left, size; .reg .b64 from, word; .reg .pred wanted;"]
+    head = [f".reg .b32 t, lane, to, entry, own, left, size, held<{IN_FLIGHT}>; .reg .b64 from, word; .reg .pred wanted;"]
     head += ["mov.u32 lane, %laneid;", *stages.uniform("memory", "stage", "phase", "count", "k")]
     return assembly(inputs, [*head, *stages.in_free_stages(smem, lines)])
 

@@ -21,7 +21,7 @@ from fewbits._kernels.hopper.gemm.wgmma_rs.decode import DTYPES
 from fewbits._kernels.hopper.gemm.wgmma_rs.kernel import wgmma_rs_kernel
 from fewbits._kernels.hopper.gemm.wgmma_rs.mainloop import mainloop_ptx, schedule
 from fewbits._kernels.hopper.gemm.wgmma_rs.parameters import parameters_ptx
-from fewbits._kernels.hopper.gemm.wgmma_rs.smem import ALONG_K, RUNS, WORDS, Arithmetic, Parameter, RsSmem
+from fewbits._kernels.hopper.gemm.wgmma_rs.smem import ALONG_K, ELEMENTS, RUNS, WORDS, Arithmetic, Parameter, RsSmem
 from fewbits._kernels.hopper.gemm.wgmma_rs.stores import store_rows_ptx
 from fewbits._kernels.problems import Gemm, Plan
 from fewbits._kernels.runtime.target import Target
@@ -59,7 +59,7 @@ def _parameter_slots(problem: Gemm) -> list[int | None]:
 
 
 def _parameter(problem: Gemm, slot: int, is_x: bool) -> Parameter | None:
-    """None if it cannot be copied in whole words."""
+    """None if its elements are too wide or too far apart."""
     access, N = problem.access(slot), problem.shape[2]
     (_, row_block, block), (across, down, along), size = access.blocks, access.strides, access.layout.dtype.itemsize
     row_block, block = row_block if down else 1, block if block < problem.k else 0
@@ -70,13 +70,12 @@ def _parameter(problem: Gemm, slot: int, is_x: bool) -> Parameter | None:
         return Parameter(access.storage, size, block, 1, RUNS)
     if size == 4:
         return Parameter(access.storage, size, block, row_block, WORDS)
-    if along != 1 or block == 0 or STEP % block:
-        return None
-    step_bytes = STEP // block * size
-    skewed = not access.layout.aligned or any(each % 4 for each in (across * size, down * size, step_bytes))
-    if skewed and (row_block > 1 or step_bytes > 8):
-        return None
-    return Parameter(access.storage, size, block, row_block, ALONG_K, skewed)
+    if along == 1 and block and STEP % block == 0:
+        step_bytes = STEP // block * size
+        skewed = not access.layout.aligned or any(each % 4 for each in (across * size, down * size, step_bytes))
+        if not skewed or (row_block == 1 and step_bytes <= 8):
+            return Parameter(access.storage, size, block, row_block, ALONG_K, skewed)
+    return Parameter(access.storage, size, block, row_block, ELEMENTS)
 
 
 def unsupported_reason(problem: Gemm) -> str | None:
@@ -86,7 +85,7 @@ def unsupported_reason(problem: Gemm) -> str | None:
     if any(
         slot is not None and not _parameter(problem, slot, i == 0) for i, slot in enumerate(_parameter_slots(problem))
     ):
-        return "scales and zero points must have 32 bits, or fewer and be dense along K or in aligned runs of rows"
+        return "scales and zero points must have at most 32 bits, and strides under 4 GiB"
     return None
 
 
@@ -175,6 +174,7 @@ def plan_gemm(given: Gemm, target: Target, choice: TileChoice, reason: str, resi
     config = RsConfig(
         **shared_fields(wgmma_rs_kernel, problem, target, arguments, choice, smem, columns, columns, bool(tables)),
         pingpong=any(schedule(smem, each).pingpong for each in widths),
+        rows_are_independent=residuals is None,
         draws_ahead=DRAWS_AHEAD // smem.steps,
         mainloop=mainloop_ptx(smem, widths, residuals is not None),
         residuals=None if residuals is None else arguments.view(residuals, (count, M, given.k)),

@@ -172,6 +172,7 @@ def plan_gemm(problem: Gemm, target: Target, choice: TileChoice, reason: str) ->
     config = SsConfig(
         **shared_fields(wgmma_ss_kernel, problem, target, arguments, choice, smem, smem.box, unit, any(blocks)),
         pingpong=uses_pingpong(smem),
+        rows_are_independent=True,
         draws_ahead=DRAWS_AHEAD,
         first_mainloop=mainloop_ptx(smem, 0),
         second_mainloop=mainloop_ptx(smem, 1) if smem.warpgroups == 2 else None,
