@@ -13,6 +13,7 @@ from benchmarks.timing import race_graphs
 
 SHAPES = [(4096, 4096, 7168), (512, 4096, 7168), (16, 4096, 7168)]
 FUNCTIONS = {
+    "no residual": lambda acc, residual: F.gelu(acc),
     "GELU": lambda acc, residual: F.gelu(acc) + residual,
     "tanh GELU": lambda acc, residual: F.gelu(acc, approximate="tanh") + residual,
 }

@@ -1,10 +1,13 @@
-"""Formats that `mma_gemm` takes, and a way to choose its tile."""
+"""Formats that `mma_gemm` takes, a way to choose its tile, and checked products on a GPU."""
 
 from contextlib import contextmanager
 
 import torch
+from gemm_check import assert_product
 from planning import afresh, planned_by
+from tensors import operand, poisoned, varied
 
+import fewbits as fb
 from fewbits._kernels.mma_sync import plan as mma_sync
 from fewbits._kernels.problems import Gemm
 from fewbits._ops.core import backends
@@ -41,3 +44,24 @@ def forced(tile, splits=1, num_sms=None):
     with planned_by(Gemm, plan), afresh():
         yield
     assert planned
+
+
+def operands(m, n, k, kinds):
+    return operand(m, k, kind=kinds[0], device="cuda"), operand(n, k, kind=kinds[1], device="cuda")
+
+
+def product(x, w, bias):
+    """The result lies among NaN, which must stay so."""
+    m, n = x.shape[0], w.shape[0]
+    around = poisoned(m + 65, n + 16, device="cuda", dtype=F32)
+    out = fb.gemm(x, w, bias=bias, out=around[1 : m + 1, 7 : n + 7]).clone()
+    around[1 : m + 1, 7 : n + 7] = torch.nan
+    assert around.isnan().all()
+    return out
+
+
+def check(x, w):
+    bias = varied(w.shape[0], device="cuda")
+    out = product(x, w, bias)
+    assert_product(out, x, w, bias)
+    return out

@@ -83,7 +83,9 @@ def parameters_ptx(smem: RsSmem) -> Assembly:
     if any(table and table.parameter.order == ELEMENTS for table in smem.tables):
         lines.append("fence.acq_rel.cta;")  # the arrival waits only for cp.async
     lines.append(f"{ARRIVE_ON_COPY} [barrier+{smem.full}]; add.u32 k, k, {smem.stage_k[0]};")
-    head = [f".reg .b32 t, lane, to, entry, own, left, size, held<{IN_FLIGHT}>; .reg .b64 from, word; .reg .pred wanted;"]
+    head = [
+        f".reg .b32 t, lane, to, entry, own, left, size, held<{IN_FLIGHT}>; .reg .b64 from, word; .reg .pred wanted;"
+    ]
     head += ["mov.u32 lane, %laneid;", *stages.uniform("memory", "stage", "phase", "count", "k")]
     return assembly(inputs, [*head, *stages.in_free_stages(smem, lines)])
 

@@ -13,7 +13,9 @@ from fewbits._kernels.problems import cdiv, next_power_of_2
 RUNS = "runs"  # neighbouring rows side by side, in aligned runs of 16 bytes
 WORDS = "words"  # elements of four bytes, with any strides
 ALONG_K = "along K"  # narrower elements, with those of a row side by side
-ELEMENTS = "elements"  # narrower elements, with any strides. They pass through registers, one at a time, which is slower
+ELEMENTS = (
+    "elements"  # narrower elements, with any strides. They pass through registers, one at a time, which is slower
+)
 
 
 class Parameter(NamedTuple):
