@@ -289,6 +289,8 @@ def test_continuous_batching_runs_on_pages(real_device, monkeypatch, name):
     config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
     fields = transformers.ContinuousBatchingConfig.__dataclass_fields__
     sizes = {"page_size" if "page_size" in fields else "block_size": 32, "num_blocks": 32, "max_batch_tokens": 24}
+    if name == "gpt_oss":  # transformers' experts in float32 wait for the device
+        sizes["use_cuda_graph"] = False
     results = ours.generate_batch(prompts, config, transformers.ContinuousBatchingConfig(**sizes), progress_bar=False)
     for prompt, result in zip(prompts, results.values(), strict=True):
         tokens = torch.tensor([prompt + result.generated_tokens], device=real_device)

@@ -1,16 +1,19 @@
 """`paged_attention` on every backend, against float64 without pages."""
 
 import random
+from itertools import product
 
 import pytest
 import torch
 from attention_check import assert_attention, attend_paged, paged
-from tensors import assert_same_bits, in_layout, poisoned
+from tensors import assert_same_bits, in_layout, operand, poisoned
 
 import fewbits as fb
+from fewbits._reference import exact
 from fewbits._reference.operations import paged_attention as reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+HAS_GPU = torch.cuda.is_available()
 KINDS = {
     "bf16": BF16,
     "f32": F32,
@@ -27,14 +30,14 @@ MIXED = [(1, 70), (70, 70), (0, 5), (20, 600), (3, 41), (1, 0)]
 @pytest.fixture(autouse=True)
 def few_processors():
     """The interpreter is slow even for CTAs that have nothing to do."""
-    with fb.options(processors=None if torch.cuda.is_available() else 2):
+    with fb.options(processors=None if HAS_GPU else 2):
         yield
 
 
 @pytest.fixture
 def mixed(request):
     """In the interpreter, one that is short but still has both kinds of request."""
-    is_interpreted = request.node.get_closest_marker("triton") and not torch.cuda.is_available()
+    is_interpreted = request.node.get_closest_marker("triton") and not HAS_GPU
     return [(1, 20), (0, 5), (0, 0), (9, 140), (1, 0)] if is_interpreted else MIXED
 
 
@@ -192,38 +195,46 @@ def test_a_cache_of_more_than_2_to_the_31_bytes(real_device):
         for i, x in enumerate((k, v))
     ]
     attend_paged(case._replace(arguments=(q, *far, *counts)))
+    new = torch.randn(2, 1, *k.shape[1::2], dtype=BF16, device=real_device)
+    fb.write_pages(*new, *far, torch.tensor([len(k) * 16 - 1], device=real_device))
+    assert_same_bits(torch.stack([each[-1:, :, -1] for each in far]), new)
 
 
 def test_scratch_memory_does_not_grow_with_the_cache(real_device):
     def workspace(pages):
-        q, k = (torch.empty(shape, dtype=BF16, device=real_device) for shape in ((99, 4, 32), (1, 2, 16, 32)))
+        q, k = (torch.empty(shape, dtype=BF16, device=real_device) for shape in ((99, 4, 32), (2, pages, 2, 16, 32)))
         counts = [torch.zeros(shape, dtype=torch.int32, device=real_device) for shape in ((3, pages), 4, 3)]
-        return fb.explain(fb.paged_attention, q, *[k.expand(pages, -1, -1, -1)] * 2, *counts).workspace
+        return fb.explain(fb.paged_attention, q, *k, *counts).workspace
 
-    assert workspace(1 << 18) == workspace(1 << 12)
+    assert workspace(1 << 16) == workspace(1 << 12)
 
 
 @pytest.mark.parametrize(
-    "backend", [pytest.param("portable", marks=pytest.mark.triton), pytest.param("hopper", marks=pytest.mark.hopper)]
+    ("backend", "kind", "is_latent"),
+    [
+        pytest.param("portable", BF16, False, marks=[pytest.mark.triton] + [pytest.mark.gpu] * HAS_GPU),
+        *[
+            pytest.param("hopper", *each, marks=pytest.mark.hopper)
+            for each in product((BF16, "fp8_row"), (False, True))
+        ],
+    ],
+    ids=str,
 )
-def test_a_gpu_clamps_counts_and_reads_zeros_for_pages_that_do_not_exist(backend):
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    q, k, v, table, starts, lengths = paged(device, BF16, [(1, 70), (30, 64), (2, 20)], size=size_for(device)).arguments
-    k, v = k.nan_to_num(), v.nan_to_num()
-    table[0, 1], table[1, 0], table[1, 2], starts[0], starts[-1], lengths[2] = (
-        -1,
-        len(k),
-        -(1 << 31),
-        -5,
-        1 << 30,
-        1 << 30,
-    )
+def test_a_gpu_clamps_counts_and_reads_zeros_for_pages_that_do_not_exist(backend, kind, is_latent):
+    device = torch.device("cuda" if HAS_GPU else "cpu")
+    heads, kv_heads, size = (8, 1, 576) if is_latent else (4, 2, size_for(device))
+    q = operand(33, heads, size, kind=BF16, device=device)
+    k, v = (operand(18, kv_heads, 16, size, kind=kind, device=device) for _ in range(2))
+    v = k[..., :512] if is_latent else v
+    table = torch.randperm(18, dtype=torch.int32, device=device).view(3, 6)
+    table[0, 1], table[1, 0], table[1, 2] = -1, 18, -(1 << 31)
+    starts, lengths = table.new_tensor([-5, 1, 31, 1 << 30]), table.new_tensor([70, 64, 1 << 30])
     with fb.options(backend=backend):
         found, _ = fb.paged_attention(q, k, v, table, starts, lengths, to=F32, return_lse=True)
-        expected, size = (reference(q, k, values, table, starts, lengths) for values in (v, v.abs()))
-        assert ((found - expected).abs() <= 2**-7 * size).all()  # the weights' rounding, twice over
+        expected, bulk = (reference(q, exact(k), x, table, starts, lengths) for x in (exact(v), exact(v).abs()))
+        assert ((found - expected).abs() <= 2**-7 * bulk).all()  # the weights' rounding, twice over
         # Requests that overlap have no defined result, but write nothing outside it.
-        out = poisoned(len(q) + 2, *q.shape[1:], device=device, dtype=F32)
+        out = poisoned(len(q) + 2, heads, v.shape[3], device=device, dtype=F32)
         fb.paged_attention(q, k, v, table, starts.new_tensor([0, 33, 0, 33]), lengths, out=out[1:-1], return_lse=True)
     assert out[0].isnan().all() and out[-1].isnan().all()
 
