@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import fewbits as fb
-from benchmarks.timing import race_graphs, sets_for
+from benchmarks.timing import race_eagerly, race_graphs, sets_for
 from fewbits._reference.operations import paged_attention as reference
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -56,6 +56,13 @@ def pool(dtype: torch.dtype) -> torch.Tensor:
     for part in elements.chunk(16):
         part.copy_(torch.randn(part.shape, dtype=BF16, device="cuda"))
     return elements
+
+
+@cache
+def copy_rate() -> float:
+    """The bytes that a device copy reads and writes in a microsecond."""
+    source, target = torch.zeros(2, 1 << 31, dtype=torch.uint8, device="cuda")
+    return 2 * len(source) / race_eagerly({"copy": [partial(target.copy_, source)]}, ROUNDS)["copy"]
 
 
 def workspace() -> torch.Tensor:
@@ -122,6 +129,7 @@ def row(
         "times": times,
         "errors": {n: round(e, 4) for n, e in errors.items()},
         "bytes": nbytes,
+        "limit": round(nbytes / copy_rate(), 2),
     }
 
 

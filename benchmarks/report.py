@@ -15,7 +15,6 @@ from benchmarks.curves import AVERAGED
 
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/dense.svg"
-BYTES_PER_MICROSECOND = 4.3e6  # the memory limit of an H200: the rate of a device copy
 Row = dict[str, Any]
 
 # For each suite: how the names start of the contenders that a ratio takes the best of, and the contender that is ours.
@@ -101,7 +100,7 @@ def _over_ours(row: Row) -> float:
 
 
 def _of_the_limit(row: Row) -> str:
-    return f"{row['bytes'] / row['times']['fewbits'] / BYTES_PER_MICROSECOND:.0%}"
+    return f"{row['limit'] / row['times']['fewbits']:.0%}"
 
 
 def paged_decode_table(rows: list[Row]) -> str:
