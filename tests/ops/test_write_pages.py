@@ -122,12 +122,15 @@ def test_bad_arguments_are_named():
         pages_of(F16, "cpu"),
         torch.tensor(SLOTS),
     )
+    rows = pages_of("fp8_row", "cpu")
+    sharing = fb.QTensor(rows.data.clone(), rows.scale, "fp8_row")
     for arguments, message in [
         ((new[0], new, pages, other, slots), r"k has shape \(3, 24\); it must be \[tokens, heads, size\]"),
         ((new, new[:, :2], pages, other, slots), r"v has shape \(5, 2, 24\)"),
         ((new, new, pages, other[:3], slots), r"v_pages has shape \(3, 3, 5, 24\)"),
         ((new, new, pages, None, slots), "only one of v and v_pages is None"),
         ((new, new[..., :8], pages, pages[..., :8], slots), "for MLA, v and v_pages must be None"),
+        ((new, new, rows, sharing, slots), "v_pages.scale starts where k_pages.scale does"),
         ((new, new, pages, other, slots[:4]), r"slots has shape \(4,\)"),
         ((new, new, pages, other, slots.float()), "slots has dtype torch.float32"),
         ((new.to("meta"), new, pages, other, slots), "k is on meta"),

@@ -111,20 +111,23 @@ def _plan(call: WriteCall, binding: Binding) -> Plan:
             targets[part.slot] = target = layouts[part.slot]
             check_distinct_elements(part.name, target)
             layouts[part.slot] = _contiguous((*shape[:2], target.shape[3]), target.dtype)
-        written += [part.slot for part in parts]
+        written.append(parts)
         if 0 not in (*shape, pages, page):
             stores = binding.write(output, binding.over(shape).read(source)[0])
             maps.append(binding.map(stores[: len(parts)]))
     slots, on_host = call.slots.slot, runs_on_host(binding.context)
     plan = binding.plan(PageWrite(tuple(maps), targets, layouts[slots], slots)) if maps else NOTHING_TO_DO
-    k_slot, v_slot = call.sides[0].data.slot, call.sides[-1].data.slot
+    pairs = list(zip(*written, strict=False)) if len(maps) == 2 else []
 
     def run(*given: Any) -> None:
-        if maps and k_slot != v_slot and given[k_slot].data_ptr() == given[v_slot].data_ptr():
-            raise ValueError("v_pages starts where k_pages does; for MLA, v and v_pages must be None")
+        for k, v in pairs:
+            if given[k.slot].data_ptr() == given[v.slot].data_ptr():
+                raise ValueError(
+                    f"{v.name} starts where {k.name} does; they must differ, or for MLA, v and v_pages must be None"
+                )
         if on_host:
             _check_slots(given[slots], pages * page)
-        torch.autograd.graph.increment_version([given[slot] for slot in written])
+        torch.autograd.graph.increment_version([given[slot] for slot in targets])
         plan.run(*given)
 
     return replace(plan, run=run)
