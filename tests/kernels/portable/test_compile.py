@@ -90,7 +90,8 @@ def built_search(name, format):
     format = as_format(format)
     outer = torch.ones(()) if format.scale == "e4m3" else None
     groups = rows().view(-1, format.block[1])
-    return checked_code(name, plan_of(TARGETS[name], trials, groups, format, torch.bfloat16, outer, True))
+    importance = torch.empty_like(groups, dtype=torch.float32)
+    return checked_code(name, plan_of(TARGETS[name], trials, groups, format, torch.bfloat16, outer, importance))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 A block is a constant of its kernel, so Triton's cache sees every change to its text.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -11,6 +12,7 @@ from fewbits._kernels.gluon import gl, jit
 from fewbits._kernels.runtime.launch import ConstexprStruct
 
 ELECT = "elect.sync _|elected, -1;"  # the assembler knows that this is one lane, which spares it a loop over them
+_UNFINISHED = re.compile(r"[^;:{}\s] *\n")
 _PREFETCH = gl.constexpr("{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; }")
 
 
@@ -53,7 +55,9 @@ def assembly(
         bits = wide or "32"
         head.append(f".reg .b{bits} {name}; mov.b{bits} {name}, ${len(constraints)};")
         constraints += ["l" if wide else "r"] * pack
-    fields = "\n".join(["{", *head, *lines, "}"]), ",".join(constraints), results, pack
+    text = "\n".join(["{", *head, *lines, "}"])
+    assert not _UNFINISHED.search(text), "Triton 3.8 puts a `.loc` between any two lines"
+    fields = text, ",".join(constraints), results, pack
     return Assembly(*fields, sha256(repr(fields).encode()).hexdigest())
 
 

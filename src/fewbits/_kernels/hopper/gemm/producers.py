@@ -59,8 +59,8 @@ def tma_ptx(kernel: str, layout: Stages, x_rows: int, waits: bool) -> Assembly:
     ]
     for source, to, k, row in boxes:
         hint, policy, first = (".L2::cache_hint", ", policy", f"w{source}") if source else ("", "", f"x{row}")
-        lines.append(f"add.u32 t, k{min(source, 1)}, {k};" + f"@has{row} " * bool(row))
-        lines.append(f"{_COPY}{hint} [to+{to}], [map{source}, {{t, {first}}}], [barrier+{layout.full}]{policy};")
+        copy = f"{_COPY}{hint} [to+{to}], [map{source}, {{t, {first}}}], [barrier+{layout.full}]{policy};"
+        lines += [f"add.u32 t, k{min(source, 1)}, {k};", f"@has{row} {copy}" if row else copy]
     lines += [f"add.u32 k{i}, k{i}, {k};" for i, k in enumerate(layout.stage_k)]
     inputs = "memory stage phase count number group row end column x0 w1 w2 nbytes policy:64"
     body = in_one_lane(head + smem.in_free_stages(layout, lines, waits))
