@@ -63,12 +63,15 @@ def test_16_bit_scales_lose_nothing_in_a_model_of_their_dtype(reference, scale):
     assert torch.equal(narrow.data, wide.data) and torch.equal(narrow.scale.float(), wide.scale)
 
 
-def test_a_layer_too_large_for_f16_scales_is_refused_and_kept(reference):
-    model = torch.nn.Sequential(torch.nn.Linear(32, 2))
-    model[0].weight.data[0, 0] = 1e6
-    with pytest.raises(ValueError, match="scales end at 65504"):
-        fb.convert(model, fb.Recipe("int4[1,32]:scale=f16"))
-    assert model[0].weight[0, 0] == 1e6
+@pytest.mark.parametrize("calibration", [None, [torch.ones(2, 32)]])
+def test_a_layer_too_large_for_f16_scales_is_refused_before_any_is_changed(reference, calibration):
+    model, recipe = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2)), fb.Recipe("int4[1,32]:scale=f16")
+    model[1].weight.data[0, 0] = 1e6
+    with pytest.raises(ValueError, match=r"'1' cannot be quantized.*scales end at 65504"):
+        fb.convert(model, recipe, calibration=calibration)
+    assert [type(each) for each in model] == [torch.nn.Linear] * 2 and model[1].weight[0, 0] == 1e6
+    model[1].weight.data[0, 0] = 7 * 2**15  # whose scale fits
+    assert fb.convert(model, recipe, calibration=calibration)[1].weight[0, 0] == pytest.approx(7 * 2**15, rel=0.1)
 
 
 def test_columns_of_an_unusual_size_count_for_more_in_their_own_matrix(real_device):

@@ -16,6 +16,7 @@ from fewbits.nn._convert.arrange import arrange
 from fewbits.nn._convert.joined import (
     by_expert,
     check_quantizable,
+    check_scales,
     quantize_experts,
     quantize_group,
 )
@@ -232,9 +233,10 @@ def _check(found: Survey, recipe: Recipe) -> None:
                 f"for {describe(recipe.weight, recipe.activation)}, convert the original model or skip this layer"
             )
     for name, layer in found.linear.items():
-        check_quantizable(f"the weight of {layer_called(name)}", fetched(layer, "weight"))
+        check_quantizable(f"the weight of {layer_called(name)}", weight := fetched(layer, "weight"))
+        check_scales(layer_called(name), weight.mT if is_transposed(layer) else weight, recipe.weight)
     for name, experts in found.experts.items():
-        experts.check(layer_called(name))
+        experts.check(layer_called(name), recipe.weight)
 
 
 def _doubts(model: torch.nn.Module, found: Survey, recipe: Recipe) -> Iterable[str]:

@@ -112,6 +112,16 @@ def rounded_up(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return above.float().copysign(scale)
 
 
+def check_scales(name: str, matrices: torch.Tensor, format: Format) -> None:
+    """For finite [..., N, K]. Only a weight near the end of f16 can overflow its scales, so only that one is tried."""
+    if format.scale != "f16" or matrices.is_meta or largest_magnitude([matrices]) < torch.finfo(torch.float16).max / 4:
+        return
+    try:
+        quantize_weight(matrices, by_expert(format))
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantized: {error}") from None
+
+
 def check_quantizable(name: str, weight: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(weight):
         raise ValueError(f"{name} is not initialised; run the model once first")

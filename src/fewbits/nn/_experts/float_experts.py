@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fewbits._formats import Format
 from fewbits._fusion import Fused, fuse
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._ops.glu import glu_epilogue
 from fewbits._qtensor import Arrangement
-from fewbits.nn._convert.joined import check_quantizable
+from fewbits.nn._convert.joined import check_quantizable, check_scales
 from fewbits.nn._interop.offloading import fetched, has_own_forward
 from fewbits.nn._training.layer import TrainableLayer
 
@@ -53,9 +54,11 @@ class FloatExperts(NamedTuple):
         """How the QTensors of one of its two weights make that parameter."""
         return Arrangement(self.transposed, name == self.first and bool(self.halves[0].step))
 
-    def check(self, called: str) -> None:
-        for name in (self.first, "down_proj"):
-            check_quantizable(f"{name} of {called}", fetched(self.module, name))
+    def check(self, called: str, format: Format) -> None:
+        for name, count in ((self.first, len(self.halves)), ("down_proj", 1)):
+            check_quantizable(f"{name} of {called}", weight := fetched(self.module, name))
+            for stack in self.arrangement(name).split(weight.detach(), count):
+                check_scales(f"{name} of {called}", stack, format)
 
     def weights(self) -> list[torch.Tensor]:
         """Views, as [E, N, K], of the gate if there is one, up and down."""

@@ -119,7 +119,7 @@ class Experts(QuantizedLayer):
             found = read_experts(experts)
         except Unsupported as error:
             raise ValueError(f"experts cannot be converted: {error}") from None
-        found.check("experts")
+        found.check("experts", recipe.weight)
         *first, down = found.weights()
         weights = [*quantize_experts(first, recipe.weight), *quantize_experts([down], recipe.weight)]
         return experts_like(found, weights, recipe.activation, recipe.activation, cls).train(experts.training)
