@@ -13,7 +13,7 @@ from written_cases import assert_same_layers
 
 import fewbits as fb
 from fewbits._formats import as_format
-from fewbits.nn._calibration import batches, staging
+from fewbits.nn._calibration import batches, products, staging
 from fewbits.nn._calibration.rounding import round_with_feedback
 from fewbits.nn._convert.joined import quantize_weight
 
@@ -235,3 +235,21 @@ def test_bad_input_changes_nothing(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fb.convert(model, INT4, **options)
     assert before == [(type(each), set(vars(each)), [*map(id, each.parameters())]) for each in model.modules()]
+
+
+def test_a_cpus_products_are_those_of_the_layer():
+    layer, x, gradient = nn.Linear(40, 24), torch.randn(2, 9, 40, requires_grad=True), torch.randn(2, 9, 24)
+    with fb.options(backend="cpu"):
+        ours, theirs = products.linear(layer, None, x), layer(x)
+        gradients = [torch.autograd.grad(each, x, gradient)[0] for each in (ours, theirs)]
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj", "down_proj"])
+def test_experts_too_large_for_f16_scales_change_nothing(name):
+    model = tiny("mixtral")
+    getattr(model.model.layers[-1].mlp.experts, name).data[-1, -1, -1] = 1e6
+    with pytest.raises(ValueError, match=f"{name} of .* scales end at 65504"):
+        fb.convert(model, "int4_int8")
+    assert not any(isinstance(each, fb.nn.Linear | fb.nn.Experts) for each in model.modules())

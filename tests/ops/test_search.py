@@ -65,7 +65,10 @@ def test_16_bit_scales_lose_nothing_in_a_model_of_their_dtype(reference, scale):
 
 @pytest.mark.parametrize("calibration", [None, [torch.ones(2, 32)]])
 def test_a_layer_too_large_for_f16_scales_is_refused_before_any_is_changed(reference, calibration):
-    model, recipe = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2)), fb.Recipe("int4[1,32]:scale=f16")
+    model, recipe = (
+        torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 2)),
+        fb.Recipe("int4[1,32]:scale=f16"),
+    )
     model[1].weight.data[0, 0] = 1e6
     with pytest.raises(ValueError, match=r"'1' cannot be quantized.*scales end at 65504"):
         fb.convert(model, recipe, calibration=calibration)

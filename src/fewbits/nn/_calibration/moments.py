@@ -6,6 +6,7 @@ import torch
 
 from fewbits._ops.cast.search import column_importance
 from fewbits._qtensor import QTensor
+from fewbits.nn._calibration.products import add_product, product
 from fewbits.nn._calibration.rounding import factored, round_with_feedback
 
 # How much is damped: a constant, and a multiple of the columns for each token. With few tokens the Hessian thus counts
@@ -33,12 +34,12 @@ class Moments:
         width = -(-x.shape[1] // _PANELS)
         for start in range(0, x.shape[1], width):  # it is symmetric
             panel = slice(start, start + width)
-            self._upper[panel, start:].addmm_(x[:, panel].mT, weighted[:, start:])
-        gap = gap if owed is None else torch.addmm(owed, gap, self.weight.mT)
+            add_product(self._upper[panel, start:], x[:, panel].mT, weighted[:, start:].mT)
+        gap = gap if owed is None else add_product(owed.clone(), gap, self.weight)
         if (owed is not None) in self._drift:
-            self._drift[owed is not None].addmm_(gap.mT, weighted)
+            add_product(self._drift[owed is not None], gap.mT, weighted.mT)
         else:
-            self._drift[owed is not None] = gap.mT @ weighted
+            self._drift[owed is not None] = product(gap.mT, weighted.mT)
 
     def finish(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The weight to aim at, by ridge regression on the original's results; the Hessian; and its damping."""

@@ -17,6 +17,7 @@ import torch
 from fewbits._checks import FLOATS
 from fewbits._compat import pytree
 from fewbits._qtensor import QTensor
+from fewbits.nn._calibration.products import linear
 from fewbits.nn._convert.survey import Survey
 from fewbits.nn._embedding import adopt_matrix
 from fewbits.nn._experts.layer import experts_like
@@ -86,8 +87,11 @@ class Stage(ExitStack):
             for name, module in self.modules.items():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
+                own = module._old_forward if "_hf_hook" in vars(module) else module.forward
                 if "_hf_hook" in vars(module):  # accelerate would fetch the weights for every call
-                    stack.enter_context(wrapped(module, partial(_instead, module._old_forward)))
+                    stack.enter_context(wrapped(module, partial(_instead, own)))
+                if self.device.type == "cpu" and getattr(own, "__func__", None) is torch.nn.Linear.forward:
+                    stack.enter_context(wrapped(module, partial(linear, module)))
                 if name in self.layers:
                     stack.enter_context(wrapped(module, partial(self._call_layer, name)))
                 if name in self.blocks:
