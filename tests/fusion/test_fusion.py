@@ -11,11 +11,13 @@ from fusion_cases import (
     NAN,
     SMOOTH,
     SPECIAL,
+    ULP,
     assert_same,
     assert_within,
     evaluate,
     float_program,
     integers,
+    next_to_quarter_turns,
     pairs,
     written,
 )
@@ -65,6 +67,7 @@ def test_exact_calls_give_pytorchs_values(expression):
 ROUNDED = {
     "x.sqrt(); x ** 0.5": 1,
     "x.exp(); torch.log(x); x.tanh(); F.tanh(x); x.erf(); torch.special.erf(x); x.rsqrt(); x ** -0.5": 4,
+    "x.sin(); torch.cos(x); (x + 0).sin_(); x.exp2(); torch.special.exp2(x)": 4,
     "x.sigmoid(); F.sigmoid(x); nn.Sigmoid()(x); torch.special.expit(x)": 4,
     "x.log2(); x.log10(); x ** 5; x ** -3; F.silu(x); nn.SiLU()(x); F.hardsigmoid(x); F.hardswish(x)": 6,
     "x.log1p(); x.expm1(); F.elu(x); nn.ELU(0.5)(x)": 12,
@@ -216,6 +219,22 @@ def test_transcendental_operations_on_every_backend(device):
     # A GPU's exponential first multiplies by log2(e), whose rounding grows with the argument.
     ulps = 4 + x.abs().clamp(max=100) * ((row == 0) | (row == 4))
     assert_within(fb.dequantize(fb.fuse(function, x.to(device), row.to(device))), function(x.double(), row), ulps)
+
+
+def test_sin_cos_and_exp2_are_accurate_for_arguments_of_any_size(device):
+    def function(x, row):
+        return torch.where(row == 0, x.sin(), torch.where(row == 1, x.cos(), x.exp2()))
+
+    anywhere = torch.randint(-(2**31), 2**31, (1500,)).to(torch.int32).view(torch.float32)
+    whole = torch.arange(-160.0, 140)
+    x = torch.cat([whole, torch.tensor(SPECIAL), next_to_quarter_turns(), anywhere, torch.linspace(-155, 130, 1000)])
+    row = torch.arange(3)[:, None]
+    actual, exact = fb.dequantize(fb.fuse(function, x.to(device), row.to(device))).cpu(), function(x.double(), row)
+    assert_within(actual, exact, 4)
+    assert_same(actual[2, : len(whole)], exact[2, : len(whole)])
+    tiny = exact.abs() < 1e-35
+    assert ((actual - exact).abs() <= 4 * ULP * exact.abs() + 2.0**-149)[tiny].all()
+    assert torch.equal(actual[0, x == 0].signbit(), x[x == 0].signbit())
 
 
 def test_power_on_every_backend(device):

@@ -210,7 +210,7 @@ def test_an_epilogue_is_refused_as_an_operand(function, count, message):
 @pytest.mark.parametrize(
     ("expression", "message"),
     [
-        ("torch.sin(x)", "sin: it is not one of the elementwise calls"),
+        ("torch.tan(x)", "tan: it is not one of the elementwise calls"),
         ("x.sum()", "sum"),
         ("x @ y", "matmul"),
         ("x // 2", "floor"),
@@ -374,8 +374,8 @@ def test_a_graph_break_inside_the_function_changes_nothing(compiled):
 
 
 def test_compiled_code_names_what_cannot_be_traced(compiled):
-    with pytest.raises(Exception, match="fuse cannot trace sin"):
-        compiled(lambda x: fb.dequantize(fb.fuse(lambda x: x.sin(), x)))(torch.ones(4))
+    with pytest.raises(Exception, match="fuse cannot trace tan"):
+        compiled(lambda x: fb.dequantize(fb.fuse(lambda x: x.tan(), x)))(torch.ones(4))
     with pytest.raises(ValueError, match="add_: it writes in place to an input"):
         compiled(lambda x: fb.dequantize(fb.fuse(lambda x: x.add_(1), x)), fullgraph=False)(torch.ones(4))
 

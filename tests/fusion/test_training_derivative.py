@@ -52,6 +52,7 @@ def test_the_slope_is_that_of_glu(name):
         "F.relu(x) ** 1.5",
         "(x / 2) ** 20",
         "2 ** x",
+        "x.sin() * torch.exp2(x / 4) + 4 * torch.cos(3 * x)",
         "(x * x + 1) ** (x / 4)",
         "F.relu(x).sqrt()",
         "x.abs()",

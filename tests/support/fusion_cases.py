@@ -32,6 +32,13 @@ def pairs(device="cpu"):
     return torch.cat([grid, torch.randn(223, 2) * 3]).T.contiguous().to(device).unbind()
 
 
+def next_to_quarter_turns():
+    """Where a sine or a cosine all but vanishes. 16367173 * 2^72 is the float32 that is nearest to such a point."""
+    turns = torch.cat([torch.arange(1, 200), torch.randint(200, 2**22, (200,))]).double() * (math.pi / 2)
+    x = torch.cat([turns.float(), 16367173 * torch.tensor(2.0) ** torch.arange(68, 76)])
+    return torch.cat([x, -x])
+
+
 def integers(dtype):
     info = torch.iinfo(dtype)
     values = torch.tensor([info.min, info.min + 1, 0, 1, 2, 7, 100, info.max - 1, info.max], dtype=dtype)

@@ -5,7 +5,7 @@ None takes a correctly rounded division, and nothing cancels in the negative tai
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fewbits._ir import Node, apply, where
 
@@ -38,8 +38,8 @@ def gelu(x: Node) -> Node:
     The constants are a minimax fit on [0, 13.5]. Its relative error is below `3.2e-7 * (1 + x^2 / 2)`, and the
     second term is also how the rounding of `x^2` grows.
     """
-    size, t, polynomial, bell = _normal_tail(x)
-    return apply("fma", size * t * polynomial, bell, relu(x))
+    size, t, series, bell = _normal_tail(x)
+    return apply("fma", size * t * series, bell, relu(x))
 
 
 def _normal_tail(x: Node) -> tuple[Node, Node, Node, Node]:
@@ -47,10 +47,15 @@ def _normal_tail(x: Node) -> tuple[Node, Node, Node, Node]:
     size = apply("min", abs(x), _SETTLED)  # infinity times 0 is not 0
     shifted = size + 3.181
     t = _quick("rsqrt", apply("fma", shifted, shifted, 1.309))
-    polynomial = apply("fma", t, *_GELU_TAIL[:2])
-    for coefficient in _GELU_TAIL[2:]:
-        polynomial = apply("fma", polynomial, t, coefficient)
-    return size, t, polynomial, apply("exp2", size * (size * (-0.5 / math.log(2))))
+    return size, t, polynomial(t, _GELU_TAIL), apply("exp2", size * (size * (-0.5 / math.log(2))))
+
+
+def polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    """The highest power's comes first."""
+    total = apply("fma", x, *coefficients[:2])
+    for coefficient in coefficients[2:]:
+        total = apply("fma", total, x, coefficient)
+    return total
 
 
 def _quick(op: str, x: Node) -> Node:
@@ -87,8 +92,8 @@ def _gelu_tanh_slope(x: Node) -> Node:
 
 
 def _gelu_slope(x: Node) -> Node:
-    size, t, polynomial, bell = _normal_tail(x)
-    at_negative = -apply("fma", t, polynomial, size * _DENSITY_AT_0) * bell
+    size, t, series, bell = _normal_tail(x)
+    at_negative = -apply("fma", t, series, size * _DENSITY_AT_0) * bell
     return where(x < 0, at_negative, 1 - at_negative)
 
 

@@ -93,6 +93,20 @@ def sign(x: Node) -> Node:
     return where(x > 0, 1, where(x < 0, constant(-1, x.type), 0))
 
 
+def exp2(x: Node) -> Node:
+    """The operation of that name is accurate only near 0, so it takes the fraction alone."""
+    bounded = x.clamp(-152, 129)
+    whole = apply("rint", bounded)
+    half = floor(whole * 0.5)  # 2^whole itself may be out of range where the result is not
+    value = apply("exp2", bounded - whole) * _power_of_two(half) * _power_of_two(whole - half)
+    return sloped(value, (x, value * math.log(2)))
+
+
+def _power_of_two(whole: Node) -> Node:
+    """The sum has the biased exponent in its low bits."""
+    return ((whole + (2**23 + 127)).bitcast() << 23).bitcast()
+
+
 def expm1(x: Node) -> Node:
     return apply("tanh", x * 0.5) * (apply("exp", x) + 1)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._compat import CLAMP_PASSES_AT_BOUNDS
-from fewbits._fusion import arithmetic
+from fewbits._fusion import arithmetic, trigonometry
 from fewbits._fusion.activations import ACTIVATIONS
 from fewbits._fusion.arithmetic import clamp, converted, invert, isinf, isnan
 from fewbits._fusion.text import sloped
@@ -158,6 +158,9 @@ _PROMOTED: dict[str, Rule] = {
     "trunc fix": arithmetic.trunc,
     "round": lambda x: apply("rint", x) if x.type == "f32" else x,
     **{op: partial(apply, op) for op in ("sqrt", "rsqrt", "exp", "log", "tanh", "erf")},
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "exp2": arithmetic.exp2,
     "log2": lambda x: apply("log", x) * (1 / math.log(2)),
     "log10": lambda x: apply("log", x) * (1 / math.log(10)),
     "log1p": arithmetic.log1p,

@@ -29,7 +29,8 @@ def _function(target: Any) -> Any:
     """What `fuse` knows an operator as, if anything."""
     if getattr(target, "namespace", None) != "aten" or torch.Tag.pointwise not in target.tags:
         return None
-    name = target.__name__.partition(".")[0]
+    if (name := target.__name__.partition(".")[0]) in ("sin", "cos"):  # a model's rotary tables keep their bits
+        return None
     return next((each for space in (torch, F) if (each := getattr(space, name, None)) in RULES), None)
 
 

@@ -85,6 +85,17 @@ def test_maps(compiler, name, case):
         assert ("E4M3" in codes[-1]) == (name in ("sm90", "sm120"))  # elsewhere the instruction is missing or unusable
 
 
+def waves(name):
+    fused = fb.fuse(lambda x: x.sin() * x.cos() + x.exp2(), rows(torch.float32)[:1, :128])
+    return checked_code(name, plan_of(TARGETS[name], fb.dequantize, fused))
+
+
+@pytest.mark.parametrize("name", ["sm90", "gfx1201"])
+def test_sines_need_no_stack_and_keep_the_dependent_launch(compiler, name):
+    (code,) = compiler(waves, name)
+    assert spills(code) == 0
+
+
 def built_search(name, format):
     explainable(trials)
     format = as_format(format)
