@@ -108,7 +108,7 @@ CASES = [
     (ValueError, "spans all of axis 0", lambda: fb.QTensor.cat([fb.QTensor.empty((4, 4), "fp8_tensor")] * 2)),
     (ValueError, "state has no 'w.scale'", lambda: fb.QTensor.from_state_dict({"w.data": X, "w.format": X}, "w.")),
     (ValueError, r"x has shape \(4, 128\); its last axis must be 256", lambda: fb.gemm(QX[:, :128], QW)),
-    (ValueError, "it must be a matrix", lambda: fb.gemm(QX, QW[None])),
+    (ValueError, "last two axes must broadcast", lambda: fb.gemm(X.expand(2, 4, 256), X.expand(3, 4, 256))),
     (ValueError, r"w has shape \(256,\); it must be a matrix", lambda: fb.gemm(QX, QW[0], out=QA)),
     (TypeError, r"dtype of w\[0\] is torch.float8_e4m3fn", lambda: fb.gemm(QX, (QW.data, QW.scale))),
     (TypeError, "dtype of w is torch.float8_e4m3fn", lambda: fb.gemm(QX, QW.data)),

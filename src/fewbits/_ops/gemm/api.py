@@ -35,8 +35,9 @@ def gemm(
 
     Args:
         x: [..., K]: a tensor, a `QTensor` or a `fuse`. Leading axes are batch axes. It is never quantized.
-        w: [N, K], of the same kinds; or a pair of them, which gives the epilogue two accumulators.
-        bias: [N], or a pair of them for a pair of weights.
+        w: [..., N, K], of the same kinds; or a pair of them, which gives the epilogue two accumulators. Leading axes
+            broadcast against those of `x`, as in `torch.matmul`.
+        bias: [N], or with the leading axes of `w`; or a pair of them for a pair of weights.
         epilogue: A `fuse` whose function takes the accumulators and then its own tensors, which broadcast against
             the result. It may return a tuple, and then so does this.
         to: A dtype, a format or a `Calibrated`, or a tuple of them. By default it is the dtype of `x`, and bfloat16
@@ -124,7 +125,8 @@ def _multiply(
         asked = [(to, out)]
     if len(w.shape) < 2:
         lowering.check_matrices("w", tuple(w.shape), sizes is not None)
-    shape, names = (*x.shape[:-1], w.shape[-2]), [f"out[{i}]" if len(asked) > 1 else "out" for i in range(len(asked))]
+    shape = lowering.result_shape(x.shape, w.shape, sizes is not None)
+    names = [f"out[{i}]" if len(asked) > 1 else "out" for i in range(len(asked))]
     results = tuple([arguments.output(name, to, shape, place) for name, (to, place) in zip(names, asked, strict=True)])
     held = [(part, part.clone()) for to, place in asked for part in _own_parameters(to, place)] if masked else []
     outputs = operation(GemmCall(activations, weights, biases, groups, function, results), arguments)

@@ -10,6 +10,7 @@ import torch
 
 from fewbits._checks import broadcasts, check_shape
 from fewbits._formats import as_bits
+from fewbits._fusion import broadcast_shapes
 from fewbits._ir import STORAGES, Node, Program, accumulator, flatten, kept, rewritten, store, tensors_of
 from fewbits._kernels.problems import Access, Gemm, Groups, Map, Operand, Plan, Strided
 from fewbits._kernels.reference import collect, grid_of, spread
@@ -52,7 +53,7 @@ def allocate(call: GemmCall, inputs: Inputs) -> Allocated:
         check_shape(name, sizes.shape, tuple(groups))
         if sizes.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} has dtype {sizes.dtype}; it must have torch.int32 or torch.int64")
-    shape, has_offs = (*x[:-1], N), call.groups and not call.groups.masked
+    shape, has_offs = result_shape(x, weights[0], call.groups is not None), call.groups and not call.groups.masked
     for i, each in enumerate([part.shape(inputs) for part in call.epilogue.parts] if call.epilogue else []):
         if not broadcasts(each, shape) and not (has_offs and broadcasts(each, (*groups, 1, N))):
             by_group = f", or to {(*groups, 1, N)} for a value in each group" if has_offs else ""
@@ -60,9 +61,18 @@ def allocate(call: GemmCall, inputs: Inputs) -> Allocated:
     return {output: output.allocate(shape, inputs) for output in call.results}
 
 
+def result_shape(x: Sequence[int], w: Sequence[int], grouped: bool) -> Shape:
+    if grouped or len(w) == 2:
+        return (*x[:-1], w[-2])
+    for ours, theirs in zip(x[:-2][::-1], w[:-2][::-1], strict=False):
+        if ours != 1 and theirs != 1 and ours != theirs:
+            raise ValueError(f"x has shape {tuple(x)} and w has {tuple(w)}; all but their last two axes must broadcast")
+    return (*broadcast_shapes([x[:-2], w[:-2]]), *x[-2:-1], w[-2])
+
+
 def check_matrices(name: str, w: Shape, grouped: bool) -> None:
-    if not grouped and len(w) != 2:
-        raise ValueError(f"{name} has shape {w}; it must be a matrix, [N, K]")
+    if not grouped and len(w) < 2:
+        raise ValueError(f"{name} has shape {w}; it must be a matrix or a batch of them, [..., N, K]")
     if grouped and (len(w) != 3 or w[0] == 0):
         raise ValueError(f"{name} has shape {w}; it must be one or more matrices, [E, N, K]")
 
@@ -95,14 +105,17 @@ def _check_operands(call: GemmCall, inputs: Inputs, x: Shape, weights: list[Shap
 
 
 def plan(call: GemmCall, binding: Binding) -> Plan:
-    (*batch, K), (*groups, N, _) = call.x.shape(binding.layouts), call.w[0].shape(binding.layouts)
-    shape, E = (*batch, N), math.prod(groups)
-    rows = batch[-1] if groups else math.prod(batch)
-    x = bind_operand(binding.over((E, rows, K) if groups else (*batch, K)), call.x, K)
-    w = tuple([bind_operand(binding.over((E, N, K)), each, K) for each in call.w])
+    x_shape, w_shape = call.x.shape(binding.layouts), call.w[0].shape(binding.layouts)
+    shape, (N, K) = result_shape(x_shape, w_shape, call.groups is not None), w_shape[-2:]
+    # The result's axes that choose a matrix of w, and those that choose a row for it.
+    within = shape[:-1] if len(w_shape) == 2 else x_shape[-2:-1]
+    matrices = w_shape[:1] if call.groups else shape[: -1 - len(within)]
+    E, rows = math.prod(matrices), math.prod(within)
+    x = bind_operand(binding.over((*matrices, *within, K)), call.x, K)
+    w = tuple([bind_operand(binding.over((*(matrices or (1,)), N, K)), each, K) for each in call.w])
 
-    binding.over((E, rows, N) if groups else shape)
-    products = _products(*[each and _bind_bias(binding, each, E, N) for each in call.bias])
+    binding.over((*matrices, *within, N))
+    products = _products(*[each and _bind_bias(binding, each, len(within)) for each in call.bias])
     values = binding.read(call.epilogue, products) if call.epilogue else products
     stores, block, later = _bind_results(binding, call.results, shape, values)
     plans = [binding.plan(each) for each in later]
@@ -112,8 +125,10 @@ def plan(call: GemmCall, binding: Binding) -> Plan:
         if call.groups:
             grouped = _grouped(problem, call.groups, binding.layouts[call.groups.tensor.slot], stores)
             plans.insert(0, binding.plan(grouped))
+        elif matrices:
+            plans.insert(0, _plan_batched(problem, matrices, within, binding.plan))
         else:
-            plans.insert(0, plan_folded(problem, batch, binding.plan))
+            plans.insert(0, plan_folded(problem, within, binding.plan))
     # Rows that are not computed must enter no scale.
     scratch = range(binding.first_scratch, len(binding.layouts))
     joined = binding.in_sequence(plans, zeroed=scratch if call.groups and call.groups.masked else ())
@@ -135,10 +150,11 @@ def bind_operand(binding: Binding, operand: OperandSpec, k: int) -> Operand:
     return bound
 
 
-def _bind_bias(binding: Binding, bias: Stored, groups: int, columns: int) -> Node:
-    if len((layout := binding.layouts[bias.slot]).shape) > 1:  # a row for each group
-        strides = (layout.strides[0], *layout.strides)
-        binding.layouts[bias.slot] = layout._replace(shape=(groups, 1, columns), strides=strides)
+def _bind_bias(binding: Binding, bias: Stored, row_axes: int) -> Node:
+    shape, strides, _, _ = layout = binding.layouts[bias.slot]
+    if len(shape) > 1 and row_axes:  # a row for each matrix
+        shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], *strides[-2:])
+        binding.layouts[bias.slot] = layout._replace(shape=shape, strides=strides)
     return binding.load(bias.slot)
 
 
@@ -222,25 +238,72 @@ def _checking_groups(inner: Plan, groups: GroupsSpec, rows: int) -> Plan:
     return replace(inner, run=run)
 
 
-# Folding the batch axes of a GEMM into its rows, so that backends see matrices alone.
+# Folding the batch axes of a GEMM into its rows, or with a batch of weights into its groups.
+
+Folding = Callable[[Access, tuple[int, int]], Access]  # gives three axes, from the block and the stride of the folded one
 
 
 def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan]) -> Plan:
-    """Plans a dense GEMM in which x and the epilogue still have the axes `batch` in place of groups and rows.
+    """Plans a dense GEMM in which x and the epilogue still have the axes `batch` in place of groups and rows."""
 
-    A tensor in which no one stride steps through all the rows goes through a copy.
+    def as_rows(access: Access, rows: tuple[int, int]) -> Access:
+        return access._replace(blocks=(1, rows[0], access.blocks[-1]), strides=(0, rows[1], access.strides[-1]))
+
+    programs = (problem.x.value, (problem.k,)), (problem.epilogue, problem.shape[2:])
+    return _plan_with_copies(problem, batch, programs, _folded, as_rows, plan)
+
+
+def _plan_batched(problem: Gemm, batch: Shape, rows: Shape, plan: Callable[[Gemm], Plan]) -> Plan:
+    """Plans a GEMM in which every tensor has the axes `batch` in place of groups. `rows` is empty if x is a vector.
+
+    Each matrix of the batch is a group, whose count is all its rows.
     """
-    tensors, copies = list(problem.tensors), {}
-    for program, length in ((problem.x.value, problem.k), (problem.epilogue, problem.shape[2])):
+    (count, M, N), k, slot = problem.shape, problem.k, len(problem.tensors)
+
+    def whole_groups(access: Access, batch: Sequence[int]) -> tuple[int, int] | None:
+        """The kernels reach an operand's data by its strides alone, so no run of groups may share a matrix."""
+        found = _folded(access, batch)
+        return found if found and found[0] in (1, count) else None
+
+    def as_groups(access: Access, groups: tuple[int, int]) -> Access:
+        blocks, strides = (1, *access.blocks[len(batch) :])[-2:], (0, *access.strides[len(batch) :])[-2:]
+        return access._replace(blocks=(groups[0], *blocks), strides=(groups[1], *strides))
+
+    def with_counts(flat: Gemm) -> Plan:
+        counts = Access(Strided((count,), (1,), torch.int32, True), "int32", (1, M, N), (1, 0, 0))
+        inner = plan(flat._replace(tensors=(*flat.tensors, counts), groups=Groups(slot, True, M)))
+
+        def run(*arguments: Any) -> None:
+            full = torch.full((count,), M, dtype=torch.int32, device=arguments[0].device)
+            inner.run(*arguments[:slot], full, *arguments[slot:])
+
+        return replace(inner, run=run, workspace=inner.workspace + 4 * count)
+
+    programs = [(problem.x.value, (*rows, k)), *[(w.value, (N, k)) for w in problem.w], (problem.epilogue, (*rows, N))]
+    return _plan_with_copies(problem, batch, programs, whole_groups, as_groups, with_counts)
+
+
+def _plan_with_copies(
+    problem: Gemm,
+    batch: Sequence[int],
+    programs: Sequence[tuple[Program, Shape]],
+    find: Callable[[Access, Sequence[int]], tuple[int, int] | None],
+    fold: Folding,
+    plan: Callable[[Gemm], Plan],
+) -> Plan:
+    """Each program comes with its axes after `batch`. A tensor for which `find` has no one stride goes through a copy."""
+    tensors, copies, axes = list(problem.tensors), {}, len(batch)
+    for program, lengths in programs:
         for slot in tensors_of(program):
             access = problem.access(slot)
-            if (rows := _folded(access, batch)) is None:
-                columns = -(-length // access.blocks[-1])
-                layout = Strided((problem.shape[1], columns), (columns, 1), access.layout.dtype, True)
-                copies[slot] = access, (*batch, length), columns
-                access, rows = access._replace(layout=layout, strides=(int(columns > 1),)), (1, columns)
-            blocks, strides = (1, rows[0], access.blocks[-1]), (0, rows[1], access.strides[-1])
-            tensors[slot] = access._replace(blocks=blocks, strides=strides)
+            if (found := find(access, batch)) is None:
+                grid = [-(-length // block) for length, block in zip(lengths, access.blocks[axes:], strict=True)]
+                steps = tuple([math.prod(grid[axis:]) for axis in range(len(grid) + 1)])
+                layout = Strided((math.prod(batch), *grid), steps, access.layout.dtype, True)
+                copies[slot] = access, (*batch, *lengths), (*batch, *grid)
+                own = [step if size > 1 else 0 for step, size in zip(steps[1:], grid, strict=True)]
+                access, found = access._replace(layout=layout, strides=(*[0] * axes, *own)), (1, steps[0])
+            tensors[slot] = fold(access, found)
     inner = plan(problem._replace(tensors=tuple(tensors)))
     if not copies:
         return inner
@@ -249,21 +312,21 @@ def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan
     def run(*arguments: Any) -> None:
         flat = list(arguments)
         grids = {slot: as_bits(grid_of(arguments[slot], *copy[:2])) for slot, copy in copies.items()}
-        buffers = {slot: grids[slot].new_empty((*batch, columns)) for slot, (_, _, columns) in copies.items()}
+        buffers = {slot: grids[slot].new_empty(shape) for slot, (_, _, shape) in copies.items()}
         for slot, (access, _, _) in copies.items():
             if slot not in written:
-                buffers[slot].copy_(spread(grids[slot], access.blocks[:-1], window))
+                buffers[slot].copy_(spread(grids[slot], access.blocks[:axes], window))
             flat[slot] = buffers[slot].view(access.layout.dtype)
         inner.run(*flat)
         for slot in copies.keys() & written:
-            collect(grids[slot], copies[slot][0].blocks[:-1], window, buffers[slot])
+            collect(grids[slot], copies[slot][0].blocks[:axes], window, buffers[slot])
 
-    copied = sum(math.prod(batch) * columns * access.layout.dtype.itemsize for access, _, columns in copies.values())
+    copied = sum(math.prod(shape) * access.layout.dtype.itemsize for access, _, shape in copies.values())
     return replace(inner, run=run, workspace=inner.workspace + copied).because("the batch axes need a copy")
 
 
 def _folded(access: Access, batch: Sequence[int]) -> tuple[int, int] | None:
-    """The block and the stride with which the rows reach a tensor, if there are such."""
+    """The block and the stride with which the flattened batch reaches a tensor, if there are such."""
     axes = [axis for axis in zip(batch, access.blocks, access.strides, strict=False) if axis[0] > 1]
     shared = 1
     while axes and axes[-1][0] == axes[-1][1]:
