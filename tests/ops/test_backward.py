@@ -1,8 +1,6 @@
 """The backward passes of `glu`, the norms and `softmax`, against float64 autograd."""
 
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -208,20 +206,9 @@ def test_other_calls_raise_rather_than_drop_a_gradient(name, case):
         (result + leaf).sum().backward()
 
 
-@pytest.mark.parametrize("name", ["gemm", "reduce", "attention"])
+@pytest.mark.parametrize("name", ["reduce", "attention"])
 def test_other_operations_raise_rather_than_drop_a_gradient(name):
     leaf = torch.randn(1, 1, 2, 32, requires_grad=True)
-    others = {"gemm": (torch.ones(2, 32),), "reduce": ("sum",), "attention": (leaf, leaf)}[name]
+    others = {"reduce": ("sum",), "attention": (leaf, leaf)}[name]
     with fb.options(backend="reference"), pytest.raises(NotImplementedError, match=f"{name} has no backward pass"):
         (getattr(fb, name)(leaf, *others).sum() + leaf.sum()).backward()
-
-
-def test_the_documented_epilogue_trains():
-    """Each gradient is a sum of at most 256 terms in float32, each with a few roundings of its own."""
-    page, names = (Path(__file__).parents[2] / "docs/fusion.md").read_text(), {}
-    exec(next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Function" in code), names)
-    x, w, seed = names["x"].detach(), names["w"].detach(), torch.randn(names["y"].shape)
-    assert names["x"].grad.any() and names["w"].grad.any()
-    terms = 2 * seed.double().abs() * (x.double().abs() @ w.double().abs().mT)
-    errors = 64 * UNIT * terms @ w.double().abs(), 64 * UNIT * terms.mT @ x.double().abs()
-    assert_gradients(names["SquaredReLU"].apply, lambda x, w: F.relu(x @ w.mT).square(), (x, w), [seed], errors)

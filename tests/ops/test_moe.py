@@ -233,10 +233,10 @@ def test_the_operators_keep_their_promises():
         torch.library.opcheck(operator, args)
 
 
-def test_a_gradient_is_refused_and_not_dropped():
-    *given, weights = layer(3, "cpu")
+def test_a_gradient_through_quantized_experts_is_refused_and_not_dropped():
+    x, *rest = layer(3, "cpu")
     with pytest.raises(NotImplementedError, match="has no backward pass"):
-        fb.moe(*given, weights.requires_grad_()).sum().backward()
+        fb.moe(x.requires_grad_(), *rest).sum().backward()
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -43,18 +44,39 @@ _STEEP = ("sqrt", "sloped")  # whose slope may be infinite at 0, where a `relu` 
 
 def differentiated(function: str, place: int) -> str:
     """The text of a function's derivative by one of its inputs, which is f32."""
-    count, program = read_text(function)
-    variable = load(place, "f32")
-    value = rebuild(program, lambda node: variable if (node.op, node.constant) == ("load", place) else node)[-1].args[0]
-    return as_text(count, [_slope(value, variable)])
+    count, results, (variable,) = _with_variables(function, (place,))
+    return as_text(count, [_or_zero(_slope(results[0], variable), results[0])])
 
 
-def _slope(value: Node, variable: Node) -> Node:
-    """The derivative of an f32 value by one of the nodes that it is made from."""
+@functools.lru_cache(1024)
+def pulled_back(function: str, places: tuple[int, ...]) -> str:
+    """The text of a function that also takes each result's gradient, and gives the gradients of some f32 inputs."""
+    count, results, variables = _with_variables(function, places)
+
+    def gradient(variable: Node) -> Node:
+        slopes = [(load(count + i, "f32"), _slope(result, variable)) for i, result in enumerate(results)]
+        terms = [given * slope for given, slope in slopes if slope is not None]
+        return functools.reduce(operator.add, terms) if terms else constant(0, "f32")
+
+    return as_text(count + len(results), [gradient(each) for each in variables])
+
+
+def inputs_read(function: str) -> set[Any]:
+    return {step.constant for step in read_text(function)[1] if step.op == "load"}
+
+
+def _with_variables(function: str, places: Sequence[int]) -> tuple[int, list[Node], list[Node]]:
+    """A function's count of inputs, its results, and the one node that each of `places` is in them."""
+    (count, program), variables = read_text(function), {place: load(place, "f32") for place in places}
+    nodes = rebuild(program, lambda node: variables.get(node.constant, node) if node.op == "load" else node)
+    return count, [node.args[0] for node in nodes if node.op == "store"], list(variables.values())
+
+
+def _slope(value: Node, variable: Node) -> Node | None:
+    """The derivative of an f32 value by a node. None is 0."""
 
     @functools.cache
     def of(node: Node) -> Node | None:
-        """None is 0."""
         if node is variable:
             return constant(1, "f32")
         if node.type[0] != "f" or node.op in _STEPWISE:
@@ -86,7 +108,7 @@ def _slope(value: Node, variable: Node) -> Node:
                 terms.append(where(apply("eq", inner, 0), 0, term) if node.op in _STEEP else term)
         return functools.reduce(operator.add, terms) if terms else None
 
-    return _or_zero(of(value), value)
+    return of(value)
 
 
 def _as_activation(node: Node) -> tuple[str, Node] | None:

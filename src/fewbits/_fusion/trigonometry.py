@@ -1,7 +1,7 @@
 """The sine and the cosine of any f32, in the operations that a program has.
 
-The argument is reduced in integers, after Payne and Hanek, with no branch and no table in memory. NVIDIA's library reads
-its table with a load that may pass `pdl_wait`, so a kernel that called it would lose its dependent launch.
+The argument is reduced in integers, after Payne and Hanek, with no branch and no table in memory. NVIDIA's library
+reads its table with a load that may pass `pdl_wait`, so a kernel that called it would lose its dependent launch.
 """
 
 import math

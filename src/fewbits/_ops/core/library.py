@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -32,8 +33,14 @@ KERNELS: dict[Any, Callable[..., Any]] = {}  # the function behind each operator
 
 # The backward pass of a call whose operands and outputs are plain tensors. It takes the call, the inputs, the numbers,
 # the outputs' gradients, and for each input its dtype, or None if it needs no gradient. It gives gradients by slot.
+# An output of integers stands in the place of its gradient.
 Derivative = Callable[[Any, Inputs, Numbers, list[torch.Tensor], list[Any]], dict[int, Any]]
 Implementation = Callable[[Any, Inputs, Numbers, str], list[torch.Tensor]]  # of the call, inputs, numbers and options
+
+
+def deferred(operation: str, name: str) -> Derivative:
+    """One in an operation's module `gradients`, which calls that operation and so cannot be imported by it."""
+    return lambda *given: getattr(import_module(f"fewbits._ops.{operation}.gradients"), name)(*given)
 
 
 class Operator:
@@ -74,18 +81,22 @@ class Operator:
         ctx.numbers = None if numbers else []  # autograd takes an empty list for a list of tensors
         ctx.call = None
         if self.derivative and not kinds.endswith(_INTO_OUT) and members_of(from_text(text)).are_plain:
-            ctx.call = text, numbers, options
-            ctx.save_for_backward(*tensors)
+            # Nobody knows which kernel follows one of a backward pass.
+            ctx.call = text, kinds, numbers, options.replace("pdl=eager", "pdl=safe")
+            ctx.save_for_backward(*tensors, *[None if each.is_floating_point() else each for each in output])
 
     def _backward(self, ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
         if ctx.call is None or self.derivative is None:
             name, partly = self._name, self.derivative is not None
             results = [like and _missing_gradient(gradients, name, partly, *like) for like in ctx.inputs]
         else:
-            (text, numbers, options), dtypes = ctx.call, [like and like[1] for like in ctx.inputs]
+            (text, kinds, numbers, options), dtypes = ctx.call, [like and like[1] for like in ctx.inputs]
+            saved = ctx.saved_tensors
+            inputs, integers = _restored(saved, kinds), saved[len(dtypes) :]
+            gradients = [given if own is None else own for given, own in zip(gradients, integers, strict=True)]
             with restored(options):
-                found = self.derivative(from_text(text), ctx.saved_tensors, numbers, gradients, dtypes)
-            results = [found[slot] for slot in range(len(dtypes))]
+                found = self.derivative(from_text(text), inputs, numbers, gradients, dtypes)
+            results = [dtype and found[slot] for slot, dtype in enumerate(dtypes)]
         return results, None, None, None, ctx.numbers, None
 
 
@@ -121,14 +132,17 @@ class WritingOperator:
 
 def _taking_text(function: Implementation) -> Callable[..., Any]:
     def call(tensors: list[torch.Tensor], kinds: str, text: str, _: str, numbers: Numbers, options: str) -> Any:
-        rest = iter(tensors)
-        inputs = [
-            None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
-            for kind in kinds.removesuffix(_INTO_OUT).split()
-        ]
-        return function(from_text(text), inputs, numbers, options)
+        return function(from_text(text), _restored(tensors, kinds), numbers, options)
 
     return call
+
+
+def _restored(tensors: Sequence[torch.Tensor], kinds: str) -> Inputs:
+    rest = iter(tensors)
+    return [
+        None if kind == "absent" else next(rest) if kind == "tensor" else next(rest).view(getattr(torch, kind))
+        for kind in kinds.removesuffix(_INTO_OUT).split()
+    ]
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -22,6 +22,7 @@ Numbers = Sequence[float]
 Shape = tuple[int, ...]
 Dtypes = tuple[Any, ...]  # of each input, or None for an absent one
 PARTS = ("data", "scale", "zero_point", "global_scale")
+EPILOGUE = "epilogue"  # the name of a `Computed` that takes accumulators
 
 
 @static

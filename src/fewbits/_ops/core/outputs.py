@@ -10,7 +10,7 @@ from fewbits._checks import output_dtype
 from fewbits._formats import WHOLE, Format, as_format, axis_blocks, has_global_scale
 from fewbits._ir import Node, kept, number, store
 from fewbits._ops.core.encoding import static
-from fewbits._ops.core.operands import Computed, Dtypes, Inputs, OperandSpec, Stored, values_of
+from fewbits._ops.core.operands import EPILOGUE, Computed, Dtypes, Inputs, OperandSpec, Stored, values_of
 from fewbits._qtensor import Calibrated, QTensor, assemble, is_odd, part_names
 
 To = torch.dtype | Format | str | Calibrated | None
@@ -123,7 +123,9 @@ class Members(NamedTuple):
 
     @property
     def are_plain(self) -> bool:
-        return all(not isinstance(each, Computed) and each.format is None for each in (*self.operands, *self.outputs))
+        """An epilogue is, if its tensors are."""
+        operands = [part for each in self.operands for part in (each.parts if each.name == EPILOGUE else (each,))]
+        return all(not isinstance(each, Computed) and each.format is None for each in (*operands, *self.outputs))
 
 
 @kept

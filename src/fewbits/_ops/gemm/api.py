@@ -8,7 +8,8 @@ from fewbits._checks import check_floats, check_tensor
 from fewbits._fusion import Fused
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.explain import explainable
-from fewbits._ops.core.operands import PARTS, Computed, OperandSpec, Source, Stored, natural_dtype
+from fewbits._ops.core.library import deferred
+from fewbits._ops.core.operands import EPILOGUE, PARTS, Computed, OperandSpec, Source, Stored, natural_dtype
 from fewbits._ops.core.operation import Operation
 from fewbits._ops.core.outputs import To, resolve, result_of
 from fewbits._ops.gemm import lowering
@@ -44,7 +45,7 @@ def gemm(
             for a `QTensor`.
         out: Where to write the result, or a tuple of such places. It implies `to` and keeps its strides.
     """
-    return _multiply(_gemm, x, w, bias, epilogue, to, out)
+    return multiply(_gemm, x, w, bias, epilogue, to, out)
 
 
 def grouped_gemm(
@@ -79,7 +80,7 @@ def grouped_gemm(
         raise TypeError("grouped_gemm needs either offs or counts, and not both")
     name, sizes = ("counts", counts) if offs is None else ("offs", offs)
     check_tensor(name, sizes)
-    return _multiply(_grouped, x, w, bias, epilogue, to, out, sizes, offs is None, _hint(expected_rows))
+    return multiply(_grouped, x, w, bias, epilogue, to, out, sizes, offs is None, _hint(expected_rows))
 
 
 def _hint(expected_rows: Any) -> int:
@@ -94,7 +95,7 @@ def _hint(expected_rows: Any) -> int:
     return rows
 
 
-def _multiply(
+def multiply(
     operation: Operation, x: Any, w: Any, bias: Any, epilogue: Any, to: Any, out: Any,
     sizes: torch.Tensor | None = None, masked: bool = False, expected_rows: int = 0,
 ) -> Any:  # fmt: skip
@@ -176,7 +177,7 @@ def _take_epilogue(arguments: Arguments, epilogue: Any, products: int) -> Comput
             f"the epilogue's function leaves {epilogue.accumulators} of its parameters for accumulators; "
             f"it must take {products} before its tensors, one for each w"
         )
-    return arguments.fused("epilogue", epilogue)
+    return arguments.fused(EPILOGUE, epilogue)
 
 
 def _one_each(name: str, values: Any, count: int) -> tuple[Any, ...]:
@@ -185,6 +186,6 @@ def _one_each(name: str, values: Any, count: int) -> tuple[Any, ...]:
     return tuple(values)
 
 
-_gemm = Operation("gemm", lowering.allocate, lowering.plan)
-_grouped = Operation("grouped_gemm", lowering.allocate, lowering.plan)
+_gemm = Operation("gemm", lowering.allocate, lowering.plan, deferred("gemm", "gemm_gradients"))
+_grouped = Operation("grouped_gemm", lowering.allocate, lowering.plan, deferred("gemm", "gemm_gradients"))
 explainable(gemm, grouped_gemm)

@@ -240,7 +240,9 @@ def _checking_groups(inner: Plan, groups: GroupsSpec, rows: int) -> Plan:
 
 # Folding the batch axes of a GEMM into its rows, or with a batch of weights into its groups.
 
-Folding = Callable[[Access, tuple[int, int]], Access]  # gives three axes, from the block and the stride of the folded one
+Folding = Callable[
+    [Access, tuple[int, int]], Access
+]  # to three axes, given the folded one's block and stride
 
 
 def plan_folded(problem: Gemm, batch: Sequence[int], plan: Callable[[Gemm], Plan]) -> Plan:
@@ -291,7 +293,7 @@ def _plan_with_copies(
     fold: Folding,
     plan: Callable[[Gemm], Plan],
 ) -> Plan:
-    """Each program comes with its axes after `batch`. A tensor for which `find` has no one stride goes through a copy."""
+    """Each program comes with its axes after `batch`. A tensor for which `find` has no one stride is copied."""
     tensors, copies, axes = list(problem.tensors), {}, len(batch)
     for program, lengths in programs:
         for slot in tensors_of(program):

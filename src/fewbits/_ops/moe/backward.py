@@ -83,8 +83,12 @@ def route_of(index: torch.Tensor, experts: int) -> Route:
     moved = torch.arange(count, device=device) + (padded_starts - starts).index_select(0, owners)
     moved = torch.where(owners < experts, moved, rows)
     places = torch.zeros_like(order).scatter(0, order, moved)
-    pairs = order.new_full((rows + 1,), count).scatter(0, moved, order)[:rows]  # only the last is written twice
-    return Route(padded_starts[1:].int(), places.int().view(index.shape), pairs)
+    return Route(padded_starts[1:].int(), places.int().view(index.shape), pairs_of_rows(moved, order, rows))
+
+
+def pairs_of_rows(places: torch.Tensor, pairs: torch.Tensor, rows: int) -> torch.Tensor:
+    """`Route.pairs`, from each of `pairs`' places."""
+    return pairs.new_full((rows + 1,), pairs.numel()).scatter(0, places, pairs)[:rows]  # only the last is written twice
 
 
 def sum_by_expert(rows: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,7 @@ from fewbits._ops.cast.quantize import quantize
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.binding import Binding
 from fewbits._ops.core.encoding import static
+from fewbits._ops.core.library import deferred
 from fewbits._ops.core.operands import PARTS, Inputs, OperandSpec, Shape, Source, Stored, natural_dtype
 from fewbits._ops.core.operation import Allocated, Operation
 from fewbits._ops.core.outputs import Output, Resolved, result_of
@@ -164,5 +165,5 @@ def _contiguous(rows: int, columns: int, dtype: torch.dtype) -> Strided:
     return Strided((rows, columns), (columns, 1), dtype, True)
 
 
-_dispatch = Operation("moe_dispatch", _allocate_dispatched, _plan_dispatch)
-_combine = Operation("moe_combine", _allocate_combined, _plan_combine)
+_dispatch = Operation("moe_dispatch", _allocate_dispatched, _plan_dispatch, deferred("moe", "dispatch_gradients"))
+_combine = Operation("moe_combine", _allocate_combined, _plan_combine, deferred("moe", "combine_gradients"))
