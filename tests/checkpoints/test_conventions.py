@@ -291,6 +291,13 @@ def test_what_cannot_be_read_is_refused_from_the_config_alone(tmp_path, config, 
         load(tmp_path)
 
 
+@pytest.mark.parametrize(("wrong", "said"), [({"bits": 8}, r"int8\[1,64\]"), ({"group_size": 32}, r"int4\[1,32\]")])
+def test_tensors_of_another_scheme_are_refused_with_the_configs(tmp_path, wrong, said):
+    publish(tmp_path, "llama", GPTQ | wrong, gptq())
+    with pytest.raises(ValueError, match=f"has shape .*, since the quantization config says {said}"):
+        load(tmp_path)
+
+
 def test_gguf_is_named(tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").touch()
     for source in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):

@@ -130,6 +130,31 @@ def test_a_model_without_gradients_has_its_tokens_count_alike():
     assert error(calibrated, original, x) < 0.7 * error(plain, original, x)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode(), torch.autocast("cpu")], ids=["inference", "autocast"])
+def test_the_callers_mode_changes_no_bit(mode):
+    original, given = nn.Sequential(Block(), Block()), [correlated(256)]
+    with mode:
+        inside = fb.convert(copy.deepcopy(original), INT4, calibration=given)
+    assert_same_layers(inside, fb.convert(original, INT4, calibration=given))
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "fp8_tensor"])
+def test_an_input_that_was_all_zeros_keeps_a_dynamic_scale(recipe):
+    original, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), torch.randn(32, 64)
+    model = fb.convert(copy.deepcopy(original), recipe, calibration=[torch.zeros(8, 64)])
+    assert [type(each.activation) for each in model] == [fb.Format, fb.Calibrated]
+    assert error(model[0], original[0], x) < 0.25 * original[0](x).norm()
+
+
+@pytest.mark.parametrize("calibration", [None, [torch.eye(64)]])
+@pytest.mark.parametrize("format", ["int4[1,32]", "uint4[1,32]:zero_point=True", "nvfp4"])
+def test_every_scale_is_positive(format, calibration):
+    """Some of vLLM's kernels misread negative ones."""
+    layer = nn.Linear(64, 64)
+    layer.weight.data[0].abs_(), layer.weight.data[1].abs_().neg_()
+    assert (fb.convert(layer, fb.Recipe(format), calibration=calibration).weight.qtensor.scale.float() > 0).all()
+
+
 def test_an_expert_with_few_tokens_or_none_is_no_worse():
     model = tiny("qwen3_moe").model.layers[0].mlp.experts
     x, index = correlated(1024, 128), torch.zeros(1024, 1, dtype=torch.int64)

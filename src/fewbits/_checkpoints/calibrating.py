@@ -70,7 +70,9 @@ def calibrate_checkpoint(
         job.run(as_batches(model, keyword_batches(windows[:count], device)), text.seed, done)
         for site in choice.sites:
             if choice.meant[site.name].static and not isinstance(done[site.name].inputs[0], Calibrated):
-                raise ValueError(f"text never reaches {layer_called(site.name)}, so its input has no scale; use --skip")
+                raise ValueError(
+                    f"text gives {layer_called(site.name)} no input but zeros, if any, so that has no scale; use --skip"
+                )
         tokens = windows[count : count + HELD_OUT]
         (batch,) = as_batches(model, [{"input_ids": tokens}])
         original, scores = job.stage.run(batch).logits, {}

@@ -66,9 +66,9 @@ class Stored:
             if self.turned:  # the values of one column lie in the same order either way
                 shapes = [*map(_swapped, shapes), *(each for each in shapes if each[-1:] == (1,))]
             if entry.shape not in shapes:
-                check_fit(
-                    self._called(part), entry.shape, shapes[0], _swapped(self.shape) if self.turned else self.shape
-                )
+                sizes = _swapped(self.shape) if self.turned else self.shape
+                reason = f", since the quantization config says {self.scheme.weight}"
+                check_fit(self._called(part), entry.shape, shapes[0], sizes, reason)
         # Calibration leaves behind scales of inputs that end up dynamic, and zero points that are all zero.
         known = {self._key(part) for part in self.convention.suffixes if self._has(part)}
         if self._has("global_scale") and not has_global_scale(self.scheme.weight):

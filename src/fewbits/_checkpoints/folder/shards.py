@@ -180,14 +180,17 @@ def read_plain(shards: Shards, key: str) -> torch.Tensor:
     return tensor
 
 
-def check_fit(name: str, shape: Sequence[int], wanted: Sequence[int], sizes: Sequence[int] | None = None) -> None:
+def check_fit(
+    name: str, shape: Sequence[int], wanted: Sequence[int], sizes: Sequence[int] | None = None, reason: str = ""
+) -> None:
     """`sizes` are those of the config, where the tensor is packed or has an element for each block."""
     try:
         check_shape(name, tuple(shape), tuple(wanted))
     except ValueError as error:
         axes = zip(shape, wanted, sizes or wanted, strict=False)
         wrong = [(found * size // max(due, 1), size) for found, due, size in axes if found != due]
-        raise (Misfit(str(error), wrong[0]) if wrong and len(shape) == len(wanted) else error) from None
+        message = f"{error}{reason}"
+        raise (Misfit(message, wrong[0]) if wrong and len(shape) == len(wanted) else ValueError(message)) from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -96,6 +96,7 @@ class Calibration(ExitStack):
         with ExitStack() as stack:
             for each in (torch.inference_mode(False), torch.no_grad(), options(batch_invariant=False)):
                 stack.enter_context(each)
+            stack.enter_context(torch.autocast(self.stage.device.type, enabled=False))
             if self.stage.device.type == "cuda":
                 stack.enter_context(_deterministic())
             stack.enter_context(self.stage)
@@ -168,12 +169,16 @@ class Calibration(ExitStack):
         return layer._replace(weights=[q.to(self._homes[name]) for q in layer.weights])
 
     def _inputs(self, name: str) -> list[Input]:
-        """Servers join the projections of one input, so those share a static scale. It is a power of two."""
+        """Servers join the projections of one input, so those share a static scale. It is a power of two.
+
+        Zeros tell nothing of an input's size, and a scale from them would clip every later input.
+        """
         format, count = self._recipes[name].activation, 1 + (name in self._found.experts)
         found = [self._trace.largest[each] for each in self._joined.get(name, [name]) if each in self._trace.largest]
-        if format is None or not found or not is_static(self._recipes[name]):
+        largest = torch.stack(found).amax(0) if found else torch.zeros(count)
+        if format is None or not is_static(self._recipes[name]) or not largest.all():
             return [format] * count
-        return [_static(format, amax * _HEADROOM) for amax in torch.stack(found).amax(0)]
+        return [_static(format, amax * _HEADROOM) for amax in largest]
 
     def _round(self, step: list[str], seen: Iterator[tuple[int, Seen, Seen]]) -> dict[str, Rounded]:
         name, inputs = step[0], self._inputs(step[0])

@@ -112,9 +112,11 @@ class Stage(ExitStack):
             self._quantized = {}
 
     def placed(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Few CPUs multiply 16-bit floats quickly."""
-        widened = self.device.type == "cpu" and tensor.dtype in FLOATS and not isinstance(tensor, Weight)
-        return tensor.to(self.device, torch.float32 if widened else tensor.dtype)
+        """Few CPUs multiply 16-bit floats quickly, and no gradient passes a tensor that was made in inference mode."""
+        if isinstance(tensor, Weight):
+            return tensor.to(self.device, tensor.dtype)
+        widened = self.device.type == "cpu" and tensor.dtype in FLOATS
+        return tensor.to(self.device, torch.float32 if widened else tensor.dtype, copy=tensor.is_inference())
 
     def stored(self, name: str, own: str) -> torch.Tensor:
         """A tensor of a module that is not loaded."""
