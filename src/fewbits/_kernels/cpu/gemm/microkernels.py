@@ -19,7 +19,7 @@ COLUMNS = {1: 4, 2: 2, 3: 2, 4: 2}  # of a tile, by its rows: what sixteen regis
 _NIBBLES = 4  # in a 16-bit word
 NIBBLE_STEP = _NIBBLES * WIDTH
 _UNROLL = 8
-AHEAD = 512  # the bytes by which a row of w is prefetched
+AHEAD = 2048 if LANES == 16 else 512  # the bytes by which a row of w is prefetched, as measured with each width
 
 
 class Dot(NamedTuple):

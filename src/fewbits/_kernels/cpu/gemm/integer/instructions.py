@@ -34,6 +34,11 @@ class Method(NamedTuple):
         return WORDS * 32 // self.bits
 
     @property
+    def widest(self) -> int:
+        """The words of w in a vector, for the kernels that take more than a step at once where they can."""
+        return max(self.lanes, WORDS)
+
+    @property
     def x_size(self) -> int:
         """The bytes of an element of x. `vpmaddubsw` would saturate on whole bytes, so there they are widened."""
         return 2 if self.instruction == "generic" or (self.instruction == "vpmaddubsw" and self.bits == 8) else 1
@@ -56,12 +61,12 @@ class Method(NamedTuple):
         return [(halves >> self.bits * part & mask).regrouped(I32) for part in range(self.parts)]
 
     def arranged(self, x: Value) -> list[Value]:
-        """A step of x, as the words that go with each part."""
-        return [x.shuffle(range(part, self.step, self.parts)).regrouped(I32) for part in range(self.parts)]
+        """The x that goes with a vector of w, as the words for each part."""
+        return [x.shuffle(range(part, x.lanes, self.parts)).regrouped(I32) for part in range(self.parts)]
 
-    def ones(self, beside: Value) -> Value:
-        """A part whose products with x are its elements."""
-        return beside.constant(0x01010101 if self.x_size == 1 else 0x00010001, I32, WORDS)
+    def ones(self, x: Value) -> Value:
+        """A part whose products with these words of x are their elements."""
+        return x.like(0x01010101 if self.x_size == 1 else 0x00010001)
 
 
 class Sum:
@@ -99,11 +104,11 @@ class Sum:
         return joined(self._wide)
 
 
-def halves_summed(method: Method, steps: list[list[tuple[Value, Value]]], zero: Value) -> Value:
-    """From the parts of w and of x in up to four steps of 4-bit codes, the sum of each half of a step, in order."""
+def sums_of_32(method: Method, vectors: list[list[tuple[Value, Value]]], zero: Value) -> Value:
+    """From the parts of w and of x in up to four vectors of 4-bit codes, the sum of every 32 products, in order."""
     is_narrow = method.instruction == "vpmaddubsw"  # two terms, and then four times as many, still fit
-    sums = [zero] * 4
-    for i, pairs in enumerate(steps):
+    sums, lanes = [zero] * 4, zero.lanes
+    for i, pairs in enumerate(vectors):
         if is_narrow:
             sums[i] = (_vpmaddubsw(*pairs[0]) + _vpmaddubsw(*pairs[1])).regrouped(I32)
         else:
@@ -113,14 +118,17 @@ def halves_summed(method: Method, steps: list[list[tuple[Value, Value]]], zero: 
             sums[i] = total.total()
 
     def merged(a: Value, b: Value, first: tuple[int, ...], apart: int) -> Value:
-        sides = [a.shuffle([at + i + each for at in (0, 4) for i in first], b) for each in (0, apart)]
+        if method.instruction == "vpdpbusd":  # the sum of two words still fits 16 bits
+            return _vpmaddwd(both := _vpackssdw(a, b), both.like(1))
+        order = [at + side + i for at in range(0, lanes, 4) for side in (0, lanes) for i in first]
+        sides = [a.shuffle([i + each for i in order], b) for each in (0, apart)]
         return (sides[0].regrouped(I16) + sides[1].regrouped(I16)).regrouped(I32) if is_narrow else sides[0] + sides[1]
 
-    low, high = (merged(sums[i], sums[i + 1], (0, 1, 8, 9), 2) for i in (0, 2))
-    result = merged(low, high, (0, 2, 8, 10), 1)
+    low, high = (merged(sums[i], sums[i + 1], (0, 1), 2) for i in (0, 2))
+    result = merged(low, high, (0, 2), 1)
     if is_narrow:
         result = _vpmaddwd(result.regrouped(I16), result.regrouped(I16).like(1))
-    return result.shuffle([half // 2 + half % 2 * 4 for half in range(WORDS)])
+    return result.shuffle([at + i for i in range(4) for at in range(0, lanes, 4)])
 
 
 def _added(left: list[Value], right: list[Value]) -> list[Value]:
@@ -147,6 +155,11 @@ def _vpmaddwd(left: Value, right: Value) -> Value:
 def _vpmaddubsw(unsigned: Value, signed: Value) -> Value:
     name = "x86.avx512.pmaddubs.w.512" if signed.lanes == 16 else "x86.avx2.pmadd.ub.sw"
     return _call(name, vector(I16, 2 * signed.lanes), unsigned.regrouped(I8), signed.regrouped(I8))
+
+
+def _vpackssdw(left: Value, right: Value) -> Value:
+    name = "x86.avx512.packssdw.512" if left.lanes == 16 else "x86.avx2.packssdw"
+    return _call(name, vector(I16, 2 * left.lanes), left, right)
 
 
 def _vpdpbusd(total: Value, unsigned: Value, signed: Value) -> Value:

@@ -13,7 +13,7 @@ from fewbits._kernels.cpu.gemm import gemv, scales, tasks
 from fewbits._kernels.cpu.gemm.gemv import Weight
 from fewbits._kernels.cpu.gemm.integer import microkernels
 from fewbits._kernels.cpu.gemm.integer.instructions import Method
-from fewbits._kernels.cpu.gemm.integer.microkernels import LONGEST_PIECE, ROUND, VECTOR, Inputs
+from fewbits._kernels.cpu.gemm.integer.microkernels import LONGEST_PIECE, VECTOR, Inputs, round_of
 from fewbits._kernels.cpu.gemm.microkernels import COLUMNS, Dot
 from fewbits._kernels.cpu.gemm.scales import CHUNK
 from fewbits._kernels.cpu.gemm.tasks import STRIDED_ROWS, TILE_COLUMNS, Kernel, Routine, Task, dequant_routine, run
@@ -103,7 +103,7 @@ def _gemv_32(problem: Gemm, method: Method) -> tuple[Any, list[Grid]]:
     if not all(found) or storages[0] != storages[-1]:
         found, storages = [[Grid()] * 2] * len(found), [["f32", "int32"]]
     (scale, zero_point), shifted = storages[0], problem.w[0].zero_point is not None
-    rest = problem.k % ROUND // method.step
+    rest = problem.k % round_of(method) // 32
     microkernel = deferred(microkernels.gemv_32, method, scale, zero_point if shifted else None, rest)
     return microkernel, [each for pair in found for each in pair]
 
@@ -146,14 +146,15 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
         rows = min(problem.shape[1], PANEL_ROWS, max(PANEL_INPUT_BYTES // (k_size * method.x_size), CHUNK))
         rows, columns = rows + -rows % unit, PANEL_COLUMNS
     chunk, transposes = columns if gemv_rows and direct else CHUNK, Grid() in grids
+    in_rounds = k_size + -k_size % round_of(method)
 
     shapes = Buffers(
-        x=(rows, (k_size + -k_size % ROUND) * method.x_size + 64),  # which keeps rows in other cache sets
+        x=(rows, in_rounds * method.x_size + 64),  # which keeps rows in other cache sets
         x_scales=scales.shape(rows, k_size, piece, step),
-        by_row=(rows if gemv_rows else 1, VECTOR * (k_size // max(piece, step) + 2)),
+        by_row=(rows if gemv_rows else 1, VECTOR * (k_size // max(piece, step) + 4)),
         w=(0 if direct else STRIDED_ROWS, k_size + 64),
-        scales=scales.shape(0 if grids and not transposes else chunk, k_size + -k_size % ROUND, piece, step),
-        transposed=(2 * chunk * transposes, (k_size + -k_size % ROUND) // 8),
+        scales=scales.shape(0 if grids and not transposes else chunk, in_rounds, piece, step),
+        transposed=(2 * chunk * transposes, in_rounds // 8),
         sums=(weights * rows, sum_size * columns + 64),
     )
     buffers, scratch = tasks.lay_out(shapes)

@@ -7,7 +7,7 @@ a block of several pieces is still rounded once.
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum, halves_summed
+from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum, sums_of_32
 from fewbits._kernels.cpu.gemm.microkernels import AHEAD, Dot, spread, tiles
 from fewbits._kernels.cpu.gemm.scales import CHUNK, LINE, locate
 from fewbits._kernels.cpu.jit.codecs import STORED
@@ -33,7 +33,6 @@ LONGEST_PIECE = 512
 VECTOR = 4 * WORDS  # the bytes of a step of w, and of each part of x that goes with it
 _PANEL_BYTES = 1 << 14  # which stay in the L1 cache
 _HALF = WORDS // 2
-ROUND = 256
 
 
 class Inputs(NamedTuple):
@@ -77,7 +76,7 @@ def arrange(method: Method, shifted: bool, address: Value) -> None:
                 partial = Sum(method, total.value)
                 for part, words in enumerate(method.arranged(at.load(I8 if size == 1 else I16, method.step))):
                     (at + part * VECTOR).store(words)
-                    partial.add(method.ones(at), words)
+                    partial.add(method.ones(words), words)
                 total.value = partial.total()
             sums = total.value * (-1 if shifted else -method.offset)
             lanes.value.store(sums)
@@ -93,65 +92,77 @@ def arrange(method: Method, shifted: bool, address: Value) -> None:
             line.value += LINE
 
 
+def round_of(method: Method) -> int:
+    """The elements along K in four vectors of 4-bit w, whose sums `gemv_32` scales at once."""
+    return 32 * method.widest
+
+
 def arrange_32(method: Method, shifted: bool, address: Value) -> None:
     """`arrange` for `gemv_32`. A row of `by_row` has a vector of sums and one of scales for each round."""
-    (dot, inputs), size = _read(address), method.x_size
+    (dot, inputs), size, lanes, span = _read(address), method.x_size, method.widest, round_of(method)
     with loop(0, dot.rows) as row:
         start, to = dot.x + row * dot.x_pitch, inputs.by_row + row * inputs.by_row_pitch
         scales = locate(inputs.scales, inputs.scales_pitch, row)
-        clear(start + dot.k * size, (-dot.k & ROUND - 1) * size)
-        with loop(0, (dot.k - 1) // ROUND + 1) as number:
-            steps, at = [], start + number * (ROUND * size)
-            for step in (at + i * method.step * size for i in range(4)):
-                parts = method.arranged(step.load(I8 if size == 1 else I16, method.step))
-                step.store(joined(parts))
-                steps.append([(method.ones(at), each) for each in parts])
-            sums = halves_summed(method, steps, at.constant(0, I32, WORDS)) * (-1 if shifted else -method.offset)
-            (to + number * 2 * VECTOR).store(joined([sums, sums.like(0)]))
+        clear(start + dot.k * size, (-dot.k & span - 1) * size)
+        with loop(0, (dot.k - 1) // span + 1) as number:
+            vectors = []
+            for at in (start + (number * span + first) * size for first in range(0, span, span // 4)):
+                parts = method.arranged(at.load(I8 if size == 1 else I16, span // 4))
+                at.store(joined(parts))
+                vectors.append([(method.ones(each), each) for each in parts])
+            sums = sums_of_32(method, vectors, row.constant(0, I32, lanes)) * (-1 if shifted else -method.offset)
+            (to + number * (8 * lanes)).store(joined([sums, sums.like(0)]))
         with loop(0, dot.k // dot.piece) as piece:
-            (to + piece // WORDS * 2 * VECTOR + VECTOR + piece % WORDS * 4).store((scales + piece * LINE).load(F32))
+            (to + (piece // lanes * lanes + lanes + piece) * 4).store((scales + piece * LINE).load(F32))
+
+
+def _padded(address: Value, element: Any, count: int, lanes: int) -> Value:
+    """Reads no more than `count` elements. Zeros follow them."""
+    values = address.load(element, count := min(count, lanes))
+    return values.shuffle([min(i, count) for i in range(lanes)], values.like(0))
 
 
 def gemv_32(method: Method, scale_storage: str, zero_storage: str | None, rest: int, address: Value) -> None:
-    """For 4-bit w in pieces of 32. A *round* is four steps, whose eight sums are scaled at once.
+    """For 4-bit w in pieces of 32, a round at a time. The last round may have only `rest` pieces.
 
-    Scales and zero points are read along their rows, in these storages. The last round may have only `rest` steps.
+    Scales and zero points are read along their rows, in these storages.
     """
-    dot, inputs = _read(address)
+    (dot, inputs), lanes, span = _read(address), method.widest, round_of(method)
 
-    def parameters(storage: str, start: Value, number: Value, steps: int) -> Value:
+    def parameters(storage: str, start: Value, number: Value, pieces: int) -> Value:
         codec = STORED[storage]
-        codes = (start + number * (WORDS * codec.size)).load(codec.storage, 2 * steps)
-        return codec.to_values(codes.shuffle([min(i, 2 * steps) for i in range(WORDS)], codes.like(0)))
+        at = start + number * (lanes * codec.size)
+        (at + AHEAD // 16 * codec.size).prefetch()
+        return codec.to_values(_padded(at, codec.storage, pieces, lanes))
 
     for tile in tiles(dot):
-        totals = tile.accumulators(F32, WORDS)
+        totals = tile.accumulators(F32, lanes)
 
-        def add_round(number: Value, steps: int, tile: Any = tile, totals: Any = totals) -> None:
+        def add_round(number: Value, pieces: int, tile: Any = tile, totals: Any = totals) -> None:
             for weights, column, sums in zip(tile.weights, tile.real, totals, strict=True):
-                at = weights + number * (4 * VECTOR)
-                for line in range(0, steps * VECTOR, 64):
+                at, words = weights + number * (span // 2), 4 * pieces
+                for line in range(0, 4 * words, 64):
                     (at + (line + AHEAD)).prefetch()
-                parts = [method.split((at + i * VECTOR).load(I32, WORDS)) for i in range(steps)]
-                scales = parameters(scale_storage, dot.scales + column * dot.scales_pitch, number, steps)
+                parts = [method.split(_padded(at + 4 * i, I32, words - i, lanes)) for i in range(0, words, lanes)]
+                scales = parameters(scale_storage, dot.scales + column * dot.scales_pitch, number, pieces)
                 for total, row, x in zip(sums, tile.rows, tile.inputs, strict=True):
-                    x, own = x + number * (ROUND * method.x_size), inputs.by_row + row * inputs.by_row_pitch
+                    x, own = x + number * (span * method.x_size), inputs.by_row + row * inputs.by_row_pitch
                     pairs = [
-                        [(part, (x + (i * len(step) + j) * VECTOR).load(I32, WORDS)) for j, part in enumerate(step)]
-                        for i, step in enumerate(parts)
+                        [(part, (x + (i * len(each) + j) * 4 * lanes).load(I32, lanes)) for j, part in enumerate(each)]
+                        for i, each in enumerate(parts)
                     ]
-                    initial, x_scales = (own + number * (2 * VECTOR)).load(I32, 2 * WORDS).split(WORDS)
+                    initial, x_scales = (own + number * (8 * lanes)).load(I32, 2 * lanes).split(lanes)
                     if zero_storage:
                         zero_points = inputs.zero_points + column * inputs.zero_points_pitch
-                        initial *= parameters(zero_storage, zero_points, number, steps) + method.offset
-                    exact = halves_summed(method, pairs, initial.like(0)) + initial
+                        initial *= parameters(zero_storage, zero_points, number, pieces) + method.offset
+                    exact = sums_of_32(method, pairs, initial.like(0)) + initial
                     total.value = _scaled(total.value, exact, scales, x_scales.view(F32))
 
-        with loop(0, dot.k // ROUND) as number:
-            add_round(number, 4)
+        with loop(0, dot.k // span) as number:
+            add_round(number, lanes)
         if rest:
-            with provided(dot.k % ROUND > 0):
-                add_round(dot.k // ROUND, rest)
+            with provided(dot.k % span > 0):
+                add_round(dot.k // span, rest)
         tile.add_to_sums(dot, totals)
 
 
@@ -229,7 +240,7 @@ def panel(method: Method, shifted: bool, is_short: bool, address: Value) -> None
     x and the sums need room for whole tiles. A piece `is_short` if it is half a step.
     """
     (dot, inputs), staged = _read(address), stack(address, _PANEL_BYTES)
-    half, lanes = method.step // 2, max(method.lanes, WORDS)
+    half, lanes = method.step // 2, method.widest
     group = _HALF * method.parts * LINE  # the bytes in the panel of half a step
     span = dot.piece.max(method.step)
     depth = address.like(_PANEL_BYTES // group * half) // span * span
