@@ -1,4 +1,4 @@
-"""A CPU launch compiled for another processor, as a program of its own that an emulator runs.
+"""A CPU launch compiled for another processor, as a program of its own that this one or an emulator runs.
 
 The program holds the launch's kernels, records and tensors, runs them on one thread, and prints the last tensor.
 """
@@ -18,6 +18,7 @@ from fewbits._kernels.cpu.jit.launch import Job
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
+HOST_FEATURES = set(binding.get_host_cpu_features().flatten().split(",")) if platform.system() == "Linux" else set()
 
 
 class Processor(NamedTuple):
@@ -32,12 +33,19 @@ class Processor(NamedTuple):
         return self.triple.startswith("aarch64")
 
     @property
+    def is_native(self):
+        return not self.is_arm and set(self.features.split(",")) <= HOST_FEATURES
+
+    @property
     def tools(self):
+        if self.is_native:
+            return "ld", "as"
         return ("qemu-aarch64", "aarch64-linux-gnu-ld") if self.is_arm else ("bochs", "ld", "as")
 
     @property
     def can_run(self):
-        return self.model and platform.machine() == "x86_64" and all(map(shutil.which, self.tools))
+        is_modelled = self.model and platform.machine() == "x86_64"
+        return (self.is_native or is_modelled) and all(map(shutil.which, self.tools))
 
     def become_the_host(self, monkeypatch):
         features = set(self.features.split(","))
@@ -49,8 +57,9 @@ class Processor(NamedTuple):
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX512 = "+avx2,+avx512f,+avx512bw,+avx512vl"
 PROCESSORS = [
+    Processor(X86, "haswell", "+avx2", "vpmaddubsw.*ymm", None),
     Processor(X86, "skylake-avx512", AVX512, "vpmaddubsw.*zmm", "corei7_skylake_x"),
-    Processor(X86, "icelake-client", AVX512 + ",+avx512vnni", "vpdpbusd.*zmm", "corei7_icelake_u"),
+    Processor(X86, "icelake-client", AVX512 + ",+avx512vnni,+gfni", "vpdpbusd.*zmm", "corei7_icelake_u"),
     Processor(X86, "alderlake", "+avx2,+avxvnni", "{vex}\\s+vpdpbusd.*ymm", None),
     Processor(ARM, "neoverse-n1", "+neon,+dotprod", "sdot", "neoverse-n1"),
     Processor(ARM, "cortex-a72", "+neon", "smull|smlal", "cortex-a72"),
@@ -112,7 +121,21 @@ def _integer(field):
     return f"ptrtoint (ptr {field} to i64)" if isinstance(field, str) else field
 
 
-ON_LINUX = """
+ON_X86_LINUX = """
+    .text
+    .globl _start
+_start:
+    call main
+    mov $1, %edi
+    mov result, %rsi
+    mov result_size, %rdx
+    mov $1, %eax  # write
+    syscall
+    xor %edi, %edi
+    mov $60, %eax  # exit
+    syscall
+"""
+ON_ARM_LINUX = """
     .text
     .globl _start
 _start:
@@ -221,8 +244,12 @@ def run(processor, assembly, folder: Path):
         done = call(*command, text=text)
         assert done.returncode == 0, done.stderr.decode()
 
+    if processor.is_native:
+        build("as", "-o", "program.o", text=assembly + ON_X86_LINUX)
+        build("ld", "program.o", "-o", "program")
+        return call("./program").stdout
     if processor.is_arm:
-        build("aarch64-linux-gnu-as", "-march=armv8.2-a+dotprod", "-o", "program.o", text=assembly + ON_LINUX)
+        build("aarch64-linux-gnu-as", "-march=armv8.2-a+dotprod", "-o", "program.o", text=assembly + ON_ARM_LINUX)
         build("aarch64-linux-gnu-ld", "program.o", "-o", "program")
         return call("qemu-aarch64", "-cpu", processor.model, "program").stdout
     (folder / "script").write_text(SCRIPT)

@@ -58,7 +58,7 @@ def test_an_earlier_nan_does_not_reach_a_piece_of_padding(rows):
 
 @needs_mprotect
 @pytest.mark.parametrize("format", ["int4[1,32]:scale=f16", "uint4[1,32]:zero_point=True"])
-@pytest.mark.parametrize("depth", [576, 704, 33_408])
+@pytest.mark.parametrize("depth", [64, 576, 960, 33_408])
 def test_groups_of_32_give_the_same_bits_however_their_scales_lie(format, depth):
     x, w = fb.quantize(torch.randn(3, depth), "int8[1,32]"), fb.quantize(torch.randn(2, 37, depth) + 1, format)
     parts = [each if each is None else before_a_guard_page(each.contiguous()) for each in (w.scale, w.zero_point)]

@@ -1,4 +1,4 @@
-"""The integer GEMMs with the instructions of AVX-512, VNNI and Arm: compiled, and run where there is an emulator."""
+"""The integer GEMMs for AVX2, AVX-512, VNNI and Arm: compiled, and run where this processor or an emulator can."""
 
 import re
 
@@ -21,7 +21,8 @@ CASES = {
     "gemv-8": (1, "int8_row", "int8_row"),
 }
 # These share all but a few lines with another processor.
-FEWER = {"skylake-avx512": ("panel-4", "panel-8"), "alderlake": ("panel-4",), "cortex-a72": ("panel-4", "gemv_32")}
+FEWER = dict.fromkeys(("haswell", "skylake-avx512"), ("panel-4", "panel-8", "gemv_32"))
+FEWER |= dict.fromkeys(("alderlake", "cortex-a72"), ("panel-4", "gemv_32"))
 
 
 @pytest.mark.parametrize(

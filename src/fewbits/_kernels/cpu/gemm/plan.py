@@ -2,7 +2,6 @@
 
 from fewbits._kernels.cpu.gemm import gemv, microkernels, panel, tasks
 from fewbits._kernels.cpu.gemm.integer import kernel as integer
-from fewbits._kernels.cpu.gemm.scales import CHUNK
 from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, epilogue_routine, rest_kernel
 from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.codecs import require
@@ -38,7 +37,7 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
         tiles = {"rows": height, "columns": microkernels.COLUMNS[height]}
     if gemv_rows < rows and in_integers:
         kernels["gemm_panel"] = integer.kernel(problem, epilogue)
-        tiles = {"rows": kernels["gemm_panel"].row_unit, "columns": CHUNK}
+        tiles = {"rows": kernels["gemm_panel"].row_unit, "columns": kernels["gemm_panel"].record.chunk}
     elif gemv_rows < rows:
         kernels["gemm_panel"] = panel.kernel(problem, epilogue)
         tiles = {"rows": panel.ROWS, "columns": panel.COLUMNS, "depth": panel.SLICE}

@@ -145,8 +145,8 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
         unit, microkernel = microkernels.panel_rows(method), deferred(microkernels.panel, method, shifted, piece < step)
         rows = min(problem.shape[1], PANEL_ROWS, max(PANEL_INPUT_BYTES // (k_size * method.x_size), CHUNK))
         rows, columns = rows + -rows % unit, PANEL_COLUMNS
-    chunk, transposes = columns if gemv_rows and direct else CHUNK, Grid() in grids
-    in_rounds = k_size + -k_size % round_of(method)
+    chunk = (columns if direct else CHUNK) if gemv_rows else microkernels.panel_columns(method)
+    transposes, in_rounds = Grid() in grids, k_size + -k_size % round_of(method)
 
     shapes = Buffers(
         x=(rows, in_rounds * method.x_size + 64),  # which keeps rows in other cache sets

@@ -58,8 +58,12 @@ def sum_type(method: Method) -> Any:
 
 
 def panel_rows(method: Method) -> int:
-    """Of a tile, which has CHUNK columns."""
     return 8 if method.lanes == CHUNK else 4
+
+
+def panel_columns(method: Method) -> int:
+    """With AVX-512 VNNI a word of x serves two vectors of w, or loading it would take as long as its products."""
+    return 2 * CHUNK if (method.instruction, method.lanes) == ("vpdpbusd", CHUNK) else CHUNK
 
 
 def arrange(method: Method, shifted: bool, address: Value) -> None:
@@ -235,26 +239,27 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 
 def panel(method: Method, shifted: bool, is_short: bool, address: Value) -> None:
-    """Of CHUNK columns or fewer, which are the lanes. Their parts go to a panel, and each tile of x passes over that.
+    """Of `panel_columns` or fewer, which are the lanes. Their parts go to a panel, and each tile of x passes over it.
 
     x and the sums need room for whole tiles. A piece `is_short` if it is half a step.
     """
     (dot, inputs), staged = _read(address), stack(address, _PANEL_BYTES)
-    half, lanes = method.step // 2, method.widest
-    group = _HALF * method.parts * LINE  # the bytes in the panel of half a step
+    half, lanes, width = method.step // 2, method.widest, panel_columns(method)
+    chunks = [locate(dot.scales, dot.scales_pitch, (dot.columns - 1).min(i) & -CHUNK) for i in range(0, width, CHUNK)]
+    group = _HALF * method.parts * 4 * width  # the bytes in the panel of half a step
     span = dot.piece.max(method.step)
     depth = address.like(_PANEL_BYTES // group * half) // span * span
-    # The next call's weights are fetched a line at a time, while this one multiplies.
-    fetched, last = Variable(dot.w + dot.w_pitch * CHUNK), dot.w + dot.w_pitch * (2 * CHUNK)
+    # The next call's weights are fetched a little at a time, while this one multiplies.
+    fetched, last = Variable(dot.w + dot.w_pitch * width), dot.w + dot.w_pitch * (2 * width)
     with loop(0, dot.k, depth) as first:
         stop = dot.k.min(first + depth)
-        for left in range(0, CHUNK, lanes):
+        for left in range(0, width, lanes):
             rows = [dot.w + (dot.columns - 1).min(left + i) * dot.w_pitch for i in range(lanes)]
             with loop(first, stop, half) as k:
                 to = staged + (k - first) * (group // half) + 4 * left
                 for word, words in enumerate(_transposed([row + k // (8 // method.bits) for row in rows])):
                     for part, values in enumerate(method.split(words)):
-                        (to + (word * method.parts + part) * LINE).store(values)
+                        (to + (word * method.parts + part) * 4 * width).store(values)
         end, piece_size = staged + (stop - first) * (group // half), dot.piece * (group // half)
         with loop(0, dot.rows, panel_rows(method)) as top:
             x_scales, line = locate(inputs.scales, inputs.scales_pitch, top), Variable(first // dot.piece * LINE)
@@ -262,31 +267,34 @@ def panel(method: Method, shifted: bool, is_short: bool, address: Value) -> None
             x, hop = Variable(dot.x + top * dot.x_pitch + first * method.x_size), Variable(top.like(4 * _HALF))
             row_sums = [dot.sums + (top + i) * dot.sums_pitch for i in range(panel_rows(method))]
             with loop(staged, end, piece_size) as start:
-                scale, own = dot.scales + line.value, [x_scales + line.value + 4 * i for i in range(panel_rows(method))]
-                sums = [(each + inputs.sums).load(I32).broadcast(CHUNK) for each in own]
+                own = [x_scales + line.value + 4 * i for i in range(panel_rows(method))]
+                sums = [(each + inputs.sums).load(I32).broadcast(width) for each in own]
                 if shifted:
-                    sums = [each * ((scale + dot.zero_points).load(I32, CHUNK) + method.offset) for each in sums]
+                    zero_points = joined([(each + line.value + dot.zero_points).load(I32, CHUNK) for each in chunks])
+                    sums = [each * (zero_points + method.offset) for each in sums]
                 exact = [*map(Variable, sums)]
                 with nullcontext(start) if is_short else loop(start, end.min(start + piece_size), group) as at:
-                    fetched.value.prefetch()
-                    fetched.value = last.min(fetched.value + 64)
+                    for ahead in range(0, 4 * width, 64):
+                        (fetched.value + ahead).prefetch()
+                    fetched.value = last.min(fetched.value + 4 * width)
                     _multiply(method, exact, at, x.value, dot.x_pitch)
                     x.value, hop.value = x.value + hop.value, hop.value.like(method.step * method.x_size) - hop.value
+                scales = joined([(each + line.value).load(F32, CHUNK) for each in chunks])
                 for at, value, x_scale in zip(row_sums, exact, own, strict=True):
-                    total = at.load(sum_type(method), CHUNK)
-                    at.store(_scaled(total, value.value, scale.load(F32, CHUNK), x_scale.load(F32)))
+                    at.store(_scaled(at.load(sum_type(method), width), value.value, scales, x_scale.load(F32)))
                 line.value += LINE
 
 
 def _multiply(method: Method, exact: list[Variable], panel: Value, x: Value, pitch: Value) -> None:
     """Half a step."""
     sums, rows = [Sum(method, each.value) for each in exact], [x + pitch * i for i in range(len(exact))]
+    width = panel_columns(method)
     for row in rows:
         (row + pitch * len(rows)).prefetch()
     for word in range(_HALF):
         for part in range(method.parts):
-            weights = (panel + (word * method.parts + part) * LINE).load(I32, CHUNK)
+            weights = (panel + (word * method.parts + part) * 4 * width).load(I32, width)
             for total, row in zip(sums, rows, strict=True):
-                total.add(weights, (row + (part * VECTOR + 4 * word)).load(I32).broadcast(CHUNK))
+                total.add(weights, (row + (part * VECTOR + 4 * word)).load(I32).broadcast(width))
     for each, total in zip(exact, sums, strict=True):
         each.value = total.total()
