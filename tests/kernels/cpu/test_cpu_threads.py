@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -129,3 +130,30 @@ def test_the_quota_is_read_from_either_version_of_control_groups(tmp_path, membe
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert threads.quota(tmp_path / "membership", tmp_path) == cores
+
+
+def test_an_interrupted_call_ends_only_once_the_pool_has(monkeypatch):
+    """The next call may write the same memory, as the next `generate` does."""
+    started, ended = threading.Event(), []
+
+    def work(_):
+        if threading.current_thread() is threading.main_thread():
+            assert started.wait(60)
+            raise KeyboardInterrupt
+        started.set()
+        time.sleep(0.1)
+        ended.append(True)
+
+    monkeypatch.setattr(threads, "_openmp", None)
+    with pytest.raises(KeyboardInterrupt):
+        threads.run_on(2, SimpleNamespace(ctypes=work), None, None, int)
+    assert ended
+
+
+def test_kernels_run_after_the_pool_has_shut_down(monkeypatch):
+    """As it does when the main thread ends, though a server's other threads go on."""
+    monkeypatch.setattr(threads, "_openmp", None)
+    threads._pool.shutdown()
+    torch.set_num_threads(2)
+    x = torch.randn(507, 509)
+    assert torch.equal(fb.dequantize(fb.fuse(lambda x: -x, x)), -x)

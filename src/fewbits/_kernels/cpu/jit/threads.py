@@ -12,6 +12,7 @@ import ctypes
 import math
 import multiprocessing
 import os
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -103,11 +104,29 @@ def run_on(workers: int, function: Any, argument: Any, memory: object, finished:
         if end - start > STALL and (first := finished()) and end - first > max(STALL, (first - start) // 4):
             _note_stall(first, end)
     else:
-        others = [_pool.submit(lambda _: function.ctypes(argument), memory) for _ in range(workers - 1)]
+        _run_on_pool(workers, function, argument, [memory])
+
+
+def _run_on_pool(workers: int, function: Any, argument: Any, memory: list[object]) -> None:
+    """Each of the pool's calls has a lock. The caller takes them all for good, so that a late call does nothing."""
+    locks = [threading.Lock() for _ in range(workers - 1)]
+
+    def assist(lock: threading.Lock, memory: object) -> None:
+        if lock.acquire(blocking=False):
+            try:
+                function.ctypes(argument)
+            finally:
+                lock.release()
+
+    try:
+        with suppress(RuntimeError):  # the pool takes no work once the main thread has ended
+            for lock in locks:
+                _pool.submit(assist, lock, memory)
         function.ctypes(argument)
-        for other in others:
-            if not other.cancel():
-                other.result()
+    finally:  # after Ctrl-C too, since the next call may use the same memory
+        for lock in locks:
+            lock.acquire()
+        memory.clear()
 
 
 def _note_stall(start: int, end: int) -> None:
