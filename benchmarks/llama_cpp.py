@@ -38,7 +38,7 @@ MODELS = {
 }
 RECIPES = {"Q4_0": "int4_int8", "Q8_0": "int8"}
 HEAD = "int8_row"
-PROMPTS, STEPS = (128, 1024), 64
+PROMPTS, STEPS, REPEATS = (128, 1024), 64, 3
 WINDOW, WINDOWS = 512, 8  # llama-perplexity scores the second half of each
 
 
@@ -109,7 +109,7 @@ def bandwidth() -> float:
         fb.quantize(torch.ones(1, 2048).expand(1 << 18, -1), "int8_row"),
     )
     words = w.data.view(torch.int64)
-    return w.data.nbytes / min(least_seconds(words.sum, 3), least_seconds(lambda: fb.gemm(x, w), 3))
+    return w.data.nbytes / min(least_seconds(words.sum), least_seconds(lambda: fb.gemm(x, w)))
 
 
 def bytes_read(model: Any) -> int:
@@ -119,19 +119,20 @@ def bytes_read(model: Any) -> int:
     return round(size(model) - experts * (1 - share))
 
 
-def least_seconds(function: Callable[[], object], repeats: int) -> float:
+def least_seconds(function: Callable[[], object]) -> float:
     times = []
-    for _ in range(repeats):
+    for _ in range(REPEATS):
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def their_speed(path: Path, prompt: int, steps: int, repeats: int) -> float:
-    options = "-t", torch.get_num_threads(), "-p", prompt, "-n", steps, "-r", repeats, "--no-warmup", "-o", "json"
-    (result,) = json.loads(run("llama-bench", "-m", path, *options))
-    return max(result["samples_ts"])
+def their_speed(path: Path, prompt: int, steps: int) -> float:
+    """With flash attention or without, whichever is faster. The first run warms it up."""
+    options = "-t", torch.get_num_threads(), "-p", prompt, "-n", steps, "-r", REPEATS, "-fa", "on,off", "--no-warmup"
+    results = json.loads(run("llama-bench", "-m", path, *options, "-o", "json"))
+    return max(speed for result in results for speed in result["samples_ts"])
 
 
 def tokens_of(prompt: int) -> torch.Tensor:
@@ -161,15 +162,14 @@ def speeds(files: Files, kind: str) -> Iterator[dict[str, Any]]:
     memory = {"read": bytes_read(model), "bandwidth": round(bandwidth())}
     check(model)
     for prompt in (*PROMPTS, 0):
-        repeats = 1 if prompt * memory["read"] > 1 << 37 else 3
         if prompt:
             fb.explain(model.generate, tokens_of(prompt), max_new_tokens=1, do_sample=False)
-            ours = prompt / least_seconds(lambda: generate(model, prompt, 1), repeats)  # noqa: B023
+            ours = prompt / least_seconds(lambda: generate(model, prompt, 1))  # noqa: B023
         else:
             generate(model, 4, 3)
-            longer, shorter = (least_seconds(lambda: generate(model, 4, n), repeats - 1) for n in (STEPS + 1, 1))  # noqa: B023
+            longer, shorter = (least_seconds(lambda: generate(model, 4, n)) for n in (STEPS + 1, 1))  # noqa: B023
             ours = STEPS / (longer - shorter)
-        theirs = their_speed(path, prompt, 0 if prompt else STEPS, min(repeats, 3 if prompt else 2))
+        theirs = their_speed(path, prompt, 0 if prompt else STEPS)
         row = {"model": files.name, "kind": kind, "prompt": prompt} | ({} if prompt else memory)
         yield row | {"tokens_per_second": {"fewbits": round(ours, 1), "llama.cpp": round(theirs, 1)}}
 
