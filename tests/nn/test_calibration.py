@@ -88,6 +88,27 @@ def test_rounding_is_gptq_and_a_sweep_of_descent_under_the_scales_that_it_chose(
     assert (x @ (values.float() - w).T).norm() < 0.7 * (x @ (fb.dequantize(like) - w).T).norm()
 
 
+class Narrowed(nn.Module):
+    """Of its first layer's 160 results, only a few sums of the first 64 matter."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.mixing = nn.Linear(64, 160), torch.randn(64, 8)
+
+    def forward(self, x):
+        return self.wide(x)[:, :64] @ self.mixing
+
+
+@pytest.mark.parametrize("recipe", [INT4, "nvfp4_weights", fb.Recipe("uint4[1,32]:zero_point=True")])
+def test_rows_make_up_for_each_other_where_only_their_sums_matter(recipe):
+    """The inputs are uncorrelated, so feedback between columns gains nothing."""
+    original = Narrowed()
+    plain, calibrated = both(original, recipe, torch.randn(2048, 64).split(32))
+    x = torch.randn(256, 64)
+    assert error(calibrated, original, x) < 0.7 * error(plain, original, x)
+    assert error(calibrated.wide, original.wide, x) < 1.3 * error(plain.wide, original.wide, x)
+
+
 @pytest.mark.parametrize("recipe", [INT4, "nvfp4_weights", "mxfp4", "int8_weights"])
 def test_a_plain_module_is_nearer_on_other_inputs(recipe):
     original, given = nn.Sequential(Block(), Block(), nn.Tanh(), nn.Linear(64, 32)), correlated(2048).split(512)

@@ -206,7 +206,7 @@ class Calibration(ExitStack):
                 if len(rows):
                     importance = sum(self._importance(name, number, place, len(rows)) for name in step)
                     moments.add(through_quantizing(_matching(rows_of(x[0]), rows), to), rows, importance, owed)  # type: ignore[arg-type]
-        return rounded([moments], like, self._dtypes[step[0]])
+        return rounded([moments], like, self._dtypes[step[0]], [self._trace.couplings.pop(name) for name in step])
 
     def _routed(self, name: str, seen: Iterator[tuple[int, Seen, Seen]]) -> Routed:
         parts: dict[int, list[torch.Tensor]] = defaultdict(list)

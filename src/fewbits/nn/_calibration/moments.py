@@ -6,6 +6,7 @@ import torch
 
 from fewbits._ops.cast.search import column_importance
 from fewbits._qtensor import QTensor
+from fewbits.nn._calibration.coupling import Coupling
 from fewbits.nn._calibration.products import add_product, product
 from fewbits.nn._calibration.rounding import factored, round_with_feedback
 
@@ -65,8 +66,10 @@ def _damping(diagonal: torch.Tensor, share: torch.Tensor, prior: torch.Tensor) -
     return share * seen.lerp(mean * prior / prior.mean(), share / (1 + share)) + _NOISE * diagonal
 
 
-def rounded(moments: Sequence[Moments], like: Sequence[QTensor], dtype: torch.dtype) -> list[QTensor]:
+def rounded(
+    moments: Sequence[Moments], like: Sequence[QTensor], dtype: torch.dtype, couplings: Sequence[Coupling] = ()
+) -> list[QTensor]:
     """The pieces of one matrix, or of one for each expert."""
     found = zip(*(each.finish() for each in moments), strict=True)
     aim, hessian, damping = (torch.stack(each) if each[1:] else each[0][None] for each in found)
-    return round_with_feedback(aim, hessian, damping, like, dtype)
+    return round_with_feedback(aim, hessian, damping, like, dtype, couplings)

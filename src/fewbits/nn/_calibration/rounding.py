@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, block_sizes, integer_range, scale_shape
 from fewbits._ops.cast.search import is_searched, trials
 from fewbits._qtensor import Calibrated, QTensor
+from fewbits.nn._calibration.coupling import Coupling, stages
 from fewbits.nn._convert.joined import quantize_weight, rounded_up
 
 _RUN = 16  # columns whose feedback from earlier ones is one matrix product
@@ -39,7 +40,12 @@ def factored(hessian: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
 
 
 def round_with_feedback(
-    aim: torch.Tensor, hessian: torch.Tensor, damping: torch.Tensor, like: Sequence[QTensor], dtype: torch.dtype
+    aim: torch.Tensor,
+    hessian: torch.Tensor,
+    damping: torch.Tensor,
+    like: Sequence[QTensor],
+    dtype: torch.dtype,
+    couplings: Sequence[Coupling] = (),
 ) -> list[QTensor]:
     """Weights near `aim`, with a small trace of `error @ hessian @ error.mT`.
 
@@ -49,8 +55,9 @@ def round_with_feedback(
         damping: [B, K], as in `factored`.
         like: The pieces of those N rows as they are quantized with no data. They give the scales that are not searched.
         dtype: The model's.
+        couplings: Those of the pieces of one matrix, whose rows may then make up for each other.
     """
-    format, (count, rows, columns) = like[0].format, aim.shape
+    format, (count, _, columns) = like[0].format, aim.shape
     searched, block = is_searched(format, columns), axis_blocks(format, 3)[2]
     size = block_sizes(format, aim.shape)[2] if searched else math.gcd(0 if block == WHOLE else block, 128)
     spare = -columns % size
@@ -59,46 +66,61 @@ def round_with_feedback(
     feed, pivots = _feedback(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping)
     if format.scale == "f32" and not searched:
         like = [_with_scale(q, rounded_up(q.scale, dtype)) for q in like]
-    outer = _by_group(like, "global_scale", size)
-    grids = [_by_group(like, name, size) for name in ("scale", "zero_point")]
-    values = torch.empty(count, rows, columns + spare, dtype=torch.float32, device=aim.device)
+    grids = [_by_group(like, name, size) for name in ("scale", "zero_point", "global_scale")]
+    aim = F.pad(aim, (0, spare))  # a copy, which the stages change
+    values = torch.empty_like(aim)
     step = max(_ELEMENTS[aim.device.type] // (count * size * (_TRIALS if searched else 1)), 1)
-    step = -(-rows // -(-rows // step))
-    for part in (slice(start, start + step) for start in range(0, rows, step)):
-        weight = F.pad(aim[:, part], (0, spare)).take_along_dim(order[:, None], 2).mT.contiguous()
-        error = torch.empty_like(weight)
-        for number, start in enumerate(range(0, columns, size)):
-            group = slice(start, start + size)
-            inverse = _inverse(feed[:, group, group])
-            moved = torch.baddbmm(weight[:, group], inverse, feed[:, group, :start] @ error[:, :start])
-            place = ranking[:, None, number, None].expand(-1, moved.shape[2], 1)
-            scale, zero, factor = _of_group((*grids, outer), part, place)
-            if searched:
-                flat = moved.mT.reshape(-1, size).contiguous()
-                found = trials(flat, format, dtype, None if factor is None else factor.contiguous())[:2]
-                scale, zero = (
-                    each if each is None else each.view(len(each), count, -1).transpose(0, 1) for each in found
-                )
-            rounded, best = _round_group(moved, inverse, pivots[:, group], format, scale, zero, factor)
-            error[:, group] = weight[:, group] - rounded
-            weight[:, group] = rounded
-            for grid, tried in zip(grids, (scale, zero), strict=True):
-                if grid is not None and tried is not None:
-                    grid[:, part].scatter_(2, place, tried.gather(1, best).mT.to(grid.dtype))
-        for number, start in enumerate(range(0, columns, size)):
-            group = slice(start, start + size)
-            products = (feed[:, start:, group] * pivots[:, start:, None]).mT @ feed[:, start:]  # the Hessian's rows
-            products /= products[..., group].diagonal(dim1=1, dim2=2)[..., None].clone()
-            inverse = _inverse(products[..., group])
-            moved = torch.baddbmm(weight[:, group], inverse, products @ error)
-            given = _of_group((*grids, outer), part, ranking[:, None, number, None].expand(-1, moved.shape[2], 1))
-            rounded, _ = _round_group(moved, inverse, pivots[:, group], format, *given)
-            error[:, group] += weight[:, group] - rounded
-            weight[:, group] = rounded
-        values[:, part].scatter_(2, order[:, None].expand(-1, weight.shape[2], -1), weight.mT)
+    for stage in stages(aim[0], values[0], couplings):
+        for rows in stage.tensor_split(-(-len(stage) // step)):
+            weight = aim[:, rows].take_along_dim(order[:, None], 2).mT.contiguous()
+            own = [None if grid is None else grid[:, rows].take_along_dim(ranking[:, None], 2) for grid in grids]
+            _sweep_twice(weight, own, feed, pivots, format, dtype if searched else None)
+            for whole, part, places in zip((values, *grids), (weight.mT, *own), (order, ranking, ranking)):  # noqa: B905
+                if whole is not None and part is not None:
+                    whole[:, rows] = part.take_along_dim(places.argsort(1)[:, None], 2)
     heights = [q.shape[-2] for q in like]
-    pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids)]
+    pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids[:2])]
     return [_encoded(q, searched, *each) for q, *each in zip(like, *pieces, strict=True)]
+
+
+def _sweep_twice(
+    weight: torch.Tensor,
+    grids: Sequence[Any],
+    feed: torch.Tensor,
+    pivots: torch.Tensor,
+    format: Format,
+    searching_for: torch.dtype | None,
+) -> None:
+    """Rounds [B, K, N] in place. `grids` are its scales, zero points and global scales, each [B, N, groups] or None.
+
+    Given the model's dtype, it searches for the first two, and puts them there.
+    """
+    (count, columns, _), error = weight.shape, torch.empty_like(weight)
+    size = columns // grids[0].shape[2]
+    groups = [slice(start, start + size) for start in range(0, columns, size)]
+    for number, group in enumerate(groups):
+        inverse = _inverse(feed[:, group, group])
+        moved = torch.baddbmm(weight[:, group], inverse, feed[:, group, : group.start] @ error[:, : group.start])
+        scale, zero, factor = _of_group(grids, number)
+        if searching_for:
+            flat = moved.mT.reshape(-1, size).contiguous()
+            found = trials(flat, format, searching_for, None if factor is None else factor.contiguous())[:2]
+            scale, zero = (each if each is None else each.view(len(each), count, -1).transpose(0, 1) for each in found)
+        rounded, best = _round_group(moved, inverse, pivots[:, group], format, scale, zero, factor)
+        error[:, group] = weight[:, group] - rounded
+        weight[:, group] = rounded
+        for grid, tried in zip(grids, (scale, zero), strict=False):
+            if grid is not None:
+                grid[..., number] = tried.gather(1, best)[:, 0]
+    for number, group in enumerate(groups):
+        rest = slice(group.start, None)
+        products = (feed[:, rest, group] * pivots[:, rest, None]).mT @ feed[:, rest]  # the Hessian's rows
+        products /= products[..., group].diagonal(dim1=1, dim2=2)[..., None].clone()
+        inverse = _inverse(products[..., group])
+        moved = torch.baddbmm(weight[:, group], inverse, products @ error)
+        rounded, _ = _round_group(moved, inverse, pivots[:, group], format, *_of_group(grids, number))
+        error[:, group] += weight[:, group] - rounded
+        weight[:, group] = rounded
 
 
 def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -124,8 +146,8 @@ def _inverse(block: torch.Tensor) -> torch.Tensor:
     return torch.linalg.solve_triangular(block, identity, upper=False)
 
 
-def _of_group(grids: Sequence[torch.Tensor | None], rows: slice, place: torch.Tensor) -> list[Any]:
-    return [None if each is None else each[:, rows].gather(2, place).mT for each in grids]
+def _of_group(grids: Sequence[torch.Tensor | None], number: int) -> list[Any]:
+    return [None if each is None else each[:, None, :, number] for each in grids]
 
 
 def _round_group(

@@ -15,9 +15,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from fewbits._compat import pytree
+from fewbits.nn._calibration.coupling import Coupling
 from fewbits.nn._calibration.experts import largest_hidden
 from fewbits.nn._calibration.staging import Batch, Stage, lineage, trim_heap, wrapped
-from fewbits.nn._convert.survey import Survey
+from fewbits.nn._convert.survey import Survey, matrix_of
 from fewbits.nn._layer import layer_called
 
 _SAMPLED_ROWS = 64
@@ -64,6 +65,7 @@ class Trace:
         follows: For a layer, the one called just before it, if that had the very same input in every batch.
         calls: For each batch, how often each layer, and each module that holds one, was called.
         importance: For each layer and batch, a number for each row of each call. Their mean is 1.
+        couplings: For each linear layer, how the gradients of its rows go together.
         largest: For each layer, the largest magnitude of its input and, in experts, of down's.
         samples: For each layer, the first batch that called it and a few rows of that input.
         residuals: For the layers whose result is added to a residual stream.
@@ -77,6 +79,7 @@ class Trace:
         self.follows: dict[str, str | None] = {}
         self.calls: list[Counter[str]] = []
         self.importance: dict[str, dict[int, list[torch.Tensor]]] = defaultdict(dict)
+        self.couplings = {name: Coupling(len(matrix_of(layer))) for name, layer in found.linear.items()}
         self.largest: dict[str, torch.Tensor] = {}
         self.samples: dict[str, tuple[int, torch.Tensor]] = {}
         self.residuals: dict[str, Residual] = {}
@@ -181,7 +184,7 @@ class Trace:
         importance = x.new_full((len(rows_of(x)),), float(not result.requires_grad), dtype=torch.float32)
         self.importance[name].setdefault(self._number, []).append(importance)
         if result.requires_grad:
-            result.register_hook(partial(_note_size, importance))
+            result.register_hook(partial(_note_gradient, importance, self.couplings.get(name)))
         return result
 
     def _backward(self, output: Any, batch: Batch, generator: torch.Generator) -> None:
@@ -233,9 +236,11 @@ class Trace:
         self._seen = []
 
 
-def _note_size(importance: torch.Tensor, gradient: torch.Tensor | None) -> None:
+def _note_gradient(importance: torch.Tensor, coupling: Coupling | None, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         importance.copy_(rows_of(gradient).float().norm(dim=1).nan_to_num(0.0, 0.0))
+        if coupling:
+            coupling.add(rows_of(gradient))
 
 
 def _normalise(parts: list[torch.Tensor]) -> None:
