@@ -105,3 +105,18 @@ def built_with_residual():
 
 def test_a_long_epilogue_hardly_spills(compiler):
     assert spills(compiler(built_with_residual)) < 40
+
+
+def built_with_two_mx_results():
+    x, w = operand((64, 416), torch.bfloat16), operand((352, 416), "e2m1[1,128]")
+    problem = problem_of(fb.gemm, x, w, epilogue=fb.fuse(lambda acc: (acc, acc.relu())), to=("mxfp4", "mxfp8"))
+    offered = hopper.choices(problem, card := TARGETS["sm90"])
+    choice = max(
+        (each for each in offered if each.tile.warpgroups == 3 and each.splits == 1), key=lambda c: c.tile.rows
+    )
+    (launch,) = (plan := hopper.plan_gemm(problem, card, choice)).launches
+    return launch.shared_bytes(*checked_kernels(card, plan))
+
+
+def test_three_warpgroups_leave_triton_room_to_change_layouts(compiler):
+    assert compiler(built_with_two_mx_results) <= TARGETS["sm90"].shared_memory

@@ -101,7 +101,7 @@ def gemm_gradients(
         sums = _Dense(x)
     else:
         sums = (_Masked if call.groups.masked else _Sorted)(x, inputs[call.groups.tensor.slot])
-    found = {}
+    found: dict[int, Tensor] = {}
     if call.epilogue:
         gradients, found = _through_epilogue(call, sums, inputs, numbers, gradients, dtypes)
     gradients = [sums.kept(each) for each in gradients]

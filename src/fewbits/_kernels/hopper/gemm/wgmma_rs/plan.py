@@ -117,8 +117,11 @@ def smem_layout(needs: Requirements, choice: TileChoice) -> RsSmem:
     staged = tile.staged and splits == 1 and needs.staged is not None
     arithmetic = needs.arithmetic._replace(shifts=needs.arithmetic.can_shift and tile.rows >= needs.shifts_from)
     smem = RsSmem(arithmetic, tile.rows, tile.columns, tile.weights, tile.steps, tile.stages, box, staged)
-    # Triton's barriers, and the memory through which each warpgroup's results change their layout.
-    reserved = 1024 + smem.warpgroups * box * WGMMA_M * (4 if needs.mixes_columns else 2 * (box == WGMMA_M))
+    # Triton's barriers, and the memory through which each warpgroup's results change their layout. Three warpgroups
+    # have a buffer each, and Triton may leave a gap nearly as large between them.
+    reserved = 1024 + (5 if smem.warpgroups == 3 else 2) * box * WGMMA_M * (
+        4 if needs.mixes_columns else 2 * (box == WGMMA_M)
+    )
     while smem.nbytes > needs.shared_memory - (1024 if staged else reserved):
         smem = replace(smem, stages=smem.stages - 1)
     return smem
