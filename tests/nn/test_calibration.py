@@ -93,17 +93,18 @@ class Narrowed(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.wide, self.mixing = nn.Linear(64, 160), torch.randn(64, 8)
+        self.wide, self.mixing = nn.Linear(64, 160), nn.Parameter(torch.randn(64, 8))
 
     def forward(self, x):
         return self.wide(x)[:, :64] @ self.mixing
 
 
 @pytest.mark.parametrize("recipe", [INT4, "nvfp4_weights", fb.Recipe("uint4[1,32]:zero_point=True")])
-def test_rows_make_up_for_each_other_where_only_their_sums_matter(recipe):
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_rows_make_up_for_each_other_where_only_their_sums_matter(recipe, where):
     """The inputs are uncorrelated, so feedback between columns gains nothing."""
     original = Narrowed()
-    plain, calibrated = both(original, recipe, torch.randn(2048, 64).split(32))
+    plain, calibrated = both(original, recipe, torch.randn(2048, 64).split(32), device=where)
     x = torch.randn(256, 64)
     assert error(calibrated, original, x) < 0.7 * error(plain, original, x)
     assert error(calibrated.wide, original.wide, x) < 1.3 * error(plain.wide, original.wide, x)
