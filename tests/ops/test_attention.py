@@ -146,8 +146,10 @@ def test_the_largest_of_huge_scores_takes_all_the_weight(device, sign, lengths):
     q, k = q.abs() * sign, k.abs()
     k[:, :, 5] = k[:, :, -7] = 20 if sign > 0 else 0.01
     expected = ((v[:, :, 5].float() + v[:, :, -7]) / 2).repeat_interleave(2, 1)[:, :, None].expand(q.shape)
-    for scale in (1e7, 3e12, 1.5e19):
+    for scale in (2.0**26 / float(q.float().abs().sum(-1).min() * k[0, 0, 5, 0]), 3e12, 1.5e19):  # from 2^26 on
         torch.testing.assert_close(fb.attention(q, k, v, scale=scale, to=F32), expected, rtol=2**-20, atol=2**-20)
+    # Below 2^24 the largest weight need be no power of two, so it is rounded to f16 as any other is.
+    torch.testing.assert_close(fb.attention(q, k, v, scale=1e7, to=F32), expected, rtol=2**-11 + 2**-20, atol=2**-20)
 
 
 @shapes
