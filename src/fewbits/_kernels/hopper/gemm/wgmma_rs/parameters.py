@@ -25,7 +25,7 @@ def _by_entries(smem: RsSmem, table: Table) -> list[str]:
     first, end = ("column", "N") if n else ("row", "end")
     size = {RUNS: 16, WORDS: 4, ELEMENTS: parameter.itemsize}[parameter.order]
     across = table.rows * parameter.itemsize // size
-    lines, stores, total = [f"mad.lo.u32 to, lane, {size}, header;"], [], table.entries * across
+    lines, stores, total = [f"mad.lo.u32 to, lane, {size}, header;"], list[str](), table.entries * across
     for i in range(0, total, LANES):
         if across % LANES:
             lines.append(f"add.u32 t, lane, {i}; div.u32 entry, t, {across}; rem.u32 t, t, {across};")
