@@ -23,6 +23,8 @@ TARGETS = {
     "gfx1100": Target("hip", "gfx1100", 32, 48, 65_536),
     "gfx1201": Target("hip", "gfx1201", 32, 32, 65_536),
 }
+# For the kernels that fill their registers. They are tuned with one Triton's ptxas, and a later one spills a few more.
+MORE_SPILLS = 0 if triton.__version__ == digests.TRITON else 8
 _TURNS = {"sm80": 0, "sm86": 1, "gfx942": 0, "gfx1100": 1}
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from fused_cases import GEMVS
-from offline import TARGETS, checked_kernels, machine_code, spills_in_main_loops
+from offline import MORE_SPILLS, TARGETS, checked_kernels, machine_code, spills_in_main_loops
 from planning import afresh, operand, planned_for
 
 from fewbits._ops.core.explain import plans_of
@@ -26,7 +26,7 @@ def built(case):
 @pytest.mark.parametrize("case", GEMVS, ids=str)
 def test_two_ctas_share_an_sm_and_read_only_weights_early(compiler, case):
     shared, spills, early = compiler(built, case)
-    assert shared + 1024 <= (SM90.shared_memory + 1024) // 2 + 256 and not spills
+    assert shared + 1024 <= (SM90.shared_memory + 1024) // 2 + 256 and spills <= MORE_SPILLS
     routes_early = case.combines and case.routing != "index"
     expected = {"ld": case.norm or routes_early, "cp": routes_early or not case.routing}
     assert early == {name for name, is_early in expected.items() if is_early and case.steady}

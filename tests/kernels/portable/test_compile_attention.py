@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from offline import TARGETS, checked_kernels, has_turn, machine_code, main_loops, spills_in_main_loops
+from offline import MORE_SPILLS, TARGETS, checked_kernels, has_turn, machine_code, main_loops, spills_in_main_loops
 from planning import afresh, operand, planned_by, planned_for
 
 import fewbits as fb
@@ -124,4 +124,5 @@ def built_for_pages(name, case):
 def test_paged_attention(compiler, name, case, kernels):
     spills = compiler(built_for_pages, name, case)
     assert list(spills) == kernels
-    assert max(spills.values()) <= (4 if "latent" in case else 0)  # MLA's queries, or its sums, fill the registers
+    # MLA's queries, or its sums, fill the registers.
+    assert max(spills.values()) <= (4 + MORE_SPILLS if "latent" in case else 0)
