@@ -72,4 +72,5 @@ def _plan(aim: torch.Tensor, couplings: Sequence[Coupling]) -> tuple[torch.Tenso
     left = (errors * (hessian @ errors)).sum((1, 2))
     feed = feed * sizes[:, :, None] / sizes[:, None]
     pays = (left < _WORTHWHILE * costs.sum(1)) & feed.isfinite().all((1, 2))
+    pays &= pays.sum() * _ROWS * _STAGES >= len(aim)  # a few rows are not worth further passes over all the columns
     return places[pays].to(aim.device), feed[pays].to(aim)
