@@ -14,7 +14,7 @@ import torch
 import transformers
 from huggingface_hub.utils import filter_repo_objects
 from loaded_cases import load, quantized_layers, tensors_of, write
-from published_cases import AWQ, NF4, assert_loads_as, awq, nf4, publish
+from published_cases import AWQ, GPTQ, NF4, assert_loads_as, awq, gptq, nf4, publish
 from written_cases import small_model
 
 import fewbits as fb
@@ -79,6 +79,14 @@ def test_info_reads_no_weight(hub, report, fewbits):
     write(hub.remote, quantization_config=AWQ | {"bits": 3})
     status, out, _ = fewbits("info", hub.remote, "--json")
     assert status == 1 and "bits is 3" in json.loads(out)["refusal"]
+
+
+def test_info_makes_no_request_for_each_expert(hub, report, monkeypatch):
+    publish(hub.remote, "mixtral", GPTQ, gptq())
+    opened, real = [], (remote := huggingface_hub.HfFileSystem(None)).open
+    monkeypatch.setattr(remote, "open", lambda place, mode, **_: opened.append(place) or real(place, mode))
+    assert {each["kind"] for each in report("info", NAME, "--device", "cpu")["layers"]} == {"linear", "experts"}
+    assert len(opened) == 1
 
 
 @pytest.mark.parametrize("how", ["converted", "reverted", "other weights", "noted"])

@@ -242,8 +242,8 @@ class _Reader(NamedTuple):
         experts = self.found.experts.get(layer)
         if (
             experts is not None
-            and found.orders() is not None
             and (experts.transposed or experts.biased or halves[0].step)
+            and found.orders() is not None  # last, since it reads a tensor of each expert, perhaps from the hub
         ):
             raise ValueError(
                 "its groups are scattered over the row, by desc_act or actorder; that is not read for experts that "
