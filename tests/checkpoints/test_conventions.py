@@ -298,6 +298,12 @@ def test_tensors_of_another_scheme_are_refused_with_the_configs(tmp_path, wrong,
         load(tmp_path)
 
 
+def test_tensors_of_another_convention_are_not_blamed_on_the_number_of_layers(tmp_path):
+    publish(tmp_path, "llama", compressed_config(), awq())
+    with pytest.raises(ValueError, match=r"qweight.* under the config's quant_method$"):
+        load(tmp_path)
+
+
 def test_gguf_is_named(tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").touch()
     for source in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):

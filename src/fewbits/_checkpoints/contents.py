@@ -162,7 +162,10 @@ def _other_tensors(
         elif not is_whole and not _is_near(name, taken):
             plain += tensors.values()  # which transformers reports
         elif activations or not _OF_RESULTS.fullmatch(name):
-            raise Misfit(f"{called(shards, key)} has no place in the {type(keys.model).__name__} of the config")
+            message = f"{called(shards, key)} has no place in the {type(keys.model).__name__} of the config"
+            if keys.has(f"{name.rpartition('.')[0]}.weight"):
+                raise ValueError(f"{message}: its layer has no such tensor under the config's quant_method")
+            raise Misfit(message)
     used = {*plain, *(key for name in taken for key in groups[name].values())}
     kept = [key for key in shards if key.rpartition(".")[0] in spare or key.partition(".weight.")[0] in spare]
     return plain, [key for key in kept if key not in used], cached

@@ -159,6 +159,10 @@ class Keys:
         """The model's name for a tensor, whether or not the checkpoint has it."""
         return self._renamed(key)[0]
 
+    def has(self, key: str) -> bool:
+        """Whether the model has a place for a tensor, whether or not the checkpoint has it."""
+        return self.target(key) in self._state
+
     def sources(self, parameter: str) -> list[str]:
         if parameter in self.whole:
             return [self.whole[parameter]]
