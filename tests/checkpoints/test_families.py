@@ -95,11 +95,26 @@ def test_scattered_experts(tmp_path, real_device, scattered):
     other.load_state_dict(model.state_dict())
     assert_same_logits(other, expected)
     assert not hasattr(model.get_submodule(EXPERTS), "down_proj")
+    with pytest.raises(ValueError, match=r"no place for .*lora_A.*fewbits\.revert"):
+        other.load_state_dict({f"{EXPERTS}.lora_A.default.weight": torch.ones(1)}, strict=False)
     with pytest.raises(ValueError, match=r"scattered groups.* fewbits\.revert"):
         model.save_pretrained(tmp_path / "new")
     edit(tmp_path, {f"{EXPERTS}.0.up_proj.g_idx": lambda groups: groups.roll(1)})
     with pytest.raises(ValueError, match="one order for its gate and up"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(("scattered", "adapted"), [(True, False), (False, True), (True, True)])
+def test_a_state_with_a_key_too_many_loads_unless_it_is_strict(tmp_path, scattered, adapted):
+    publish(tmp_path, "llama", GPTQ, gptq(scattered=scattered))
+    model = load(tmp_path)
+    if adapted:
+        model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+    state = {"model.norm.weight": torch.randn(256), "value_head.weight": torch.ones(1, 256)}
+    assert model.load_state_dict(state, strict=False).unexpected_keys == ["value_head.weight"]
+    assert torch.equal(model.model.norm.weight, state["model.norm.weight"])
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*value_head"):
+        model.load_state_dict(model.state_dict() | state)
 
 
 def test_deepseek_v4(tmp_path):

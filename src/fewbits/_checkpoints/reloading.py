@@ -14,6 +14,9 @@ from fewbits._checkpoints.model.origins import origin_of
 from fewbits._checkpoints.model.sites import Keys, as_saved, matrices
 from fewbits._formats import raw
 from fewbits._qtensor import QTensor, assemble, is_odd, part_names
+from fewbits.nn._experts.scattered import ScatteredExperts
+from fewbits.nn._layer import layer_called
+from fewbits.nn._transformed import TransformedLinear
 
 State = dict[str, torch.Tensor]
 _CALLED = Path("the state")
@@ -29,7 +32,7 @@ def translate(model: Any, state: State, prefix: str = "") -> None:
     given = {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
     if given.keys() <= own.keys():
         return
-    layers = Layers(model, own)
+    layers = Layers(model, own, _unwritten(model, given.keys() - own.keys()))
     before, found = set(given), dict[str, torch.Tensor]()
     _quantized(layers, own, given, found)
     _plain(layers, own, given, found)
@@ -39,6 +42,22 @@ def translate(model: Any, state: State, prefix: str = "") -> None:
         if key not in given or (key not in own and key.rpartition(".")[0] in spare):
             del state[prefix + key]
     state.update({prefix + key: tensor for key, tensor in found.items()})
+
+
+def _unwritten(model: Any, foreign: set[str]) -> set[str]:
+    """The layers that `save_pretrained` does not write: those within adapters, and those that transform their input.
+
+    What a state has for the latter under `foreign` keys, such as an adapter of scattered experts, would be lost.
+    """
+    modules = dict(model.named_modules())
+    transformed = {name for name, each in modules.items() if isinstance(each, TransformedLinear | ScatteredExperts)}
+    for name in sorted(transformed):
+        if lost := [key for key in foreign if key.startswith(f"{name}.")]:
+            raise ValueError(
+                f"{layer_called(name)} reorders or scales its input, as for scattered groups, so it has no place for "
+                f"{min(lost)!r}; use fewbits.revert(model) first"
+            )
+    return transformed | {name for name in modules if name.endswith(".base_layer")}
 
 
 def _quantized(layers: Layers, own: State, given: State, found: State) -> None:
