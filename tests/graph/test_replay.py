@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from generation_check import language_model, logits_of, prompts
+from generation_check import errors, language_model, logits_of, prompts
 from tensors import assert_same_bits
 
 import fewbits as fb
@@ -58,6 +58,22 @@ def test_weights_that_no_longer_share_their_memory_are_recorded_again():
     norms[1].data, shared = norms[1].data.clone(), norms[1].data
     shared.zero_()
     assert torch.equal(logits_of(model, inputs, 4)[1], expected)
+
+
+def test_a_processor_may_move_the_memory_of_quantized_weights():
+    def logits(**options):
+        model = fb.convert(language_model("qwen3"), "int8_weights")
+        layer = model.model.layers[0].mlp.down_proj
+
+        def move(text, scores):
+            if text.shape[1] == 8:  # by now the step is replayed
+                layer.share_memory().weight.qtensor.scale.neg_()  # which the memory that was freed cannot hold
+            return scores
+
+        named = {"max_new_tokens": 6, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+        return torch.stack(model.generate(**prompts(1, 5), logits_processor=[move], **named, **options).logits)
+
+    assert errors(logits(), logits(disable_compile=True)).max() < 3e-5
 
 
 def test_an_interrupted_replay_leaves_the_model_usable(monkeypatch):

@@ -212,7 +212,7 @@ class Watch:
         loose = [each for each in snapshot.tensors if id(each) not in parts]  # whose layouts can change in place
         objects = snapshot.modules, snapshot.wrappers, loose, snapshot.tensors
         self._objects: list[Any] = [[weakref.ref(each, self._ended.append) for each in kind] for kind in objects]
-        self._addresses = list(map(torch.Tensor.data_ptr, loose))
+        self._addresses = list(map(torch.Tensor.data_ptr, snapshot.tensors))
         self._getters = [_getter(*sorted(vars(each).keys() - _UNREAD)) for each in snapshot.modules]
         values, self._layouts = self._read(*objects[:3])
         self._ids, pieces = list(map(id, values)), {id(each._pieces) for each in snapshot.wrappers}
@@ -230,8 +230,8 @@ class Watch:
 
     def alive(self) -> list[torch.Tensor] | None:
         """The snapshot's tensors, if they all still have their memory."""
-        loose, tensors = [list(map(call, kind)) for kind in self._objects[2:]]
-        return None if self._ended or list(map(torch.Tensor.data_ptr, loose)) != self._addresses else tensors  # type: ignore[return-value, arg-type]
+        tensors: list[Any] = list(map(call, self._objects[3]))
+        return None if self._ended or list(map(torch.Tensor.data_ptr, tensors)) != self._addresses else tensors
 
     def tensors(self) -> list[torch.Tensor] | None:
         """The snapshot's, unless anything has changed."""
