@@ -138,6 +138,8 @@ def choose_tile(problem: Gemm, target: Target, chosen: MatrixInstruction, rows: 
     awaited = chosen.name == FP8 and least > FEW_ROWS and not target.has_tensor_memory
     if awaited and (w.scale is None or shares_scale(problem, w, 128)):
         return GemmTile(128, 128, 4, 3, boxes=2, resident=2)
+    if w.zero_point is not None and least == FEW_ROWS and target.copies_asynchronously:  # the widest tile would spill
+        return GemmTile(128, columns, warps, stages)
     return GemmTile(128, 128, warps, stages)
 
 
