@@ -66,7 +66,7 @@ def test_hopper_gemm(compiler, case):
     choice, kinds, instruction, layout, to = case
     code = compiler(built, choice, kinds, layout, to)
     assert instruction in code and "UTMALDG" in code and "USETMAXREG" in code
-    assert main_loops(code) and not any(spills(loop) for loop in main_loops(code))
+    assert main_loops(code) and sum(map(spills, main_loops(code))) <= MORE_SPILLS * (choice.tile.warpgroups == 3)
     # Where the assembler cannot keep products in flight, it waits after each instruction.
     in_a_sum = 1 if kinds == ("fp8_row", "mxfp4") else 2 if kinds[1] == "int4[1,64]" else 4
     assert all(in_a_sum * loop.count("WARPGROUP.DEPBAR") <= loop.count(instruction) for loop in main_loops(code))

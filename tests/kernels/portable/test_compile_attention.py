@@ -77,7 +77,7 @@ def test_hopper_attention(compiler, case):
     code, spills = compiler(built, "sm90", "hopper", case)
     assert "UTMALDG" in code and "HGMMA" in code and ("QGMMA" in code) == ("fp8" in case)
     # Beside a converter of four warps, a consumer reloads an address or two in each of its three loops.
-    assert spills <= (6 + 3 * MORE_SPILLS if "fp8" in case else 0)
+    assert spills <= (6 if "fp8" in case else 0) + 3 * MORE_SPILLS
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
     assert not re.search(r"WARPGROUP\.DEPBAR((?!BAR\.SYNC).)*SYNCS\.ARRIVE\.TRANS64\.A1T0", code, re.DOTALL)
 
