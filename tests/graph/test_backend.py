@@ -120,6 +120,10 @@ def _written_through_a_view(x):
     return y
 
 
+def _normalized(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
 FUNCTIONS = {
     "attention of a copy": lambda x: F.scaled_dot_product_attention(*[_turned(x)[None]] * 3),
     "another's operator on a copy": lambda x: in_memory_order(_turned(x)),
@@ -133,6 +137,10 @@ FUNCTIONS = {
     "strides of a slice": lambda x: (x * 2)[1].as_strided((4, 3), (5, 2)) * 2,
     "a conjugate": lambda x: torch.complex(x, x).conj().imag * 2,
     "the norm of a number": lambda x: (s := x.sum()) * torch.rsqrt((s * s).mean(-1, True) + 1e-6),
+    "a rounding before a norm": lambda x: _normalized(x.bfloat16().float()),
+    "a rounding after a norm": lambda x: _normalized(x).bfloat16().float() * x[0, 0].half().float(),
+    "a rounding within a run": lambda x: (x * 3).bfloat16().float().sin() * 2 + (x + 1).half().float(),
+    "a rounding after a product": lambda x: F.linear(x[0].round(), x[1] * 0 + 129.5).bfloat16().float() + 1,
     "selu": lambda x: F.selu(x * 2) + 1,
     "options": lambda x: F.softplus(F.leaky_relu(x, 0.3), 2, 1).clamp(max=0.5).add(x, alpha=3),
 }

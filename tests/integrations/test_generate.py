@@ -367,6 +367,34 @@ def test_a_processor_may_change_the_model(model, real_device):
     assert errors(fast, eager).max() < 3e-5
 
 
+STREAMERS_CHANGES = {name: CHANGES[name] for name in ("a weight in place", "a number", "a hook")} | {
+    "data in place": lambda model: model.model.layers[0].input_layernorm.weight.data[::2].neg_(),
+    "none": lambda model: torch.zeros(2, device=model.device).add_(1),
+}
+
+
+@pytest.mark.parametrize("change", STREAMERS_CHANGES)
+def test_a_streamer_may_change_the_model(model, real_device, monkeypatch, change):
+    """The step after its token has started by then. It is a library's streamer, with a function of the user's."""
+    if real_device.type == "cpu":
+        monkeypatch.setattr(decoder.Decoder, "may_run_ahead", property(lambda self: self.step is not None))
+
+    def run(model, **options):
+        streamer, calls, forwards = transformers.TextStreamer(None), [], []
+        streamer.end = lambda: None
+        streamer.put = lambda tokens: calls.append(tokens) or len(calls) != 4 or STREAMERS_CHANGES[change](model)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                decoder.Decoder, "_took", lambda *args, own=decoder.Decoder._took: forwards.append(1) or own(*args)
+            )
+            return *logits_of(model, prompts(2, 5, True, real_device), 7, streamer=streamer, **options), len(forwards)
+
+    twin = copy.deepcopy(model)
+    text, fast, forwards = run(model)
+    assert errors(fast, run(twin, text=text, disable_compile=True)[1]).max() < 3e-5
+    assert forwards == (0 if change == "none" else 4)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "attention"),
     [

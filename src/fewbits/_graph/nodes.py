@@ -100,14 +100,18 @@ def is_cast(node: Any) -> bool:
 
 
 def uncast(node: Any) -> Any:
-    while is_cast(node):
+    """It stops at a rounding that a later cast would hide, as in `x.half().float()`, which is there on purpose."""
+    last = node
+    while is_cast(node) and layout(node).dtype in (torch.float32, layout(last).dtype):
         node = node.args[0]
     return node
 
 
 def after_casts(node: Node) -> Node:
+    """Up to the first that rounds."""
     while is_cast(sole_user(node)):
-        node = sole_user(node)
+        if layout(node := sole_user(node)).dtype != torch.float32:
+            break
     return node
 
 

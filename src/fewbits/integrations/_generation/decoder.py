@@ -1,5 +1,7 @@
 """The forward passes of one `generate` call: traced steps wherever they can serve, and otherwise the model itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -9,7 +11,7 @@ from transformers.cache_utils import DynamicLayer
 from fewbits._graph import Untraceable
 from fewbits._kernels.problems import cdiv, next_power_of_2
 from fewbits.integrations._generation.cache import CacheShape, Memory, fill_rows, windows_of
-from fewbits.integrations._generation.snapshot import Snapshot, Watch
+from fewbits.integrations._generation.snapshot import Snapshot, Watch, Writes
 from fewbits.integrations._generation.steps import Step, Steps
 from fewbits.integrations._generation.tracing import (
     CHANGES_ITSELF,
@@ -82,7 +84,6 @@ class Decoder:
         self._is_masked = mask is not None and not bool(mask.all())
         # A user's code may look across the rows or the tokens, so it is given no padding and no chunks.
         self._batch = self._rows if steps.has_user_code else bucket(self._rows)
-        self._watch: Watch | None = None
         self._is_watched = self._is_due = False
         self._longest = max(1 << (CHUNK_ROWS[self._device.type] // self._batch or 1).bit_length() - 1, LEAST_CHUNK)
         self._memory: Any = None
@@ -219,13 +220,26 @@ class Decoder:
             return False
         last_position = getattr(self._model.config, "max_position_embeddings", None)
         is_inside = last_position is None or self._memory.length < last_position
-        return is_inside and not (None in self._windows and self.is_cache_seen)
+        return is_inside and not (None in self._windows and (self.is_cache_seen or self._is_watched))
 
     def watch(self) -> None:
-        """From here on a change to the model hands the decoding back to it."""
+        """Notes the model as it is, before a user's code first runs between two steps."""
         self._is_watched = True
         if self.step is not None:
-            self._watch = Watch(Snapshot(self._model))
+            self._watch, self._writes = Watch(Snapshot(self._model)), Writes(self._tensors)
+
+    def notice_changes(self, ahead: int = 0) -> None:
+        """Hands the decoding back to a model that has changed, less the steps that ran ahead of the change."""
+        if self.step is not None and (self._writes.has_seen_any or self._watch.tensors() is None):
+            self._memory.advance(-ahead, on_device=False)
+            self._hand_back("it was changed during the call")
+
+    @contextmanager
+    def noticing_changes(self, ahead: int) -> Iterator[None]:
+        """A change in place matters only to a step that has started before it."""
+        with self._writes if ahead else nullcontext():
+            yield
+        self.notice_changes(ahead)
 
     def decode(self, text: Tensor, length: int) -> Tensor:
         """The logits that follow `tokens`, which are the last of the text's first `length` columns."""
@@ -233,8 +247,6 @@ class Decoder:
             self._take_over()
             if self._is_watched:
                 self.watch()
-        if self.step is not None and self._watch is not None and self._watch.tensors() is None:
-            self._hand_back("it was changed during the call")
         if self.step is not None and self._memory.length == self._memory.shape.capacity:
             self._grow(self.step)
         if self.step is None:

@@ -4,6 +4,7 @@ The next step starts before the host learns of the last token, so the device doe
 stopping criteria and streamers get the same calls as ever.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fewbits.integrations._generation.decoder import Decoder
 from fewbits.integrations._generation.sampler import fused_sampler
 from fewbits.integrations._generation.steps import GENERATOR
 from fewbits.integrations._generation.tracing import CACHE_NAMES
-from fewbits.integrations._generation.user_code import is_users
+from fewbits.integrations._generation.user_code import calls_user_code
 
 Tensor = torch.Tensor
 SPARE_COLUMNS = 1024
@@ -29,7 +30,7 @@ class Chooser:
 
     def __init__(self, processors: Any, criteria: Any, config: Any, prompt: Tensor, device: torch.device) -> None:
         self._processors, self._draws = processors, config.do_sample
-        self.calls_user_code = any(map(is_users, (*processors, *criteria)))
+        self.calls_user_code = any(map(calls_user_code, (*processors, *criteria)))
         self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
         self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         self.unfinished = torch.ones(len(prompt), dtype=torch.bool, device=prompt.device)
@@ -68,12 +69,15 @@ def decode(
 ) -> Any:
     """`limit` is the most columns of the result."""
     text, length, logits = prompt.long(), prompt.shape[1], decoder.prefill()
-    if chooser.calls_user_code:
+    is_users_streamer = streamer is not None and calls_user_code(streamer)
+    if chooser.calls_user_code or is_users_streamer:
         decoder.watch()
     while True:
         if length == text.shape[1]:
             text = torch.cat([text, text.new_empty(len(text), max(min(limit - length, length + SPARE_COLUMNS), 1))], 1)
         chooser(logits, text, length, decoder.tokens)
+        if chooser.calls_user_code:
+            decoder.notice_changes()
         unfinished = chooser.unfinished.to("cpu", non_blocking=True)
         tokens = None if streamer is None else text[:, length].to("cpu", non_blocking=True, copy=True)
         length += 1
@@ -83,7 +87,9 @@ def decode(
         if arrived is not None:
             arrived.synchronize()
         if streamer is not None:
-            streamer.put(tokens)
+            with decoder.noticing_changes(is_ahead) if is_users_streamer else nullcontext():
+                streamer.put(tokens)
+            is_ahead &= decoder.step is not None
         if length >= limit or not unfinished.any():
             break
         if not is_ahead:

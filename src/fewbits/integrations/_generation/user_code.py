@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +30,12 @@ def is_users(value: Any) -> bool:
     else:
         name = (value if isinstance(value, type) else type(value)).__module__
     return str(name).partition(".")[0] not in _KNOWN
+
+
+def calls_user_code(callback: Any) -> bool:
+    """A library's streamer, processor or criterion may have been given a function of the user's."""
+    given = [each for each in getattr(callback, "__dict__", {}).values() if callable(each)]
+    return any(is_users(each.func if isinstance(each, partial) else each) for each in (callback, *given))
 
 
 def _names(code: CodeType) -> set[str]:
