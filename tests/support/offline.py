@@ -58,7 +58,7 @@ def checked_kernels(target, plan):
     """Each kernel in a plan, once it is known to fit the target and to launch safely."""
     kernels = [compile_for(target, launch) for launch in plan.launches]
     for launch, compiled in zip(plan.launches, kernels, strict=True):
-        assert launch.shared_bytes(compiled) <= target.shared_memory
+        launch.check(compiled, target)
         assert (getattr(compiled.metadata, "tmem_size", None) or 0) <= 512
         ptx = compiled.asm.get("ptx", "")
         if "cvt.rn.satfinite" in ptx:

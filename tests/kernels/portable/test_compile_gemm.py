@@ -153,6 +153,16 @@ def test_awkward_sizes(compiler, name, x, w, k):
     assert compiler(fits, TARGETS[name], gemm_problem(33, 1001, k, x, w)) == 1
 
 
+@pytest.mark.always
+@pytest.mark.parametrize(
+    ("name", "x", "w", "rows"),
+    [("sm89", torch.bfloat16, "int4[1,16]", 2), ("sm120", "mxfp4", "e4m3[1,16]", 70)],
+    ids=str,
+)
+def test_a_step_of_16_codes_counts_each_once(compiler, name, x, w, rows):
+    assert compiler(fits, TARGETS[name], gemm_problem(rows, 32, 96, x, w)) == 1
+
+
 UNKNOWN = {
     "sm75": Target("cuda", 75, 32, 40, 65_536),
     "sm121": Target("cuda", 121, 32, 48, 101_376),

@@ -1,5 +1,6 @@
 """The launcher that calls the driver itself keeps a launch's words and its tensor maps between calls."""
 
+import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pytest
 import torch
 import triton
 from offline import TARGETS, compile_for
-from planning import afresh, product_problem
+from planning import afresh, gemm_problem, product_problem
 from product_cases import BF16, FAMILIES, FP8
 from tensors import assert_same_bits
 
@@ -61,14 +62,26 @@ def test_tritons_launcher_is_called_as_triton_calls_it(compiler):
 def refusal():
     (launch,) = plan_on(product_problem(BF16, 16), TARGETS["sm89"], "portable").launches
     compiled = compile_for(TARGETS["sm89"], launch)
-    launch.check_fit(compiled, replace(TARGETS["sm89"], shared_memory=compiled.metadata.shared))
+    launch.check(compiled, replace(TARGETS["sm89"], shared_memory=compiled.metadata.shared))
     with pytest.raises(NotImplementedError) as caught:
-        launch.check_fit(compiled, replace(TARGETS["sm89"], shared_memory=16_384))
+        launch.check(compiled, replace(TARGETS["sm89"], shared_memory=16_384))
     return str(caught.value)
 
 
 def test_a_kernel_that_does_not_fit_is_refused(compiler):
     assert re.search(r"gemm_kernel, needs [\d,]+ bytes of shared memory, and this GPU has 16,384", compiler(refusal))
+
+
+def refusal_of_long_runs():
+    (launch,) = plan_on(gemm_problem(2, 32, 96, torch.bfloat16, "int8[1,16]"), TARGETS["sm89"], "portable").launches
+    compiled = copy.copy(compile_for(TARGETS["sm89"], launch))
+    compiled.asm = {"ttgir": compiled.asm["ttgir"].replace("kWidth = 4", "kWidth = 8")}
+    with pytest.raises(NotImplementedError, match=r"whose products Triton .* gets wrong"):
+        launch.check(compiled, TARGETS["sm89"])
+
+
+def test_a_kernel_that_would_count_terms_twice_is_refused(compiler):
+    compiler(refusal_of_long_runs)
 
 
 @pytest.fixture

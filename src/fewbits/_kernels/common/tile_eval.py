@@ -290,9 +290,9 @@ def fetch_blocks(arguments, coords, T: tl.constexpr, OUTSIDE: tl.constexpr = 0):
 
 @triton.jit
 def fetch_step(arguments, coords, T: tl.constexpr):
-    """A tile as it is stored, which for 4-bit data is half as wide."""
+    """A tile as it is stored, which for 4-bit data is half as wide, unless it is too short to be joined from pairs."""
     WIDTH: tl.constexpr = coords.columns.shape[1]
-    if T.packed and T.column_block == 2:
+    if T.packed and T.column_block == 2 and WIDTH >= 32:
         ptrs, mask = locate(arguments, in_bytes(coords, WIDTH // 2), T, True)
         return tl.load(ptrs, mask, other=0)
     elif not T.packed and T.column_block > 1 and T.column_block < WIDTH and WIDTH % T.column_block == 0:

@@ -4,6 +4,7 @@ A `Launch` is described by layouts alone, so it compiles without tensors or a GP
 once. After that a call only puts addresses into a list and hands it to the compiled kernel.
 """
 
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -153,13 +154,16 @@ class Launch:
         tritons: int = compiled.metadata.shared
         return -(-tritons // 1024) * 1024 + self.own_memory if self.own_memory else tritons
 
-    def check_fit(self, compiled: Any, target: Target) -> None:
-        """Triton decides how much shared memory a kernel takes, so a planner can only estimate it."""
+    def check(self, compiled: Any, target: Target) -> None:
+        """Triton decides a kernel's shared memory and its operands' layouts, so a planner can only expect them."""
         if (needed := self.shared_bytes(compiled)) > target.shared_memory:
-            raise NotImplementedError(
-                f"this call's kernel, {compiled.name}, needs {needed:,} bytes of shared memory, and this GPU has "
-                f"{target.shared_memory:,}; fb.options(backend='reference') runs the call in plain PyTorch"
-            )
+            cause = f"needs {needed:,} bytes of shared memory, and this GPU has {target.shared_memory:,}"
+        elif target.vendor == "cuda" and _counts_terms_twice(compiled):
+            cause = f"is one whose products Triton {triton.__version__} gets wrong"
+        else:
+            return
+        remedy = "fb.options(backend='reference') runs the call in plain PyTorch"
+        raise NotImplementedError(f"this call's kernel, {compiled.name}, {cause}; {remedy}")
 
     def __call__(self, *given: Any) -> None:
         if _INTERPRETED:
@@ -178,7 +182,7 @@ class Launch:
             _thread.has_context = True
         if self._launcher is None:
             compiled = self.compile()
-            self.check_fit(compiled, target_of(torch.device("cuda", device)))
+            self.check(compiled, target_of(torch.device("cuda", device)))
             if compiled.metadata.target.arch == DIRECT and is_known_triton():
                 shared = self.shared_bytes(compiled)
                 self._launcher = DirectLauncher(compiled, self.arguments, self.num_ctas, self.cluster, shared, device)
@@ -229,6 +233,13 @@ def _stamp(kernel: Any) -> None:
 
 def _tuple_of(kind: type, value: Any) -> bool:
     return type(value) is tuple and len(value) > 0 and isinstance(value[0], kind)
+
+
+@cache
+def _counts_terms_twice(compiled: Any) -> bool:
+    """Four threads share a row of an `mma.sync`'s first operand. Their runs must not be longer than the row."""
+    operands = re.findall(r"tt\.dot [^:]*: tensor<\d+x(\d+)x[^>]*kWidth = (\d+)", compiled.asm["ttgir"])
+    return any(4 * int(run) > int(row) for row, run in operands)
 
 
 @cache
