@@ -64,6 +64,13 @@ def test_keys_and_values_side_by_side_with_their_scales(device):
         assert_same_bits(*each)
 
 
+@pytest.mark.parametrize("format", ["fp8_tensor", BY_HEAD, fb.Format("e4m3", None, scale="e8m0")], ids=str)
+def test_empty_pages_have_a_scale_of_one(real_device, format):
+    pages, new = fb.QTensor.empty((1, 3, 5, 24), format, device=real_device), torch.randn(5, 3, 24, device=real_device)
+    fb.write_pages(new, None, pages, None, torch.arange(5, device=real_device))
+    assert torch.equal(fb.dequantize(pages)[0].transpose(0, 1), new.to(torch.float8_e4m3fn).float())
+
+
 def test_latent_pages_from_a_fuse(device):
     pages, slots = pages_of("fp8_row", device, 576), torch.tensor(SLOTS, device=device)
     new = fb.fuse(lambda k, mean: k - mean, varied(5, 3, 576, device=device), varied(3, 576, device=device))

@@ -191,13 +191,17 @@ class QTensor:
 
     @staticmethod
     def empty(shape: Sequence[int], format: Format | str, *, device: torch.device | str | None = None) -> "QTensor":
-        """An uninitialised tensor in the layout that the kernels like best, for use as `out`."""
+        """An uninitialised tensor in the layout that the kernels like best, for use as `out` or as pages.
+
+        Scales that cover the whole first axis are 1, since `write_pages` only reads those.
+        """
         format = as_format(format)
         if not isinstance(shape, tuple | list) or any(size < 0 for size in shape):
             raise ValueError(f"shape is {shape!r}; it must be a tuple of sizes that are not negative")
+        scale = empty_grid(format, shape, SCALES[format.scale], device)
         return assemble(
             torch.empty(data_shape(format, shape), dtype=ELEMENTS[format.element].dtype, device=device),
-            empty_grid(format, shape, SCALES[format.scale], device),
+            scale.fill_(1) if axis_blocks(format, len(shape))[:1] == (WHOLE,) else scale,
             format,
             empty_grid(format, shape, zero_point_dtype(format), device) if format.zero_point else None,
             torch.empty((), dtype=torch.float32, device=device) if has_global_scale(format) else None,
