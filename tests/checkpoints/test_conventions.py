@@ -362,7 +362,8 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(tmp_path, reference, name, as
     model = load(tmp_path / "again", attn_implementation="fewbits")
     plain = model(TOKENS, use_cache=True).past_key_values.layers[0]
     ours = model(TOKENS, past_key_values=FP8Cache(model.config, capacity)).past_key_values.layers[0]
-    for found, exact, scale in zip((ours.keys, ours.values), (plain.keys, plain.values), scales.values(), strict=True):
+    doubled = (2 * SCALE, 3 * SCALE)  # that of the keys, which leaves room to centre them
+    for found, exact, scale in zip((ours.keys, ours.values), (plain.keys, plain.values), doubled, strict=True):
         assert torch.equal(fb.dequantize(found)[:, :, :8], fb.dequantize(fb.quantize(exact, "fp8_tensor", scale=scale)))
     write(tmp_path, quantization_config=config | {"kv_cache_quant_algo": "NVFP4"} if asked else config)
     edit(tmp_path, {} if asked else {next(iter(scales)): torch.ones(2)})

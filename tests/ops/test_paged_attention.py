@@ -56,6 +56,19 @@ def test_a_mixed_batch_of_every_kind(device, kinds):
     attend_paged(paged(device, KINDS[kinds], MIXED, size=size_for(device), padding=3))
 
 
+@pytest.mark.parametrize(
+    ("kind", "heads"),
+    [(F16, (3, 3)), (fb.Format("int8", None), (16, 1)), (fb.Format("e4m3", (-1, 1, -1, -1)), (16, 2))],
+    ids=["f16", "int8 layer", "fp8 heads"],
+)
+def test_other_scales_and_groups(real_device, kind, heads):
+    attend_paged(paged(real_device, (F16, kind, kind), MIXED, heads, size_for(real_device)))
+
+
+def test_latent_pages_with_a_scale_for_the_layer(real_device):
+    attend_paged(paged(real_device, KINDS["fp8 cache"], DECODES, (16, 1), 576, 512, latent=True), scale=0.07)
+
+
 @pytest.mark.parametrize("page", [1, 24, 256])
 def test_page_sizes(device, mixed, page):
     attend_paged(paged(device, KINDS["fp8 token scales"], mixed, page=page), causal=page != 256)

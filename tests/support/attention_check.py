@@ -51,7 +51,8 @@ def paged(device, kinds, requests, heads=(4, 2), size=32, v_size=None, page=16, 
 
     def scattered(x):
         if isinstance(x, fb.QTensor):
-            return fb.QTensor(scattered(x.data), scattered(x.scale) if x.scale.ndim else x.scale, x.format)
+            by_token = x.format.block == (1, -1)
+            return fb.QTensor(scattered(x.data), scattered(x.scale) if by_token else x.scale, x.format)
         pages = poisoned(table.numel(), heads[1], page, x.shape[3], device=device, dtype=x.dtype)
         bits = INTEGERS[x.itemsize]
         pages.view(bits)[slots // page, :, slots % page] = x.view(bits)[0, :, : keys[-1]].transpose(0, 1)

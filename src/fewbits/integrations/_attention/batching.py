@@ -11,20 +11,22 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+from transformers.masking_utils import causal_mask_function
 
 from fewbits._ops.attention import paged_attention
 from fewbits._ops.write_pages import write_pages
 from fewbits.integrations._attention.function import NAME, attend, check_options
-from fewbits.integrations._attention.masks import Mask, Rule, make_mask
+from fewbits.integrations._attention.masks import make_mask
 
 Tensor = torch.Tensor
 BATCHING = "fewbits_flash_paged"
 RUN = 16  # keys that were gathered are read as pages of this many
+_COMPUTE_WITH_CACHED = ("diffllama", "jetmoe")  # what these give to attention is not what they cache
 
 
 def install() -> None:
     transformers.AttentionInterface.register(BATCHING, attend_batch)
-    transformers.AttentionMaskInterface.register(BATCHING, _mask_of_padding)
+    transformers.AttentionMaskInterface.register(BATCHING, _mask_on_demand)
     switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
     name = next(
         filter(vars(initialization).get, ("ensure_block_table_is_available", "ensure_decode_fast_path_is_available"))
@@ -42,22 +44,32 @@ def install() -> None:
     def ensure_block_table(config: Any, batching: Any, *args: Any, **kwargs: Any) -> None:
         if config._attn_implementation != BATCHING:
             ensure(config, batching, *args, **kwargs)
-        elif not _has_only_full_layers(config.get_text_config()):  # transformers keeps no table for the others
+        elif not _reads_in_place(config.get_text_config()):
             batching.max_blocks_per_request = 0
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_attention
     setattr(initialization, name, ensure_block_table)
 
 
-def _has_only_full_layers(config: Any) -> bool:
+def _reads_in_place(config: Any) -> bool:
+    """transformers keeps no table for sliding layers, and latent vectors are projected before attention."""
     types = getattr(config, "layer_types", None)
     is_full = set(types) == {"full_attention"} if types else getattr(config, "sliding_window", None) is None
-    return is_full and not getattr(config, "kv_lora_rank", None)
+    return is_full and not getattr(config, "kv_lora_rank", None) and config.model_type not in _COMPUTE_WITH_CACHED
 
 
-def _mask_of_padding(**options: Any) -> Any:
-    """A batch's requests come with their bounds, and need no mask."""
-    return None if options.get("attention_mask") is None else make_mask(**options)
+def _window_of(module: Any) -> int | None:
+    """As transformers' cache finds it. Some models, like Qwen2-MoE, say it only in their mask."""
+    types = getattr(module.config, "layer_types", None)
+    slides = not types or types[module.layer_idx] == "sliding_attention"
+    return getattr(module.config, "sliding_window", None) if slides else None
+
+
+def _mask_on_demand(**options: Any) -> Any:
+    """transformers 5.17 asks for that of packed sequences in each step, although requests come with their bounds."""
+    is_whole = options.get("attention_mask") is None and options["q_length"] == options["kv_length"]
+    is_plain = options.get("allow_is_causal_skip", True) or options.get("mask_function") is causal_mask_function
+    return functools.partial(make_mask, **options) if is_whole and not is_plain else make_mask(**options)
 
 
 @torch.compiler.disable  # as transformers' cache is, since a graph would copy the whole of it
@@ -65,17 +77,17 @@ def attend_batch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     """The function for `AttentionInterface`. The queries are [1, heads, all requests' tokens, size]."""
-    starts, window = options.get("cu_seq_lens_q"), options.get("sliding_window")
-    if starts is None:  # transformers tries the model before it allocates the cache
-        if attention_mask is None and window:
-            shape = (len(query), 1, query.shape[2], key.shape[2])
-            attention_mask = Mask(Rule(causal=True, window=window), shape, query.dtype, query.device)
-        return attend(module, query, key, value, attention_mask, **options)
+    if (starts := options.get("cu_seq_lens_q")) is None:  # the model is called as usual, while a manager runs
+        mask = attention_mask() if isinstance(attention_mask, functools.partial) else attention_mask
+        return attend(module, query, key, value, mask, **options)
     check_options(module, options.get("dropout", 0.0), options)
-    if options.get("position_bias") is not None:
-        raise ValueError(f'position_bias is given to attention; for continuous batching it must not be "{NAME}"')
+    for name, given in (("position_bias", options.get("position_bias")), ("a mask", attention_mask)):
+        if isinstance(given, Tensor):
+            raise ValueError(f'{name} is given to attention; for continuous batching it must not be "{NAME}"')
+    causal = options.get("is_causal") is not False  # a vision tower packs its images for a name with "flash"
+    window = options.get("sliding_window") or (_window_of(module) if "write_index" in options else None)
     if "max_length_k" not in options:
-        key, value, window = _through_cache(module.layer_idx, key, value, options)
+        key, value = _through_cache(module, key, value, window, options)
     q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
     key_starts, table = options["cu_seq_lens_k"].int(), options.get("block_table")
     lengths = key_starts.diff()
@@ -90,7 +102,7 @@ def attend_batch(
         write_pages(k[:count], v[:count], k_pages, v_pages, slots.where(lengths > 0, -1)[:count])
     sinks = options.get("sinks") if options.get("s_aux") is None else options["s_aux"]
     named: Any = {"scale": options.get("scaling"), "window": window, "softcap": options.get("softcap"), "sinks": sinks}
-    return paged_attention(q, k_pages, v_pages, table, starts.int(), lengths, **named)[None], None
+    return paged_attention(q, k_pages, v_pages, table, starts.int(), lengths, causal=causal, **named)[None], None
 
 
 def _of_kind(given: Any, kind: str) -> Any:
@@ -98,11 +110,12 @@ def _of_kind(given: Any, kind: str) -> Any:
 
 
 def _through_cache(
-    layer: int, key: Tensor, value: Tensor, options: dict[str, Any]
-) -> tuple[Tensor, Tensor, int | None]:
+    module: Any, key: Tensor, value: Tensor, window: int | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
     """What later releases' models do before they call their attention, and those of 5.17 leave to it."""
-    cache = options["cache"]
-    window = cache.sliding_windows[layer] if cache.sliding_windows[layer] > 1 else None
+    if (name := module.config.model_type) in _COMPUTE_WITH_CACHED:
+        raise ValueError(f"{name} computes with what it caches; continuous batching then needs a later transformers")
+    cache, layer = options["cache"], module.layer_idx
     kind = "sliding_attention" if window else "full_attention"
     options["cu_seq_lens_k"], options["max_length_k"] = (
         _of_kind(options["cu_seq_lens_k"], kind),
@@ -116,4 +129,4 @@ def _through_cache(
         options["block_table"] = options["block_table"][group]
         for name, layers in (("k_cache", cache.key_cache), ("v_cache", cache.value_cache)):
             options[name] = layers[index].unflatten(0, (-1, cache.block_size))
-    return key, value, window
+    return key, value

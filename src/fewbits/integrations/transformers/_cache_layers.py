@@ -27,7 +27,8 @@ class FP8Cache(cache_utils.Cache):
     """Keeps keys and values in e4m3, with a float32 scale for each token of each head.
 
     Where the model's checkpoint has calibrated scales for them, every token takes those. An offset that the
-    first keys of a head share is taken from all its keys. With MLA the cache holds the latent vectors.
+    first keys of a head share is taken from all its keys. With MLA the cache holds the latent vectors, and computes
+    their scales.
 
     Args:
         config: `model.config`, of a model with `attn_implementation="fewbits"`.
@@ -56,9 +57,10 @@ class FP8Cache(cache_utils.Cache):
                 )
             if isinstance(layer, _Layer):  # an offset would change what is capped, or what the model projects
                 layer.centres = not self._is_latent and not getattr(decoder, "attn_logit_softcapping", None)
-        for number, scales in getattr(decoder, KEY, {}).items():
+        scales = {} if self._is_latent else getattr(decoder, KEY, {})  # they are not of latent vectors and rotary keys
+        for number, (of_keys, of_values) in scales.items():
             if int(number) < len(self.layers) and isinstance(layer := self.layers[int(number)], _Layer):
-                layer.calibrated, layer.centres = scales, False  # they were found for the keys as they are
+                layer.calibrated = [of_keys * (1 + layer.centres), of_values]  # an offset can double the keys' range
 
     def update(self, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         self._check_implementation()
