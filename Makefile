@@ -8,6 +8,7 @@ OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
 IN_GLUON := tests/kernels/hopper tests/kernels/mma_sync
 OLDER_GPUS ?= sm80 sm86 sm89
+KERNELS ?= all
 RESULTS ?= build/benchmarks.json
 # OpenMP threads that spin would take the cores of the other workers.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
@@ -38,7 +39,7 @@ test-older-gpus: $(VENV)/installed-dev
 
 # On a Hopper: tests the kernels, and if all pass records their machine code, to which `make test` holds them.
 digests: $(VENV)/triton-$(OLDEST_TRITON)/installed
-	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) --record-digests
+	PYTHONPATH=$(VENV)/triton-$(OLDEST_TRITON) $(PYTEST) --record-digests $(KERNELS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ RECORDED, NOT_YET_RUN = FOLDER / "digests.txt", FOLDER / "not_yet_run.txt"
 TRITON = "3.6.0"
 # The tests whose passing on a GPU is recorded. Any other reaches a Hopper kernel only through these operations.
 _OF_KERNELS = re.compile(r"kernels/|ops/test_\w*(gemm|epilogues|moe|attention|nf4|batch_invariance|large|sweep)")
+_OF_ATTENTION = re.compile(r"(prefill_attention|paged_decode|latent_attention)_kernel")  # which can be recorded apart
 _ELSEWHERE = re.compile(r"portable|gfx\w+|sm(?!90)\d+")  # a parameter that names another backend or target
 _compiled = []  # in the process that compiles
 
@@ -68,7 +69,7 @@ def check(request, kernels):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--record-digests", action="store_true", help="test the kernels on a Hopper, and record a pass")
+    parser.addoption("--record-digests", choices=("all", "attention"), help="test them on a Hopper, and record a pass")
     parser.addoption("--list-digests", type=Path, metavar="FILE", help="of every kernel compiled, for any target")
 
 
@@ -86,9 +87,9 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("record_digests") and collection_path.name.startswith("test_"):
+    if (which := config.getoption("record_digests")) and collection_path.name.startswith("test_"):
         name = collection_path.relative_to(FOLDER.parents[1]).as_posix()
-        return not _OF_KERNELS.match(name) or None
+        return not (_OF_KERNELS.match(name) and (which == "all" or which in name)) or None
     return None
 
 
@@ -117,9 +118,15 @@ class _Recorder:
         if path := self.config.getoption("list_digests"):
             path.write_text("".join(f"{arch} {digest} {name}\n" for name, arch, digest, _ in sorted(self.kernels)))
         if self.config.getoption("record_digests") and exitstatus == pytest.ExitCode.OK:
-            heading = (
-                f"# Written by `make digests`, which passed on an {torch.cuda.get_device_name()}, Triton {TRITON}\n"
-            )
-            lines = [f"{name} {digest}\n" for name, _, digest, is_hoppers in sorted(self.kernels) if is_hoppers]
-            RECORDED.write_text(heading + "".join(lines))
-            NOT_YET_RUN.write_text(NOT_YET_RUN.read_text().splitlines(keepends=True)[0])
+            self._record(self.config.getoption("record_digests") == "all")
+
+    def _record(self, is_whole):
+        def is_kept(name):
+            return not is_whole and not _OF_ATTENTION.fullmatch(name)
+
+        passed = [[name, digest] for name, _, digest, is_hoppers in self.kernels if is_hoppers and not is_kept(name)]
+        lines = sorted(passed + [line for line in _lines(RECORDED) if is_kept(line[0])])
+        heading = f"# Written by `make digests`, which passed on an {torch.cuda.get_device_name()}, Triton {TRITON}\n"
+        RECORDED.write_text(heading + "".join(f"{name} {digest}\n" for name, digest in lines))
+        heading = NOT_YET_RUN.read_text().splitlines(keepends=True)[0]
+        NOT_YET_RUN.write_text(heading + "".join(f"{name}\n" for (name,) in _lines(NOT_YET_RUN) if is_kept(name)))
