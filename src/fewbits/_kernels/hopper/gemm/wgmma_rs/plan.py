@@ -28,6 +28,7 @@ from fewbits._kernels.runtime.target import Target
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 SHIFTS_FROM = 64  # rows. With fewer, four partial sums in a step cost less than the vote on whether to shift
+TRITONS_BARRIERS = 1024  # bytes of shared memory
 
 
 class Requirements(NamedTuple):
@@ -117,12 +118,11 @@ def smem_layout(needs: Requirements, choice: TileChoice) -> RsSmem:
     staged = tile.staged and splits == 1 and needs.staged is not None
     arithmetic = needs.arithmetic._replace(shifts=needs.arithmetic.can_shift and tile.rows >= needs.shifts_from)
     smem = RsSmem(arithmetic, tile.rows, tile.columns, tile.weights, tile.steps, tile.stages, box, staged)
-    # Triton's barriers, and the memory through which each warpgroup's results change their layout. Three warpgroups
-    # have a buffer each, and Triton may leave a gap nearly as large between them.
-    reserved = 1024 + (5 if smem.warpgroups == 3 else 2) * box * WGMMA_M * (
-        4 if needs.mixes_columns else 2 * (box == WGMMA_M)
-    )
-    while smem.nbytes > needs.shared_memory - (1024 if staged else reserved):
+    # Each warpgroup's results change their layout through a buffer. With three, Triton may leave gaps nearly as large.
+    buffers = 3 + 2 if smem.warpgroups == 3 else 2
+    element_bytes = 4 if needs.mixes_columns else 2 if box == WGMMA_M else 0
+    reserved = TRITONS_BARRIERS + (0 if staged else buffers * box * WGMMA_M * element_bytes)
+    while smem.nbytes > needs.shared_memory - reserved:
         smem = replace(smem, stages=smem.stages - 1)
     return smem
 
