@@ -91,6 +91,17 @@ def test_keys_past_the_lengths_reach_nothing(device, kinds, causal, lengths):
     attend(q, k, v, causal=causal, lengths=torch.tensor(used, device=device))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("extra", ["none", "lengths", "window", "all"])
+def test_weights_in_fp8_through_many_tiles(extra):
+    """There are more items than SMs, of one tile of keys and of several."""
+    kinds = ("fp8_row", E5M2_ROW, "fp8_tensor") if extra == "all" else KINDS["fp8 tensors"]
+    extras = {"lengths": torch.tensor([0, 90, 129, 900], device="cuda"), "window": 300, "softcap": 1.5}
+    extras["mask"] = torch.randn(900, device="cuda")
+    chosen = {name: each for name, each in extras.items() if extra in (name, "all")}
+    attend(*operands("cuda", kinds, 4, (8, 2), (700, 900), 128), causal=extra != "none", **chosen)
+
+
 @shapes
 def test_a_masked_key_may_be_nan_and_an_allowed_one_shows(device, lengths):
     q, k, v = operands(device, F16, lengths=lengths)

@@ -65,6 +65,13 @@ def test_other_scales_and_groups(real_device, kind, heads):
     attend_paged(paged(real_device, (F16, kind, kind), MIXED, heads, size_for(real_device)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("page", "window"), [(16, None), (64, 200)])
+def test_more_tiles_in_fp8_than_processors(page, window):
+    requests = [*MIXED, (1500, 1500), (700, 2011), (129, 129)]
+    attend_paged(paged("cuda", KINDS["fp8"], requests, (8, 2), 128, page=page), window=window)
+
+
 def test_latent_pages_with_a_scale_for_the_layer(real_device):
     attend_paged(paged(real_device, KINDS["fp8 cache"], DECODES, (16, 1), 576, 512, latent=True), scale=0.07)
 

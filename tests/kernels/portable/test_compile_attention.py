@@ -25,6 +25,7 @@ CASES = {
     "widest": ((BF16,) * 3, 1024, 256, (1024, 1024)),
     "f32": ((F32,) * 3, 1, 256, None),
     "fp8 cache": ((BF16, ROW, ROW), 1024, 128, None),
+    "fp8 weights": (("fp8_tensor",) * 3, 1024, 128, None),
     "widest unmasked": ((BF16,) * 3, 1024, 256, None),
 }
 FP8_PRODUCT = r"QGMMA|QMMA|UTCQMMA|v_(?:mfma|wmma)\w*(?:fp8|f8f6f4)"
@@ -72,10 +73,10 @@ def test_fp8_attention_fits_a_t4(compiler):
     assert compiler(fits_a_t4, "fp8") == 1
 
 
-@pytest.mark.parametrize("case", ["prefill", "fp8", "fp8 cache", "widest unmasked"])
+@pytest.mark.parametrize("case", ["prefill", "fp8", "fp8 weights", "fp8 cache", "widest unmasked"])
 def test_hopper_attention(compiler, case):
     code, spills = compiler(built, "sm90", "hopper", case)
-    assert "UTMALDG" in code and "HGMMA" in code and ("QGMMA" in code) == ("fp8" in case)
+    assert "UTMALDG" in code and ("HGMMA" in code) == (case != "fp8 weights") and ("QGMMA" in code) == ("fp8" in case)
     # Beside a converter of four warps, a consumer reloads an address or two in each of its three loops.
     assert spills <= (6 if "fp8" in case else 0) + 3 * MORE_SPILLS
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
