@@ -1,103 +1,39 @@
-"""`attn_implementation="fewbits"` against transformers' `eager`, and the FP8 cache against a simulation of it.
+"""`FP8Cache` against a simulation of it.
 
-`python tests/integrations/test_transformers.py` prints the divergence that docs/attention.md gives.
+Run as a script, it prints the divergence that docs/attention.md gives.
 """
 
 import copy
-import inspect
 import re
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from attending_cases import (
+    CAPACITY,
+    assert_linear,
+    assert_same,
+    batch,
+    build,
+    in_steps,
+    no_gradients,
+    recorded_calls,
+    twins,
+)
 from attention_check import assert_attention
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, DynamicCache, StaticCache
+from transformers import AutoModelForSeq2SeqLM, DynamicCache, StaticCache
 
 import fewbits as fb
 from fewbits import _reference
 from fewbits._cli.language_model import Totals
-from fewbits.integrations._attention import batching as _batching
 from fewbits.integrations._attention import function as _attention
-from fewbits.integrations._attention import masks as _masks
 from fewbits.integrations.transformers import FP8Cache
 from tests.integrations.test_real_model import MODEL, model_and_tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # 5.17 has no other name for it
-
-WINDOW, CAPACITY = 6, 32
-SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
-DECODER = SIZES | {"intermediate_size": 32, "num_key_value_heads": 1, "head_dim": 16, "initializer_range": 0.2}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
-LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
-BART = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")}
-CONFIGS = {
-    "llama": DECODER,
-    "qwen3": DECODER,
-    "mistral": DECODER | {"sliding_window": WINDOW},
-    "gemma2": DECODER | {"sliding_window": WINDOW, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
-    "gpt_oss": DECODER | EXPERTS | {"sliding_window": WINDOW},
-    "deepseek_v3": SIZES | LATENT | {"intermediate_size": 32, "num_key_value_heads": 2, "initializer_range": 0.2},
-    "llama4_text": DECODER | EXPERTS | {"attention_chunk_size": WINDOW, "intermediate_size_mlp": 32},
-    "doge": DECODER,  # edits its mask
-    "bloom": SIZES | {"initializer_range": 0.2},  # adds the mask to scores of its own
-    "bert": SIZES | {"intermediate_size": 32, "initializer_range": 0.2},
-    "bart": BART | {"vocab_size": 64, "d_model": 32, "init_std": 0.2},
-    "t5": {"vocab_size": 64, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 2},
-}
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The arguments of each call of `attention`."""
-    seen = []
-
-    def record(q, k, v, **options):
-        seen.append({"k": k, "v": v, **options})
-        return fb.attention(q, k, v, **options)
-
-    monkeypatch.setattr(_attention, "attention", record)
-    return seen
-
-
-def build(name, device, implementation="fewbits", kind=AutoModelForCausalLM, **changes):
-    config = transformers.AutoConfig.for_model(name, **CONFIGS[name] | changes)
-    with torch.random.fork_rng(devices=[]):  # so that twins have the same weights
-        model = kind.from_config(config, attn_implementation=implementation)
-    model.generation_config = transformers.GenerationConfig(pad_token_id=0, decoder_start_token_id=1)
-    return model.to(device).eval()
-
-
-def twins(name, device, **options):
-    return [build(name, device, implementation, **options) for implementation in ("fewbits", "eager")]
-
-
-def batch(device, padded=True, length=20):
-    mask = torch.arange(length) >= torch.tensor([[0], [5 * padded]])
-    return torch.randint(3, 64, (2, length)).to(device), mask.long().to(device)
-
-
-def assert_same(got, expected, bound=2**-13):
-    """In float32 the two differ by the order of sums: 2^-24 for each of some two thousand operations in a chain."""
-    torch.testing.assert_close(got, expected, rtol=0, atol=bound * expected.abs().max().item())
-
-
-def in_steps(model, tokens, mask, cache, ends=(9, 10, 11, 18, 19, 20), start=0):
-    """The logits of the tokens that are not padding, fed in pieces."""
-    pieces = [
-        model(tokens[:, a:b], attention_mask=None if mask is None else mask[:, :b], past_key_values=cache).logits
-        for a, b in zip((start, *ends), ends, strict=False)
-    ]
-    return torch.cat(pieces, 1) if mask is None else torch.cat(pieces, 1)[mask[:, start : ends[-1]].bool()]
+without_gradients, calls = pytest.fixture(no_gradients, autouse=True), pytest.fixture(recorded_calls)
 
 
 class Rounding(DynamicCache):
@@ -106,129 +42,6 @@ class Rounding(DynamicCache):
     def update(self, keys, values, *args, **kwargs):
         rounded = (_reference.dequantize(_reference.quantize(each, "fp8_row")) for each in (keys, values))
         return super().update(*rounded, *args, **kwargs)
-
-
-def assert_linear(calls):
-    assert calls
-    assert all(call["mask"] is None or call["mask"].shape[1:3] == (1, 1) for call in calls)
-
-
-def test_importing_fewbits_does_not_load_transformers():
-    subprocess.run([sys.executable, "-c", "import sys, fewbits; assert 'transformers' not in sys.modules"], check=True)
-
-
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
-def test_decoders_match_eager_with_no_full_mask(real_device, calls, name, static, padded):
-    ours, eager = twins(name, real_device)
-    tokens, mask = batch(real_device)
-    mask = mask if padded else None
-    cache = StaticCache(ours.config, CAPACITY) if static else DynamicCache(config=ours.config)
-    assert_same(in_steps(ours, tokens, mask, cache), in_steps(eager, tokens, mask, None, (20,)))
-    assert_linear(calls)
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-def test_an_unpadded_prompt_starts_at_the_first_key_of_a_static_cache(real_device, calls, name):
-    ours, eager = twins(name, real_device)
-    tokens, mask = batch(real_device, padded=False, length=3)
-    run = {"attention_mask": mask, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
-    got = ours.generate(tokens, past_key_values=StaticCache(ours.config, CAPACITY), disable_compile=True, **run)
-    assert_same(torch.stack(got.logits, 1), eager(got.sequences).logits[:, 2:-1])
-    assert [call["lengths"].tolist() for call in calls[-6::2]] == [[3, 3], [4, 4], [5, 5]]
-
-
-@pytest.mark.parametrize("name", ["llama4_text", "doge", "bloom"])
-def test_chunks_and_masks_that_a_model_uses_itself(real_device, name):
-    ours, eager = twins(name, real_device)
-    tokens, mask = batch(real_device)
-    expected = in_steps(eager, tokens, mask, DynamicCache(config=eager.config))
-    assert_same(in_steps(ours, tokens, mask, DynamicCache(config=ours.config)), expected)
-
-
-@pytest.mark.parametrize("name", ["llama", "mistral"])
-@pytest.mark.parametrize("case", ["packed", "own mask", "not causal"])
-def test_other_patterns(real_device, name, case):
-    ours, eager = twins(name, real_device)
-    tokens, _ = batch(real_device)
-    allowed = (torch.rand(2, 1, 20, 20) < 0.5) | torch.eye(20, dtype=torch.bool)
-    options = {
-        "packed": {"position_ids": torch.arange(20, device=real_device)[None] % 8},
-        "own mask": {"attention_mask": torch.where(allowed, 0, -torch.inf).to(real_device)},
-        "not causal": {"is_causal": False},
-    }[case]
-    assert_same(*(model(tokens, use_cache=False, **options).logits for model in (ours, eager)))
-
-
-@pytest.mark.parametrize("create", ["create_causal_mask", "create_sliding_window_causal_mask"])
-@pytest.mark.parametrize(
-    "overlay",
-    [
-        {},
-        {"or_mask_function": lambda b, h, q, k: k == 7},
-        {"and_mask_function": lambda b, h, q, k: k != 7},
-        {"block_sequence_ids": torch.tensor([[-1] * 8 + [0] * 4 + [-1] * 8] * 2)},
-    ],
-)
-def test_a_mask_that_is_edited_is_that_of_eager(create, overlay):
-    _, padding = batch("cpu")
-    configs = [transformers.MistralConfig(sliding_window=WINDOW, attn_implementation=n) for n in ("fewbits", "eager")]
-    make = partial(getattr(transformers.masking_utils, create), **overlay)
-    for use in (lambda m: m[..., :9], lambda m: torch.ones(20) + m, lambda m: torch.cat([m, m]), lambda m: m.bool()):
-        assert torch.equal(*(use(make(config, torch.empty(2, 20, 0), padding, None)) for config in configs))
-    ours, eager = (make(config, torch.empty(2, 20, 0), padding, None) for config in configs)
-    assert isinstance(ours.to("meta"), torch.Tensor if overlay else _masks.Mask)
-    ours[..., 6] = eager[..., 6] = -torch.inf
-    q = torch.randn(2, 2, 20, 16)
-    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, eager).transpose(1, 2)
-    assert_same(_attention.attend(torch.nn.Module(), q, q, q, ours)[0][:, 7:], expected[:, 7:])
-
-
-@pytest.mark.parametrize(("queries", "causal"), [(1, True), (4, True), (7, True), (9, True), (7, False)])
-def test_with_no_mask_causality_is_that_of_sdpa(real_device, queries, causal):
-    q, k, v = (torch.randn(2, 2, length, 16, device=real_device) for length in (queries, 7, 7))
-    module = torch.nn.Module()
-    module.is_causal = causal
-    sdpa = transformers.AttentionInterface()["sdpa"]
-    assert_same(*(attend(module, q, k, v, None)[0] for attend in (_attention.attend, sdpa)))
-
-
-@pytest.mark.parametrize("padded", [False, True])
-def test_an_encoder(real_device, calls, padded):
-    tokens, mask = batch(real_device)
-    models = twins("bert", real_device, kind=AutoModel)
-    assert_same(*(model(tokens, attention_mask=mask if padded else None).last_hidden_state for model in models))
-    assert_linear(calls)
-
-
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("name", ["bart", "t5"])
-def test_an_encoder_and_a_decoder(real_device, name, cache):
-    ours, eager = twins(name, real_device, kind=AutoModelForSeq2SeqLM)
-    tokens, mask = batch(real_device)
-    run = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
-    got = ours.generate(tokens, attention_mask=mask, cache_implementation=cache, **run)
-    inputs = {"input_ids": tokens, "attention_mask": mask, "decoder_input_ids": got.sequences[:, :-1].contiguous()}
-    assert_same(torch.stack(got.logits, 1), eager(**inputs).logits)
-    assert_same(ours(**inputs).logits, eager(**inputs).logits)
-
-
-def test_autocast_decides_the_dtype(real_device, calls):
-    with torch.autocast(real_device.type, torch.bfloat16):
-        assert build("llama", real_device)(batch(real_device)[0]).logits.isfinite().all()
-    assert {call[name].dtype for call in calls for name in "kv"} == {torch.bfloat16}
-
-
-def test_what_attention_lacks_is_an_error():
-    model, (tokens, _) = build("llama", "cpu", attention_dropout=0.1), batch("cpu")
-    for name, value in (("output_attentions", True), ("head_mask", torch.ones(2)), ("indices", tokens)):
-        with pytest.raises(ValueError, match=f'{name} is .* must then be "eager"'):
-            model(tokens, **{name: value})
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="attention has no backward pass"):
-        model(tokens, labels=tokens).loss.backward()
-    with pytest.raises(ValueError, match=r"dropout is 0\.1 in training"):
-        model.train()(tokens)
 
 
 def one_layer(name, device, **options):
@@ -272,33 +85,6 @@ def test_a_common_offset_of_the_keys_costs_no_accuracy(real_device, capacity, fi
         return (result.transpose(1, 2) - fb.attention(q, keys, v, causal=True, sinks=sinks)).norm()
 
     assert error(k + offset) < 1.5 * error(k) < error(k + offset, cached=False) / 2
-
-
-@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "gemma2", "deepseek_v3"])
-def test_continuous_batching_runs_on_pages(real_device, monkeypatch, name):
-    if name == "deepseek_v3" and "cache" not in inspect.signature(transformers.LlamaModel.forward).parameters:
-        pytest.skip("this transformers has no pages for latent vectors")
-    (ours, eager), tables = twins(name, real_device), set()
-
-    def record(q, k, *args, **options):
-        tables.add(k.shape[2])
-        return fb.paged_attention(q, k, *args, **options)
-
-    monkeypatch.setattr(_batching, "paged_attention", record)
-    prompts = [torch.randint(3, 64, (length,)).tolist() for length in (3, 41, 20)]
-    config = transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    fields = transformers.ContinuousBatchingConfig.__dataclass_fields__
-    sizes = {"page_size" if "page_size" in fields else "block_size": 32, "num_blocks": 32, "max_batch_tokens": 24}
-    if name == "gpt_oss":  # transformers' experts in float32 wait for the device
-        sizes["use_cuda_graph"] = False
-    results = ours.generate_batch(prompts, config, transformers.ContinuousBatchingConfig(**sizes), progress_bar=False)
-    for prompt, result in zip(prompts, results.values(), strict=True):
-        tokens = torch.tensor([prompt + result.generated_tokens], device=real_device)
-        logits = eager(tokens).logits[0, len(prompt) - 1 : -1]
-        assert len(logits) == 5
-        assert_same(logits.gather(1, tokens[0, len(prompt) :, None])[:, 0], logits.amax(1))
-    assert tables == ({_batching.RUN, 32} if name == "qwen3" else {_batching.RUN})
-    assert ours.config._attn_implementation == "fewbits"
 
 
 @pytest.mark.parametrize("capacity", [None, CAPACITY])
@@ -481,13 +267,8 @@ def fp8_cache_fidelity(model, tokens):
 
 
 @pytest.mark.hub
-def test_a_real_model(real_device):
+def test_the_fp8_cache_in_a_real_model(real_device):
     model, tokens = (each.to(real_device) for each in model_and_tokens())
-    mask = (torch.arange(40) >= torch.tensor([[0], [13], [39]])).long().to(real_device)
-    inputs = {"input_ids": tokens[0, :120].view(3, 40) * mask, "attention_mask": mask}
-    expected = model(**inputs).logits[mask.bool()]
-    model.set_attn_implementation("fewbits")
-    assert_same(model(**inputs).logits[mask.bool()], expected)
     totals = fp8_cache_fidelity(model, tokens[:, :128])
     assert 0 < totals.divergence / totals.predictions < 0.016  # what FP8 weights and activations cost
 
