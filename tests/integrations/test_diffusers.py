@@ -50,10 +50,14 @@ def test_a_pipeline(tmp_path, reference):
 def test_a_damaged_checkpoint(tmp_path, reference):
     fb.convert(transformer(), "int8").save_pretrained(tmp_path)
     path, config = tmp_path / "diffusion_pytorch_model.safetensors", tmp_path / "config.json"
-    state, key = safetensors.torch.load(path.read_bytes()), "proj_out_1.weight.scale"
-    safetensors.torch.save_file({name: each for name, each in state.items() if name != key}, path)
-    with pytest.raises(ValueError, match=f"{key}' is missing"):
-        KIND.from_pretrained(tmp_path)
+    state = safetensors.torch.load(path.read_bytes())
+    for key in ("proj_out_1.weight.scale", "proj_out_1.bias", "pos_embed.proj.weight"):
+        safetensors.torch.save_file({name: each for name, each in state.items() if name != key}, path)
+        with pytest.raises(ValueError, match=f"{key}' is missing"):
+            KIND.from_pretrained(tmp_path)
+        safetensors.torch.save_file(state | {key: state[key][:3]}, path)
+        with pytest.raises(ValueError, match="shape"):
+            KIND.from_pretrained(tmp_path)
     safetensors.torch.save_file(state, path)
     config.write_text(json.dumps(json.loads(config.read_text()) | {"attention_head_dim": 32}))
     with pytest.raises(ValueError, match="shape"):

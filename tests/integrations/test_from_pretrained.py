@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from loaded_cases import FP8, Q, edit, load, quantized_layers, write
+from loaded_cases import FP8, Q, edit, load, quantized_layers, tensors_of, write
 from published_cases import AWQ, GPTQ, assert_same_logits, awq, blocks, gptq, nvfp4, publish
 from written_cases import TOKENS, assert_same_layers, small_model, with_tokenizer
 
@@ -82,6 +82,49 @@ def test_what_stays_with_transformers(tmp_path, monkeypatch):
     assert not quantized_layers(LM.from_pretrained(tmp_path))
 
 
+@pytest.mark.filterwarnings("error:fewbits leaves")
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{Q}.weight_scale_inv": None}, "weight_scale_inv.* is missing"),
+        ({f"{Q}.weight_scale_inv": lambda scale: scale.repeat(2, 1)}, "weight_scale_inv.* has shape"),
+        ({f"{Q}.weight": None, f"{Q}.weight_scale_inv": None}, f"{Q}.weight.* is missing"),
+        ({f"{Q}.weight": lambda codes: codes.float()}, f"{Q}.weight.* has dtype"),
+        ({f"{Q}.pre_quant_scale": torch.ones(128)}, "scales a layer's input"),
+        ({"model.norm.weight": None}, "model.norm.weight.* is missing"),
+        ({"model.norm.weight": lambda weight: weight[:3]}, "model.norm.weight' has shape"),
+        ({"lm_head.weight": None}, "lm_head.weight.* is missing"),
+    ],
+)
+def test_damage_is_an_error_also_where_transformers_knows_the_method(tmp_path, changes, message):
+    model = small_model("llama", torch.float32, tie_word_embeddings=False)
+    publish(tmp_path, model, FP8 | {"dequantize": True}, blocks())
+    edit(tmp_path, changes)
+    with pytest.raises(ValueError, match=message):
+        LM.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        transformers.pipeline("text-generation", str(tmp_path), device="cpu")
+
+
+def test_a_missing_buffer_or_a_cut_file_is_an_error(tmp_path):
+    publish(tmp_path, "deepseek_v3", FP8, blocks())
+    edit(tmp_path, {"model.layers.0.mlp.gate.e_score_correction_bias": None})
+    with pytest.raises(ValueError, match=r"e_score_correction_bias.* is missing"):
+        LM.from_pretrained(tmp_path)
+    (path := tmp_path / "model.safetensors").write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="is truncated"):
+        LM.from_pretrained(tmp_path)
+
+
+def test_what_is_left_to_transformers_must_be_whole(tmp_path):
+    publish(tmp_path, "llama", FP8 | {"dequantize": True}, blocks())
+    edit(tmp_path, {"model.norm.weight": None})
+    torch.save(tensors_of(tmp_path), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="pickles"), pytest.raises(ValueError, match=r"norm\.weight.* is missing"):
+        LM.from_pretrained(tmp_path)
+
+
 @torch.no_grad()
 def test_device_maps(tmp_path, real_device, reference):
     model = small_model("llama", torch.float32, num_hidden_layers=3, tie_word_embeddings=False)
@@ -114,3 +157,6 @@ def test_a_config_in_a_file_of_its_own(tmp_path):
     expected = publish(tmp_path, "llama", None, gptq())
     (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
     assert_same_logits(LM.from_pretrained(tmp_path), expected)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"bits": 3, "group_size": 64}))
+    with pytest.raises(ValueError, match="bits is 3"):
+        LM.from_pretrained(tmp_path)

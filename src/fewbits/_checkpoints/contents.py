@@ -9,7 +9,7 @@ import torch
 from fewbits._checkpoints.conventions.decoders import Convention, Groups, group_tensors, is_quantized
 from fewbits._checkpoints.conventions.parsing import quantization_settings, read_convention
 from fewbits._checkpoints.folder.configs import empty_model, naming_keys, stored_dtype
-from fewbits._checkpoints.folder.shards import Misfit, Shards, called, check_not_gguf, read_plain
+from fewbits._checkpoints.folder.shards import Misfit, Shards, Unread, called, check_not_gguf, read_plain
 from fewbits._checkpoints.folder.sources import Source
 from fewbits._checkpoints.model.cache_scales import OF_CACHE, read_scales
 from fewbits._checkpoints.model.layers import Found, failure, find_layers
@@ -94,7 +94,7 @@ def contents_of(source: Source, shards: Shards, activations: bool, empty: Any = 
         divisors = _divisors(keys, shards, groups, found)
         plain, spare, cached = _other_tensors(keys, shards, groups, found, divisors, convention, activations, whole)
         if not found.layers:
-            raise ValueError(_nothing_quantized(source, found))
+            raise Unread(_nothing_quantized(source, found))
         made = [*(name for each in found.layers.values() for name in each), *found.expanded, *found.loose]
         shapes = {name: tuple(empty.get_parameter_or_buffer(name).shape) for name in made}
         Keys(empty, {key: shards[key].shape for key in plain} | shapes).check(whole)
@@ -153,7 +153,7 @@ def _other_tensors(
             spare.add(name.rpartition(".")[0])
         elif name not in foreign:
             if name not in whole and is_quantized(shards, tensors):
-                raise ValueError(f"{called(shards, key)} is quantized, but transformers rearranges it as it loads it")
+                raise Unread(f"{called(shards, key)} is quantized, but transformers rearranges it as it loads it")
             plain.append(key)
         elif OF_CACHE.fullmatch(name):
             cached.append(key)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fewbits._checkpoints.conventions.restating import Scheme, are_powers, divides_otherwise, in_format
-from fewbits._checkpoints.folder.shards import Shards, called, check_fit
+from fewbits._checkpoints.folder.shards import Shards, Unread, called, check_fit
 from fewbits._checks import FLOATS
 from fewbits._formats import ELEMENTS, SCALES, Format, block_sizes, data_shape, has_global_scale, scale_shape
 from fewbits._ops.cast.dequantize import dequantize
@@ -272,7 +272,7 @@ class Convention(NamedTuple):
 def one_of(name: str, value: Any, choices: Collection[Any], advice: str = "") -> Any:
     if value not in list(choices):
         listed = ", ".join(str(each) for each in choices if each is not None)
-        raise ValueError(f"{name} is {value!r}; it must be one of {listed}" + (advice and f"; {advice}"))
+        raise Unread(f"{name} is {value!r}; it must be one of {listed}" + (advice and f"; {advice}"))
     return value
 
 

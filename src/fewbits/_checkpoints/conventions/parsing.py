@@ -24,7 +24,7 @@ from fewbits._checkpoints.conventions.methods import (
     torchao,
     verbatim,
 )
-from fewbits._checkpoints.folder.shards import read_json
+from fewbits._checkpoints.folder.shards import Unread, read_json
 from fewbits._checkpoints.folder.sources import QUANTIZATION_FILES, Source
 
 METHODS = {
@@ -41,6 +41,7 @@ METHODS = {
     "fbgemm_fp8": fbgemm.read,
     "torchao": torchao.read,
 }
+TEXT_PARTS = ("text_config", "decoder", "generator")  # of a config, where transformers looks too
 _SPELLINGS = {"intel/auto-round": "auto-round", "auto_round": "auto-round", "compressed_tensors": "compressed-tensors"}
 # Keys by which a config without a `quant_method` shows its method.
 _MARKS = {
@@ -54,7 +55,7 @@ _MARKS = {
 
 def quantization_settings(source: Source) -> tuple[Path, Any] | None:
     """The quantization config, and the file that has it. Some tools keep some of it in a file of their own."""
-    parts: list[Any] = [source.settings, *map(source.settings.get, ("text_config", "decoder", "generator"))]
+    parts: list[Any] = [source.settings, *map(source.settings.get, TEXT_PARTS)]
     parts = [each for each in parts if isinstance(each, dict)]
     inner = filter(None, (each.get("quantization_config") or each.get("compression_config") for each in parts))
     if (found := next(inner, None)) is None:
@@ -96,6 +97,6 @@ def read_convention(path: Path, settings: Any, activations: bool) -> Convention:
             meant=notes.meaning(settings, activations), spare=notes.spare_of(settings), dtype=notes.dtype_of(settings)
         )
     except (AttributeError, KeyError, TypeError, re.error) as error:
-        raise ValueError(f"{path} has a malformed quantization config: {type(error).__name__}: {error}") from error
+        raise Unread(f"{path} has a malformed quantization config: {type(error).__name__}: {error}") from error
     except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise Unread(f"{path}: {error}") from None

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from fewbits._checkpoints.folder.shards import Shards, one_line, read_plain
+from fewbits._checkpoints.folder.shards import Shards, Unread, one_line, read_plain
 from fewbits._checkpoints.folder.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 
 def check_adapter(folder: Path) -> None:
     if importlib.util.find_spec("peft") is None:
         raise ValueError(f"{folder / ADAPTER_CONFIG} is part of the model, and needs: pip install peft")
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise Unread(f"{folder / ADAPTER_WEIGHTS} is missing; pickles are never read")
     tensors = Shards(folder, ADAPTER_WEIGHTS)
     for key in tensors:
         read_plain(tensors, key)

@@ -58,6 +58,10 @@ class Misfit(ValueError):
         self.sizes = sizes
 
 
+class Unread(ValueError):
+    """The checkpoint is of a kind that fewbits does not read. Unlike other errors, it is no sign of damage."""
+
+
 class Entry(NamedTuple):
     """What a file's header says of one tensor."""
 
@@ -82,14 +86,14 @@ class Shards(Mapping[str, Entry]):
         self._entries: dict[str, Entry] = {}
         self._metadata: dict[Path, Any] = {}
         if self.folder.is_dir() and (ranked := next(filter(BY_RANK.fullmatch, os.listdir(self.folder)), None)):
-            raise ValueError(f"{self.folder / ranked} is one rank's part of a distributed checkpoint; consolidate it")
+            raise Unread(f"{self.folder / ranked} is one rank's part of a distributed checkpoint; consolidate it")
         if named is not None:
             self.first = self.folder / check_inside(self.folder / CONFIG, named, index=True)
         elif present := [name for name in (SINGLE, INDEX) if self._exists(self.folder / name)]:
             self.first = self.folder / present[0]  # transformers also prefers the one file to an index
         else:
             check_not_gguf(str(self.folder), os.listdir(self.folder) if self.folder.is_dir() else ())
-            raise ValueError(f"the folder {self.folder} has neither {SINGLE} nor {INDEX}; pickles are never read")
+            raise Unread(f"the folder {self.folder} has neither {SINGLE} nor {INDEX}; pickles are never read")
         promised = read_index(self.first) if self.first.suffix == ".json" else {}
         files = sorted({self.folder / name for name in set(promised.values())}) or [self.first]
         self.files = list(dict.fromkeys([*files, *filter(self._exists, (self.folder / name for name in extra))]))
@@ -272,7 +276,7 @@ def _entry(path: Path, name: str, fields: Any, base: int) -> Entry:
             type(size) is int and 0 <= size < 2**63 for size in shape
         ):
             if dtype not in DTYPES:
-                raise ValueError(f"the tensor {name!r} in {path} has dtype {dtype!r}, which cannot be read")
+                raise Unread(f"the tensor {name!r} in {path} has dtype {dtype!r}, which cannot be read")
             entry = Entry(path, DTYPES[dtype], tuple(shape), base + start)
             if stop - start == entry.nbytes:
                 return entry

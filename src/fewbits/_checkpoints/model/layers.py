@@ -10,7 +10,7 @@ import torch
 
 from fewbits._checkpoints.conventions.decoders import WEIGHTS_ALONE, Convention, Groups, Layer, Stored, is_quantized
 from fewbits._checkpoints.conventions.restating import are_powers
-from fewbits._checkpoints.folder.shards import Misfit, Shards, called, check_fit, read_plain
+from fewbits._checkpoints.folder.shards import Misfit, Shards, Unread, called, check_fit, read_plain
 from fewbits._checkpoints.model.sites import Keys
 from fewbits._formats import HALF_SCALES, SCALES, axis_blocks, has_global_scale, raw, with_scale
 from fewbits._ops.gemm.pairing import check_pairing
@@ -168,7 +168,9 @@ def _keep_narrow_scales(lists: list[list[Stored]]) -> None:
 
 def failure(layer: str, error: Exception) -> ValueError:
     message = f"{layer_called(layer)} cannot be loaded: {error}"
-    return Misfit(message, error.sizes) if isinstance(error, Misfit) else ValueError(message)
+    if isinstance(error, Misfit):
+        return Misfit(message, error.sizes)
+    return Unread(message) if isinstance(error, Unread) else ValueError(message)
 
 
 class _Reader(NamedTuple):
@@ -187,7 +189,7 @@ class _Reader(NamedTuple):
         if plain := [target for target in halves if target not in quantized]:
             raise ValueError(f"its {plain[0].rpartition('.')[2]} is missing or unquantized, unlike the rest")
         if experts is None and is_transposed(self.found.linear[name]) and not self.convention.has_conv1d:
-            raise ValueError("it is a Conv1D, and the convention does not say which way round that is stored")
+            raise Unread("it is a Conv1D, and the convention does not say which way round that is stored")
         try:
             return {target: self._parameter(target, rows, False) for target, rows in halves.items()}
         except ValueError as error:
@@ -201,11 +203,13 @@ class _Reader(NamedTuple):
 
     def matrix(self, target: str, key: str) -> Stored:
         layer, _, own = target.rpartition(".")
-        if own != "weight" or (weight := self.keys.model.get_parameter_or_buffer(target)).ndim != 2:
+        weight = self.keys.model.get_parameter_or_buffer(target)
+        if own != "weight" or weight.ndim != 2:
             reason = self.found.left.get(layer, "only matrices and the weights of experts may be")
-            raise ValueError(f"{called(self.shards, key)} is quantized, but {reason}")
+            kind = Unread if weight.ndim > 1 else ValueError
+            raise kind(f"{called(self.shards, key)} is quantized, but {reason}")
         if is_transposed(self.keys.model.get_submodule(layer)):
-            raise ValueError(f"{called(self.shards, key)} is quantized, but {self.found.left[layer]}")
+            raise Unread(f"{called(self.shards, key)} is quantized, but {self.found.left[layer]}")
         return self._stored(layer, self.sources[target][0][0], tuple(weight.shape), False)
 
     def loose(self, name: str, lists: dict[str, list[list[str]]]) -> Iterator[tuple[str, Loose]]:
@@ -232,20 +236,21 @@ class _Reader(NamedTuple):
             shape, turned = (shape[1] // len(halves), shape[2]), False
         found = Parameter([[self._stored(layer, name, shape, turned) for name in names] for names in lists], halves)
         if others := [each for each in found.stored if each.scheme != found.first.scheme]:
-            raise ValueError(f"{others[0].name!r} and {lists[0][0]!r} have different schemes; they must have the same")
+            raise Unread(f"{others[0].name!r} and {lists[0][0]!r} have different schemes; they must have the same")
         weight, activation, _ = found.first.meant
-        check_pairing(None, weight, shape[-1], ("the input", "the weight"))
-        try:
-            check_pairing(activation, weight, shape[-1], ("the input", "the weight"))
-        except ValueError as error:
-            raise ValueError(f"{str(error).partition('. The nearest')[0]}; {WEIGHTS_ALONE}") from None
+        for to in dict.fromkeys((None, activation)):
+            try:
+                check_pairing(to, weight, shape[-1], ("the input", "the weight"))
+            except ValueError as error:
+                cause = str(error).partition(". The nearest")[0]
+                raise Unread(str(error) if to is None else f"{cause}; {WEIGHTS_ALONE}") from None
         experts = self.found.experts.get(layer)
         if (
             experts is not None
             and (experts.transposed or experts.biased or halves[0].step)
             and found.orders() is not None  # last, since it reads a tensor of each expert, perhaps from the hub
         ):
-            raise ValueError(
+            raise Unread(
                 "its groups are scattered over the row, by desc_act or actorder; that is not read for experts that "
                 "have biases or are transposed"
             )

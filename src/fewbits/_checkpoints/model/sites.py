@@ -76,6 +76,12 @@ class Site(NamedTuple):
         return stems[expert] if stems else f"{self.name}.{expert}.{names[number]}_proj"
 
 
+def is_in_body(model: Any, name: str) -> bool:
+    """Whether a tensor is one that every class of the model has, whatever its head."""
+    body = model.base_model_prefix + "." if model.base_model is not model else ""
+    return name.startswith(body) and "pooler" not in name.split(".")
+
+
 class Keys:
     """The tensors of a checkpoint, by the parameters of a model on the meta device that they become."""
 
@@ -127,10 +133,9 @@ class Keys:
 
     def check(self, whole: bool = True) -> None:
         """transformers would fill whatever is missing with random numbers. Unless `whole`, that may be a new head."""
-        body = self.model.base_model_prefix + "." if self.model.base_model is not self.model else ""
 
         def matters(name: str) -> bool:
-            return whole or (name.startswith(body) and "pooler" not in name.split("."))
+            return whole or is_in_body(self.model, name)
 
         stored = {*self.whole, *self.stacked, *self.rearranged}
         aliases: dict[int, list[str]] = defaultdict(list)

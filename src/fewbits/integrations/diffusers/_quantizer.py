@@ -83,6 +83,7 @@ class Quantizer(DiffusersQuantizer):
         self._groups: dict[str, list[str]] = {}  # by the name of each weight: the layers that are quantized with it
         self._waiting: dict[str, torch.Tensor] = {}  # for the rest of their layers, or of their groups
         self._read: dict[str, QTensor] = {}
+        self._absent: set[str] = set()  # the tensors that must still come
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if self.pre_quantized != bool(self._saved):
@@ -99,6 +100,7 @@ class Quantizer(DiffusersQuantizer):
         return sorted(keys)
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        self._absent -= state_dict.keys()
         for name, (format, _) in self._saved.items():
             keys = self._keys(name)
             self._waiting |= {key: state_dict.pop(key) for key in keys if key in state_dict}
@@ -137,6 +139,8 @@ class Quantizer(DiffusersQuantizer):
             if strangers := [name for name in self._saved if name not in modules or not is_plain_linear(modules[name])]:
                 raise ValueError(f"the quantization_config has {strangers[0]!r}, which is no linear layer of the model")
             self._groups = {f"{name}.weight": [name] for name in self._saved}
+            self._absent = model.state_dict().keys() - self._groups.keys()
+            self._absent.update(key for name in self._saved for key in self._keys(name))
             return
         found, doubts = checked_survey(model, self._recipe)
         for doubt in doubts:
@@ -144,14 +148,12 @@ class Quantizer(DiffusersQuantizer):
         # A checkpoint has a tied weight under any one of its names, so that is left to the end.
         groups = [each for each in weight_groups(model, found, self._recipe.weight) if not any(n[1:] for n in each)]
         self._groups = {f"{names[0]}.weight": [n[0] for n in each] for each in groups for names in each}
+        self._absent = set(self._groups)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """From here on it is a converted model like any other, which may be cast, compiled and saved."""
-        layers = {key: model.get_submodule(key.removesuffix(".weight")) for key in self._groups}
-        if absent := [
-            key for key, layer in layers.items() if not isinstance(layer, Linear) and key[:-7] not in self._waiting
-        ]:
-            raise ValueError(f"the tensor {absent[0]!r} is missing from the checkpoint")
+        if self._absent:
+            raise ValueError(f"the tensor {min(self._absent)!r} is missing from the checkpoint")
         if not self._saved:
             freeze(model, checked_survey(model, self._recipe)[0], self._recipe, {})
         arrange(model)
