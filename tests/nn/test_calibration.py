@@ -13,7 +13,7 @@ from written_cases import assert_same_layers
 
 import fewbits as fb
 from fewbits._formats import as_format
-from fewbits.nn._calibration import batches, products, staging
+from fewbits.nn._calibration import batches, products, replay, staging
 from fewbits.nn._calibration.rounding import round_with_feedback
 from fewbits.nn._convert.joined import quantize_weight
 
@@ -123,7 +123,8 @@ def test_a_plain_module_is_nearer_on_other_inputs(recipe):
 
 def sampled_architectures():
     names = list(ARCHITECTURES)
-    return names if os.environ.get("FEWBITS_TEST_ARCHITECTURES") else {"jamba", "t5", *names[FIRST_SEED % 13 :: 13]}
+    some = {"jamba", "llama4_text", "t5", *names[FIRST_SEED % 13 :: 13]}
+    return names if os.environ.get("FEWBITS_TEST_ARCHITECTURES") else some
 
 
 @pytest.mark.filterwarnings("ignore:some layers stay unquantized")
@@ -141,6 +142,39 @@ def test_blocks_that_are_no_chain_are_run_from_the_start():
         plain, calibrated = both(original, INT4, correlated(2048).split(512))
     x = correlated(256)
     assert error(calibrated, original, x) < 0.7 * error(plain, original, x)
+
+
+class Ending(nn.Module):
+    """Its last layer's result is its own, unless it writes to that or returns more."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.first, self.last, self.way, self.runs = nn.Linear(64, 64), nn.Linear(64, 64), way, 0
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        self.runs += 1
+        y = self.last(hidden)
+        return (y.mul_(1.05) if self.way == "writes" else y), (hidden if self.way == "more" else None)
+
+
+class Ended(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.inner, self.out = Ending(way), nn.Linear(64, 64)
+
+    def forward(self, x):
+        y, more = self.inner(x)
+        return self.out(y if more is None else y + more / 20)
+
+
+@pytest.mark.parametrize(("way", "runs"), [("ends", 3), ("writes", 5), ("more", 5)])
+def test_a_module_goes_on_from_its_last_layer_to_the_same_bits(way, runs, monkeypatch):
+    original, given = Ended(way), [correlated(256)]
+    model = fb.convert(copy.deepcopy(original), INT4, calibration=given)
+    assert model.inner.runs == runs  # in the first pass, and then for each of two models
+    monkeypatch.setattr(replay, "_KEPT_BYTES", 0)
+    assert_same_layers(model, fb.convert(original, INT4, calibration=given))
 
 
 def test_a_model_without_gradients_has_its_tokens_count_alike():

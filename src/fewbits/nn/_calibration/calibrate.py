@@ -17,7 +17,7 @@ from fewbits._formats import Format, has_global_scale
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._calibration.batches import TOKENS, as_batches, check_causal, keyword_batches, sample
-from fewbits.nn._calibration.experts import Routed, round_experts
+from fewbits.nn._calibration.experts import Routed, round_experts, routing
 from fewbits.nn._calibration.moments import Moments, rounded
 from fewbits.nn._calibration.replay import Replay, Seen
 from fewbits.nn._calibration.rounding import takes_feedback
@@ -212,10 +212,11 @@ class Calibration(ExitStack):
         parts: dict[int, list[torch.Tensor]] = defaultdict(list)
         for number, ours, theirs in seen:
             for place, (call, original) in enumerate(_paired(ours, theirs)):
-                (x, index, shares), rows = map(rows_of, call[:3]), rows_of(original[0])
+                (x, index, shares), rows = routing(self._found.experts[name], call), rows_of(original[0])
                 importance = self._importance(name, number, place, len(rows))[:, None] * shares.abs().nan_to_num(0.0)
+                taken = (index >= 0).any(1).nonzero()[:, 0]
                 for field, each in enumerate((_matching(x, rows), rows, index, importance)):
-                    parts[field].append(each)
+                    parts[field].append(each[taken])
         return Routed(*(torch.cat(parts.pop(field)) for field in range(4)))
 
     def _importance(self, name: str, number: int, place: int, rows: int) -> torch.Tensor:

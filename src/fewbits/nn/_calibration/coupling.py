@@ -25,10 +25,11 @@ class Coupling:
         """Takes [tokens, N]. Only each token's direction counts, or a few would swamp the others."""
         if self.tokens < _TOKENS and gradient.shape[1] == self.rows:
             gradient = gradient[: _TOKENS - self.tokens].float()
-            directions = (gradient / gradient.norm(dim=1, keepdim=True)).nan_to_num(0.0, 0.0, 0.0)
+            norms = gradient.norm(dim=1, keepdim=True)
+            directions = (gradient / norms).nan_to_num_(0.0, 0.0, 0.0)
             blocks = directions[:, : len(self.sums) * _ROWS].unflatten(1, (len(self.sums), _ROWS)).transpose(0, 1)
             self.sums += (blocks.mT @ blocks).cpu()
-            self.tokens += int(directions.any(1).sum())
+            self.tokens += int(((norms > 0) & norms.isfinite()).sum())
 
 
 def stages(aim: torch.Tensor, values: torch.Tensor, couplings: Sequence[Coupling]) -> Iterator[torch.Tensor]:

@@ -1,5 +1,6 @@
 """Rounding experts, each on the tokens that the quantized model sends it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from fewbits._qtensor import QTensor
 from fewbits.nn._calibration.moments import Moments, rounded
 from fewbits.nn._convert.joined import quantize_experts
 from fewbits.nn._experts.float_experts import FloatExperts
+from fewbits.nn._experts.layer import routed_rows
 from fewbits.nn._layer import Input, through_quantizing
 from fewbits.nn._recipes import Recipe
 
@@ -23,19 +25,27 @@ class Routed(NamedTuple):
     importance: torch.Tensor  # likewise
 
 
+def routing(found: FloatExperts, call: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """From the arguments of a call: its rows, and each one's experts and their weights as [rows, choices]."""
+    arguments = routed_rows(call[0], len(found.module.down_proj)) if found.is_dense else call[:3]
+    return [each.detach().reshape(-1, each.shape[-1]) for each in arguments]
+
+
 def hidden(found: FloatExperts, expert: int, x: torch.Tensor, first: Any = None) -> torch.Tensor:
     """The input of an expert's down. `first` are [I, H] in the place of its gate and up."""
     first = [stack[expert] for stack in found.weights()[:-1]] if first is None else first
     before = x.new_empty(len(x), len(first) * len(first[0]))
     for half, weight in zip(found.halves, first, strict=True):
         before[:, half] = x @ weight.mT.to(x.dtype)
-    if found.module.has_bias:
+    if found.biased:
         before += getattr(found.module, f"{found.first}_bias")[expert]
+    if found.is_dense:
+        return found.module.act_fn(before[:, found.halves[0]]) * before[:, found.halves[1]]
     return found.module._apply_gate(before) if found.module.has_gate else found.module.act_fn(before)
 
 
-def largest_hidden(found: FloatExperts, x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    x, index = x.reshape(-1, x.shape[-1]), index.reshape(-1, index.shape[-1])
+def largest_hidden(found: FloatExperts, call: Sequence[torch.Tensor]) -> torch.Tensor:
+    x, index, _ = routing(found, call)
     used = [expert for expert in index.unique().tolist() if 0 <= expert < len(found.module.down_proj)]
     each = [hidden(found, expert, x[(index == expert).any(1)]).abs().max().float() for expert in used]
     return torch.stack([x.new_zeros((), dtype=torch.float32), *each]).max()

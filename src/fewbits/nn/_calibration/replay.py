@@ -1,9 +1,10 @@
 """The inputs of one layer after another, in the original model and in the one that is being quantized.
 
 Each is found by calling the whole model, until the layer. A module that has run before, and before any layer that is
-yet to be rounded, returns what it did then. Of a list of blocks only the last result is kept, and stands for the
-earlier ones too. That is right wherever blocks form a chain, and it is checked against the first pass. If it fails, as
-with blocks that write to shared state, nothing is kept and every call starts from the beginning.
+yet to be rounded, returns what it did then. One that was left at its last layer goes on from there. Of a list of blocks
+only the last result is kept, and stands for the earlier ones too. That is right wherever blocks form a chain, and it is
+checked against the first pass. If it fails, as with blocks that write to shared state, nothing is kept and every call
+starts from the beginning.
 """
 
 import warnings
@@ -20,6 +21,7 @@ from fewbits.nn._calibration.staging import Batch, Rounded, Stage, lineage, wrap
 from fewbits.nn._calibration.tracing import Trace, first_input, sample_of
 
 _KEPT_BYTES = 2**31  # for results other than those of blocks
+_ARGUMENTS = ".(arguments)"  # after a layer's name, so that they are dropped with the results within it
 _TOLERANCE = 0.1  # kernels round otherwise without gradients, which may send a token to another expert
 
 
@@ -41,6 +43,7 @@ class Replay(ExitStack):
         # By batch and whether the model is the quantized one. A list's name has the last result of its blocks.
         self._kept: dict[tuple[int, bool], dict[str, Any]] = {}
         self._passed: dict[tuple[int, bool], set[str]] = {}
+        self._tails = {name: tail for name, tail in trace.tails.items() if tail and name not in stage.blocks}
         sources = {each.source for each in trace.residuals.values()}
         for name in trace.watched | sources:
             self.enter_context(wrapped(stage.modules[name], partial(self._call, name)))
@@ -71,6 +74,7 @@ class Replay(ExitStack):
     def _until(self, layer: str, number: int, quantized: bool) -> Seen:
         self._layer, self._key, self._calls = layer, (number, quantized), Counter[str]()
         self._seen, self._is_final, self._copies = Seen([], None), True, dict[str, Any]()
+        self._ending: str | None = None  # the layer that ends a running module, within which no result need be kept
         with suppress(_Reached):
             self._stage.run(self._batches[number], self._done if quantized else None)
         return self._seen
@@ -83,6 +87,8 @@ class Replay(ExitStack):
         if name == self._layer:
             self._seen.calls.append((*args, *kwargs.values()))
             if self._calls[name] == expected[name]:
+                if self._ending == name and self._is_final and expected[name] == 1:
+                    self._keep(name + _ARGUMENTS, (args, kwargs), self._kept[self._key], self._passed[self._key])
                 raise _Reached
             self._seen.calls[-1] = _cloned(self._seen.calls[-1])
         self._is_final &= name not in self.pending
@@ -93,12 +99,26 @@ class Replay(ExitStack):
             return self._of_block(name, kept)
         if name in kept and name not in self._stage.blocks.values():
             return _cloned(kept[name])  # which the model may write to
-        result = forward(*args, **kwargs)
+        result = self._run(name, partial(forward, *args, **kwargs), kept)
         if name == self._stage.block_of(self._layer):
             raise _Reached  # quantizing has changed where the tokens go
-        if self._is_final and name not in self._stage.blocks.values():
+        if self._is_final and self._ending is None and name not in self._stage.blocks.values():
             self._keep(name, result, kept, passed)
         return result
+
+    def _run(self, name: str, whole: Any, kept: dict[str, Any]) -> Any:
+        layer, rest = self._tails.get(name, (None, None))
+        if layer is None or self._ending or not (layer == self._layer or layer + _ARGUMENTS in kept):
+            return whole()
+        self._ending = layer
+        try:
+            if layer == self._layer:
+                return whole()
+            args, kwargs = kept[layer + _ARGUMENTS]
+            result = self._stage.modules[layer].forward(*args, **kwargs)
+            return result if rest is None else (result, *rest)
+        finally:
+            self._ending = None
 
     def _of_block(self, name: str, kept: dict[str, Any]) -> Any:
         last, result = kept[holder := self._stage.blocks[name]]
@@ -108,10 +128,11 @@ class Replay(ExitStack):
 
     def _keep(self, name: str, result: Any, kept: dict[str, Any], passed: set[str]) -> None:
         is_block = name in self._stage.blocks
-        if not is_block and self._bytes + _size(result) > _KEPT_BYTES:
+        inner = [each for each in kept if name in lineage(each) and each not in self._stage.blocks.values()]
+        if not is_block and self._bytes + _size(result) - _size([kept[each] for each in inner]) > _KEPT_BYTES:
             return
-        for inner in [each for each in kept if name in lineage(each) and each not in self._stage.blocks.values()]:
-            self._bytes -= _size(kept.pop(inner))
+        for each in inner:
+            self._bytes -= _size(kept.pop(each))
         if is_block:
             kept[self._stage.blocks[name]] = name, _cloned(result)
             passed.add(name)

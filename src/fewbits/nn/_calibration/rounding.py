@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from fewbits._formats import ELEMENTS, WHOLE, Format, axis_blocks, block_sizes, integer_range, scale_shape
+from fewbits._formats import WHOLE, Format, axis_blocks, block_sizes, scale_shape
 from fewbits._ops.cast.search import is_searched, trials
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._calibration.coupling import Coupling, stages
+from fewbits.nn._calibration.groups import GroupRounder
 from fewbits.nn._convert.joined import quantize_weight, rounded_up
 
-_RUN = 16  # columns whose feedback from earlier ones is one matrix product
 _ELEMENTS = {"cpu": 2**21, "cuda": 2**27}  # of a group's trials, for as many rows as are rounded at once
 _TRIALS = 16
 
@@ -63,64 +63,81 @@ def round_with_feedback(
     spare = -columns % size
     order, ranking = _order(F.pad(hessian.diagonal(dim1=1, dim2=2), (0, spare)), size)
     damping = torch.cat([damping, damping[:, :1].expand(-1, spare)], 1)
-    feed, pivots = _feedback(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping)
+    sweeps = _Sweeps(F.pad(hessian, (0, spare, 0, spare)) if spare else hessian, order, damping, size, format)
     if format.scale == "f32" and not searched:
         like = [_with_scale(q, rounded_up(q.scale, dtype)) for q in like]
-    grids = [_by_group(like, name, size) for name in ("scale", "zero_point", "global_scale")]
-    aim = F.pad(aim, (0, spare))  # a copy, which the stages change
+    grids = [_in_order(_by_group(like, name, size), ranking) for name in ("scale", "zero_point", "global_scale")]
+    aim = _in_order(F.pad(aim, (0, spare)) if spare else aim, order)  # a copy, which the stages change
     values = torch.empty_like(aim)
     step = max(_ELEMENTS[aim.device.type] // (count * size * (_TRIALS if searched else 1)), 1)
     for stage in stages(aim[0], values[0], couplings):
         for rows in stage.tensor_split(-(-len(stage) // step)):
-            weight = aim[:, rows].take_along_dim(order[:, None], 2).mT.contiguous()
-            own = [None if grid is None else grid[:, rows].take_along_dim(ranking[:, None], 2) for grid in grids]
-            _sweep_twice(weight, own, feed, pivots, format, dtype if searched else None)
-            for whole, part, places in zip((values, *grids), (weight.mT, *own), (order, ranking, ranking)):  # noqa: B905
-                if whole is not None and part is not None:
-                    whole[:, rows] = part.take_along_dim(places.argsort(1)[:, None], 2)
+            weight, own = aim[:, rows].mT.contiguous(), [None if grid is None else grid[:, rows] for grid in grids]
+            sweeps.round(weight, own, dtype if searched else None)
+            values[:, rows] = weight.mT
+            for grid, part in zip(grids[: 2 * searched], own, strict=False):
+                if grid is not None:
+                    grid[:, rows] = part
+    del aim, sweeps
+    values, grids = _in_order(values, order.argsort(1)), [_in_order(each, ranking.argsort(1)) for each in grids[:2]]
     heights = [q.shape[-2] for q in like]
-    pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids[:2])]
+    pieces = [[None] * len(like) if each is None else each.split(heights, 1) for each in (values, *grids)]
     return [_encoded(q, searched, *each) for q, *each in zip(like, *pieces, strict=True)]
 
 
-def _sweep_twice(
-    weight: torch.Tensor,
-    grids: Sequence[Any],
-    feed: torch.Tensor,
-    pivots: torch.Tensor,
-    format: Format,
-    searching_for: torch.dtype | None,
-) -> None:
-    """Rounds [B, K, N] in place. `grids` are its scales, zero points and global scales, each [B, N, groups] or None.
+class _Sweeps:
+    """What all rows share. With its columns in `order`, an error `e` costs `pivots @ (feed @ e) ** 2`."""
 
-    Given the model's dtype, it searches for the first two, and puts them there.
-    """
-    (count, columns, _), error = weight.shape, torch.empty_like(weight)
-    size = columns // grids[0].shape[2]
-    groups = [slice(start, start + size) for start in range(0, columns, size)]
-    for number, group in enumerate(groups):
-        inverse = _inverse(feed[:, group, group])
-        moved = torch.baddbmm(weight[:, group], inverse, feed[:, group, : group.start] @ error[:, : group.start])
-        scale, zero, factor = _of_group(grids, number)
-        if searching_for:
-            flat = moved.mT.reshape(-1, size).contiguous()
-            found = trials(flat, format, searching_for, None if factor is None else factor.contiguous())[:2]
-            scale, zero = (each if each is None else each.view(len(each), count, -1).transpose(0, 1) for each in found)
-        rounded, best = _round_group(moved, inverse, pivots[:, group], format, scale, zero, factor)
-        error[:, group] = weight[:, group] - rounded
-        weight[:, group] = rounded
-        for grid, tried in zip(grids, (scale, zero), strict=False):
-            if grid is not None:
-                grid[..., number] = tried.gather(1, best)[:, 0]
-    for number, group in enumerate(groups):
-        rest = slice(group.start, None)
-        products = (feed[:, rest, group] * pivots[:, rest, None]).mT @ feed[:, rest]  # the Hessian's rows
-        products /= products[..., group].diagonal(dim1=1, dim2=2)[..., None].clone()
-        inverse = _inverse(products[..., group])
-        moved = torch.baddbmm(weight[:, group], inverse, products @ error)
-        rounded, _ = _round_group(moved, inverse, pivots[:, group], format, *_of_group(grids, number))
-        error[:, group] += weight[:, group] - rounded
-        weight[:, group] = rounded
+    def __init__(
+        self, hessian: torch.Tensor, order: torch.Tensor, damping: torch.Tensor, size: int, format: Format
+    ) -> None:
+        backwards = order.flip(1)
+        hessian = _in_order(hessian.gather(1, backwards[..., None].expand(hessian.shape)), backwards)
+        root = factored(hessian, damping.take_along_dim(backwards, 1))
+        damped = torch.linalg.vector_norm(root, dim=2).square()
+        hessian.diagonal(dim1=1, dim2=2).copy_(damped)
+        self._pulls = hessian = hessian.div_(damped[..., None]).flip(1, 2)  # of all errors on each column
+        root = root.flip(1, 2).mT.contiguous()
+        diagonal = root.diagonal(dim1=1, dim2=2).clone()
+        self._feed = root.div_(diagonal[..., None])  # a unit lower triangle
+        self._pivots = (diagonal / diagonal.amax(1, keepdim=True)).square()
+        self._groups = [slice(start, start + size) for start in range(0, order.shape[1], size)]
+        self._inverses = [_inverses(each, size) for each in (self._feed, self._pulls)]
+        self._format, self._rounders = format, dict[tuple[int, ...], GroupRounder]()
+
+    def round(self, weight: torch.Tensor, grids: Sequence[Any], searching_for: torch.dtype | None) -> None:
+        """Rounds [B, K, N] in place. `grids` are its scales, zero points and global scales: [B, N, groups] or None.
+
+        Given the model's dtype, it searches for the first two, and puts them there.
+        """
+        error = torch.empty_like(weight)
+        for number, (group, inverse) in enumerate(zip(self._groups, self._inverses[0], strict=True)):
+            own, earlier = weight[:, group], self._feed[:, group, : group.start] @ error[:, : group.start]
+            moved = torch.baddbmm(own, inverse, earlier)
+            scale, zero, outer = _of_group(grids, number)
+            if searching_for:
+                flat = moved.mT.flatten(0, 1).contiguous()
+                found = trials(flat, self._format, searching_for, None if outer is None else outer.contiguous())[:2]
+                scale, zero = (x if x is None else x.view(len(x), len(moved), -1).transpose(0, 1) for x in found)
+            rounded, best = self._rounded(moved, inverse, group, scale, zero, outer)
+            torch.sub(own, rounded, out=error[:, group])
+            own.copy_(rounded)
+            for grid, tried in zip(grids, (scale, zero), strict=False):
+                if grid is not None and best is not None:
+                    grid[..., number] = tried.gather(1, best)[:, 0]
+        for number, (group, inverse) in enumerate(zip(self._groups, self._inverses[1], strict=True)):
+            moved = torch.baddbmm(own := weight[:, group], inverse, self._pulls[:, group] @ error)
+            rounded, _ = self._rounded(moved, inverse, group, *_of_group(grids, number))
+            error[:, group].add_(own.sub_(rounded))
+            own.copy_(rounded)
+
+    def _rounded(
+        self, moved: torch.Tensor, inverse: torch.Tensor, group: slice, scale: Any, zero: Any, outer: Any
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if scale.shape not in self._rounders:
+            self._rounders[scale.shape] = GroupRounder(self._format, moved, scale.shape[1])
+        step = scale if outer is None else scale * outer
+        return self._rounders[scale.shape](moved, inverse, self._pivots[:, group], step, zero)
 
 
 def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -130,69 +147,20 @@ def _order(diagonal: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tenso
     return (within.take_along_dim(ranking[..., None], 1) + ranking[..., None] * size).flatten(1), ranking
 
 
-def _feedback(hessian: torch.Tensor, order: torch.Tensor, damping: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A unit lower triangle, and pivots, such that an error `e` costs `pivots @ (feed @ e) ** 2`."""
-    backwards = order.flip(1)
-    damping = damping.take_along_dim(backwards, 1)
-    root = factored(hessian.take_along_dim(backwards[..., None], 1).take_along_dim(backwards[:, None], 2), damping)
-    root = root.flip(1, 2).mT.contiguous()
-    diagonal = root.diagonal(dim1=1, dim2=2).clone()
-    return root.div_(diagonal[..., None]), (diagonal / diagonal.amax(1, keepdim=True)).square()
+def _in_order(x: Any, order: torch.Tensor) -> Any:
+    """Of the last axis of [B, N, K], if it is not None."""
+    return None if x is None else x.gather(2, order[:, None].expand(x.shape))
 
 
-def _inverse(block: torch.Tensor) -> torch.Tensor:
-    """Of its lower triangle."""
-    identity = torch.eye(block.shape[-1], dtype=torch.float32, device=block.device)
-    return torch.linalg.solve_triangular(block, identity, upper=False)
+def _inverses(matrix: torch.Tensor, size: int) -> tuple[torch.Tensor, ...]:
+    """Of the lower triangles of the blocks along its diagonal."""
+    blocks = matrix.unflatten(2, (-1, size)).unflatten(1, (-1, size)).diagonal(dim1=1, dim2=3).movedim(3, 0)
+    identity = torch.eye(size, dtype=torch.float32, device=matrix.device)
+    return torch.linalg.solve_triangular(blocks, identity, upper=False).contiguous().unbind()
 
 
 def _of_group(grids: Sequence[torch.Tensor | None], number: int) -> list[Any]:
     return [None if each is None else each[:, None, :, number] for each in grids]
-
-
-def _round_group(
-    moved: torch.Tensor,
-    inverse: torch.Tensor,
-    pivots: torch.Tensor,
-    format: Format,
-    scale: torch.Tensor,
-    zero: torch.Tensor | None,
-    outer: torch.Tensor | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values [B, G, N] of a group under the best of the scales [B, trials, N], and that trial as [B, 1, N]."""
-    step, size = scale if outer is None else scale * outer, moved.shape[1]
-    left = (moved[:, :, None] / step[:, None]).flatten(2)  # in steps: what to round, and then what rounding left
-    bounds = _bounds(format, None if zero is None else zero.flatten(1)[:, None])
-    for start in range(0, size, _RUN):
-        run = slice(start, start + _RUN)
-        if start:
-            left[:, run].baddbmm_(inverse[:, run, :start], left[:, :start], alpha=-1)
-        for column in range(start, min(start + _RUN, size)):
-            own = left[:, column, None]
-            if column > start:
-                own.baddbmm_(inverse[:, column, None, start:column], left[:, start:column], alpha=-1)
-            own.sub_(_nearest(own, format, bounds))
-    cost = (pivots[:, None] @ left.square()).view(step.shape) * (step / step[:, :1]).square()
-    best = cost.min(1, keepdim=True).indices
-    left = left.unflatten(2, step.shape[1:]).take_along_dim(best[:, None], 2)[:, :, 0]
-    step, bounds = step.gather(1, best), _bounds(format, None if zero is None else zero.gather(1, best))
-    return _nearest(torch.baddbmm(moved / step, inverse, left, alpha=-1), format, bounds).mul_(step), best
-
-
-def _bounds(format: Format, zero: torch.Tensor | None) -> tuple[Any, Any]:
-    element = ELEMENTS[format.element]
-    low, high = integer_range(format) if element.is_integer else (element.min, element.max)
-    return (low, high) if zero is None else (low - zero.float(), high - zero.float())
-
-
-def _nearest(x: torch.Tensor, format: Format, bounds: tuple[Any, Any]) -> torch.Tensor:
-    element, x = ELEMENTS[format.element], x.clamp(*bounds)
-    if element.is_integer:
-        return x.round_()
-    # Adding so large a multiple of its power of two leaves the element's bits of mantissa.
-    power = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0 ** (1 - element.bias))
-    large = 1.5 * 2.0 ** (23 - element.mantissa_bits)
-    return x.add_(power, alpha=large).sub_(power, alpha=large)
 
 
 def _with_scale(q: QTensor, scale: torch.Tensor) -> QTensor:

@@ -22,6 +22,7 @@ from fewbits.nn._convert.survey import Survey, matrix_of
 from fewbits.nn._layer import layer_called
 
 _SAMPLED_ROWS = 64
+_BATCHES_BETWEEN_TRIMS = 8  # after one, the system must give the next batch all its pages anew
 _POWER = 1.5  # of a gradient's norm. The error counts by its square, but that would leave too few tokens
 _LOGITS = {"cpu": 2**17, "cuda": 2**24}  # at once. On a CPU they stay in its cache
 
@@ -31,6 +32,13 @@ class Residual(NamedTuple):
 
     source: str
     factor: float
+
+
+class Tail(NamedTuple):
+    """A module returns the result of `layer` as it is: alone, or in a tuple before `rest`, which are all None."""
+
+    layer: str
+    rest: tuple[None, ...] | None
 
 
 def first_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -69,6 +77,7 @@ class Trace:
         largest: For each layer, the largest magnitude of its input and, in experts, of down's.
         samples: For each layer, the first batch that called it and a few rows of that input.
         residuals: For the layers whose result is added to a residual stream.
+        tails: For the modules that end with a layer in every call.
     """
 
     def __init__(
@@ -83,6 +92,7 @@ class Trace:
         self.largest: dict[str, torch.Tensor] = {}
         self.samples: dict[str, tuple[int, torch.Tensor]] = {}
         self.residuals: dict[str, Residual] = {}
+        self.tails: dict[str, Tail | None] = {}
         self.watched = {each for name in stage.layers for each in lineage(name)[1:] or [name]} | stage.blocks.keys()
         self._zero = torch.zeros((), device=stage.device, requires_grad=True)
         self._has_gradients, self._recording = True, False
@@ -138,18 +148,20 @@ class Trace:
             for calls in lists:
                 calls[:] = [next(pieces) for _ in calls]
         del parts
-        trim_heap()
+        if number % _BATCHES_BETWEEN_TRIMS == 0:
+            trim_heap()
 
     def _forward(self, number: int, batch: Batch) -> Any:
         self._number, self._calls, self._sequence, self._recording = number, Counter[str](), list[str](), True
         self._last: tuple[str | None, Any] = (None, None)
+        self._result: tuple[str, Any, int] | None = None  # the last layer's, with its version
         self._seen: list[tuple[str, bool, torch.Tensor]] = []  # in the first batch: a module's input, or its result
         for by_batch in self.importance.values():
             by_batch.pop(number, None)
         try:
             return self._stage.run(batch)
         finally:
-            self._recording, self._last = False, (None, None)
+            self._recording, self._last, self._result = False, (None, None), None
 
     def _call(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         stage = self._stage
@@ -164,7 +176,17 @@ class Trace:
             result = run(*args, **kwargs)
         if name in self.watched:
             self._see(name, True, result[0] if isinstance(result, tuple) and result else result)
+            if self._recording and name not in stage.layers:
+                tail = self._tail(name, result)
+                self.tails[name] = tail if self.tails.get(name, tail) == tail else None
         return result
+
+    def _tail(self, name: str, result: Any) -> Tail | None:
+        first, rest = (result[0], result[1:]) if type(result) is tuple and result else (result, None)
+        if self._result is None or first is not self._result[1] or any(each is not None for each in rest or ()):
+            return None
+        layer, _, version = self._result
+        return Tail(layer, rest) if name in lineage(layer) and first._version == version else None
 
     def _call_layer(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
@@ -175,10 +197,11 @@ class Trace:
         before = self._last[0] if self._last[1] is x else None
         self.follows[name], self._last = before if self.follows.get(name, before) == before else None, (name, x)
         self._sequence.append(name)
+        self._result = None if result.is_inference() else (name, result, result._version)
         with torch.no_grad():
-            largest = [x.abs().max().float() if x.numel() else x.new_zeros((), dtype=torch.float32)]
+            largest = [_largest(x)]
             if name in self._found.experts:
-                largest.append(largest_hidden(self._found.experts[name], *(*args, *kwargs.values())[:2]))
+                largest.append(largest_hidden(self._found.experts[name], (*args, *kwargs.values())))
             self.largest[name] = torch.stack(largest).maximum(self.largest.get(name, largest[0].new_zeros(())))
         self.samples.setdefault(name, (self._number, sample_of(x)))
         importance = x.new_full((len(rows_of(x)),), float(not result.requires_grad), dtype=torch.float32)
@@ -234,6 +257,10 @@ class Trace:
                     factor = ((steps[source, target] * y).sum(-1) / y.square().sum(-1)).nanmedian()
                     self.residuals[name] = Residual(earlier[source][0], float(factor))
         self._seen = []
+
+
+def _largest(x: torch.Tensor) -> torch.Tensor:
+    return torch.stack(x.aminmax()).abs().max().float() if x.numel() else x.new_zeros((), dtype=torch.float32)
 
 
 def _note_gradient(importance: torch.Tensor, coupling: Coupling | None, gradient: torch.Tensor | None) -> None:

@@ -252,10 +252,15 @@ class DenseExperts(Experts):
         That weight is 0 for the experts that a token has not chosen, and so is the result. Those rows are passed over.
         """
         check_floats("hidden_states", hidden_states)
-        x = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
-        experts = torch.arange(self.num_experts, dtype=torch.int32, device=x.device)
-        index = torch.where(x.any(-1), experts[:, None], -1).view(-1, 1)
-        return super().forward(x.flatten(0, 1), index, x.new_ones(index.shape))
+        return super().forward(*routed_rows(hidden_states.reshape(-1, self.hidden_size), self.num_experts))
+
+
+def routed_rows(x: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The arguments of `Experts` from that of Llama 4's `count` experts. A row of zeros has the expert -1."""
+    x = x.reshape(count, -1, x.shape[-1])
+    experts = torch.arange(count, dtype=torch.int32, device=x.device)
+    index = torch.where(x.any(-1), experts[:, None], -1).view(-1, 1)
+    return x.flatten(0, 1), index, x.new_ones(index.shape)
 
 
 def by_token(x: torch.Tensor, index: torch.Tensor, weights: torch.Tensor) -> list[torch.Tensor]:
