@@ -8,6 +8,7 @@ import bz2
 import html
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -60,13 +61,17 @@ def windows(tokenizer: Any, texts: list[str]) -> list[torch.Tensor]:
 
 
 @torch.no_grad()
-def score(model: Any, tests: list[torch.Tensor], originals: list[torch.Tensor]) -> str:
+def predictions(model: Any, tests: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [model(each, use_cache=False).logits for each in tests]
+
+
+def score(logits: list[torch.Tensor], originals: list[torch.Tensor]) -> str:
     divergence, agreement = 0.0, 0.0
-    for tokens, original in zip(tests, originals, strict=True):
-        ours = model(tokens, use_cache=False).logits.log_softmax(-1)
+    for pair in zip(logits, originals, strict=True):
+        ours, original = (each.float().log_softmax(-1) for each in pair)
         divergence += float((original.exp() * (original - ours)).sum(-1).mean())
         agreement += float((original.argmax(-1) == ours.argmax(-1)).float().mean())
-    return f"{divergence / len(tests):.4f}, {agreement / len(tests):.1%}"
+    return f"{divergence / len(logits):.4f}, {agreement / len(logits):.1%}"
 
 
 def main() -> None:
@@ -75,6 +80,8 @@ def main() -> None:
     parser.add_argument("fortunes", type=Path)
     parser.add_argument("runs", nargs="+", help=f"RECIPE:WINDOWS, RECIPE:0 or RECIPE:sampled, of {', '.join(RECIPES)}")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--blocks", type=int, help="quantize only so many, from the first")
     given = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
@@ -83,14 +90,15 @@ def main() -> None:
     originals: list[torch.Tensor] = []
     for run in given.runs:
         recipe, text = run.split(":")
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32)
-        with torch.no_grad():
-            originals = originals or [model(each, use_cache=False).logits.log_softmax(-1) for each in tests]
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=given.dtype)
+        originals = originals or predictions(model, tests)
+        blocks = range(model.config.num_hidden_layers)
+        skip = (*fb.Recipe.skip, *(f"layers.{each}" for each in blocks[given.blocks or len(blocks) :]))
         calibration = text if text == "sampled" else windows(tokenizer, texts[: int(text)]) or None
         start = time.process_time()
-        fb.convert(model, RECIPES[recipe], calibration=calibration)
+        fb.convert(model, replace(RECIPES[recipe], skip=skip), calibration=calibration)
         seconds = time.process_time() - start
-        print(f"{run}: {score(model, tests, originals)}, {seconds:.0f} s", flush=True)
+        print(f"{run}: {score(predictions(model, tests), originals)}, {seconds:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -177,6 +177,22 @@ def test_a_module_goes_on_from_its_last_layer_to_the_same_bits(way, runs, monkey
     assert_same_layers(model, fb.convert(original, INT4, calibration=given))
 
 
+def test_pytorchs_encoder_is_calibrated_in_spite_of_its_fast_path():
+    original = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval()
+    plain, calibrated = both(original, INT4, [correlated(0).view(0, 32, 64), correlated(2048).view(-1, 32, 64)])
+    x = correlated(256).view(-1, 32, 64)
+    assert error(calibrated, original, x) < 0.8 * error(plain, original, x)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_layer_that_runs_only_with_gradients_is_named():
+    model = Block()
+    model.forward = lambda x: model.down(model.up(x)) if torch.is_grad_enabled() else model.up(x)
+    with pytest.warns(UserWarning) as caught:
+        fb.convert(model, INT4, calibration=[correlated(64)])
+    assert "no inputs for layer 'down'" in str(caught[-1].message)
+
+
 def test_a_model_without_gradients_has_its_tokens_count_alike():
     original = Block()
     original.register_forward_hook(lambda _, __, y: y.detach())
@@ -298,6 +314,7 @@ def test_an_offloaded_model_is_calibrated_two_blocks_at_a_time(tmp_path, monkeyp
     ("options", "message"),
     [
         ({"calibration": []}, "calibration is empty"),
+        ({"calibration": [torch.ones(0, 64)]}, "batches are empty"),
         ({"calibration": "some text"}, "calibration is a str; it must be 'sampled', or an iterable"),
         ({"calibration": torch.ones(4, 64)}, "calibration is a Tensor"),
         ({"calibration": ["some text"]}, "calibration batch 0 is a str"),

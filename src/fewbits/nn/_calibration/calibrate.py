@@ -97,6 +97,9 @@ class Calibration(ExitStack):
             for each in (torch.inference_mode(False), torch.no_grad(), options(batch_invariant=False)):
                 stack.enter_context(each)
             stack.enter_context(torch.autocast(self.stage.device.type, enabled=False))
+            # Without gradients, PyTorch's own encoder layers would not call their linear layers.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             if self.stage.device.type == "cuda":
                 stack.enter_context(_deterministic())
             stack.enter_context(self.stage)
@@ -112,8 +115,8 @@ class Calibration(ExitStack):
         with progress("weighing tokens", len(batches)) as advance, sdpa_kernel(self._attention()), self.stage.roomy():
             self._trace = trace = Trace(self.stage, self._found, batches, seed, advance)
         steps = self._steps()
-        if not trace.order:
-            raise ValueError("the calibration batches reach none of the layers to quantize")
+        if not any(len(rows) for _, rows in trace.samples.values()):
+            raise ValueError("the calibration batches are empty, or reach none of the layers to quantize")
         for name in self.stage.layers:
             if name not in done and not any(name in step for step in steps):
                 done[name] = self._at_home(name, self.without_data(name)._replace(inputs=self._inputs(name)))

@@ -19,6 +19,7 @@ import torch
 from fewbits._compat import pytree
 from fewbits.nn._calibration.staging import Batch, Rounded, Stage, lineage, wrapped
 from fewbits.nn._calibration.tracing import Trace, first_input, sample_of
+from fewbits.nn._layer import layer_called
 
 _KEPT_BYTES = 2**31  # for results other than those of blocks
 _ARGUMENTS = ".(arguments)"  # after a layer's name, so that they are dropped with the results within it
@@ -50,10 +51,15 @@ class Replay(ExitStack):
 
     def inputs(self, layer: str) -> Iterator[tuple[int, Seen, Seen]]:
         """For each batch that reaches the layer: its number, and what the quantized model and the original give it."""
+        is_reached = False
         for number, calls in enumerate(self._trace.calls):
             if calls[layer]:
                 original = self._checked(layer, number)
+                is_reached |= bool(original.calls)
                 yield number, self._until(layer, number, True), original
+        if not is_reached:
+            message = f"calibration has no inputs for {layer_called(layer)}, which was called only with gradients on"
+            warnings.warn(message, stacklevel=2)
 
     def _checked(self, layer: str, number: int) -> Seen:
         if not self._keeps:

@@ -75,7 +75,7 @@ class Trace:
         importance: For each layer and batch, a number for each row of each call. Their mean is 1.
         couplings: For each linear layer, how the gradients of its rows go together.
         largest: For each layer, the largest magnitude of its input and, in experts, of down's.
-        samples: For each layer, the first batch that called it and a few rows of that input.
+        samples: For each layer, the first batch that gave it any rows, and a few rows of that input.
         residuals: For the layers whose result is added to a residual stream.
         tails: For the modules that end with a layer in every call.
     """
@@ -203,7 +203,8 @@ class Trace:
             if name in self._found.experts:
                 largest.append(largest_hidden(self._found.experts[name], (*args, *kwargs.values())))
             self.largest[name] = torch.stack(largest).maximum(self.largest.get(name, largest[0].new_zeros(())))
-        self.samples.setdefault(name, (self._number, sample_of(x)))
+        if name not in self.samples or (not len(self.samples[name][1]) and self._calls[name] == 1):
+            self.samples[name] = self._number, sample_of(x)
         importance = x.new_full((len(rows_of(x)),), float(not result.requires_grad), dtype=torch.float32)
         self.importance[name].setdefault(self._number, []).append(importance)
         if result.requires_grad:
