@@ -1,7 +1,9 @@
 """`convert(calibration=...)`."""
 
 import copy
+import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -183,6 +185,32 @@ def test_pytorchs_encoder_is_calibrated_in_spite_of_its_fast_path():
     x = correlated(256).view(-1, 32, 64)
     assert error(calibrated, original, x) < 0.8 * error(plain, original, x)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_model_that_takes_use_cache_among_other_keywords_runs_without_a_cache():
+    model, caches = tiny("granitemoe", torch.bfloat16), set()
+    model.register_forward_hook(lambda _, __, result: caches.add(result.past_key_values))
+    fb.convert(model, INT4, calibration=[inputs_of("granitemoe", torch.bfloat16)])
+    assert caches == {None}
+
+
+class Hiding(nn.Module):
+    """It takes no `use_cache`, so the blocks write to a cache."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tokens):
+        return self.inner(tokens)
+
+
+def test_state_that_blocks_share_keeps_no_batch_alive():
+    model, caches = Hiding(tiny("llama", torch.bfloat16)), weakref.WeakSet()
+    model.register_forward_hook(lambda _, __, result: caches.add(result.past_key_values))
+    fb.convert(model, INT4, calibration=[torch.randint(3, 64, (1, 16))])
+    gc.collect()
+    assert not caches
 
 
 def test_a_layer_that_runs_only_with_gradients_is_named():

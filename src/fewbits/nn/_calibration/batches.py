@@ -21,8 +21,7 @@ def as_batches(model: torch.nn.Module, calibration: Any) -> list[Batch]:
             f"calibration is a {type(calibration).__name__}; it must be 'sampled', or an iterable of batches, "
             "such as [batch] or tokens.split(4)"
         )
-    # A cache would grow with every call.
-    uncached = {"use_cache": False} if "use_cache" in inspect.signature(type(model).forward).parameters else {}
+    uncached = {"use_cache": False} if _takes_use_cache(model) else {}  # a block that runs again would add to one
     batches: list[Batch] = []
     for number, batch in enumerate(calibration):
         if not isinstance(batch, torch.Tensor | Mapping):
@@ -34,6 +33,14 @@ def as_batches(model: torch.nn.Module, calibration: Any) -> list[Batch]:
     if not batches:
         raise ValueError("calibration is empty; it must have at least one batch")
     return batches
+
+
+def _takes_use_cache(model: torch.nn.Module) -> bool:
+    """By name, or among the keywords that it passes on to a module within it."""
+    own = inspect.signature(type(model).forward).parameters.values()
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in own)
+    kinds = {type(each) for each in (model.modules() if passes_on else [model])}
+    return any("use_cache" in inspect.signature(each.forward).parameters for each in kinds)
 
 
 def context_of(config: Any) -> int | None:

@@ -96,6 +96,7 @@ class Trace:
         self.watched = {each for name in stage.layers for each in lineage(name)[1:] or [name]} | stage.blocks.keys()
         self._zero = torch.zeros((), device=stage.device, requires_grad=True)
         self._has_gradients, self._recording = True, False
+        self._keywords: list[dict[str, Any]] = []  # of the blocks that the backward pass runs again
         generator = torch.Generator().manual_seed(seed)
         with ExitStack() as stack:
             for name, module in stage.modules.items():
@@ -117,6 +118,9 @@ class Trace:
                 raise
             except Exception as error:  # a model may raise anything
                 failure, self._has_gradients = _first_line(error), False
+            finally:  # state among them that holds a block's result makes a cycle through the graph, which none collects
+                while self._keywords:
+                    self._keywords.pop().clear()
         if not self._has_gradients:
             try:
                 self._forward(number, batch)
@@ -171,7 +175,8 @@ class Trace:
         run = partial(self._call_layer, name, forward) if name in stage.layers else forward
         # Neither a block's weights nor its activations are then held until the backward pass.
         if name in stage.blocks and torch.is_grad_enabled() and (stage.moves or stage.device.type != "cpu"):
-            result = checkpoint(partial(run, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+            self._keywords.append(kwargs)
+            result = checkpoint(lambda *own: run(*own, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
         else:
             result = run(*args, **kwargs)
         if name in self.watched:
