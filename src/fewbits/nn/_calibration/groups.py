@@ -1,5 +1,7 @@
 """Rounding one group of columns, one after another, under each of its trial scales at once."""
 
+from typing import Any
+
 import torch
 
 from fewbits._formats import ELEMENTS, Format, integer_range
@@ -15,10 +17,11 @@ class Grid:
         self._element = element = ELEMENTS[format.element]
         self._range = integer_range(format) if element.is_integer else (element.min, element.max)
         self._codes, self._power = torch.empty_like(like), torch.empty_like(like)
-        self._bits, self._bounds = (self._codes.view(torch.int32), self._power.view(torch.int32)), self._range
+        self._bits = self._codes.view(torch.int32), self._power.view(torch.int32)
+        self._bounds: tuple[Any, Any] = self._range
 
     def shift(self, zero: torch.Tensor | None) -> "Grid":
-        self._bounds = self._range if zero is None else (self._range[0] - zero, self._range[1] - zero)  # type: ignore[assignment]
+        self._bounds = self._range if zero is None else (self._range[0] - zero, self._range[1] - zero)
         return self
 
     def nearest(self, x: torch.Tensor) -> torch.Tensor:
@@ -28,11 +31,9 @@ class Grid:
             return codes.round_()
         # Adding so large a multiple of its power of two leaves the element's bits of mantissa.
         torch.bitwise_and(self._bits[0], _EXPONENT, out=self._bits[1])
-        power, large = (
-            self._power.clamp_(min=2.0 ** (1 - self._element.bias)),
-            2.0 ** (23 - self._element.mantissa_bits),
-        )
-        return codes.add_(power, alpha=1.5 * large).sub_(power, alpha=1.5 * large)
+        power = self._power.clamp_(min=2.0 ** (1 - self._element.bias))
+        large = 1.5 * 2.0 ** (23 - self._element.mantissa_bits)
+        return codes.add_(power, alpha=large).sub_(power, alpha=large)
 
 
 class GroupRounder:

@@ -118,7 +118,7 @@ class Trace:
                 raise
             except Exception as error:  # a model may raise anything
                 failure, self._has_gradients = _first_line(error), False
-            finally:  # state among them that holds a block's result makes a cycle through the graph, which none collects
+            finally:  # state among them that holds a block's result is in a cycle that gc cannot see
                 while self._keywords:
                     self._keywords.pop().clear()
         if not self._has_gradients:
