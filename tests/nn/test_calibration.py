@@ -1,7 +1,9 @@
 """`convert(calibration=...)`."""
 
 import copy
+import gc
 import os
+import weakref
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from written_cases import assert_same_layers
 
 import fewbits as fb
 from fewbits._formats import as_format
-from fewbits.nn._calibration import batches, products, staging
+from fewbits.nn._calibration import batches, products, replay, staging
 from fewbits.nn._calibration.rounding import round_with_feedback
 from fewbits.nn._convert.joined import quantize_weight
 
@@ -123,7 +125,8 @@ def test_a_plain_module_is_nearer_on_other_inputs(recipe):
 
 def sampled_architectures():
     names = list(ARCHITECTURES)
-    return names if os.environ.get("FEWBITS_TEST_ARCHITECTURES") else {"jamba", "t5", *names[FIRST_SEED % 13 :: 13]}
+    some = {"jamba", "llama4_text", "t5", *names[FIRST_SEED % 13 :: 13]}
+    return names if os.environ.get("FEWBITS_TEST_ARCHITECTURES") else some
 
 
 @pytest.mark.filterwarnings("ignore:some layers stay unquantized")
@@ -141,6 +144,81 @@ def test_blocks_that_are_no_chain_are_run_from_the_start():
         plain, calibrated = both(original, INT4, correlated(2048).split(512))
     x = correlated(256)
     assert error(calibrated, original, x) < 0.7 * error(plain, original, x)
+
+
+class Ending(nn.Module):
+    """Its last layer's result is its own, unless it writes to that or returns more."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.first, self.last, self.way, self.runs = nn.Linear(64, 64), nn.Linear(64, 64), way, 0
+
+    def forward(self, x):
+        hidden = self.first(x).tanh()
+        self.runs += 1
+        y = self.last(hidden)
+        return (y.mul_(1.05) if self.way == "writes" else y), (hidden if self.way == "more" else None)
+
+
+class Ended(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.inner, self.out = Ending(way), nn.Linear(64, 64)
+
+    def forward(self, x):
+        y, more = self.inner(x)
+        return self.out(y if more is None else y + more / 20)
+
+
+@pytest.mark.parametrize(("way", "runs"), [("ends", 3), ("writes", 5), ("more", 5)])
+def test_a_module_goes_on_from_its_last_layer_to_the_same_bits(way, runs, monkeypatch):
+    original, given = Ended(way), [correlated(256)]
+    model = fb.convert(copy.deepcopy(original), INT4, calibration=given)
+    assert model.inner.runs == runs  # in the first pass, and then for each of two models
+    monkeypatch.setattr(replay, "_KEPT_BYTES", 0)
+    assert_same_layers(model, fb.convert(original, INT4, calibration=given))
+
+
+def test_pytorchs_encoder_is_calibrated_in_spite_of_its_fast_path():
+    original = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True).eval()
+    plain, calibrated = both(original, INT4, [correlated(0).view(0, 32, 64), correlated(2048).view(-1, 32, 64)])
+    x = correlated(256).view(-1, 32, 64)
+    assert error(calibrated, original, x) < 0.8 * error(plain, original, x)
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_model_that_takes_use_cache_among_other_keywords_runs_without_a_cache():
+    model, caches = tiny("granitemoe", torch.bfloat16), set()
+    model.register_forward_hook(lambda _, __, result: caches.add(result.past_key_values))
+    fb.convert(model, INT4, calibration=[inputs_of("granitemoe", torch.bfloat16)])
+    assert caches == {None}
+
+
+class Hiding(nn.Module):
+    """It takes no `use_cache`, so the blocks write to a cache."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tokens):
+        return self.inner(tokens)
+
+
+def test_state_that_blocks_share_keeps_no_batch_alive():
+    model, caches = Hiding(tiny("llama", torch.bfloat16)), weakref.WeakSet()
+    model.register_forward_hook(lambda _, __, result: caches.add(result.past_key_values))
+    fb.convert(model, INT4, calibration=[torch.randint(3, 64, (1, 16))])
+    gc.collect()
+    assert not caches
+
+
+def test_a_layer_that_runs_only_with_gradients_is_named():
+    model = Block()
+    model.forward = lambda x: model.down(model.up(x)) if torch.is_grad_enabled() else model.up(x)
+    with pytest.warns(UserWarning) as caught:
+        fb.convert(model, INT4, calibration=[correlated(64)])
+    assert "no inputs for layer 'down'" in str(caught[-1].message)
 
 
 def test_a_model_without_gradients_has_its_tokens_count_alike():
@@ -264,6 +342,7 @@ def test_an_offloaded_model_is_calibrated_two_blocks_at_a_time(tmp_path, monkeyp
     ("options", "message"),
     [
         ({"calibration": []}, "calibration is empty"),
+        ({"calibration": [torch.ones(0, 64)]}, "batches are empty"),
         ({"calibration": "some text"}, "calibration is a str; it must be 'sampled', or an iterable"),
         ({"calibration": torch.ones(4, 64)}, "calibration is a Tensor"),
         ({"calibration": ["some text"]}, "calibration batch 0 is a str"),

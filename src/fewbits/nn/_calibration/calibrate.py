@@ -17,7 +17,7 @@ from fewbits._formats import Format, has_global_scale
 from fewbits._options import options
 from fewbits._qtensor import Calibrated, QTensor
 from fewbits.nn._calibration.batches import TOKENS, as_batches, check_causal, keyword_batches, sample
-from fewbits.nn._calibration.experts import Routed, round_experts
+from fewbits.nn._calibration.experts import Routed, round_experts, routing
 from fewbits.nn._calibration.moments import Moments, rounded
 from fewbits.nn._calibration.replay import Replay, Seen
 from fewbits.nn._calibration.rounding import takes_feedback
@@ -97,6 +97,9 @@ class Calibration(ExitStack):
             for each in (torch.inference_mode(False), torch.no_grad(), options(batch_invariant=False)):
                 stack.enter_context(each)
             stack.enter_context(torch.autocast(self.stage.device.type, enabled=False))
+            # Without gradients, PyTorch's own encoder layers would not call their linear layers.
+            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             if self.stage.device.type == "cuda":
                 stack.enter_context(_deterministic())
             stack.enter_context(self.stage)
@@ -112,8 +115,8 @@ class Calibration(ExitStack):
         with progress("weighing tokens", len(batches)) as advance, sdpa_kernel(self._attention()), self.stage.roomy():
             self._trace = trace = Trace(self.stage, self._found, batches, seed, advance)
         steps = self._steps()
-        if not trace.order:
-            raise ValueError("the calibration batches reach none of the layers to quantize")
+        if not any(len(rows) for _, rows in trace.samples.values()):
+            raise ValueError("the calibration batches are empty, or reach none of the layers to quantize")
         for name in self.stage.layers:
             if name not in done and not any(name in step for step in steps):
                 done[name] = self._at_home(name, self.without_data(name)._replace(inputs=self._inputs(name)))
@@ -212,10 +215,11 @@ class Calibration(ExitStack):
         parts: dict[int, list[torch.Tensor]] = defaultdict(list)
         for number, ours, theirs in seen:
             for place, (call, original) in enumerate(_paired(ours, theirs)):
-                (x, index, shares), rows = map(rows_of, call[:3]), rows_of(original[0])
+                (x, index, shares), rows = routing(self._found.experts[name], call), rows_of(original[0])
                 importance = self._importance(name, number, place, len(rows))[:, None] * shares.abs().nan_to_num(0.0)
+                taken = (index >= 0).any(1).nonzero()[:, 0]
                 for field, each in enumerate((_matching(x, rows), rows, index, importance)):
-                    parts[field].append(each)
+                    parts[field].append(each[taken])
         return Routed(*(torch.cat(parts.pop(field)) for field in range(4)))
 
     def _importance(self, name: str, number: int, place: int, rows: int) -> torch.Tensor:
