@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from cpu_check import before_a_guard_page, needs_mprotect
 from tensors import assert_same_bits, varied
 
 import fewbits as fb
@@ -145,7 +146,11 @@ def test_two_grids_of_any_blocks_at_the_edges_of_tiles(source, target, sums):
         assert all(map(torch.equal, memories, expected)), (shape, old, new)
 
 
-@pytest.mark.parametrize("format", ["int8[1,2]", "e4m3[1,4]:scale=e8m0", "uint4[1,8]:zero_point=True", "int4_1x128"])
+SHORT = ["int8[1,2]", "e4m3[1,4]:scale=e8m0", "uint4[1,8]:zero_point=True"]
+UNEVEN = ["int8[1,3]", "uint8[1,11]:zero_point=True", "int4[1,14]", "uint4[1,22]:zero_point=True"]
+
+
+@pytest.mark.parametrize("format", [*SHORT, *UNEVEN, "int4_1x128"])
 def test_short_blocks_and_transposed_tensors(format):
     def transposed(x):
         return x.T.contiguous().T
@@ -160,6 +165,18 @@ def test_short_blocks_and_transposed_tensors(format):
             assert_same_bits(q, expected)
             for values in (fb.dequantize(q), fb.dequantize(q, out=transposed(torch.empty(shape)))):
                 torch.testing.assert_close(values, _reference.dequantize(expected), rtol=0, atol=0, equal_nan=True)
+
+
+@needs_mprotect
+@pytest.mark.parametrize("format", UNEVEN)
+def test_steps_of_uneven_blocks_touch_no_byte_past_a_row(format):
+    x = before_a_guard_page(varied(2, 2 * 3 * 5 * 7 * 11, device="cpu"))
+    expected = _reference.quantize(x, fb.quantize(x, format).format)
+    parts = expected.data, expected.scale, expected.zero_point
+    data, scale, zero_point = (each if each is None else before_a_guard_page(torch.ones_like(each)) for each in parts)
+    q = fb.quantize(x, out=fb.QTensor(data, scale, format, zero_point=zero_point))
+    assert_same_bits(q, expected)
+    assert_same_bits(fb.dequantize(q, out=x), _reference.dequantize(expected))
 
 
 @pytest.mark.parametrize("length", [1000, 65536])

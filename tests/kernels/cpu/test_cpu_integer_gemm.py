@@ -38,12 +38,27 @@ def test_at_the_edges_of_tiles_and_steps(x_format, w_format):
         assert_product(fb.gemm(x, w, out=torch.full((rows, columns), torch.nan)), x, w)
 
 
+def transposed(q, place=lambda data: data):
+    return fb.QTensor(place(q.data.mT.contiguous()).mT, q.scale, q.format, zero_point=q.zero_point, shape=q.shape)
+
+
+@needs_mprotect
+@pytest.mark.parametrize(("x_format", "w_format"), PAIRINGS)
+def test_transposed_weights(x_format, w_format):
+    for rows, columns, depth in [(1, 16, 64), (4, 2096, 192), (3, 48, 33_408), (2, 37, 128), (1, 32, 100)]:
+        x = fb.quantize(torch.randn(rows, depth) * torch.rand(rows, 1), x_format)
+        w = fb.quantize((torch.randn(columns, depth) + 1) * torch.rand(columns, 1), w_format)
+        out = torch.full((rows, columns), torch.nan)
+        assert_product(fb.gemm(x, transposed(w, before_a_guard_page), out=out), x, w)
+
+
 @pytest.mark.parametrize(("x_format", "w_format"), PAIRINGS[:2])
 @pytest.mark.parametrize("rows", [2, 9])
 def test_the_largest_codes_overflow_no_narrow_sum(x_format, w_format, rows):
-    x, w = random_codes((rows, 1024), x_format), random_codes((21, 1024), w_format)
+    x, w = random_codes((rows, 1024), x_format), random_codes((32, 1024), w_format)
     x.data[0], x.data[1], w.data[0], w.data[1], w.data[2] = -128, 127, 0x77, 0x88, 0xFF
-    assert torch.equal(fb.gemm(x, w, to=F32), _reference.gemm(x, w, None, F32))
+    for each in (w, transposed(w)):
+        assert torch.equal(fb.gemm(x, each, to=F32), _reference.gemm(x, w, None, F32))
 
 
 @pytest.mark.parametrize("rows", [1, 9])
@@ -76,10 +91,11 @@ def test_a_zero_point_that_could_wrap_a_sum_gives_nan(rows):
     assert torch.equal(result[:, :2], _reference.gemm(x, w, None, F32)[:, :2]) and result[:, 2].isnan().all()
 
 
-def test_groups_take_either_kernel_and_a_pair_shares_x():
+@pytest.mark.parametrize(("columns", "layout"), [(150, lambda w: w), (144, transposed)], ids=["dense", "transposed"])
+def test_groups_take_either_kernel_and_a_pair_shares_x(columns, layout):
     sizes = [0, 1, 4, 5, 0, 140, 2]
     x = fb.quantize(torch.randn(sum(sizes), 256), "int8[1,64]")
-    pair = [fb.quantize(torch.randn(len(sizes), 150, 256), "int4_1x128") for _ in range(2)]
+    pair = [layout(fb.quantize(torch.randn(len(sizes), columns, 256), "int4_1x128")) for _ in range(2)]
     offs = torch.tensor(sizes).cumsum(0)
     results = fb.grouped_gemm(x, pair, offs, epilogue=fb.fuse(lambda g, u: (g, u)), to=F32)
     for result, w in zip(results, pair, strict=True):
@@ -87,8 +103,10 @@ def test_groups_take_either_kernel_and_a_pair_shares_x():
             assert_product(result[end - size : end], x[end - size : end], w[group])
 
 
-def test_batch_invariance():
-    x, w = fb.quantize(torch.randn(41, 1152), "int8[1,64]"), fb.quantize(torch.randn(37, 1152), "int4_1x128")
+@pytest.mark.parametrize(("columns", "layout"), [(37, lambda w: w), (48, transposed)], ids=["dense", "transposed"])
+def test_batch_invariance(columns, layout):
+    x = fb.quantize(torch.randn(41, 1152), "int8[1,64]")
+    w = layout(fb.quantize(torch.randn(columns, 1152), "int4_1x128"))
     with fb.options(batch_invariant=True):
         whole = fb.gemm(x, w, to=F32)
         for first, stop in [(0, 1), (4, 6), (3, 6), (1, 10)]:

@@ -190,7 +190,8 @@ class Evaluator:
             with loop(0, tile.columns, length) as first:
                 values = self.once | {place: self.broadcast(place, cell.value) for place in shared}
                 largest = {i: Variable(row.constant(0, self.compared(i).storage, WIDTH)) for i in by_segment}
-                for step in steps(first, tile.columns.min(first + length), self.walk.whole_steps > 0):
+                stop, fast = tile.columns.min(first + length), self.walk.whole_steps > 0
+                for step in steps(first, stop, fast, self.variant.span, self.variant.tail):
                     for run in following if step.length is None else ():
                         run.at(step).prefetch()
                     self.step(stage, step, row, runs, dict(values), largest)
@@ -235,7 +236,9 @@ class Evaluator:
                 bits = operands[0].view(I32) if codec is FLOAT32 else codes[instruction.args[0]]
                 largest[place].value = largest[place].value.max(step.masked(bits & (1 << 8 * codec.size - 1) - 1))
             elif instruction.op in tiling.MAXIMA and self.variant.short:
-                values[place] = _largest_in_blocks(step.masked(operands[0].view(I32) & MAGNITUDE), self.variant.short)
+                magnitudes = operands[0].view(I32) & MAGNITUDE
+                magnitudes = magnitudes if step.length is None else step.masked(magnitudes)
+                values[place] = _largest_in_blocks(magnitudes, self.variant.short)
                 if place in self.buffers:
                     buffer(place).store(whole, values[place])
             elif instruction.op in tiling.MAXIMA:
@@ -284,9 +287,10 @@ class Evaluator:
 
 
 def _largest_in_blocks(magnitudes: Value, block: int) -> Value:
-    """In each lane, that of its block."""
-    for bit in range(block.bit_length() - 1):
-        magnitudes = magnitudes.max(magnitudes.shuffle([lane ^ 1 << bit for lane in range(WIDTH)]))
+    """In each lane, that of its block, within which the lanes are rotated."""
+    for bit in range((block - 1).bit_length()):
+        rotated = [min(lane - lane % block + (lane + (1 << bit)) % block, WIDTH - 1) for lane in range(WIDTH)]
+        magnitudes = magnitudes.max(magnitudes.shuffle(rotated))
     return magnitudes.view(F32)
 
 

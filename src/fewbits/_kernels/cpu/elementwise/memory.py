@@ -134,7 +134,7 @@ class _Blocked(NamedTuple):
         block, stride, position = self.along
         first = position + step.start
         cursor = Cursor(self.address + first // block * stride, Along(block, stride, first % block))
-        with loop(0, first.like(WIDTH) if step.length is None else step.length) as lane:
+        with loop(0, first.like(step.span) if step.length is None else step.length) as lane:
             yield lane, cursor.address
             cursor.advance(1)
 
@@ -151,12 +151,11 @@ class _Shared(NamedTuple):
     def codes(self, step: Step) -> Value:
         if step.length is not None:
             return self.row.codes(step)
-        codes = self.at(step).load(self.row.codec.storage, WIDTH // self.share)
-        return codes.shuffle([lane // self.share for lane in range(WIDTH)])
+        return step.load(self.at(step), self.row.codec.storage, self.share)
 
     def store(self, step: Step, values: Value) -> None:
         if step.length is None:
-            self.at(step).store(self.row.codec.to_codes(values).shuffle(range(0, WIDTH, self.share)))
+            self.at(step).store(self.row.codec.to_codes(values).shuffle(range(0, step.span, self.share)))
         else:
             self.row.store(step, values)
 
@@ -173,8 +172,9 @@ class _Nibbles(NamedTuple):
 
     def codes(self, step: Step) -> Value:
         if step.length is None:
-            pairs = self.at(step).load(I8, WIDTH // 2)
-            return (pairs & 15).shuffle([lane // 2 + lane % 2 * WIDTH // 2 for lane in range(WIDTH)], pairs >> 4)
+            pairs = self.at(step).load(I8, count := step.span // 2)
+            order = [min(lane // 2, count - 1) + lane % 2 * count for lane in range(WIDTH)]
+            return (pairs & 15).shuffle(order, pairs >> 4)
         pairs = _Blocked(*self).codes(step)
         odd = lane_numbers(pairs) + (self.along.position + step.start).cast("trunc", I32) & 1
         return odd.equals(0).select(pairs & 15, pairs >> 4)
@@ -183,7 +183,7 @@ class _Nibbles(NamedTuple):
         wide = step.masked(self.codec.to_codes(values)).emit("bitcast", vector(I16, WIDTH // 2))
         pairs = (wide | wide >> 4).cast("trunc", I8)
         if step.length is None:
-            self.at(step).store(pairs)
+            self.at(step).store(pairs.shuffle(range(step.span // 2)))
             return
         staged = stack(self.address, WIDTH // 2)
         staged.store(pairs)

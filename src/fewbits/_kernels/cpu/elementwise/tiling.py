@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fewbits._ir import PACKED, Program
 from fewbits._kernels.cpu.jit.codecs import STORED
-from fewbits._kernels.cpu.jit.memory import WIDTH
+from fewbits._kernels.cpu.jit.memory import SQUARE, WIDTH
 from fewbits._kernels.problems import Access, Map
 
 MAXIMA = ("block_max", "store_max")
@@ -24,7 +24,8 @@ LEAST_COLUMNS = 256
 STRIDED_ROWS, STRIDED_COLUMNS = 256, 128  # whole cache lines, whichever way a tensor is contiguous
 SHARING_ROWS = 64  # enough to repay computing a value for each column
 TASK_ELEMENTS = 1 << 15
-SHORT_BLOCKS = (2, 4, 8)  # several fit a step, so all their values are computed for each element
+SHORT_BLOCKS = range(2, WIDTH)  # a step takes as many whole ones as fit, and computes their values for each element
+TAILED_SEGMENTS = range(WIDTH, 6 * WIDTH)  # in which a last step that is not whole would take most of the time
 
 
 class Level(Enum):
@@ -63,6 +64,8 @@ class Variant(NamedTuple):
     tensors: tuple[TensorKind, ...]  # those that the program does not use are `UNUSED`
     maxima: Level  # COLUMN where blocks are one column wide, and otherwise SEGMENT
     short: int = 0  # the columns of a block whose maximum is found within a step, with no stage of its own
+    span: int = WIDTH  # the columns of a step
+    tail: int = 0  # and those that whole steps leave of a segment, where they have code of their own
 
     def dense(self, op: str) -> list[int]:
         """The tensors that the program loads, or stores, which have a place for each column."""
@@ -243,7 +246,9 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
     is_short = (
         width in SHORT_BLOCKS and size >= WIDTH and not problem.uses("store_max") and (height == 1 or not has_maxima)
     )
-    segment = width if 1 < width < size and not is_short else 0
+    if any(tensor and tensor.storage in PACKED for tensor in problem.tensors):  # whose steps must be whole bytes
+        is_short = is_short and WIDTH // width * width % 2 == 0
+    span, segment = (WIDTH // width * width, 0) if is_short else (WIDTH, width if 1 < width < size else 0)
     kinds = []
     for tensor in problem.tensors:
         if tensor is None:
@@ -260,14 +265,15 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
             level = Level.COLUMN
         elif blocked and block >= size:
             level = Level.SEGMENT
-        elif is_short and block in SHORT_BLOCKS:
+        elif is_short and block in SHORT_BLOCKS and span % block == 0:
             kinds.append(TensorKind(tensor.storage, level, False, block))
             continue
-        elif blocked and ((common := math.gcd(segment, block)) == segment or common % (WIDTH if is_short else 8) == 0):
+        elif blocked and ((common := math.gcd(segment, block)) == segment or common % (span if is_short else 8) == 0):
             level, segment = Level.SEGMENT, common
         kinds.append(TensorKind(tensor.storage, level, blocked or level is Level.COLUMN))
     maxima = Level.COLUMN if by_column else Level.SEGMENT
-    return Variant(problem.program, tuple(kinds), maxima, width * (is_short and has_maxima)), segment or size
+    tail = segment % span if segment in TAILED_SEGMENTS else 0
+    return Variant(problem.program, tuple(kinds), maxima, width * (is_short and has_maxima), span, tail), segment or size
 
 
 def _cuts(problem: Map, columns: int, rows: int, variant: Variant, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
@@ -279,7 +285,7 @@ def _cuts(problem: Map, columns: int, rows: int, variant: Variant, segment: int,
     wanted = min(max(TALL_ELEMENTS // height, LEAST_COLUMNS), TILE_ELEMENTS)
     if not contiguous:
         wanted = min(wanted, max(TILE_ELEMENTS // problem.shape[rows], STRIDED_COLUMNS))
-    wanted -= wanted % WIDTH
+    wanted -= wanted % (WIDTH if variant.span == WIDTH else SQUARE * variant.span)  # the grids too are then whole squares
     unit = problem.blocks[columns] if holds and maxima is Level.SEGMENT else segment
     if problem.uses("row_sum"):
         width = size

@@ -55,6 +55,12 @@ def in_place(problem: Gemm, w: Operand, stage: Any, gatherer: Any) -> Weight:
     return Weight(stage, gatherer, True, w.data, groups, rows, along, data.storage in PACKED)
 
 
+def is_transposed(problem: Gemm) -> bool:
+    """Whether the weights are dense along the columns of the result, and those are whole chunks."""
+    data = [None if each.data is None else problem.access(each.data) for each in problem.w]
+    return problem.shape[2] % CHUNK == 0 and all(each and each.strides[1] == 1 != each.strides[2] for each in data)
+
+
 def address_of(w: Any, task: Any, row: Value, k: Value) -> Value:
     """Of a `direct` weight's element."""
     data = (task.arguments + w.data * 8).load(I64)
@@ -97,7 +103,7 @@ class Buffers(NamedTuple):
 def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     """The row count has no part in how the sums are taken, so a row's bits do not depend on the others."""
     data, weights = [None if each.data is None else problem.access(each.data) for each in problem.w], len(problem.w)
-    transposed = problem.shape[2] % CHUNK == 0 and all(e and e.strides[1] == 1 != e.strides[2] for e in data)
+    transposed = is_transposed(problem)
     step = NIBBLE_STEP if data[0] and data[0].storage in PACKED and not transposed else WIDTH
     piece = scales.piece_of(scales.period(problem, problem.w), step, SLICE)
     slice = SLICE - SLICE % piece

@@ -59,15 +59,15 @@ class Tile(NamedTuple):
                 at.store(at.load(total.element) + total)
 
 
-def tiles(dot: Any) -> Iterator[Tile]:
+def tiles(dot: Any, widths: dict[int, int] = COLUMNS) -> Iterator[Tile]:
     """Emits the body of the `for` that it drives once for each height of tile, as a loop over the tiles.
 
     A tile's columns are far apart, so that each reads on through memory from one tile to the next. Four such streams
     get half as much again from memory as four neighbouring rows do.
     """
-    tallest = max(COLUMNS)
+    tallest = max(widths)
     with loop(0, dot.rows, tallest) as top:
-        for height, width in COLUMNS.items():
+        for height, width in widths.items():
             apart, rows = (dot.columns - 1) // width + 1, [top + i for i in range(height)]
             with provided((dot.rows - top).min(tallest).equals(height)), loop(0, apart) as left:
                 columns = [left + apart * i for i in range(width)]

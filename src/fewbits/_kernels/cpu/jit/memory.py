@@ -4,23 +4,30 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.jit.codecs import FLOAT32, Codec
-from fewbits._kernels.cpu.jit.simd import I32, Value, Variable, loop, only_if, stack, vector, when
+from fewbits._kernels.cpu.jit.simd import I32, Value, Variable, loop, only_if, provided, stack, vector, when
 
 WIDTH = 16  # elements in a step
 SQUARE = 8  # the side of what `transpose` moves at once
 
 
 class Step(NamedTuple):
-    """Up to WIDTH elements, from `start` on. Without a length they are WIDTH, and contiguous in every run."""
+    """Up to WIDTH elements, from `start` on. Without a length they are `span`, and contiguous in every run."""
 
     start: Value
     length: Value | None = None
+    span: int = WIDTH
+
+    def load(self, address: Value, element: Any, share: int = 1) -> Value:
+        """Of a step without a length, in which `share` lanes have each element. Lanes past the span repeat the last."""
+        values = address.load(element, self.span // share)
+        return values.shuffle([min(lane, self.span - 1) // share for lane in range(WIDTH)])
 
     def masked(self, values: Value, filling: Value | float = 0) -> Value:
         """With `filling` in the lanes past the length."""
-        if self.length is None:
+        if self.length is None and self.span == WIDTH:
             return values
-        return (lane_numbers(values) >= self.length.cast("trunc", I32)).select(filling, values)
+        length = self.span if self.length is None else self.length.cast("trunc", I32)
+        return (lane_numbers(values) >= length).select(filling, values)
 
 
 def lane_numbers(beside: Value) -> Value:
@@ -42,10 +49,10 @@ class Run(NamedTuple):
         return self.address + step.start * (self.codec.size if step.length is None else self.stride)
 
     def codes(self, step: Step) -> Value:
-        """Lanes past the step's length are zero."""
+        """Lanes past the step's length, if it has one, are zero."""
         storage, address = self.codec.storage, self.at(step)
         if step.length is None:
-            return address.load(storage, WIDTH)
+            return step.load(address, storage)
         codes = Variable(address.constant(0, storage, WIDTH))
         with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
             with whole:
@@ -71,7 +78,7 @@ class Run(NamedTuple):
     def store(self, step: Step, values: Value) -> None:
         codes, address = self.codec.to_codes(values), self.at(step)
         if step.length is None:
-            address.store(codes)
+            address.store(codes.shuffle(range(step.span)))
             return
         with when(self.contiguous & step.length.equals(WIDTH)) as (whole, scattered):
             with whole:
@@ -141,19 +148,23 @@ def clear(address: Value, size: Value) -> None:
         (address + offset).store(address.constant(0, I32, WIDTH))
 
 
-def partial_steps(start: Value, stop: Value) -> Iterator[Step]:
+def partial_steps(start: Value, stop: Value, span: int = WIDTH) -> Iterator[Step]:
     """Emits the body of the `for` that it drives as a loop over steps that suit any run."""
-    with loop(start, stop, WIDTH) as index:
-        yield Step(index, (stop - index).min(WIDTH))
+    with loop(start, stop, span) as index:
+        yield Step(index, (stop - index).min(span))
 
 
-def steps(start: Value | int, stop: Value, fast: Value) -> Iterator[Step]:
+def steps(start: Value | int, stop: Value, fast: Value, span: int = WIDTH, tail: int = 0) -> Iterator[Step]:
     """Emits the body of the `for` that it drives twice: for whole steps if `fast` holds, and for the rest.
 
-    `fast` must imply that every run which the body touches is contiguous.
+    `fast` must imply that every run which the body touches is contiguous. A rest of `tail` is emitted apart, and fast.
     """
-    middle = fast.select((stop - start & -WIDTH) + start, stop.like(start))
-    with loop(start, middle, WIDTH) as index:
-        yield Step(index)
+    middle = fast.select((stop - start) // span * span + start, stop.like(start))
+    with loop(start, middle, span) as index:
+        yield Step(index, span=span)
+    if tail:
+        with provided(is_tail := fast & (stop - middle).equals(tail)):
+            yield Step(middle, span=tail)
+        middle = is_tail.select(stop, middle)
     with only_if(middle < stop):  # being rare, it leaves the registers to the first loop
-        yield from partial_steps(middle, stop)
+        yield from partial_steps(middle, stop, span)

@@ -1,7 +1,7 @@
 """A task of an integer GEMM, which is the same for a few rows and for many but for its microkernel.
 
-It copies its rows of x into scratch memory and arranges them there. Weights are read where they are. Those that are
-strided, or whose rows are not whole steps, are first copied as bytes, a few rows at a time.
+It copies its rows of x into scratch memory and arranges them there. Weights are read where they are, by the GEMV even if
+transposed. Others that are strided, or whose rows are not whole steps, are first copied as bytes, a few rows at a time.
 """
 
 import math
@@ -39,6 +39,7 @@ class IntegerParams(NamedTuple):
     step: int
     piece: int
     shifted: int  # whether w has zero points
+    transposed: int
     chunk: int  # the columns of a call of the microkernel
     x: Any
     x_scales: Any
@@ -111,7 +112,9 @@ def _gemv_32(problem: Gemm, method: Method) -> tuple[Any, list[Grid]]:
 def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
     """A GEMV for so many rows, or else the panel GEMM."""
     method, shifted, weights = _method(problem), problem.w[0].zero_point is not None, len(problem.w)
-    direct = problem.k % method.step == 0 and all(problem.access(each.data).strides[2] == 1 for each in problem.w)
+    whole, dense = problem.k % method.step == 0, all(problem.access(each.data).strides[2] == 1 for each in problem.w)
+    transposed = whole and gemv_rows > 0 and gemv.is_transposed(problem)
+    direct = transposed or (whole and dense)
     method = method if direct else method._replace(storage=method.storage.replace("4", "8"))
     step = method.step
     piece = scales.piece_of(scales.period(problem, (problem.x, *problem.w)), step, LONGEST_PIECE)
@@ -133,7 +136,12 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
     arrange, grids = deferred(microkernels.arrange, method, shifted), list[Grid]()
     if gemv_rows:
         unit, (rows, columns) = max(COLUMNS), gemv.task_size(problem, gemv_rows, k_size, method.x_size)
-        if method.bits == 4 and piece == 32:
+        chunk = columns if direct else CHUNK
+        if transposed:  # a task reads as many bytes in a run as it has columns
+            chunk = min(problem.shape[2], microkernels.TRANSPOSED_COLUMNS)
+            columns = chunk + -chunk % tasks.column_unit(problem)
+            microkernel = deferred(microkernels.gemv_transposed, method, shifted)
+        elif method.bits == 4 and piece == 32:
             arrange, (microkernel, grids) = (
                 deferred(microkernels.arrange_32, method, shifted),
                 _gemv_32(problem, method),
@@ -142,10 +150,10 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
             unrolled = piece < step or (piece <= _MOST_UNROLLED * step and problem.k % piece == 0)
             microkernel = deferred(microkernels.gemv, method, shifted, piece if unrolled else 0)
     else:
-        unit, microkernel = microkernels.panel_rows(method), deferred(microkernels.panel, method, shifted, piece < step)
+        unit, chunk = microkernels.panel_rows(method), microkernels.panel_columns(method)
+        microkernel = deferred(microkernels.panel, method, shifted, piece < step)
         rows = min(problem.shape[1], PANEL_ROWS, max(PANEL_INPUT_BYTES // (k_size * method.x_size), CHUNK))
         rows, columns = rows + -rows % unit, PANEL_COLUMNS
-    chunk = (columns if direct else CHUNK) if gemv_rows else microkernels.panel_columns(method)
     transposes, in_rounds = Grid() in grids, k_size + -k_size % round_of(method)
 
     shapes = Buffers(
@@ -159,7 +167,7 @@ def kernel(problem: Gemm, epilogue: Routine, gemv_rows: int = 0) -> Kernel:
     )
     buffers, scratch = tasks.lay_out(shapes)
     params = IntegerParams(
-        *(problem.k, slice, step, piece, shifted, chunk),
+        *(problem.k, slice, step, piece, shifted, transposed, chunk),
         x=x,
         x_scales=scales.gatherer(problem, problem.x, piece),
         w=tuple(field for each in w for field in each),
@@ -211,7 +219,7 @@ def _task(sum_size: int, address: Value) -> None:
             dot = dot._replace(
                 columns=columns[1],
                 w=direct.select(gemv.address_of(w, task, columns[0], k), copy),
-                w_pitch=direct.select(w.row_stride, staged.pitch),
+                w_pitch=direct.select((params.transposed > 0).select(w.stride, w.row_stride), staged.pitch),
                 sums=sums.start + weight * gap + column * sum_size,
                 scales=found[0].value,
                 scales_pitch=found[1].value,

@@ -8,9 +8,10 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from fewbits._kernels.cpu.gemm.integer.instructions import WORDS, Method, Sum, sums_of_32
-from fewbits._kernels.cpu.gemm.microkernels import AHEAD, Dot, spread, tiles
+from fewbits._kernels.cpu.gemm.microkernels import AHEAD, COLUMNS, Dot, spread, tiles
 from fewbits._kernels.cpu.gemm.scales import CHUNK, LINE, locate
 from fewbits._kernels.cpu.jit.codecs import STORED
+from fewbits._kernels.cpu.jit.host import LANES
 from fewbits._kernels.cpu.jit.launch import size_of
 from fewbits._kernels.cpu.jit.memory import clear
 from fewbits._kernels.cpu.jit.simd import (
@@ -33,6 +34,9 @@ LONGEST_PIECE = 512
 VECTOR = 4 * WORDS  # the bytes of a step of w, and of each part of x that goes with it
 _PANEL_BYTES = 1 << 14  # which stay in the L1 cache
 _HALF = WORDS // 2
+TRANSPOSED_COLUMNS = 1024  # at most, in a call of `gemv_transposed`
+# A GEMV's tiles, and the bytes by which it prefetches. With AVX-512 two streams got an eighth more from memory than four.
+_COLUMNS, _AHEAD = (COLUMNS | {1: 2}, 3072) if LANES == 16 else (COLUMNS, AHEAD)
 
 
 class Inputs(NamedTuple):
@@ -136,17 +140,17 @@ def gemv_32(method: Method, scale_storage: str, zero_storage: str | None, rest: 
     def parameters(storage: str, start: Value, number: Value, pieces: int) -> Value:
         codec = STORED[storage]
         at = start + number * (lanes * codec.size)
-        (at + AHEAD // 16 * codec.size).prefetch()
+        (at + _AHEAD // 16 * codec.size).prefetch()
         return codec.to_values(_padded(at, codec.storage, pieces, lanes))
 
-    for tile in tiles(dot):
+    for tile in tiles(dot, _COLUMNS):
         totals = tile.accumulators(F32, lanes)
 
         def add_round(number: Value, pieces: int, tile: Any = tile, totals: Any = totals) -> None:
             for weights, column, sums in zip(tile.weights, tile.real, totals, strict=True):
                 at, words = weights + number * (span // 2), 4 * pieces
                 for line in range(0, 4 * words, 64):
-                    (at + (line + AHEAD)).prefetch()
+                    (at + (line + _AHEAD)).prefetch()
                 parts = [method.split(_padded(at + 4 * i, I32, words - i, lanes)) for i in range(0, words, lanes)]
                 scales = parameters(scale_storage, dot.scales + column * dot.scales_pitch, number, pieces)
                 for total, row, x in zip(sums, tile.rows, tile.inputs, strict=True):
@@ -185,7 +189,7 @@ def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
     def scale_at(at: Value) -> Value:
         return spread(at, F32, pieces, WORDS) if pieces > 1 else at.load(F32)
 
-    for tile in tiles(dot):
+    for tile in tiles(dot, _COLUMNS):
         totals, number = tile.accumulators(sum_type(method), WORDS), Variable(address.like(0))
         x_scales = [locate(inputs.scales, inputs.scales_pitch, row) for row in tile.rows]
         lane_sums = [inputs.by_row + row * inputs.by_row_pitch for row in tile.rows]
@@ -200,7 +204,7 @@ def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
             sums, at = [Sum(method, each) for each in before], weights + k // (8 // method.bits)
             for i in range(steps):
                 if i % 2 == 0:
-                    (at + (i * VECTOR + AHEAD)).prefetch()
+                    (at + (i * VECTOR + _AHEAD)).prefetch()
                 for part, words in enumerate(method.split((at + i * VECTOR).load(I32, WORDS))):
                     for total, row in zip(sums, tile.inputs, strict=True):  # noqa: B023
                         x = row + k * method.x_size + (i * method.parts + part) * VECTOR
@@ -224,6 +228,55 @@ def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
                     total.value = _scaled(total.value, value, scale_at(scale + line), scale_at(x_scale + line))
             number.value += 1
         tile.add_to_sums(dot, totals)
+
+
+def _words_across(line: Value, pitch: Value) -> Value:
+    """Of transposed w, a word for each column of a chunk, from four lines of a byte each."""
+    a, b, c, d = ((line + pitch * i).load(I8, CHUNK).cast("zext", I32) << 8 * i for i in range(4))
+    return a | b | (c | d)
+
+
+def _initial(method: Method, x_sum: Value, zero_points: list[Value], lanes: int) -> Value:
+    """What a piece's sums start from, where lanes are columns. It takes the addresses of each chunk's zero points."""
+    sums = x_sum.load(I32).broadcast(lanes)
+    return sums * (joined([each.load(I32, CHUNK) for each in zero_points]) + method.offset) if zero_points else sums
+
+
+def gemv_transposed(method: Method, shifted: bool, address: Value) -> None:
+    """For w that is dense along its columns, which are the lanes. They must be whole chunks.
+
+    The pitch of w is from one line of bytes to the next. Eight lines are read side by side, while the exact sums of a
+    piece wait in memory.
+    """
+    (dot, inputs), tallest, per_word = _read(address), max(COLUMNS), 32 // method.bits
+    exact, sum_size = stack(address, 4 * tallest * TRANSPOSED_COLUMNS), 8 if sum_type(method) == F64 else 4
+
+    def exact_at(row: Value, column: Value) -> Value:
+        return exact + (row * TRANSPOSED_COLUMNS + column) * 4
+
+    with loop(0, dot.rows, tallest) as top, loop(0, dot.k, dot.piece) as first:
+        rows, line = (dot.rows - top).min(tallest), first // dot.piece * LINE
+        x_scales = locate(inputs.scales, inputs.scales_pitch, top) + line
+        with loop(0, rows) as row, loop(0, dot.columns, CHUNK) as column:
+            zero_points = [locate(dot.scales, dot.scales_pitch, column) + line + dot.zero_points] * shifted
+            exact_at(row, column).store(_initial(method, x_scales + row * 4 + inputs.sums, zero_points, CHUNK))
+        with loop(first, dot.k.min(first + dot.piece), 2 * per_word) as k:
+            start = dot.w + k // per_word * 4 * dot.w_pitch
+            x = dot.x + top * dot.x_pitch + (k & -method.step) * method.x_size + k % method.step // per_word * 4
+            with loop(0, dot.columns, CHUNK) as column:
+                for i in range(2):  # so that four chunks fetch a cache line of each of eight later lines
+                    (start + (column // CHUNK % 4 * 2 + (8 + i)) * dot.w_pitch + column).prefetch()
+                words = [method.split(_words_across(start + column + dot.w_pitch * i, dot.w_pitch)) for i in (0, 4)]
+                with loop(0, rows) as row:
+                    total, own = Sum(method, exact_at(row, column).load(I32, CHUNK)), x + row * dot.x_pitch
+                    for word, parts in enumerate(words):
+                        for part, values in enumerate(parts):
+                            total.add(values, (own + (part * VECTOR + 4 * word)).load(I32).broadcast(CHUNK))
+                    exact_at(row, column).store(total.total())
+        with loop(0, rows) as row, loop(0, dot.columns, CHUNK) as column:
+            at = dot.sums + (top + row) * dot.sums_pitch + column * sum_size
+            scales = (locate(dot.scales, dot.scales_pitch, column) + line).load(F32, CHUNK), (x_scales + row * 4).load(F32)
+            at.store(_scaled(at.load(sum_type(method), CHUNK), exact_at(row, column).load(I32, CHUNK), *scales))
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -268,11 +321,8 @@ def panel(method: Method, shifted: bool, is_short: bool, address: Value) -> None
             row_sums = [dot.sums + (top + i) * dot.sums_pitch for i in range(panel_rows(method))]
             with loop(staged, end, piece_size) as start:
                 own = [x_scales + line.value + 4 * i for i in range(panel_rows(method))]
-                sums = [(each + inputs.sums).load(I32).broadcast(width) for each in own]
-                if shifted:
-                    zero_points = joined([(each + line.value + dot.zero_points).load(I32, CHUNK) for each in chunks])
-                    sums = [each * (zero_points + method.offset) for each in sums]
-                exact = [*map(Variable, sums)]
+                zero_points = [each + line.value + dot.zero_points for each in chunks if shifted]
+                exact = [Variable(_initial(method, each + inputs.sums, zero_points, width)) for each in own]
                 with nullcontext(start) if is_short else loop(start, end.min(start + piece_size), group) as at:
                     for ahead in range(0, 4 * width, 64):
                         (fetched.value + ahead).prefetch()
