@@ -1,8 +1,9 @@
 """A CPU launch compiled for another processor, as a program of its own that this one or an emulator runs.
 
-The program holds the launch's kernels, records and tensors, runs them on one thread, and prints the last tensor.
+The program holds the launch's kernels, records and tensors, runs them on one thread, and gives the last tensor.
 """
 
+import ctypes
 import platform
 import re
 import shutil
@@ -38,13 +39,11 @@ class Processor(NamedTuple):
 
     @property
     def tools(self):
-        if self.is_native:
-            return "ld", "as"
-        return ("qemu-aarch64", "aarch64-linux-gnu-ld") if self.is_arm else ("bochs", "ld", "as")
+        return () if self.is_arm else ("ld", "as") if self.is_native else ("bochs", "ld", "as")
 
     @property
     def can_run(self):
-        is_modelled = self.model and platform.machine() == "x86_64"
+        is_modelled = self.is_arm or (self.model and platform.machine() == "x86_64")
         return (self.is_native or is_modelled) and all(map(shutil.which, self.tools))
 
     def become_the_host(self, monkeypatch):
@@ -61,8 +60,8 @@ PROCESSORS = [
     Processor(X86, "skylake-avx512", AVX512, "vpmaddubsw.*zmm", "corei7_skylake_x"),
     Processor(X86, "icelake-client", AVX512 + ",+avx512vnni,+gfni", "vpdpbusd.*zmm", "corei7_icelake_u"),
     Processor(X86, "alderlake", "+avx2,+avxvnni", "{vex}\\s+vpdpbusd.*ymm", None),
-    Processor(ARM, "neoverse-n1", "+neon,+dotprod", "sdot", "neoverse-n1"),
-    Processor(ARM, "cortex-a72", "+neon", "smull|smlal", "cortex-a72"),
+    Processor(ARM, "neoverse-n1", "+neon,+dotprod", "sdot", "UC_CPU_ARM64_MAX"),
+    Processor(ARM, "cortex-a72", "+neon", "smull|smlal", "UC_CPU_ARM64_A72"),
 ]
 
 
@@ -71,7 +70,7 @@ class Program:
 
     def __init__(self, launch, tensors):
         target = binding.Target.from_triple(host.TRIPLE)
-        self._machine = target.create_target_machine(host.NAME, host.FEATURES, opt=2, codemodel="small", reloc="static")
+        self.machine = target.create_target_machine(host.NAME, host.FEATURES, opt=2, codemodel="small", reloc="static")
         self._lines, self._kernels, self._modules = [], {}, []
         scratch = self._add(f"[{launch.workspace} x i8] zeroinitializer")
         layout, kernel = map(self._field, launch._parts)
@@ -84,7 +83,7 @@ class Program:
             f"@result_size = dso_local global i64 {tensors[-1].nbytes}",
         ]
         self.module = binding.parse_assembly("\n".join(self._lines))
-        self.module.triple, self.module.data_layout = host.TRIPLE, str(self._machine.target_data)
+        self.module.triple, self.module.data_layout = host.TRIPLE, str(self.machine.target_data)
         for each in self._modules:
             self.module.link_in(each)
 
@@ -108,13 +107,13 @@ class Program:
             return self._record([*map(self._field, field)])
         if field.args not in self._kernels:
             name = self._kernels[field.args] = f"kernel{len(self._kernels)}"
-            self._modules.append(compile._optimized(self._machine, *field.args))
+            self._modules.append(compile._optimized(self.machine, *field.args))
             self._modules[-1].get_function("kernel").name = name
             self._lines.append(f"declare dso_local void @{name}(i64)")
         return f"@{self._kernels[field.args]}"
 
     def assembly(self):
-        return self._machine.emit_assembly(self.module)
+        return self.machine.emit_assembly(self.module)
 
 
 def _integer(field):
@@ -134,22 +133,6 @@ _start:
     xor %edi, %edi
     mov $60, %eax  # exit
     syscall
-"""
-ON_ARM_LINUX = """
-    .text
-    .globl _start
-_start:
-    bl main
-    mov x0, 1
-    ldr x1, =result
-    ldr x1, [x1]
-    ldr x2, =result_size
-    ldr x2, [x2]
-    mov x8, 64  // write
-    svc 0
-    mov x0, 0
-    mov x8, 93  // exit
-    svc 0
 """
 # With no system under it. It prints a letter for each four bits to Bochs' console, and switches the machine off.
 ON_BARE_METAL = """
@@ -234,8 +217,33 @@ sound: driver=dummy
 """
 
 
-def run(processor, assembly, folder: Path):
-    """The bytes that the program prints."""
+PAGE, STACK, RETURN = 4096, 1 << 20, 4096  # which is where the stack starts, and no code lies
+
+
+def _run_on_arm(model, program):
+    """It is linked in this process, whose pages Unicorn is given as it comes to them."""
+    import unicorn
+    from unicorn import arm64_const as arm
+
+    engine = binding.create_mcjit_compiler(program.module, program.machine)
+    engine.finalize_object()
+    emulator = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM, getattr(arm, model))
+
+    def share(emulator, access, address, *_):
+        emulator.mem_map_ptr(address & -PAGE, PAGE, unicorn.UC_PROT_ALL, address & -PAGE)
+        return True
+
+    emulator.hook_add(unicorn.UC_HOOK_MEM_UNMAPPED, share)
+    emulator.mem_map(RETURN, STACK)
+    emulator.reg_write(arm.UC_ARM64_REG_SP, RETURN + STACK)
+    emulator.reg_write(arm.UC_ARM64_REG_LR, RETURN)
+    emulator.emu_start(engine.get_function_address("main"), RETURN)
+    result, size = (ctypes.c_int64.from_address(engine.get_global_value_address(e)) for e in ("result", "result_size"))
+    return ctypes.string_at(result.value, size.value)
+
+
+def run(processor, program, assembly, folder: Path):
+    """The bytes of the program's result."""
 
     def call(*command, text=""):
         return subprocess.run(command, input=text.encode(), cwd=folder, capture_output=True, timeout=30)
@@ -249,9 +257,7 @@ def run(processor, assembly, folder: Path):
         build("ld", "program.o", "-o", "program")
         return call("./program").stdout
     if processor.is_arm:
-        build("aarch64-linux-gnu-as", "-march=armv8.2-a+dotprod", "-o", "program.o", text=assembly + ON_ARM_LINUX)
-        build("aarch64-linux-gnu-ld", "program.o", "-o", "program")
-        return call("qemu-aarch64", "-cpu", processor.model, "program").stdout
+        return _run_on_arm(processor.model, program)
     (folder / "script").write_text(SCRIPT)
     (folder / "machine").write_text(MACHINE.format(model=processor.model))
     for name, source, placed in (("firmware", FIRMWARE, "-Ttext=0"), ("program", assembly + ON_BARE_METAL, "-Tscript")):
