@@ -1,6 +1,7 @@
 """When a piped `fewbits chat` gives its first token, and its memory: `python -m benchmarks.first_token MODEL [FLAGS]`.
 
-Both count from the end of the imports. Run it twice, so that the kernels are on disk. It reads Linux's /proc.
+Time counts from the end of the imports. Memory is what is resident beyond the imports of PyTorch and transformers, so it
+includes ours and LLVM's. Run it twice, so that the kernels are on disk. It reads Linux's /proc.
 """
 
 import io
@@ -11,12 +12,7 @@ from typing import Any
 
 import transformers
 
-import fewbits._kernels.cpu
-import fewbits.integrations._generation.entry
-import fewbits.integrations.transformers  # noqa: F401
-from fewbits._cli.chat.replies import Reply
-from fewbits._cli.commands import app
-from fewbits._cli.measures import size
+FIELDS = "VmRSS", "RssFile", "VmHWM"
 
 
 def megabytes(field: str) -> float:
@@ -26,7 +22,15 @@ def megabytes(field: str) -> float:
 
 def main() -> None:
     assert transformers.AutoTokenizer and transformers.AutoModelForCausalLM and transformers.LlamaForCausalLM
-    start, before, generate = time.perf_counter(), megabytes("VmRSS"), Reply.generate
+    before = {field: megabytes(field) for field in FIELDS[:2]}
+    import fewbits._kernels.cpu
+    import fewbits.integrations._generation.entry
+    import fewbits.integrations.transformers  # noqa: F401
+    from fewbits._cli.chat.replies import Reply
+    from fewbits._cli.commands import app
+    from fewbits._cli.measures import size
+
+    start, imports, generate = time.perf_counter(), megabytes("VmRSS") - before["VmRSS"], Reply.generate
 
     def measured(reply: Reply, model: Any, *arguments: Any) -> None:
         generate(reply, model, *arguments)
@@ -34,8 +38,9 @@ def main() -> None:
         print(
             f"\nfirst token at {reply._arrivals[1][0] - start:.2f} s, second at {reply._arrivals[2][0] - start:.2f} s"
         )
-        held, peak = (megabytes(field) - before for field in ("VmRSS", "VmHWM"))
+        held, files, peak = (megabytes(field) - before.get(field, before["VmRSS"]) for field in FIELDS)
         print(f"weights {size(model) / 1e6:.0f} MB, memory {held:.0f} MB, and {peak:.0f} MB at its peak")
+        print(f"of the memory, {files:.0f} MB are pages of files, and {imports:.0f} MB came with our imports")
 
     Reply.generate, sys.stdin = measured, io.StringIO("Name three rivers.\n")  # type: ignore[method-assign, assignment]
     app(["chat", "--device", "cpu", "--max-new-tokens", "32", *sys.argv[1:]])

@@ -15,6 +15,7 @@ from fewbits._cli.language_model import describe_formats
 from fewbits._cli.measures import recorded_warnings
 from fewbits._cli.pretrained import load_quantized
 from fewbits.nn._calibration.batches import context_of
+from fewbits.nn._calibration.staging import trim_heap
 
 _WARM_UP = 4  # tokens, which take a prefill and some steps of decoding
 _KEYS = f"/clear forgets the history, {FENCE} encloses several lines, Ctrl-C stops a reply, and Ctrl-D or /exit ends."
@@ -67,6 +68,7 @@ def _start(
     with terminal.waiting("loading" if is_quantized else f"loading and quantizing to {setup.recipe_name}"):
         with recorded_warnings() as warnings:
             model = (load_quantized if is_quantized else loading.load_converted)(name, config, setup)
+        trim_heap()
         sampling.configure(model.generation_config, tokenizer)
     if terminal.is_interactive or setup.device.type != "cpu":  # where a piped message would only wait for this
         with terminal.waiting("compiling"):
