@@ -121,7 +121,10 @@ def layouts(size: int = 2048) -> Iterator[dict[str, Any]]:
 
     for element in ("int8", "int4"):
         usual = fb.quantize(x, f"{element}[1,32]")
-        for name, source, block in [("transposed", transposed(x), 32), *[(f"blocks of {n}", x, n) for n in (8, 2)]]:
+        for name, source, block in [
+            ("transposed", transposed(x), 32),
+            *[(f"blocks of {n}", x, n) for n in (10, 8, 6, 2)],
+        ]:
             q = fb.quantize(source, f"{element}[1,{block}]")
             assert_same_bits(q, _reference.quantize(x, q.format))
             runs = partial(fb.quantize, source, out=q), partial(fb.quantize, x, out=usual)
@@ -132,6 +135,9 @@ def layouts(size: int = 2048) -> Iterator[dict[str, Any]]:
         for rows in (1, 64):
             runs = [products(x[:rows], [each])[0] for each in (transposed(usual), usual)]
             yield row(f"GEMM of f32 by transposed {element}", *runs, rows=rows)
+        for rows in (1, 4, 64):
+            runs = [products(fb.quantize(x[:rows], "int8[1,32]"), [each])[0] for each in (transposed(usual), usual)]
+            yield row(f"GEMM of int8 by transposed {element}", *runs, rows=rows)
 
 
 def reductions(shape: tuple[int, int], dim: int) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """When a piped `fewbits chat` gives its first token, and its memory: `python -m benchmarks.first_token MODEL [FLAGS]`.
 
-Time counts from the end of the imports. Memory is what is resident beyond the imports of PyTorch and transformers, so it
-includes ours and LLVM's. Run it twice, so that the kernels are on disk. It reads Linux's /proc.
+Time counts from the end of the imports. Memory is what is resident beyond the imports of PyTorch and transformers, so
+it includes ours and LLVM's. Run it twice, so that the kernels are on disk. It reads Linux's /proc.
 """
 
 import io

@@ -20,7 +20,7 @@ def read_small_files(name: str) -> tuple[Any, Any, bool]:
     """The config, the tokenizer, and whether the model is quantized."""
     import_transformers().logging.disable_progress_bar()  # the hub's client draws several for each look at its cache
     config, tokenizer = load_config_and_tokenizer(name, for_chat=True)
-    for copy in ("_vocab", "_merges"):  # transformers keeps what it built the backend from, which is larger than that
+    for copy in ("_vocab", "_merges"):  # transformers built the Rust tokenizer from these, and they are larger than it
         vars(tokenizer).pop(copy, None)
     with failing_as(f"cannot load {name}: ", ValueError):
         return config, tokenizer, quantization_settings(locate(name, weights=False)) is not None

@@ -273,7 +273,8 @@ def _variant(problem: Map, columns: int, rows: int) -> tuple[Variant, int]:
         kinds.append(TensorKind(tensor.storage, level, blocked or level is Level.COLUMN))
     maxima = Level.COLUMN if by_column else Level.SEGMENT
     tail = segment % span if segment in TAILED_SEGMENTS else 0
-    return Variant(problem.program, tuple(kinds), maxima, width * (is_short and has_maxima), span, tail), segment or size
+    variant = Variant(problem.program, tuple(kinds), maxima, width * (is_short and has_maxima), span, tail)
+    return variant, segment or size
 
 
 def _cuts(problem: Map, columns: int, rows: int, variant: Variant, segment: int, contiguous: bool) -> tuple[Cut, Cut]:
@@ -285,7 +286,7 @@ def _cuts(problem: Map, columns: int, rows: int, variant: Variant, segment: int,
     wanted = min(max(TALL_ELEMENTS // height, LEAST_COLUMNS), TILE_ELEMENTS)
     if not contiguous:
         wanted = min(wanted, max(TILE_ELEMENTS // problem.shape[rows], STRIDED_COLUMNS))
-    wanted -= wanted % (WIDTH if variant.span == WIDTH else SQUARE * variant.span)  # the grids too are then whole squares
+    wanted -= wanted % (WIDTH if variant.span == WIDTH else SQUARE * variant.span)  # so that grids are whole squares
     unit = problem.blocks[columns] if holds and maxima is Level.SEGMENT else segment
     if problem.uses("row_sum"):
         width = size

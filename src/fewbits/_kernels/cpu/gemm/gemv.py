@@ -32,7 +32,7 @@ from fewbits._kernels.problems import Gemm, Operand
 
 SLICE = 1 << 15  # the most of K that is dequantized at once
 TASK_ROWS, TASK_COLUMNS = 32, 1024  # at most
-TASK_WEIGHTS = 1 << 20  # with one tile of rows. With more they are read again, and so must stay in the L2 cache
+TASK_WEIGHTS = 1 << 21  # with one tile of rows. With more they are read again, and so must stay in the L2 cache
 CACHED_WEIGHTS = 1 << 17
 INPUT_BYTES = 1 << 18  # of dequantized x, likewise
 

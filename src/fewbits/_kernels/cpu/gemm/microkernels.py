@@ -62,8 +62,8 @@ class Tile(NamedTuple):
 def tiles(dot: Any, widths: dict[int, int] = COLUMNS) -> Iterator[Tile]:
     """Emits the body of the `for` that it drives once for each height of tile, as a loop over the tiles.
 
-    A tile's columns are far apart, so that each reads on through memory from one tile to the next. Four such streams
-    get half as much again from memory as four neighbouring rows do.
+    A tile's columns are far apart, so that each reads on through memory from one tile to the next. With AVX2, four such
+    streams get half as much again from memory as four neighbouring rows do.
     """
     tallest = max(widths)
     with loop(0, dot.rows, tallest) as top:

@@ -1,7 +1,7 @@
 """A task of an integer GEMM, which is the same for a few rows and for many but for its microkernel.
 
-It copies its rows of x into scratch memory and arranges them there. Weights are read where they are, by the GEMV even if
-transposed. Others that are strided, or whose rows are not whole steps, are first copied as bytes, a few rows at a time.
+It copies its rows of x into scratch memory and arranges them there. Weights are read where they are, by the GEMV even
+if transposed. Other strided ones, and those whose rows are not whole steps, are first copied as bytes, a few at a time.
 """
 
 import math

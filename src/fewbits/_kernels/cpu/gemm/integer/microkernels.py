@@ -35,7 +35,7 @@ VECTOR = 4 * WORDS  # the bytes of a step of w, and of each part of x that goes 
 _PANEL_BYTES = 1 << 14  # which stay in the L1 cache
 _HALF = WORDS // 2
 TRANSPOSED_COLUMNS = 1024  # at most, in a call of `gemv_transposed`
-# A GEMV's tiles, and the bytes by which it prefetches. With AVX-512 two streams got an eighth more from memory than four.
+# A GEMV's tiles, and the bytes by which it prefetches. With AVX-512 two streams got a sixth more from memory than four.
 _COLUMNS, _AHEAD = (COLUMNS | {1: 2}, 3072) if LANES == 16 else (COLUMNS, AHEAD)
 
 
@@ -275,8 +275,9 @@ def gemv_transposed(method: Method, shifted: bool, address: Value) -> None:
                     exact_at(row, column).store(total.total())
         with loop(0, rows) as row, loop(0, dot.columns, CHUNK) as column:
             at = dot.sums + (top + row) * dot.sums_pitch + column * sum_size
-            scales = (locate(dot.scales, dot.scales_pitch, column) + line).load(F32, CHUNK), (x_scales + row * 4).load(F32)
-            at.store(_scaled(at.load(sum_type(method), CHUNK), exact_at(row, column).load(I32, CHUNK), *scales))
+            scales = (locate(dot.scales, dot.scales_pitch, column) + line).load(F32, CHUNK)
+            sums = at.load(sum_type(method), CHUNK), exact_at(row, column).load(I32, CHUNK)
+            at.store(_scaled(*sums, scales, (x_scales + row * 4).load(F32)))
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
