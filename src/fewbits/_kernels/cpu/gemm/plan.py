@@ -2,6 +2,7 @@
 
 from fewbits._kernels.cpu.gemm import gemv, microkernels, panel, tasks
 from fewbits._kernels.cpu.gemm.integer import kernel as integer
+from fewbits._kernels.cpu.gemm.integer.microkernels import GEMV_COLUMNS
 from fewbits._kernels.cpu.gemm.tasks import GemmParams, Kernel, epilogue_routine, rest_kernel
 from fewbits._kernels.cpu.jit import host
 from fewbits._kernels.cpu.jit.codecs import require
@@ -33,8 +34,9 @@ def plan_gemm(problem: Gemm, batch_invariant: bool = False) -> Plan:
     epilogue, kernels = epilogue_routine(problem, problem.epilogue), {}
     if gemv_rows:
         kernels["gemv"] = (integer if in_integers else gemv).kernel(problem, epilogue, gemv_rows)
-        height = min(gemv_rows, max(microkernels.COLUMNS))
-        tiles = {"rows": height, "columns": microkernels.COLUMNS[height]}
+        widths = GEMV_COLUMNS if in_integers else microkernels.COLUMNS
+        height = min(gemv_rows, max(widths))
+        tiles = {"rows": height, "columns": widths[height]}
     if gemv_rows < rows and in_integers:
         kernels["gemm_panel"] = integer.kernel(problem, epilogue)
         tiles = {"rows": kernels["gemm_panel"].row_unit, "columns": kernels["gemm_panel"].record.chunk}

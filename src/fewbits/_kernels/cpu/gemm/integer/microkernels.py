@@ -36,7 +36,7 @@ _PANEL_BYTES = 1 << 14  # which stay in the L1 cache
 _HALF = WORDS // 2
 TRANSPOSED_COLUMNS = 1024  # at most, in a call of `gemv_transposed`
 # A GEMV's tiles, and the bytes by which it prefetches. With AVX-512 two streams got a sixth more from memory than four.
-_COLUMNS, _AHEAD = (COLUMNS | {1: 2}, 3072) if LANES == 16 else (COLUMNS, AHEAD)
+GEMV_COLUMNS, _AHEAD = (COLUMNS | {1: 2}, 3072) if LANES == 16 else (COLUMNS, AHEAD)
 
 
 class Inputs(NamedTuple):
@@ -143,7 +143,7 @@ def gemv_32(method: Method, scale_storage: str, zero_storage: str | None, rest: 
         (at + _AHEAD // 16 * codec.size).prefetch()
         return codec.to_values(_padded(at, codec.storage, pieces, lanes))
 
-    for tile in tiles(dot, _COLUMNS):
+    for tile in tiles(dot, GEMV_COLUMNS):
         totals = tile.accumulators(F32, lanes)
 
         def add_round(number: Value, pieces: int, tile: Any = tile, totals: Any = totals) -> None:
@@ -189,7 +189,7 @@ def gemv(method: Method, shifted: bool, unrolled: int, address: Value) -> None:
     def scale_at(at: Value) -> Value:
         return spread(at, F32, pieces, WORDS) if pieces > 1 else at.load(F32)
 
-    for tile in tiles(dot, _COLUMNS):
+    for tile in tiles(dot, GEMV_COLUMNS):
         totals, number = tile.accumulators(sum_type(method), WORDS), Variable(address.like(0))
         x_scales = [locate(inputs.scales, inputs.scales_pitch, row) for row in tile.rows]
         lane_sums = [inputs.by_row + row * inputs.by_row_pitch for row in tile.rows]
