@@ -32,7 +32,7 @@ from fewbits._kernels.problems import Gemm, Operand
 
 SLICE = 1 << 15  # the most of K that is dequantized at once
 TASK_ROWS, TASK_COLUMNS = 32, 1024  # at most
-TASK_WEIGHTS = 1 << 20  # with one tile of rows. With more they are read again, and so must stay in the L2 cache
+TASK_WEIGHTS = 1 << 21  # with one tile of rows. With more they are read again, and so must stay in the L2 cache
 CACHED_WEIGHTS = 1 << 17
 INPUT_BYTES = 1 << 18  # of dequantized x, likewise
 
@@ -53,6 +53,12 @@ def in_place(problem: Gemm, w: Operand, stage: Any, gatherer: Any) -> Weight:
     data = problem.access(w.data)
     groups, rows, along = (axis_stride(data, axis).stride for axis in range(3))
     return Weight(stage, gatherer, True, w.data, groups, rows, along, data.storage in PACKED)
+
+
+def is_transposed(problem: Gemm) -> bool:
+    """Whether the weights are dense along the columns of the result, and those are whole chunks."""
+    data = [None if each.data is None else problem.access(each.data) for each in problem.w]
+    return problem.shape[2] % CHUNK == 0 and all(each and each.strides[1] == 1 != each.strides[2] for each in data)
 
 
 def address_of(w: Any, task: Any, row: Value, k: Value) -> Value:
@@ -97,7 +103,7 @@ class Buffers(NamedTuple):
 def kernel(problem: Gemm, epilogue: Routine, rows: int) -> Kernel:
     """The row count has no part in how the sums are taken, so a row's bits do not depend on the others."""
     data, weights = [None if each.data is None else problem.access(each.data) for each in problem.w], len(problem.w)
-    transposed = problem.shape[2] % CHUNK == 0 and all(e and e.strides[1] == 1 != e.strides[2] for e in data)
+    transposed = is_transposed(problem)
     step = NIBBLE_STEP if data[0] and data[0].storage in PACKED and not transposed else WIDTH
     piece = scales.piece_of(scales.period(problem, problem.w), step, SLICE)
     slice = SLICE - SLICE % piece
