@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from fewbits._compat import OpOverload
 from fewbits._graph.lift import launches
 from fewbits._graph.nodes import Graph, Layout, Node, map_arg
 from fewbits._graph.simplify import is_random
-from fewbits._ops.core.explain import plans_of
+from fewbits._ops.core.explain import compile_plans, plans_of
 from fewbits._ops.fused.experts import Choosing
 from fewbits._ops.fused.kv_cache import Heads
 from fewbits._options import Settings, options, state
@@ -68,10 +67,7 @@ class Runner:
             return node.target(*args, **kwargs)
 
         if devices := {each.device for each in self.inputs.values() if each.device.type == "cuda"}:
-            plans = plans_of(lambda: self._run(inputs, planned))
-            distinct = {id(launch): launch for plan in plans for launch in plan.launches}
-            with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(devices.pop(),)) as pool:
-                list(pool.map(lambda launch: launch.compile(), distinct.values()))
+            compile_plans(plans_of(lambda: self._run(inputs, planned)), devices.pop())
         self._is_compiled = True
 
     @property

@@ -10,6 +10,7 @@ from fewbits._fusion import Fused
 from fewbits._fusion.activations import ACTIVATIONS, SLOPES
 from fewbits._fusion.autodiff import is_clamped
 from fewbits._fusion.text import as_text
+from fewbits._fusion.tracer import Traced
 from fewbits._ir import Node, apply, load, number, where
 from fewbits._ops.core.arguments import Arguments
 from fewbits._ops.core.encoding import static
@@ -85,6 +86,11 @@ def glu_epilogue(activation: str, limit: float | None, alpha: float, up_offset: 
     arguments = Arguments()
     text = _TEXTS[tuple(_gating(arguments, activation, limit, alpha, up_offset))]
     return Fused(text, (), tuple(arguments.numbers), torch.Size(), (torch.float32,), False, 2)
+
+
+def swiglu_function() -> Traced:
+    """The plain `glu_epilogue`, as the fused calls take it."""
+    return Traced(_TEXTS["silu", None, None, None], (), (torch.float32,), False, 2, ())
 
 
 def _gating(arguments: Arguments, activation: str, limit: float | None, alpha: float, up_offset: float) -> Gating:

@@ -112,7 +112,7 @@ class Stored:
         """The calibrated parameters of the input, as [1], or [E] for all experts."""
         found = {
             part: self._read(f"input_{part}").int() if part == "zero_point" else self._positive(f"input_{part}")
-            for part in self._given_parts
+            for part in self.given_parts
         }
         if found and "zero_point" not in found:
             self._no_zero_point("input_zero_point")
@@ -144,7 +144,7 @@ class Stored:
         return values.reshape(-1, 1, 1).expand(self._one_each[0]) if self.shape[2:] else values.reshape(())
 
     @property
-    def _given_parts(self) -> tuple[str, ...]:
+    def given_parts(self) -> tuple[str, ...]:
         _, to, static = self.scheme
         if to is None or not static:
             return ()
@@ -166,7 +166,7 @@ class Stored:
             found["global_scale"] = floats, self._one_each
         if format.zero_point:
             found["zero_point"] = INTEGERS, grids
-        for part in self._given_parts:
+        for part in self.given_parts:
             found[f"input_{part}"] = INTEGERS if part == "zero_point" else floats, self._one_each
         return found
 

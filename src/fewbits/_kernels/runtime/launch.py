@@ -7,7 +7,7 @@ once. After that a call only puts addresses into a list and hands it to the comp
 import re
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -128,6 +128,11 @@ class Launch:
         """Takes the slots of the tensors that no running kernel writes, which may be read before the wait."""
         self.steady = steady
         return self
+
+    @property
+    def variant(self) -> Hashable:
+        """Launches that differ in this are compiled apart. So are some others, for their integers and pointers."""
+        return self.kernel.fn, self.pdl, *[each for each in self.arguments if isinstance(each, ConstexprStruct)]
 
     def compile(self) -> Any:
         """The kernel compiled for the current device of Triton's active driver.

@@ -1,7 +1,8 @@
 """Describing a plan instead of running it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -98,6 +99,14 @@ def plans_of(function: Callable[[], Any], alone: bool = False) -> list[Plan]:
     finally:
         recorder.plans, recorder.alone = None, False
     return plans
+
+
+def compile_plans(plans: Iterable[Plan], device: torch.device) -> None:
+    """Side by side. One launch of each variant goes first, so that two threads seldom compile the same kernel."""
+    launches = {id(launch): launch for plan in plans for launch in plan.launches}.values()
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        for group in ({launch.variant: launch for launch in launches}.values(), launches):
+            list(pool.map(lambda launch: launch.compile(), group))
 
 
 def plan_of(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:

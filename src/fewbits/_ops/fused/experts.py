@@ -39,7 +39,8 @@ def suits_gemv(
 
 
 @cache
-def _added() -> Traced:
+def added() -> Traced:
+    """The epilogue that adds a residual."""
     return trace(lambda product, residual: residual + product, [(torch.float32, False)], 1)
 
 
@@ -71,7 +72,7 @@ def experts(
         first: Any = {"norm": norm, "input_format": formats[0], "epilogue": bound(activation), "steady": steady}
         first["biases"] = [each for each in biases[:-1] if each is not None]
         hidden = gemv.fused_gemv(x, gate_up, x.dtype, routing=(*routing, False), **first).view(tokens * choices, -1)
-        last = None if residual is None else bound(_added(), [residual.reshape(1, -1)])
+        last = None if residual is None else bound(added(), [residual.reshape(1, -1)])
         second: Any = {"input_format": formats[1], "epilogue": last, "is_alone": False}
         # The second starts only once the first has waited, so the logits and the weights are final.
         second |= {"steady": True, "follows": sum(each.nbytes for each in gate_up) // len(down) * tokens * choices}
