@@ -7,13 +7,16 @@ OLDEST_TORCH := 2.11.0
 OLDEST_TRITON := 3.6.0
 NEWEST_TRITON := 3.9.0
 IN_GLUON := tests/kernels/hopper tests/kernels/mma_sync
+SERVING := $(VENV)/vllm
+# Runs a command with no other network. Set it to nothing where namespaces are not allowed.
+ONLY_LOOPBACK ?= unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' -
 OLDER_GPUS ?= sm80 sm86 sm89
 KERNELS ?= all
 RESULTS ?= build/benchmarks.json
 # OpenMP threads that spin would take the cores of the other workers.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-versions test-without-triton test-older-gpus digests lint bench report
+.PHONY: run test test-versions test-without-triton test-vllm test-older-gpus digests lint bench report
 
 run: $(VENV)/installed
 	$(BIN)/fewbits compare
@@ -32,6 +35,11 @@ test-versions: $(VENV)/triton-$(OLDEST_TRITON)/installed $(VENV)/triton-$(NEWEST
 
 test-without-triton: $(VENV)/installed-dev
 	$(PYTEST) -m 'not triton and not hub' --others-one-in 8
+
+# The plugin in the real vLLM, on the CPU.
+test-vllm: $(SERVING)/installed
+	$(SERVING)/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(ONLY_LOOPBACK) $(SERVING)/bin/pytest -n 2 --dist loadfile tests/serving
 
 # On a Hopper: the GPU suite as each older card would plan and compile it, in PTX that the driver assembles.
 test-older-gpus: $(VENV)/installed-dev
@@ -67,4 +75,13 @@ $(VENV)/installed-dev: $(VENV)/installed tests/oracles.txt
 # The interpreter of Triton 3.6 cannot run a loop under NumPy 2.4.
 $(VENV)/triton-%/installed: $(VENV)/installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) 'triton==$*' 'numpy<2.4'
+	touch $@
+
+# vLLM's official wheel, without the libraries that need a GPU.
+$(SERVING)/installed: pyproject.toml tests/serving/requirements.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --no-deps 'vllm==0.36.*'
+	$(@D)/bin/python tests/serving/requirements.py > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $(@D)/requirements.txt \
+		'torch==2.13.0' 'triton<3.10' pytest pytest-xdist --editable '.[models]'
 	touch $@

@@ -23,6 +23,7 @@ from fewbits._cli import (
     environment,
     language_model,
     offline,
+    serving,
     tables,
 )
 from fewbits._cli.arguments import Changes, Failure
@@ -109,6 +110,25 @@ def chat(
     setup = arguments.setup("fp8" if recipe is None else recipe, device, dtype, changes)
     sampling = replies.Sampling(temperature, top_k, top_p, min_p, repetition_penalty, max_new_tokens)
     session.chat(model, setup, recipe is not None or changes != Changes(), system, sampling, seed)
+
+
+@app.command(
+    short_help="Serve a model through vLLM.",
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+    options_metavar="[OPTIONS, AND THOSE OF vllm serve]",
+)
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="Quantized or not: a hub id or a folder.")],
+    recipe: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Quantize a 16-bit MODEL as it loads: {_RECIPES}.")
+    ] = None,
+) -> None:
+    """Start vLLM's OpenAI server with fewbits' kernels. Options after MODEL that are not listed here go to vLLM.
+
+    It listens on 127.0.0.1 unless --host is given, and reports no usage.
+    """
+    serving.serve(model, recipe, context.args)
 
 
 @app.command(short_help="Measure the error, size and speed of a quantized model.")
