@@ -24,6 +24,7 @@ from benchmarks import (
     layers,
     paged,
     reductions,
+    serving,
     training,
 )
 from benchmarks.timing import machine
@@ -55,6 +56,7 @@ SUITES = {
         "paged_cache": partial(paged.measure_prefill, paged.BF16, paged.E4M3),
         "paged_latent": paged.measure_latent,
         "generation": generation.measure,
+        "serving": serving.measure,
         "training": training.measure,
     },
     "cpu": {"cpu": cpu.measure, "cpu_layouts": cpu.layouts},

@@ -94,6 +94,16 @@ def generation_table(rows: list[Row]) -> str:
     return markdown(["", "fewbits", "vLLM", "bfloat16", "peer / fewbits", "of the limit"], lines) + "\n\nMilliseconds."
 
 
+def serving_table(rows: list[Row]) -> str:
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        ours, theirs = row["times"]["fewbits"], row["times"]["vLLM"]
+        unit = 1 if row["shape"][0].startswith("batch") else 1000
+        cells[row["name"]][row["shape"][0]] = f"{ours / unit:.2f}, {theirs / unit:.2f}, **{theirs / ours:.2f}**"
+    lines = [[name, *each.values()] for name, each in cells.items()]
+    return markdown(["", *cells[rows[0]["name"]]], lines) + "\n\nMilliseconds for a step, and seconds for the rest."
+
+
 def _over_ours(row: Row) -> float:
     """The fastest peer's time over ours."""
     return min(time for name, time in row["times"].items() if name != "fewbits") / row["times"]["fewbits"]
@@ -150,6 +160,7 @@ TABLES = {
     "layers": layers_table,
     "cold": cold_table,
     "generation": generation_table,
+    "serving": serving_table,
     "paged_decode": paged_decode_table,
     "paged_latent": paged_latent_table,
     "llama_cpp": llama_cpp_table,

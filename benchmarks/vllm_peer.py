@@ -19,21 +19,33 @@ SCHEMES = {
     "int4_weights": {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
-        "ignore": ["lm_head"],
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4, "input_activations": None}},
         "quantization_status": "compressed",
     },
 }
 
 
+def served_config(name: str, recipe: str, **changes: Any) -> Any:
+    from benchmarks.generation import config_of
+
+    config = config_of(name, dtype="bfloat16", quantization_config=SCHEMES[recipe], **changes)
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    if recipe == "fp8":  # as published mixtures have it
+        routers = [f"model.layers.{number}.mlp.gate" for number in range(config.num_hidden_layers)]
+        config.quantization_config = SCHEMES[recipe] | {
+            "modules_to_not_convert": routers * hasattr(config, "num_experts")
+        }
+    return config
+
+
 def engine(name: str, recipe: str) -> Any:
     os.environ.update(ENVIRONMENT)  # before vLLM and the hub's client read it
     from vllm import LLM
 
-    from benchmarks.generation import LONG_PROMPT, config_of
+    from benchmarks.generation import LONG_PROMPT
 
-    config = config_of(name, dtype="bfloat16", quantization_config=SCHEMES[recipe])
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config = served_config(name, recipe)
     limits = {"max_model_len": LONG_PROMPT + 8, "max_num_seqs": 64, "kv_cache_memory_bytes": 7 << 30}
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
