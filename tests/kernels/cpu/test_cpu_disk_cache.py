@@ -197,7 +197,9 @@ def test_the_digest_leaves_out_only_the_callers(package, monkeypatch):
     ignored = {folder.name for folder in folders if not changes_it(folder)}
     assert ignored == {"_checkpoints", "_cli", "integrations", "parallel"}
     # Through these, code would reach torch.compile's cache without being in its key.
-    texts = [path.read_text() for name in ignored for path in (package / name).rglob("*.py")]
+    inner = [init.parent for name in ignored for init in (package / name).rglob("__init__.py")]
+    assert [folder.name for folder in inner if changes_it(folder)] == ["_vllm"]
+    texts = [path.read_text() for folder in inner if folder.name != "_vllm" for path in folder.glob("*.py")]
     assert not any(word in text for text in texts for word in ("__torch_dispatch__", "torch.library", "allow_in_graph"))
     monkeypatch.setattr(_source, "__file__", str(package / "archive.zip" / "_source.py"))
     assert _source.digest() == ""

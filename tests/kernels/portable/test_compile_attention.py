@@ -78,7 +78,8 @@ def test_hopper_attention(compiler, case):
     code, spills = compiler(built, "sm90", "hopper", case)
     assert "UTMALDG" in code and ("HGMMA" in code) == (case != "fp8 weights") and ("QGMMA" in code) == ("fp8" in case)
     # Beside a converter of four warps, a consumer reloads an address or two in each of its three loops.
-    assert spills <= (6 if "fp8" in case else 0) + 3 * MORE_SPILLS
+    # With FP8 weights it has three tiles of sums, which leave no register for a later ptxas to waste.
+    assert spills <= (11 * MORE_SPILLS if case == "fp8 weights" else 6 * ("fp8" in case) + 3 * MORE_SPILLS)
     # One thread releases a stage for its whole warpgroup, so they must all have met since their wgmma ended.
     assert not re.search(r"WARPGROUP\.DEPBAR((?!BAR\.SYNC).)*SYNCS\.ARRIVE\.TRANS64\.A1T0", code, re.DOTALL)
 

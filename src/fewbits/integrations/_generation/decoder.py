@@ -9,9 +9,10 @@ import torch
 from transformers.cache_utils import DynamicLayer
 
 from fewbits._graph import Untraceable
+from fewbits._graph.writes import Writes
 from fewbits._kernels.problems import cdiv, next_power_of_2
 from fewbits.integrations._generation.cache import CacheShape, Memory, fill_rows, windows_of
-from fewbits.integrations._generation.snapshot import Snapshot, Watch, Writes
+from fewbits.integrations._generation.snapshot import Snapshot, Watch
 from fewbits.integrations._generation.steps import Step, Steps
 from fewbits.integrations._generation.tracing import (
     CHANGES_ITSELF,

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, wraps
-from hashlib import sha256
-from pathlib import Path
 from typing import Any
 
 from vllm import envs
@@ -46,8 +44,7 @@ def install() -> None:
     for (owner, name), ours in WRAPPERS.items():
         _wrap(owner, name, ours)
     # The key of its cache of compiled graphs holds these variables, and nothing else of a plugin's.
-    own = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    envs.environment_variables[SWITCH] = partial(str, f"{IMPORTED} {sha256(own).hexdigest()[:16]}")
+    envs.environment_variables[SWITCH] = partial(str, IMPORTED)
 
 
 def _wrap(owner: Any, name: str, ours: Callable[..., Any]) -> None:
